@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from poebridge_fast import fast_generate, release
-from poebridge_fast.loop import pairs
+from poebridge_fast.hf.engine_cache import kept_engines
 
 from . import timing
 from .models import random_pair
@@ -42,8 +42,8 @@ def by_prompt_length(records: Records, size: str) -> None:
         # The time limit ends the call after some rounds; the buffers are those of the whole budget.
         for _ in range(2):  # the first call may spend all its time compiling
             _call(pair, 1, prompt, 256, max_time=1.0)
-        (engine,) = pairs.kept_engines(pair[0])
-        caches = engine.target.decoder.cache.nbytes + engine.drafter.decoder.cache.nbytes
+        engine: Any = kept_engines(pair[0])[0]
+        caches = sum(runner.model.decoder.cache.entries.nbytes for runner in (engine.target, engine.drafter))
         del engine
         records.add(
             prompt=prompt,

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import transformers
 
-from poebridge_fast.models import weights
-from poebridge_fast.models.draft_model import DraftModel
+from poebridge_fast.models import layers
+from poebridge_fast.models.drafters.checkpoint import DraftModel
 
 SHAPES = {
     "7b": {
@@ -57,6 +57,6 @@ def random_pair(size: str, device: torch.device, **overrides: int) -> tuple[Any,
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     tokens = shape["vocab_size"] - PADDING
     body = _random_model(shape, device, dtype)
-    weights.pack(body)
+    layers.pack(body)
     draft = DraftModel(body, NumberTokenizer(tokens + 2, tokens - 22), tokens + 1, 2048, True, True)
     return _random_model(shape, device, dtype), draft, NumberTokenizer(tokens, tokens - 20)

@@ -10,24 +10,31 @@ import statistics
 import time
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
 
-from poebridge_fast import calls, fast_generate, load_draft_model, release
+from poebridge_fast import backends, fast_generate, load_draft_model, release
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.loop import pairs
-from poebridge_fast.loop.bridge import BridgeEngine
-from poebridge_fast.loop.decode import decode
+from poebridge_fast.config import Options
+from poebridge_fast.engine.engine import Engine, Runtime
+from poebridge_fast.engine.interfaces import DraftPlan
+from poebridge_fast.engine.request import Request
+from poebridge_fast.engine.runners import ProposalKey
+from poebridge_fast.engine.windows import WindowsEngine
 from poebridge_fast.models.loading import load_target
-from poebridge_fast.options import Options
+from poebridge_fast.models.pair import Pair
+from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 from . import timing
 from .models import random_pair
+from .probes import SamplingTap, TimedGraphs
 from .records import Records
-from .sampling_cases import Inputs, our_round
 
+PARTS = {
+    DraftPlan: "drafter_pass_ms",
+    ProposalKey: "drafter_head_ms",
+}  # by a step's key; else the round's graph
 SAMPLED: dict[str, Any] = {
     "do_sample": True,
     "temperature": 0.2,
@@ -59,10 +66,6 @@ FULL = (
 TOY = (Setting(20, lookahead=40), Setting(20, batch=2, lookahead=40, kv_window=4))
 
 
-class _Enough(Exception):
-    pass
-
-
 def _floor_ms(model: Any, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
     """Matrix products only: for layers and head, the longer of the arithmetic and of reading the weights."""
     head = model.get_output_embeddings().weight
@@ -77,80 +80,35 @@ def _floor_ms(model: Any, rows: int, head_rows: int, ceilings: dict[str, float])
     )
 
 
-class Rounds:
-    """Times the real loop on one engine. Every timed round has a drafter pass, as after a correction."""
-
-    def __init__(self, engine: Any, request: Any, options: Options, count: int) -> None:
-        self.engine, self.request, self.options, self.count = engine, request, options, count
-
-    def in_loop(self) -> float:
-        """Milliseconds from one status to the next, in `decode` itself."""
-        marks: list[tuple[float, int]] = []
-        read = self.engine.read
-
-        def marking_read() -> Any:
-            status = read()
-            marks.append((time.perf_counter(), self.engine.draft_passes))
-            if len(marks) > self.count + 2:
-                raise _Enough
-            return status
-
-        self.engine.read = marking_read
-        try:
-            decode(self.engine, self.request, self.options, 0, None, None)
-        except _Enough:
-            pass
-        finally:
-            del self.engine.read
-        steps = pairwise(marks[2:])
-        return 1e3 * statistics.mean(b[0] - a[0] for a, b in steps if b[1] > a[1])
-
-    def queued(self) -> dict[str, float]:
-        """Milliseconds of the same graphs queued back to back, so that the device never waits."""
-        engine = self.engine
-        engine.launch(engine.begin(self.request, self.options, 0))
-        status = engine.read()
-        size, window = engine.pass_size(status, status.ahead > 0), engine.shape.window
-        reach = engine.reach(int(status.length.max()) + self.count + engine.shape.candidates * window)
-        key = (window, reach, self.options.selection)
-        steps = {
-            "drafter_pass_ms": partial(engine.draft_pass, *size),
-            "drafter_head_ms": partial(engine.draft_logits, window, engine._d),
-            "round_graph_ms": partial(engine.run_round, partial(engine.round, window, reach), *key),
-        }
-        marks = []
-        for _ in range(self.count + 1):
-            for step in steps.values():
-                marks.append(_Mark())
-                step()
-        marks.append(_Mark())
-        timing.synchronize()
-        spans = [a.until(b) for a, b in pairwise(marks[3:])]
-        return {name: statistics.mean(spans[i::3]) for i, name in enumerate(steps)}
-
-    def sampling(self) -> float:
-        """Milliseconds of draft, verify and select on the engine's own logits."""
-        engine = self.engine
-        engine.launch(engine.begin(self.request, self.options, 0))
-        drafts, status = engine.outcome[0].clone(), engine.read()
-        a = engine.target_logits(drafts, engine.reach(int(status.length.max()) + drafts[0].numel()))
-        u = engine.uniforms(engine.status.passes, engine.shape.window)
-        limits = torch.full_like(engine.status.ahead, engine.shape.window)
-        inputs = Inputs(engine._d, a, u[0], u[1], u[2], u[3], limits, engine.stops)
-        return 1e3 * timing.seconds_per_call([partial(our_round, inputs, engine.sampling)] * 8, 3)
+def round_ms(engine: Engine, request: Request, count: int) -> float:
+    """From one read to the next, in rounds that have a drafter pass. The first two rounds are left out."""
+    engine.begin(request)
+    times: list[float] = []
+    while len(times) < count + 2 and not engine.done:
+        began = time.perf_counter()
+        step = engine.step(run_ahead=True)
+        if step.before.needs_draft.any():
+            times.append(time.perf_counter() - began)
+    return 1e3 * statistics.mean(times[2:] or times)
 
 
-class _Mark:
-    """A point in the device's time."""
+def parts_ms(engine: Engine, graphs: TimedGraphs, request: Request, count: int) -> dict[str, float]:
+    """The device's time in each step of the same rounds."""
+    graphs.spans = []
+    round_ms(engine, request, count)
+    spans, graphs.spans = graphs.spans, None
+    timing.synchronize()
+    parts: dict[str, list[float]] = {}
+    for key, start, end in spans:
+        parts.setdefault(PARTS.get(type(key), "round_graph_ms"), []).append(start.ms_until(end))
+    return {name: statistics.mean(times[2:] or times) for name, times in parts.items()}
 
-    def __init__(self) -> None:
-        self._time = time.perf_counter()
-        if timing.ON_GPU:
-            self._event = torch.cuda.Event(enable_timing=True)
-            self._event.record()
 
-    def until(self, later: "_Mark") -> float:
-        return self._event.elapsed_time(later._event) if timing.ON_GPU else 1e3 * (later._time - self._time)
+def sampling_ms(engine: Engine, tap: SamplingTap, request: Request) -> float:
+    """The sampling steps alone, on the logits of a new engine's first round."""
+    engine.begin(request)
+    engine.step()
+    return 1e3 * timing.seconds_per_call([lambda: [call() for call in tap.calls.values()]] * 8, 3)
 
 
 def _ms_per_token(generate: Any, ids: torch.Tensor, tokens: int) -> float:
@@ -165,40 +123,43 @@ def _ms_per_token(generate: Any, ids: torch.Tensor, tokens: int) -> float:
     return 1e3 * (timing.median_seconds(long, 1) - timing.median_seconds(short, 3)) / tokens
 
 
+@torch.no_grad()
 def measure(
     model: Any, draft: Any, tokenizer: Any, setting: Setting, ceilings: dict[str, float], count: int
 ) -> dict[str, Any]:
-    ids = torch.randint(len(tokenizer) // 2, (setting.batch, setting.prefix), device=timing.DEVICE)
-    options = Options(
-        max_lookahead=setting.lookahead, kv_window=setting.kv_window, attention=setting.attention
+    request = Request(
+        prompts=torch.randint(len(tokenizer) // 2, (setting.batch, setting.prefix)).tolist(),
+        max_new_tokens=setting.lookahead
+        * (1 if setting.kv_window is None else 2),  # keeps a cached pass full
+        options=Options(
+            max_lookahead=setting.lookahead, kv_window=setting.kv_window, attention=setting.attention
+        ),
+        temperature=SAMPLED["temperature"],
+        top_p=SAMPLED["top_p"],
     )
-    arguments = {
-        **SAMPLED,
-        "attention_mask": torch.ones_like(ids),
-        "max_new_tokens": setting.lookahead,
-        "eos_token_id": None,
-    }
-    if setting.kv_window is not None:
-        arguments["max_new_tokens"] = 2 * setting.lookahead  # keep the lookahead full
-    request = calls.read(BridgeEngine, model, draft, ids, tokenizer, arguments)[2]
-    with pairs.engine_for(BridgeEngine, model, draft, tokenizer, request, options) as engine:
-        rounds = Rounds(engine, request, options, count)
-        rounds.in_loop()
-        trials = [{"round_ms": rounds.in_loop(), **rounds.queued()} for _ in range(3)]
-        row = {name: statistics.median(trial[name] for trial in trials) for name in trials[0]}
-        row["sampling_ms"] = rounds.sampling()
+    pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
+    graphs = TimedGraphs()
+    tap: Any = SamplingTap(backends.choose("auto", pair.device))
+    engine = WindowsEngine(pair, request, Runtime(tap, graphs))
+    row = {"sampling_ms": sampling_ms(engine, tap, request)}
+    round_ms(engine, request, count)  # compiles and captures
+    trials = [
+        {"round_ms": round_ms(engine, request, count), **parts_ms(engine, graphs, request, count)}
+        for _ in range(3)
+    ]
+    row |= {name: statistics.median(trial[name] for trial in trials) for name in trials[0]}
     row["host_gap_ms"] = (
         row["round_ms"] - row["drafter_pass_ms"] - row["drafter_head_ms"] - row["round_graph_ms"]
     )
     row["target_pass_ms"] = row.pop("round_graph_ms") - row["sampling_ms"]
 
     read = setting.prefix if setting.kv_window is None else setting.kv_window + 1
-    tokens, window = min(read + setting.lookahead, draft.context), engine.shape.window
-    scored = setting.batch * engine.shape.candidates * window
+    tokens, window = min(read + setting.lookahead, draft.context), engine.config.max_chunk
+    scored = setting.batch * engine.config.max_rows
     row["floor_ms"] = _floor_ms(
         draft.model, setting.batch * tokens, setting.batch * window, ceilings
     ) + _floor_ms(model, scored, scored, ceilings)
-    del engine, rounds
+    del engine, tap
     release()
     return row
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from poebridge_fast import ops
-from poebridge_fast.options import Options
+from poebridge_fast.config import Options
 
 from .timing import DEVICE
 

@@ -94,8 +94,8 @@ def test_pytorch(measure, name, implementation):
 @pytest.mark.skipif(not timing.ON_GPU, reason="needs a CUDA device")
 @pytest.mark.parametrize("name", [name for name in CASES if not CASES[name].flat])
 def test_verify_sweep(measure, name):
-    from poebridge_kernels.bridge import sweep
+    from poebridge_kernels.sampling.bridge import sweep
 
-    arguments = CASES[name].sampling()._arguments()
-    stats = measure(name, "verify's sweep alone", lambda x: sweep(x.d, x.a, *arguments), 16)
+    params = CASES[name].sampling()._params
+    stats = measure(name, "verify's sweep alone", lambda x: sweep(x.d, x.a, params), 16)
     assert (stats[..., 1, 0] >= 1).all()  # a tile's sum holds its own peak

@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .generation import fast_generate, poe_bridge, warm_up
-    from .loop.pairs import release
+    from .hf.engine_cache import release
+    from .hf.generation import fast_generate, poe_bridge, warm_up
     from .models.loading import load_draft_model
     from .results import Candidate, Round, Stats
 
@@ -26,10 +26,10 @@ __all__ = [
 
 # Loaded on first use, so that `poebridge --help` waits for neither torch nor transformers.
 _HOMES = {
-    "fast_generate": "generation",
-    "poe_bridge": "generation",
-    "warm_up": "generation",
-    "release": "loop.pairs",
+    "fast_generate": "hf.generation",
+    "poe_bridge": "hf.generation",
+    "warm_up": "hf.generation",
+    "release": "hf.engine_cache",
     "load_draft_model": "models.loading",
     "Candidate": "results",
     "Round": "results",

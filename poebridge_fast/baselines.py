@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from . import calls, checks
-from .loop.diffusion import DiffusionEngine
-from .loop.plain import PlainEngine
-from .models.draft_model import DraftModel
-from .options import MAX_WINDOW, Options
+from . import checks
+from .config import MAX_WINDOW, Options
+from .engine.diffusion import DiffusionEngine
+from .engine.plain import PlainEngine
+from .hf import call
+from .models.drafters.checkpoint import DraftModel
 
 __all__ = ["autoregressive_generate", "diffusion_generate"]
 
@@ -28,9 +29,9 @@ def autoregressive_generate(
     **generate_kwargs: Any,
 ) -> Any:
     """The target alone, one token a round."""
-    with calls.ending(streamer):
+    with call.ending(streamer):
         options = Options(mixture_weight=0, seed=seed, backend=backend)
-        return calls.generate(
+        return call.generate(
             PlainEngine, model, None, input_ids, options, streamer, tokenizer, generate_kwargs
         )
 
@@ -52,9 +53,15 @@ def diffusion_generate(
 
     It fills blocks of `max_lookahead` masks. `model` never runs: it gives the token ids and the settings.
     """
-    with calls.ending(streamer):
+    with call.ending(streamer):
         checks.integer("tokens_per_step", tokens_per_step, 1, MAX_WINDOW)
-        options = Options(0, 1, tokens_per_step, max_lookahead, seed=seed, backend=backend)
-        return calls.generate(
+        options = Options(
+            mixture_weight=0,
+            verify_window_size=tokens_per_step,
+            max_lookahead=max_lookahead,
+            seed=seed,
+            backend=backend,
+        )
+        return call.generate(
             DiffusionEngine, model, draft_model, input_ids, options, streamer, tokenizer, generate_kwargs
         )

@@ -8,18 +8,20 @@ Shapes: B sequences, K candidates, W window positions, V tokens.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import backends, checks
+from poebridge_kernels.layout import RowStats
+from poebridge_kernels.outputs import Draft, Verdict
+
+from . import backends, checks, config
+from .backends.params import sampling_params
 
 __all__ = ["Draft", "Sampling", "Verdict", "draft", "select", "verify"]
 
 _LOGITS = (torch.float32, torch.bfloat16, torch.float16)
 _UNIFORMS = (torch.float32, torch.float64)
-_MAX_VOCABULARY = 2**24  # a row's record holds a token id in a float32
 
 
 class Sampling:
@@ -30,7 +32,7 @@ class Sampling:
         temperatures: Sequence[float],  # one for each candidate
         *,
         temperature: float | None = None,  # the target's; by default the first candidate's
-        mixture_weight: float = 0.3,
+        mixture_weight: float = config.Options.mixture_weight,
         top_k: int = 0,
         top_p: float = 1.0,
         min_p: float = 0.0,
@@ -41,43 +43,10 @@ class Sampling:
         for value in temperatures:
             checks.number("temperatures", value, 0)
         temperature = temperatures[0] if temperature is None else temperature
-        checks.number("temperature", temperature, 0)
-        checks.number("mixture_weight", mixture_weight, 0, 1)
-        checks.integer("top_k", top_k, 0)
-        checks.number("top_p", top_p, 0, 1)
-        checks.number("min_p", min_p, 0, 1)
-        # Within these bounds 1/t is a normal float32, and beyond them nothing changes.
-        target, *ladder = (t and min(max(t, 1e-30), 1e30) for t in (temperature, *temperatures))
-        settings = [mixture_weight, target, min(top_k, _MAX_VOCABULARY), top_p, min_p]
-        self._temperatures = torch.tensor(ladder, dtype=torch.float32, device=device)
-        self._settings = torch.tensor(settings, dtype=torch.float32, device=device)
-        self._cuts = top_k > 0 or top_p < 1 or min_p > 0
-
-    def _load(self, other: "Sampling") -> None:
-        """Take another's values in place, where graphs will find them."""
-        self._temperatures.copy_(other._temperatures)
-        self._settings.copy_(other._settings)
-        self._cuts = other._cuts
-
-    def _arguments(self) -> tuple[Tensor, Tensor, bool]:
-        return self._temperatures, self._settings, self._cuts
-
-
-class Draft(NamedTuple):
-    tokens: Tensor  # [B, K, W]; -1 where the drafter's row is broken
-    log_q: Tensor  # [B, K, W]
-    rows: Tensor  # opaque: lets `verify` judge by the very distributions that were drawn from
-
-
-class Verdict(NamedTuple):
-    tokens: Tensor  # [B, K, W]: each chunk, its correction included, then -1
-    lengths: Tensor  # [B, K]
-    corrected: Tensor  # [B, K] bool: the chunk's last token is a correction
-    log_q: Tensor  # [B, K, W] for the chunk's tokens, then 0; so are the next two
-    log_b: Tensor
-    log_p: Tensor
-    log_weights: Tensor  # [B, K]
-    broken: Tensor  # [B, K]: 1 (drafter) or 2 (target) if the chunk ends at NaN, +inf or an all -inf row
+        config.check_settings(
+            temperature=temperature, mixture_weight=mixture_weight, top_k=top_k, top_p=top_p, min_p=min_p
+        )
+        self._params = sampling_params(temperatures, temperature, mixture_weight, top_k, top_p, min_p, device)
 
 
 def draft(draft_logits: Tensor, uniforms: Tensor, sampling: Sampling, *, backend: str = "auto") -> Draft:
@@ -85,10 +54,11 @@ def draft(draft_logits: Tensor, uniforms: Tensor, sampling: Sampling, *, backend
     device = _device_of(sampling)
     draft_logits = _logits("draft_logits", draft_logits, (None, None, None), device)
     batch, window, _ = draft_logits.shape
-    uniforms = _checked("uniforms", uniforms, (batch, len(sampling._temperatures), window), _UNIFORMS, device)
+    uniforms = _checked(
+        "uniforms", uniforms, (batch, len(sampling._params.temperatures), window), _UNIFORMS, device
+    )
     with backends.on(device):
-        run = backends.choose(backend, device).draft
-        return Draft(*run(draft_logits, uniforms.contiguous(), *sampling._arguments()))
+        return backends.choose(backend, device).draft(draft_logits, uniforms, sampling._params)
 
 
 def verify(
@@ -107,25 +77,26 @@ def verify(
     device = _device_of(sampling)
     draft_logits = _logits("draft_logits", draft_logits, (None, None, None), device)
     batch, window, vocab = draft_logits.shape
-    shape = (batch, len(sampling._temperatures), window)
+    shape = (batch, len(sampling._params.temperatures), window)
     if not isinstance(drafted, Draft):
         raise TypeError(f"drafted must be the result of ops.draft, not {type(drafted).__name__}")
-    limits = torch.full((batch,), window, device=device) if limits is None else limits
-    stops = torch.zeros(vocab, dtype=torch.bool, device=device) if stops is None else stops
     target_logits = _logits("target_logits", target_logits, (*shape, vocab), device)
-    small = (
+    drafted = Draft(
         _checked("drafted.tokens", drafted.tokens, shape, (torch.int64,), device),
         _checked("drafted.log_q", drafted.log_q, shape, (torch.float32,), device),
-        _checked("drafted.rows", drafted.rows, (*shape, 5), (torch.float32,), device),
-        _checked("accept_uniforms", accept_uniforms, shape, _UNIFORMS, device),
-        _checked("correct_uniforms", correct_uniforms, shape[:2], _UNIFORMS, device),
-        _checked("limits", limits, (batch,), (torch.int64,), device),
-        _checked("stops", stops, (vocab,), (torch.bool,), device),
+        _checked("drafted.rows", drafted.rows, (*shape, len(RowStats._fields)), (torch.float32,), device),
     )
-    dense = tuple(x.contiguous() for x in small)
     with backends.on(device):
-        run = backends.choose(backend, device).verify
-        return Verdict(*run(draft_logits, target_logits, dense[:3], *dense[3:], *sampling._arguments()))
+        return backends.choose(backend, device).verify(
+            draft_logits,
+            target_logits,
+            drafted,
+            _checked("accept_uniforms", accept_uniforms, shape, _UNIFORMS, device),
+            _checked("correct_uniforms", correct_uniforms, shape[:2], _UNIFORMS, device),
+            _limits(limits, batch, window, device),
+            _stops(stops, vocab, device),
+            sampling._params,
+        )
 
 
 def select(log_weights: Tensor, uniforms: Tensor, *, backend: str = "auto") -> Tensor:
@@ -134,16 +105,38 @@ def select(log_weights: Tensor, uniforms: Tensor, *, backend: str = "auto") -> T
     device = log_weights.device
     uniforms = _checked("uniforms", uniforms, log_weights.shape[:1], _UNIFORMS, device)
     with backends.on(device):
-        return backends.choose(backend, device).select(log_weights.contiguous(), uniforms.contiguous())
+        return backends.choose(backend, device).select(log_weights, uniforms)
 
 
 def _device_of(sampling: Sampling) -> torch.device:
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be an ops.Sampling, not {type(sampling).__name__}")
-    return sampling._settings.device
+    return sampling._params.settings.device
+
+
+def _limits(limits: Tensor | None, batch: int, default: int, device: torch.device) -> Tensor:
+    if limits is None:
+        return torch.full((batch,), default, device=device)
+    return _checked("limits", limits, (batch,), (torch.int64,), device)
+
+
+def _stops(stops: Tensor | None, vocab: int, device: torch.device) -> Tensor:
+    if stops is None:
+        return torch.zeros(vocab, dtype=torch.bool, device=device)
+    return _checked("stops", stops, (vocab,), (torch.bool,), device)
 
 
 def _checked(
+    name: str,
+    x: Tensor,
+    shape: Sequence[int | None],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None,
+) -> Tensor:
+    return _checked_with_any_strides(name, x, shape, dtypes, device).contiguous()
+
+
+def _checked_with_any_strides(
     name: str,
     x: Tensor,
     shape: Sequence[int | None],
@@ -165,7 +158,7 @@ def _checked(
 
 
 def _logits(name: str, x: Tensor, shape: Sequence[int | None], device: torch.device) -> Tensor:
-    x = _checked(name, x, shape, _LOGITS, device)
-    if x.shape[-1] > _MAX_VOCABULARY:
-        raise ValueError(f"{name} has {x.shape[-1]} tokens in a row; the limit is {_MAX_VOCABULARY}")
+    x = _checked_with_any_strides(name, x, shape, _LOGITS, device)
+    if x.shape[-1] > config.MAX_VOCABULARY:
+        raise ValueError(f"{name} has {x.shape[-1]} tokens in a row; the limit is {config.MAX_VOCABULARY}")
     return x if x.stride(-1) == 1 else x.contiguous()

@@ -6,7 +6,7 @@ import shutil
 import transformers
 from safetensors.torch import load_file, save_file
 
-from .pairs import MINI, randomised, shared_mini_pair, tiny_target
+from .factory import MINI, randomised, shared_mini_pair, tiny_target
 
 
 def copied(role, folder):

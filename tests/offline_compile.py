@@ -6,6 +6,7 @@ describes each compiled kernel.
 """
 
 import contextlib
+import itertools
 import json
 import re
 import subprocess
@@ -19,37 +20,34 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench.models import random_pair
-from poebridge_fast import backends
-from poebridge_fast.loop import pairs
-from poebridge_fast.loop.bridge import BridgeEngine
-from poebridge_fast.loop.engine import Shape
-from poebridge_fast.loop.plain import PlainEngine
-from poebridge_fast.options import Options
+from poebridge_fast.backends import triton as triton_backend
+from poebridge_fast.config import Options
+from poebridge_fast.engine.engine import Runtime
+from poebridge_fast.engine.plain import PlainEngine
+from poebridge_fast.engine.request import Request
+from poebridge_fast.engine.windows import WindowsEngine
+from poebridge_fast.models.pair import Pair
+from poebridge_fast.models.vocabulary import Vocabulary, end_ids
+
+# The engine, the batch size, the prompts' lengths, and the options that differ from the paper's.
+LAUNCHES = [
+    (WindowsEngine, 1, (400, 2000), {}),
+    (WindowsEngine, 1, (16, 400), {"kv_window": 16, "max_lookahead": 128}),
+    (WindowsEngine, 8, (400, 2000), {}),
+    (PlainEngine, 1, (400, 3000), {"mixture_weight": 0}),
+]
 
 
 def launch_everything():
     model, draft, tokenizer = random_pair("7b", torch.device("meta"), num_hidden_layers=2)
-    pair, obstacles = pairs._pair_for(BridgeEngine, model, draft, tokenizer)
-    for kind, batch, kv_window in [
-        (BridgeEngine, 1, None),
-        (BridgeEngine, 1, 16),
-        (BridgeEngine, 8, None),
-        (PlainEngine, 1, None),
-    ]:
-        sizes = (4, 32, 256) if kind is BridgeEngine else (1, 1, 1)
-        engine = pairs._build(
-            kind, Shape(batch, *sizes, kv_window, "triton", "auto"), 4096, model, draft, pair, obstacles
-        )
-        engine.request, engine.options = SimpleNamespace(processors=()), Options()
-        for prefix, tokens, reach in [(400, 672, 1024), (2000, 2048, 4096)]:
-            engine.target.prefill(engine.text, engine.status, prefix)
-            for engine.sampling._cuts in (False, True):
-                if kind is PlainEngine:
-                    engine.round(reach)
-                else:
-                    engine.draft_pass(tokens if kv_window is None else 160, reach)
-                    engine.draft_logits(32, engine._d)
-                    engine.round(32, reach)
+    pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
+    pair.device = draft.device  # it takes weights on the meta device for offloaded ones
+    for kind, batch, lengths, options in LAUNCHES:
+        for length, top_p in itertools.product(lengths, (1.0, 0.95)):
+            request = Request([[0] * length] * batch, 256, Options(**options), temperature=0.2, top_p=top_p)
+            engine = kind(pair, request, Runtime(triton_backend))
+            engine.begin(request)
+            engine.launch()
 
 
 def describe(kernel):
@@ -89,9 +87,7 @@ def main(capability):
     with (
         torch.no_grad(),
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(backends, "choose", lambda *_: backends._triton()),
         mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
-        mock.patch.object(pairs, "_device_of", lambda _: torch.device("meta")),
     ):
         launch_everything()
     for kernel in compiled.values():

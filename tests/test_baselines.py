@@ -6,8 +6,8 @@ import torch
 from poebridge_fast import reference
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 
+from .factory import Recorder, padded, tiny_drafter, tiny_target
 from .oracle import SIGNIFICANCE, p_value
-from .pairs import Recorder, padded, tiny_drafter, tiny_target
 
 PROMPTS = [[3, 1, 4, 1], [5]]
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from poebridge_fast import ops, reference
-from poebridge_fast.agreement import Disagreement, check_round
 from poebridge_fast.reference import Cuts
+from poebridge_fast.selfcheck.sampling import Disagreement, check_round
 
 LADDER = [0.4, 1.0]
 CUTS = {

@@ -13,7 +13,7 @@ from poebridge_fast import toy
 from poebridge_fast.cli.main import main
 from poebridge_fast.cli.terminal import printable
 
-from .test_cli import GREEDY, MINI, ROOT, greedy_answers
+from .cli.test_cli import GREEDY, MINI, ROOT, greedy_answers
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ for argv in runs:
     except SystemExit as stop:
         assert stop.code == 0, stop.code
 if not hidden:
-    import poebridge_kernels.verify
+    import poebridge_kernels.sampling.verify
 ours = [module.__file__ for name, module in sys.modules.items() if name.startswith("poebridge_")]
 assert ours and all(file.startswith(site) for file in ours), ours
 """
@@ -80,7 +80,7 @@ def test_the_wheel_holds_both_packages_and_nothing_else(source, wheel):
         for path in package.rglob("*")
         if path.is_file()
     }
-    assert {"poebridge_kernels/verify.py", "poebridge_fast/toy/draft/model.safetensors"} <= want
+    assert {"poebridge_kernels/sampling/verify.py", "poebridge_fast/toy/draft/model.safetensors"} <= want
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == want
 

@@ -8,10 +8,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from poebridge_fast.agreement import check_round
 from poebridge_fast.reference import Cuts
+from poebridge_fast.selfcheck.sampling import check_round
 
-from .pairs import assert_same_as_generate, padded, scripted_drafter, tiny_drafter, tiny_target
+from .factory import assert_same_as_generate, padded, scripted_drafter, tiny_drafter, tiny_target
 
 VOCAB = 12
 TOKEN = st.integers(0, VOCAB - 1)

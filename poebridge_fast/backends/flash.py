@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
+from poebridge_kernels.layout import CausalLayout, Layout
 
-def attend(
-    q: Tensor, cache: Tensor, firsts: Tensor, bases: Tensor, counts: Tensor, window: int | None, reach: int
-) -> Tensor:
+
+def attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     from flash_attn import flash_attn_with_kvcache
 
     if q.dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(f"attention='flash' needs float16 or bfloat16 models, not {q.dtype}")
-    causal = window is not None
-    # Its causal mask is aligned to the last key, so the keys must run to the last query, real or not.
-    ends = bases + q.shape[1] if causal else torch.maximum(bases + counts, firsts + 1)
+    causal = isinstance(layout, CausalLayout)
+    if causal:  # its mask is aligned to the last key, so the keys must run to the last query, real or not
+        ends = layout.prefix_len + layout.rows
+    else:
+        ends = torch.maximum(layout.prefix_len + layout.query_len, layout.kv_start + 1)
     return flash_attn_with_kvcache(
-        q, cache[0], cache[1], cache_seqlens=ends.int(), cache_leftpad=firsts.int(), causal=causal
+        q, cache[0], cache[1], cache_seqlens=ends.int(), cache_leftpad=layout.kv_start.int(), causal=causal
     )

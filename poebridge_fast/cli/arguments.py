@@ -4,21 +4,12 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from .. import checks, toy
-from ..options import ATTENTIONS, BACKENDS, SELECTIONS, Options
+from ..config import ATTENTIONS, BACKENDS, BOUNDS, SELECTIONS, Options, check_settings
+from ..presets import TOY
 
-TOY = "toy"
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 OPTIONS = tuple(field.name for field in fields(Options))
-SETTINGS = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-)
+SETTINGS = tuple(name for name in BOUNDS if name not in OPTIONS)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,27 +65,8 @@ def given(args: argparse.Namespace, names: tuple[str, ...] = OPTIONS + SETTINGS)
 def check(arguments: dict[str, Any]) -> None:
     """Refuse decoding arguments that are out of range, by their flags' names, without importing torch."""
     try:
-        _check(arguments)
+        Options(**{name: value for name, value in arguments.items() if name in OPTIONS})
+        check_settings(**{name: value for name, value in arguments.items() if name in SETTINGS})
     except ValueError as error:
         name, _, complaint = str(error).partition(" ")
         raise ValueError(f"--{name.replace('_', '-')} {complaint}") from error
-
-
-def _check(arguments: dict[str, Any]) -> None:
-    Options(**{name: value for name, value in arguments.items() if name in OPTIONS})
-    for name, low in (("max_new_tokens", 1), ("min_new_tokens", 0), ("top_k", 0)):
-        checks.integer(name, arguments.get(name, low), low)
-    for name in ("top_p", "min_p"):
-        checks.number(name, arguments.get(name, 0), 0, 1)
-    for name in ("temperature", "repetition_penalty"):
-        checks.number(name, arguments.get(name, 0), 0)
-    if arguments.get("repetition_penalty") == 0:
-        raise ValueError("repetition_penalty must be above 0; 1 turns it off")
-
-
-def draft_path(name: str) -> str:
-    return toy.DRAFT if name == TOY else name
-
-
-def target_path(name: str) -> str:
-    return toy.TARGET if name == TOY else name

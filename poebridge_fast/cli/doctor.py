@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from .. import __version__
-from ..options import BACKENDS
+from ..config import BACKENDS
 
 
 def add_parser(subparsers: Any) -> None:
@@ -27,8 +27,9 @@ def _version(package: str) -> str:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from .. import backends, health
+    from .. import backends
     from ..models.loading import placement
+    from ..selfcheck import machine
 
     print(f"{'poebridge_fast':<16}{__version__}\n{'python':<16}{platform.python_version()}")
     for package in ("torch", "triton", "transformers", "flash-attn"):
@@ -50,9 +51,9 @@ def run(args: argparse.Namespace) -> int:
 
     failed = False
     for name, check, applies in (
-        ("sampling equals the reference", health.sampling, True),
-        ("greedy output equals generate()'s", health.greedy, True),
-        ("graphs equal eager", health.replay, captures),
+        ("sampling equals the reference", machine.sampling, True),
+        ("greedy output equals generate()'s", machine.greedy, True),
+        ("graphs equal eager", machine.replay, captures),
     ):
         try:
             if applies:

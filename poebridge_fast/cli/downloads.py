@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from .presets import WEIGHT_BYTES
+from ..presets import WEIGHT_BYTES
 
 
 def notice(names: Iterable[str]) -> str | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import transformers
 
+from ..models.families import position_limit
 from ..models.loading import find_tokenizer, load_target
-from ..request import position_limit
 from .prompts import Prompt
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import checks
+from ..config import Options
 from ..evaluation import report
 from ..evaluation.methods import METHODS, Method
-from ..evaluation.presets import PRESETS, SAMPLING, Setup
-from ..options import Options
+from ..presets import PRESETS, SAMPLING, Setup
 from . import arguments, terminal
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import checks
-from ..options import MAX_BATCH
-from . import arguments, team, terminal
-from .answers import open_answers
+from ..config import MAX_BATCH
+from . import arguments, terminal, torchrun
+from .batch.answers import open_answers
+from .batch.work_queue import WorkQueue
 from .prompts import Prompt, read_prompts
 
 BATCH_SIZE = 8
@@ -61,7 +62,7 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--draft and --target go together: the two models must share most of their tokens")
     if args.input is not None and args.trace:
         raise ValueError("--trace shows one PROMPT, not --input")
-    if args.input is None and team.launched():
+    if args.input is None and torchrun.launched():
         raise ValueError("one PROMPT cannot be shared out over processes: give --input and --output")
     if args.batch_size is not None:
         if args.input is None:
@@ -71,13 +72,13 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _run_file(args: argparse.Namespace) -> None:
-    crew = team.Team() if team.launched() else None
-    if crew is not None and crew.rank > 0:
-        from .many_prompts import follow
+    queue = WorkQueue() if torchrun.launched() else None
+    if queue is not None and queue.rank > 0:
+        from .batch.job import follow
 
-        follow(args, crew)
+        follow(args, queue)
         return
-    with contextlib.nullcontext() if crew is None else contextlib.closing(crew):
+    with contextlib.nullcontext() if queue is None else contextlib.closing(queue):
         prompts = read_prompts(args.input)
         if args.output.exists() and args.output.samefile(args.input):
             raise ValueError(f"--output {args.output} is the input file")
@@ -85,6 +86,6 @@ def _run_file(args: argparse.Namespace) -> None:
             if len(answers.done) == len(prompts):
                 terminal.note(f"{args.output} already answers all {len(prompts)} prompts")
                 return
-            from .many_prompts import lead
+            from .batch.job import lead
 
-            lead(args, prompts, answers, crew)
+            lead(args, prompts, answers, queue)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from . import presets
+from .. import presets
 
 WORKING_BYTES = 3e9  # beside the weights of the paper's pair: caches, logits and graphs
 

@@ -2,7 +2,8 @@
 
 import argparse
 
-from . import arguments, downloads, placement, presets, team, terminal
+from .. import presets
+from . import arguments, downloads, placement, terminal, torchrun
 from .encoder import Encoder
 from .runner import Runner
 
@@ -11,7 +12,9 @@ class Plan:
     def __init__(self, args: argparse.Namespace, names: tuple[str, str] | None = None) -> None:
         terminal.quiet_libraries()
         names = names or (None if args.draft is None else (args.draft, args.target))
-        self._draft, self._target = placement.place(args, names, *team.seat())
+        self._draft, self._target = placement.place(
+            args, names, torchrun.local_rank(), torchrun.local_world_size()
+        )
         self.names = (self._draft.name, self._target.name)
         self._settings = presets.settings(*self.names) | arguments.given(args)
         self._chat_template = not args.no_chat_template
@@ -20,12 +23,12 @@ class Plan:
                 "" if self.names == presets.PAPER else "; the paper's pair needs a 40 GB GPU, or two of 24 GB"
             )
             terminal.note(f"using {self.names[0]} with {self.names[1]}{why}")
-        if team.seat()[0] == 0 and (notice := downloads.notice(self.names)):
+        if torchrun.local_rank() == 0 and (notice := downloads.notice(self.names)):
             terminal.note(notice)
 
     def encoder(self) -> Encoder:
         return Encoder(
-            arguments.target_path(self._target.name), self._settings["max_new_tokens"], self._chat_template
+            presets.target_path(self._target.name), self._settings["max_new_tokens"], self._chat_template
         )
 
     def load(self) -> Runner:

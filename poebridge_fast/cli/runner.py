@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..generation import fast_generate
+from .. import presets
+from ..hf.generation import fast_generate
 from ..models.loading import load_draft_model, load_target
-from . import arguments
 from .placement import Placed
 
 
@@ -28,9 +28,9 @@ class Tally:
 
 class Runner:
     def __init__(self, draft: Placed, target: Placed, settings: dict[str, Any]) -> None:
-        self._draft = load_draft_model(arguments.draft_path(draft.name), draft.device, draft.dtype)
+        self._draft = load_draft_model(presets.draft_path(draft.name), draft.device, draft.dtype)
         self._model, self.tokenizer = load_target(
-            arguments.target_path(target.name), target.device, target.dtype
+            presets.target_path(target.name), target.device, target.dtype
         )
         ends = self._model.generation_config.eos_token_id
         self.end_ids: list[int] = [] if ends is None else torch.tensor(ends).flatten().tolist()
@@ -41,9 +41,15 @@ class Runner:
         ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=self._model.device)
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=ids.device)
         out = fast_generate(
-            self._model, ids, attention_mask=mask, draft_model=self._draft, tokenizer=self.tokenizer,
-            num_return_sequences=1, return_dict_in_generate=True, **(self.settings | more),
-        )  # fmt: skip
+            self._model,
+            ids,
+            attention_mask=mask,
+            draft_model=self._draft,
+            tokenizer=self.tokenizer,
+            num_return_sequences=1,
+            return_dict_in_generate=True,
+            **(self.settings | more),
+        )
         texts = [self._text(row) for row in out.sequences[:, width:].tolist()]
         return texts, Tally(out.stats.new_tokens, out.stats.sequence_rounds)
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..config import MAX_CANDIDATES, SELECTIONS, Options
 from ..evaluation.methods import BASELINES, LADDERS, Method, grid
 from ..evaluation.report import Result
-from ..options import MAX_CANDIDATES, SELECTIONS, Options
 from . import arguments, evaluate
 
 SWEPT = ("mixture_weight", "n_parallel_samples", "verify_window_size", "selection")

@@ -16,11 +16,11 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils_hf import MultiTokenEOSCriteria
 from transformers import StoppingCriteriaList
 
-from .. import toy
+from .. import presets
 from ..baselines import autoregressive_generate, diffusion_generate
-from ..generation import fast_generate
+from ..config import Options
+from ..hf.generation import fast_generate
 from ..models.loading import load_draft_model, load_target
-from ..options import Options
 from ..results import Stats
 from .methods import Method
 
@@ -70,10 +70,10 @@ class PoeBridgeLM(HFLM):
                     "accelerate gives each process its device; leave device and draft_device out"
                 )
             device = str(accelerator.device)
-        model, tokenizer = load_target(toy.TARGET if pretrained == "toy" else pretrained, device, dtype)
+        model, tokenizer = load_target(presets.target_path(pretrained), device, dtype)
         self.draft_model = None
         if draft is not None:
-            path = toy.DRAFT if draft == "toy" else draft
+            path = presets.draft_path(draft)
             self.draft_model = load_draft_model(path, draft_device or device, draft_dtype or dtype)
 
         # Given a loaded model, HFLM warns that it leaves the processes to us.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import checks
-from ..options import MAX_WINDOW, Options
+from ..config import MAX_WINDOW, Options
 
 BASELINES = ("drafter", "target", "speculative")
 METHODS = (*BASELINES, "bridge-k1", "bridge")

@@ -13,9 +13,9 @@ import torch
 from lm_eval.evaluator import evaluate
 
 from .. import __version__
+from ..presets import Setup
 from .harness import PoeBridgeLM
 from .methods import Method
-from .presets import Setup
 from .report import Result
 
 

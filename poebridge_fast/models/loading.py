@@ -10,8 +10,9 @@ import transformers
 from safetensors import SafetensorError
 from transformers.utils import cached_file
 
-from . import weights
-from .draft_model import DraftModel
+from .. import compat
+from . import layers
+from .drafters.checkpoint import DraftModel
 
 DREAM_CONTEXT = 2048  # what Dream was trained on; its config claims far more
 # model_type -> the stock architecture that it is, and whether output i-1 predicts position i
@@ -147,10 +148,15 @@ def _load_diffusion(name: str, settings: dict[str, Any], device: torch.device, d
     mask_id = _mask_id(name, settings, tokenizer)
     # Its generation config is for its own sampler, and need not be valid for transformers.
     model = _load_model(
-        transformers.AutoModelForCausalLM, name, settings, device, dtype,
-        config=config, generation_config=transformers.GenerationConfig(),
-    )  # fmt: skip
-    weights.pack(model)
+        transformers.AutoModelForCausalLM,
+        name,
+        settings,
+        device,
+        dtype,
+        config=config,
+        generation_config=transformers.GenerationConfig(),
+    )
+    layers.pack(model)
     context = (
         min(config.max_position_embeddings, DREAM_CONTEXT) if shifted else config.max_position_embeddings
     )
@@ -178,22 +184,13 @@ def _load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
 
 def _require_safetensors(name: str, settings: dict[str, Any]) -> None:
     """`use_safetensors` is not enough: a config, an index or an adapter can each point to a pickle."""
-
-    def find(file: str) -> str | None:
-        return cached_file(
-            name,
-            file,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-
-    if find("adapter_config.json"):
+    if compat.optional_file(name, "adapter_config.json"):
         raise ValueError(
             f"{name} holds a PEFT adapter, but only plain safetensors weights are read: merge it"
         )
     files = [str(settings.get("transformers_weights") or "model.safetensors.index.json")]
     if files[0].endswith(".safetensors.index.json"):
-        path = find(files[0])
+        path = compat.optional_file(name, files[0])
         files = json.loads(Path(path).read_bytes()).get("weight_map", {}).values() if path else []
     if not all(str(file).endswith(".safetensors") for file in files):
         raise ValueError(f"{name} names weights that are not safetensors, and no other format is read")
@@ -206,9 +203,15 @@ def _load_model(
         _require_safetensors(name, settings)
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, attn_implementation=None,
-            output_loading_info=True, ignore_mismatched_sizes=True, **options,
-        )  # fmt: skip
+            name,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            attn_implementation=None,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
     except (OSError, SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(
             f"the safetensors weights of {name} are missing or truncated: {_first_line(error)}"

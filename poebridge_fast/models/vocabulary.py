@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draft_model import DraftModel
+from .drafters.checkpoint import DraftModel
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """The target's tokens. Rows of its head from `size` on, and its `holes` below that, are padding."""
+    """The target's tokens. Rows of its head from `size` on, and its `unused_ids` below that, are padding."""
 
     size: int
     width: int
-    holes: tuple[int, ...]
+    unused_ids: tuple[int, ...]
     tokens: dict[str, int] | None  # None if its tokenizer is unknown
 
     @classmethod
@@ -65,7 +65,7 @@ class Aligner:
         }
         ends = {i for i in range(size) if i in target_ends or source[i] in draft_ends}
         by_id = vocabulary.tokens is None or draft.tokenizer is None
-        banned = {*vocabulary.holes, *([draft.mask_id] if by_id and draft.mask_id < size else [])}
+        banned = {*vocabulary.unused_ids, *([draft.mask_id] if by_id and draft.mask_id < size else [])}
 
         def indices(values: Any) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=draft.device)

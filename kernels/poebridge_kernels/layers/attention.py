@@ -1,0 +1,242 @@
+"""Attention over one cache per sequence, with every length read from device memory.
+
+The pass's `Layout` says what a query sees. All candidates share one copy of the prefix.
+
+A query tile packs tokens, candidates and the
+heads of one group, which all read the same keys. When tiles are too few to fill the GPU, the keys are
+split among several programs and a second kernel merges their results.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import OPTIONS
+from ..layout import Layout, WindowLayout
+from ..sampling.rows import INF, LOG2E, mass
+
+
+class Plan(NamedTuple):
+    queries: int  # rows in a query tile
+    keys: int  # keys in one step
+    splits: int
+    warps: int
+    stages: int
+
+
+BUSY = 264  # programs that keep an H100 busy: two on each SM
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type != "cpu" and triton.runtime.driver.active.get_current_target().arch == 90
+
+
+def plan(rows: int, groups: int, max_kv_len: int, head_bytes: int, hopper: bool) -> Plan:
+    """Tile sizes for `groups` (sequence, key head) pairs with `rows` query rows each."""
+    if head_bytes > 256:  # float32, or very wide heads: stay within any GPU's shared memory
+        return Plan(32, 32, 1, 8, 1)
+    keys = 64 if hopper else 32  # other tensor cores take their operands from registers, which would spill
+    if rows * groups >= 128 * BUSY:
+        return Plan(128, keys, 1, 8, 2)
+    queries = 16 if rows <= 16 else 64
+    splits = min(BUSY // (triton.cdiv(rows, queries) * groups), max_kv_len // 256, 16)
+    return Plan(queries, keys, 1 << (max(splits, 1).bit_length() - 1), 4, 2)
+
+
+@triton.jit
+def _step(
+    state: tl.tuple,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    seen: tl.tensor,
+    scale: tl.tensor,
+) -> tl.tuple:
+    """One step of the online softmax. `seen` is None where every query sees every key."""
+    row_max, sum_exp, out = state
+    scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+    if seen is not None:
+        scores = tl.where(seen, scores, -INF)
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - tl.where(new_max == -INF, 0.0, new_max)[:, None])
+    decay = mass(row_max, new_max, 1.0)
+    out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], input_precision="ieee")
+    return new_max, sum_exp * decay + tl.sum(weights, 1), out
+
+
+@triton.jit(do_not_specialize=["tokens", "window"])
+def attention_kernel(
+    q_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    kv_start_ptr: tl.tensor,
+    prefix_len_ptr: tl.tensor,
+    query_len_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor,
+    cache_row_stride: tl.tensor,
+    tokens: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(tokens * GROUP, QUERIES)
+    tile, pair, split = tl.program_id(0) % tiles, tl.program_id(0) // tiles, tl.program_id(1)
+    b, head = (pair // KEY_HEADS).to(tl.int64), pair % KEY_HEADS
+    kv_start = tl.load(kv_start_ptr + b).to(tl.int32)
+    prefix_len = tl.load(prefix_len_ptr + b).to(tl.int32)
+    query_len = tl.load(query_len_ptr + b).to(tl.int32)
+
+    packed = tile * QUERIES + tl.arange(0, QUERIES)
+    token = packed // GROUP
+    places = ((b * tokens + token) * KEY_HEADS + head) * GROUP + packed % GROUP
+    cols = tl.arange(0, HEAD_BLOCK)[None, :]
+    real = (token < tokens)[:, None] & (cols < HEAD)
+    q = tl.load(q_ptr + places[:, None] * HEAD + cols, mask=real, other=0.0)
+    keys_ptr += b * cache_row_stride + head * HEAD
+    values_ptr += b * cache_row_stride + head * HEAD
+
+    if CAUSAL:  # jump over the windows of earlier candidates
+        skipped = tile * QUERIES // GROUP // window * window
+        shared = prefix_len
+        end = prefix_len + tl.minimum(query_len, (tile * QUERIES + QUERIES - 1) // GROUP + 1) - skipped
+    else:
+        shared = prefix_len + query_len
+        end = shared
+    steps = tl.where(query_len > 0, tl.cdiv(tl.maximum(end - kv_start, 0), KEYS), 0)
+    begin = split * tl.cdiv(steps, SPLITS)
+    finish = tl.minimum(begin + tl.cdiv(steps, SPLITS), steps)
+    unmasked = tl.maximum(shared - kv_start, 0) // KEYS
+
+    state = (
+        tl.full([QUERIES], -INF, tl.float32),
+        tl.zeros([QUERIES], tl.float32),
+        tl.zeros([QUERIES, HEAD_BLOCK], tl.float32),
+    )
+    for step in range(begin, tl.minimum(finish, unmasked)):
+        offsets = (kv_start + step * KEYS + tl.arange(0, KEYS))[:, None] * (KEY_HEADS * HEAD) + cols
+        keys = tl.load(keys_ptr + offsets, mask=cols < HEAD, other=0.0)
+        values = tl.load(values_ptr + offsets, mask=cols < HEAD, other=0.0)
+        state = _step(state, q, keys, values, None, scale * LOG2E)
+    for step in range(tl.maximum(begin, unmasked), finish):
+        slots = kv_start + step * KEYS + tl.arange(0, KEYS)
+        inside = slots < end
+        seen = inside[None, :]
+        if CAUSAL:
+            slots = tl.where(slots < prefix_len, slots, slots + skipped)
+            new = (slots - prefix_len)[None, :]
+            seen &= (new < 0) | ((new >= (token // window * window)[:, None]) & (new <= token[:, None]))
+        offsets = slots[:, None] * (KEY_HEADS * HEAD) + cols
+        keys = tl.load(keys_ptr + offsets, mask=inside[:, None] & (cols < HEAD), other=0.0)
+        values = tl.load(values_ptr + offsets, mask=inside[:, None] & (cols < HEAD), other=0.0)
+        state = _step(state, q, keys, values, seen, scale * LOG2E)
+
+    row_max, sum_exp, out = state
+    places = places * SPLITS + split
+    out *= (1 / tl.where(sum_exp == 0, 1.0, sum_exp))[:, None]
+    tl.store(out_ptr + places[:, None] * HEAD + cols, out, mask=real)
+    if SPLITS > 1:
+        tl.store(log_sums_ptr + places, row_max + tl.log2(sum_exp), mask=token < tokens)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def merge_kernel(
+    parts_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    HEAD: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tl.arange(0, HEAD_BLOCK)[None, :]
+    real = (row < rows) & (cols < HEAD)
+    row_max = tl.full([ROWS, 1], -INF, tl.float32)
+    for split in tl.static_range(SPLITS):
+        row_max = tl.maximum(
+            row_max, tl.load(log_sums_ptr + row * SPLITS + split, mask=row < rows, other=0.0)
+        )
+    sum_exp = tl.zeros([ROWS, 1], tl.float32)
+    out = tl.zeros([ROWS, HEAD_BLOCK], tl.float32)
+    for split in tl.static_range(SPLITS):
+        share = mass(tl.load(log_sums_ptr + row * SPLITS + split, mask=row < rows, other=0.0), row_max, 1.0)
+        sum_exp += share
+        out += share * tl.load(parts_ptr + (row * SPLITS + split) * HEAD + cols, mask=real, other=0.0)
+    tl.store(out_ptr + row * HEAD + cols, out / tl.where(sum_exp == 0, 1.0, sum_exp), mask=real)
+
+
+def attend(
+    q: torch.Tensor,  # [B, T, heads, head size], contiguous
+    cache: torch.Tensor,  # [2, B, capacity, key heads, head size]
+    layout: Layout,
+) -> torch.Tensor:
+    """Return [B, T, heads, head size]. A query that sees nothing gives zeros."""
+    batch, tokens, heads, head_size = q.shape
+    window = layout.window if isinstance(layout, WindowLayout) else None
+    key_heads = cache.shape[-2]
+    group = heads // key_heads
+    head_block = max(16, triton.next_power_of_2(head_size))
+    how = plan(
+        tokens * group,
+        batch * key_heads,
+        layout.max_kv_len,
+        head_block * q.element_size(),
+        _is_hopper(q.device),
+    )
+    out = parts = torch.empty_like(q)
+    log_sums = None
+    if how.splits > 1:
+        parts = q.new_empty(batch, tokens, heads, how.splits, head_size, dtype=torch.float32)
+        log_sums = parts.new_empty(parts.shape[:-1])
+    attention_kernel[(triton.cdiv(tokens * group, how.queries) * batch * key_heads, how.splits)](
+        q,
+        cache[0],
+        cache[1],
+        layout.kv_start,
+        layout.prefix_len,
+        layout.query_len,
+        parts,
+        log_sums,
+        cache.stride(1),
+        tokens,
+        window or tokens,
+        head_size**-0.5,
+        KEY_HEADS=key_heads,
+        GROUP=group,
+        HEAD=head_size,
+        HEAD_BLOCK=head_block,
+        CAUSAL=window is not None,
+        QUERIES=how.queries,
+        KEYS=how.keys,
+        SPLITS=how.splits,
+        num_warps=how.warps,
+        num_stages=how.stages,
+        **OPTIONS,
+    )
+    if how.splits > 1:
+        rows = batch * tokens * heads
+        merge_kernel[(triton.cdiv(rows, 8),)](
+            parts,
+            log_sums,
+            out,
+            rows,
+            HEAD=head_size,
+            HEAD_BLOCK=head_block,
+            SPLITS=how.splits,
+            ROWS=8,
+            **OPTIONS,
+        )
+    return out

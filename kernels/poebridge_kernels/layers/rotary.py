@@ -1,0 +1,132 @@
+"""Rotary embedding of queries and keys, Qwen3's per-head norms before it, and the cache write after it.
+
+The pass's `Layout` gives each row its position and its slot.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import OPTIONS
+from ..layout import Layout, WindowLayout
+from .rms_norm import normalise
+
+
+@triton.jit
+def _rotate(
+    ptr: tl.tensor,
+    mask: tl.tensor,
+    norm_ptr: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    cols: tl.tensor,
+    eps: tl.tensor,
+    HALF: tl.constexpr,
+) -> tl.tuple:
+    """Rotate the heads at ptr [heads, columns of the first half]; return both halves in float32."""
+    low = tl.load(ptr, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(ptr + HALF, mask=mask, other=0.0).to(tl.float32)
+    if norm_ptr is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+        low = normalise(low, tl.load(norm_ptr + cols, mask=cols < HALF), scale).to(tl.float32)
+        high = normalise(high, tl.load(norm_ptr + HALF + cols, mask=cols < HALF), scale).to(tl.float32)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit(do_not_specialize=["tokens", "window"])
+def rotary_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    q_norm_ptr: tl.tensor,
+    k_norm_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    prefix_len_ptr: tl.tensor,
+    query_len_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    q_row_stride: tl.tensor,
+    k_row_stride: tl.tensor,
+    v_row_stride: tl.tensor,
+    cache_row_stride: tl.tensor,
+    tokens: tl.tensor,
+    window: tl.tensor,
+    eps: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HALF: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    b, i = row // tokens, row % tokens
+    prefix_len = tl.load(prefix_len_ptr + b)
+    cols = tl.arange(0, HALF_BLOCK)[None, :]
+    live = cols < tl.where(i < tl.load(query_len_ptr + b), HALF, 0)
+    angles = table_ptr + (prefix_len + i % window) * (2 * HALF) + cols
+    cos, sin = tl.load(angles, mask=live, other=0.0), tl.load(angles + HALF, mask=live, other=0.0)
+
+    members = tl.arange(0, GROUP_BLOCK)[:, None]
+    places = (head * GROUP + members) * (2 * HALF) + cols
+    real = (members < GROUP) & (cols < HALF)
+    low, high = _rotate(q_ptr + row * q_row_stride + places, real, q_norm_ptr, cos, sin, cols, eps, HALF)
+    out_ptr += row * (KEY_HEADS * GROUP * 2 * HALF)
+    tl.store(out_ptr + places, low, mask=real)
+    tl.store(out_ptr + HALF + places, high, mask=real)
+
+    places = head * (2 * HALF) + cols
+    slot = b * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
+    low, high = _rotate(k_ptr + row * k_row_stride + places, live, k_norm_ptr, cos, sin, cols, eps, HALF)
+    value = v_ptr + row * v_row_stride + places
+    value_low, value_high = tl.load(value, mask=live), tl.load(value + HALF, mask=live)
+    tl.store(keys_ptr + slot, low, mask=live)
+    tl.store(keys_ptr + HALF + slot, high, mask=live)
+    tl.store(values_ptr + slot, value_low, mask=live)
+    tl.store(values_ptr + HALF + slot, value_high, mask=live)
+
+
+def rotate_and_store(
+    q: torch.Tensor,  # [B, T, heads * head size], rows evenly spaced; k and v likewise
+    k: torch.Tensor,
+    v: torch.Tensor,
+    norms: tuple[torch.Tensor, torch.Tensor] | None,
+    eps: float,
+    table: torch.Tensor,  # [positions, (cos, sin), head size / 2], float32
+    cache: torch.Tensor,  # [2, B, capacity, key heads, head size]
+    layout: Layout,
+) -> torch.Tensor:
+    """Return the rotated queries [B, T, heads, head size]; those past `query_len` are zero."""
+    batch, tokens, _ = q.shape
+    window = layout.window if isinstance(layout, WindowLayout) else tokens
+    key_heads, head_size = cache.shape[-2:]
+    group = q.shape[-1] // k.shape[-1]
+    out = q.new_empty(batch, tokens, key_heads * group, head_size)
+    q, k, v = (x.view(batch * tokens, -1) for x in (q, k, v))
+    rotary_kernel[(batch * tokens, key_heads)](
+        q,
+        k,
+        v,
+        *(norms or (None, None)),
+        table,
+        layout.prefix_len,
+        layout.query_len,
+        out,
+        cache[0],
+        cache[1],
+        q.stride(0),
+        k.stride(0),
+        v.stride(0),
+        cache.stride(1),
+        tokens,
+        window,
+        eps,
+        KEY_HEADS=key_heads,
+        GROUP=group,
+        HALF=head_size // 2,
+        GROUP_BLOCK=triton.next_power_of_2(group),
+        HALF_BLOCK=triton.next_power_of_2(head_size // 2),
+        num_warps=2,
+        **OPTIONS,
+    )
+    return out

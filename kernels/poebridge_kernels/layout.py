@@ -1,0 +1,151 @@
+"""All that Python and the kernels must agree on: field orders, codes, and where a pass's rows lie.
+
+It needs no Triton. A kernel module binds each code that it uses to a `tl.constexpr` of its own, because
+Triton's cache key covers those, but not the attributes of another module.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Field(IntEnum):
+    """The rows of the state table, which is int64 [CHUNK + the longest chunk, B]."""
+
+    LENGTH = 0  # tokens in the text, which is stored without padding
+    DRAFT_LEFT = 1  # positions left in the drafter's pass; 0 once the sequence is done
+    DRAFT_START = 2  # the length at which that pass begins
+    PREVIOUS_DRAFT_START = 3  # the same for the pass before it
+    PASSES = 4  # drafter passes before it
+    MAX_LENGTH = 5  # the length at which the token budget ends
+    PROMPT_LEN = 6
+    CHUNK_LEN = 7  # tokens that the last round added
+    WINNER = 8  # the candidate that they came from
+    BROKEN = 9  # a `Broken` code
+    ZERO_WEIGHT = 10  # 1 if all candidates of that round had weight zero
+    CHUNK = 11  # its tokens fill the rows from here on
+
+
+class Broken(IntEnum):
+    """Whose logits held NaN, +inf or nothing finite, in a row that a chunk needed."""
+
+    NEITHER = 0
+    DRAFTER = 1
+    TARGET = 2
+
+
+class Setting(IntEnum):
+    """The entries of `SamplingParams.settings`."""
+
+    MIXTURE_WEIGHT = 0
+    TEMPERATURE = 1  # the target's
+    TOP_K = 2
+    TOP_P = 3
+    MIN_P = 4
+
+
+class Purpose(IntEnum):
+    """What a uniform decides. It is part of the uniform's key, so that no two decisions share one."""
+
+    DRAFT = 0
+    ACCEPT = 1
+    CORRECT = 2
+    SELECT = 3
+
+
+class SamplingParams(NamedTuple):
+    """Values are on the device, so that new ones need no new graph."""
+
+    temperatures: Tensor  # float32 [K]; 0 is greedy
+    settings: Tensor  # float32, by `Setting`
+    truncates: bool  # whether top-k, top-p or min-p is on, which takes other kernels
+
+
+class RowStats(NamedTuple):
+    """A row's whole distribution in five floats, stored in this order. Fields are Triton or torch tensors.
+
+    Token v with logit x has probability exp((x - row_max) / t) / sum_exp if x >= threshold and
+    v <= last_token, and otherwise 0.
+    """
+
+    row_max: Any
+    sum_exp: Any  # NaN for a broken row
+    threshold: Any  # carries top-k, top-p and min-p
+    last_token: Any  # carries greedy decoding's rule for ties: the lowest id
+    draft_weight: Any  # the drafter's share in x
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One pass of a model: each row's position and cache slot, and the slots that it sees.
+
+    Row i is written to slot `prefix_len + i`, and takes position `prefix_len + depths()[i]`. It sees the
+    prefix from `kv_start` on. This base class is bidirectional: a row also sees all the pass's real rows.
+    """
+
+    rows: int
+    kv_start: Tensor  # int64 [B] on the device, like the next two
+    prefix_len: Tensor
+    query_len: Tensor  # how many of the rows are real
+    max_kv_len: int  # no sequence uses more slots than this
+
+    def depths(self) -> Tensor:
+        """[B or 1, rows]."""
+        return self._row_numbers()[None]
+
+    def sees(self, others: Tensor) -> Tensor:
+        """Whether each row sees the rows `others` [B or 1, 1, n]: broadcasts to [B, rows, n]."""
+        return torch.ones_like(others, dtype=torch.bool)
+
+    def _row_numbers(self) -> Tensor:
+        return torch.arange(self.rows, device=self.prefix_len.device)
+
+
+@dataclass(frozen=True)
+class CausalLayout(Layout, ABC):
+    """Each row continues the text along a path, and sees only the rows on that path."""
+
+    @property
+    @abstractmethod
+    def branches(self) -> bool:
+        """Whether there can be several paths. If not, every row lies in the slot of its position."""
+
+    @abstractmethod
+    def path_tokens(self, ids: Tensor, filler: Tensor) -> Tensor:
+        """[B, rows, n]: those of ids [B, rows] that each row sees, padded with filler [B, 1, 1]."""
+
+
+@dataclass(frozen=True)
+class WindowLayout(CausalLayout):
+    """One window of rows after another, each a path of its own. A prefill is a single window."""
+
+    window: int
+
+    @property
+    def branches(self) -> bool:
+        return self.rows > self.window
+
+    def depths(self) -> Tensor:
+        return super().depths() % self.window
+
+    def sees(self, others: Tensor) -> Tensor:
+        row = self._row_numbers()[:, None]
+        return (others >= row // self.window * self.window) & (others <= row)
+
+    def path_tokens(self, ids: Tensor, filler: Tensor) -> Tensor:
+        depth = self._row_numbers()[: self.window]
+        seen = torch.where(depth <= depth[:, None], self.split(ids)[:, :, None], filler[..., None])
+        return seen.flatten(1, 2)
+
+    def split(self, x: Tensor) -> Tensor:
+        """[B, rows, ...] -> [B, K, W, ...]."""
+        return x.unflatten(1, (-1, self.window))
+
+    def paths(self, candidates: Tensor) -> Tensor:
+        """The rows [..., W] of the windows of `candidates` [...]."""
+        depth = torch.arange(self.window, device=candidates.device)
+        return torch.add(depth, candidates[..., None], alpha=self.window)

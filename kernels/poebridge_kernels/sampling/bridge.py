@@ -1,0 +1,212 @@
+"""The first half of verify: one sweep gives every row's bridge b and target p, and writes no probability.
+
+b[k,i] = S(w*d[i] + (1-w)*a[k,i], t[k])      p[k,i] = S(a[k,i], temperature)
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import OPTIONS
+from ..layout import SamplingParams
+from . import rows
+from .finalize import finalize_row, launch_options, scratch_for
+from .rows import MIXTURE_WEIGHT, STATS, TEMPERATURE, Row
+
+SWEEP_WARPS = 4
+
+
+@triton.jit
+def _sweep_candidates(
+    a_ptr: tl.tensor,
+    share: tl.tensor,
+    weight: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    p_scale: tl.tensor,
+    tiles_ptr: tl.tensor,
+    tiles: tl.tensor,
+    cols: tl.tensor,
+    sizes: tl.tuple,
+    TILES: tl.constexpr,
+    COMMON: tl.constexpr,
+) -> None:
+    """A COMMON group has no padding and w < 1. It needs no selects, which keeps it bound by memory."""
+    a_candidate_stride, candidates, window, vocab, width = sizes
+    for k in tl.range(candidates, num_stages=3):  # the next two are in flight while this one is reduced
+        a = tl.load(a_ptr + cols, mask=None if COMMON else cols < width).to(tl.float32)
+        b_scale = rows.sharpness(tl.load(temperatures_ptr + k))
+        a_ptr += a_candidate_stride
+        if not COMMON:
+            a = tl.where(cols < vocab, a, -rows.INF)
+        rows.store_tiles(tiles_ptr, rows.mix(a, share, weight, COMMON), tiles, b_scale, TILES)
+        rows.store_tiles(tiles_ptr + 2 * TILES, a, tiles, p_scale, TILES)
+        tiles_ptr += window * (4 * TILES)
+
+
+@triton.jit(do_not_specialize=["candidates", "window", "vocab"])
+def bridge_sweep_kernel(
+    d_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    settings_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    d_batch_stride: tl.tensor,
+    d_row_stride: tl.tensor,
+    a_batch_stride: tl.tensor,
+    a_candidate_stride: tl.tensor,
+    a_row_stride: tl.tensor,
+    candidates: tl.tensor,
+    window: tl.tensor,
+    vocab: tl.tensor,
+    width: tl.tensor,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    b, i = (tl.program_id(0) // window).to(tl.int64), (tl.program_id(0) % window).to(tl.int64)
+    tiles, cols = rows.group_columns(tl.program_id(1), TILE, GROUP)
+    weight, p_scale = (
+        tl.load(settings_ptr + MIXTURE_WEIGHT),
+        rows.sharpness(tl.load(settings_ptr + TEMPERATURE)),
+    )
+    share = rows.load_share(d_ptr + b * d_batch_stride + i * d_row_stride, weight, cols, width)
+    a_ptr += b * a_batch_stride + i * a_row_stride
+    tiles_ptr += (b * candidates * window + i) * (4 * TILES)
+    sizes = (a_candidate_stride, candidates, window, vocab, width)
+    if ((tl.program_id(1) + 1) * (GROUP * TILE) <= vocab) & (weight < 1):
+        _sweep_candidates(
+            a_ptr, share, weight, temperatures_ptr, p_scale, tiles_ptr, tiles, cols, sizes, TILES, True
+        )
+    else:
+        _sweep_candidates(
+            a_ptr, share, weight, temperatures_ptr, p_scale, tiles_ptr, tiles, cols, sizes, TILES, False
+        )
+
+
+@triton.jit(do_not_specialize=["candidates", "window", "vocab"])
+def bridge_finalize_kernel(
+    d_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    settings_ptr: tl.tensor,
+    limits_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    d_batch_stride: tl.tensor,
+    d_row_stride: tl.tensor,
+    a_batch_stride: tl.tensor,
+    a_candidate_stride: tl.tensor,
+    a_row_stride: tl.tensor,
+    candidates: tl.tensor,
+    window: tl.tensor,
+    vocab: tl.tensor,
+    width: tl.tensor,
+    TRUNCATES: tl.constexpr,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+    GATHER: tl.constexpr,
+) -> None:
+    slot = tl.program_id(0).to(tl.int64)  # even: a bridge; odd: the target at the same place
+    n = slot // 2
+    b, k, i = n // (candidates * window), n // window % candidates, n % window
+    if i >= tl.load(limits_ptr + b):
+        return
+    d_ptr += b * d_batch_stride + i * d_row_stride
+    a_ptr += b * a_batch_stride + k * a_candidate_stride + i * a_row_stride
+    tiles_ptr += slot * (2 * TILES)
+    weight = tl.where(slot % 2 == 0, tl.load(settings_ptr + MIXTURE_WEIGHT), 0.0)
+    temperature = tl.where(slot % 2 == 0, tl.load(temperatures_ptr + k), tl.load(settings_ptr + TEMPERATURE))
+    token = tl.maximum(tl.load(tokens_ptr + n), 0).to(tl.int32)
+
+    tile_max, sums = rows.load_tiles(tiles_ptr, vocab, TILE, TILES)
+    if (tl.sum(sums) == 0) & (weight > 0):  # an empty bridge becomes S(a, t[k])
+        weight = tl.zeros([], tl.float32)
+        tl.debug_barrier()
+        for group in range(tl.cdiv(vocab, TILE * GATHER)):
+            tiles, cols = rows.group_columns(group, TILE, GATHER)
+            a = rows.load_logits(a_ptr, cols, vocab, width)
+            rows.store_tiles(tiles_ptr, a, tiles, rows.sharpness(temperature), TILES)
+        tl.debug_barrier()
+        tile_max, sums = rows.load_tiles(tiles_ptr, vocab, TILE, TILES)
+
+    row = Row(a_ptr, d_ptr, weight, vocab, width)
+    drafted = rows.load_row(row, token, True)
+    stats, _ = finalize_row(
+        row,
+        tile_max,
+        sums,
+        temperature,
+        settings_ptr,
+        scratch_ptr + slot * (2 * TILES),
+        True,
+        TRUNCATES,
+        TILE,
+        GATHER,
+    )
+    tl.store(scores_ptr + slot, rows.log_probability(stats, drafted, token, temperature))
+    rows.store_stats(stats_ptr + slot * STATS, stats)
+
+
+def geometry(draft_logits: torch.Tensor, target_logits: torch.Tensor) -> tuple[int, ...]:
+    """The strides and sizes that end the argument list of every verify kernel."""
+    width = rows.readable_width(draft_logits, target_logits)
+    return (*draft_logits.stride()[:2], *target_logits.stride()[:3], *target_logits.shape[1:], width)
+
+
+def sweep(
+    draft_logits: torch.Tensor,  # [B, W, V]
+    target_logits: torch.Tensor,  # [B, K, W, V]
+    params: SamplingParams,
+) -> torch.Tensor:
+    """Return tile statistics [B, K, W, (b, p), (max, sum), tiles]."""
+    temperatures, settings, truncates = params
+    batch, candidates, window, vocab = target_logits.shape
+    tiles = rows.tiling(vocab, truncates)
+    tile_stats = settings.new_empty(batch, candidates, window, 2, 2, tiles.tiles)
+    bridge_sweep_kernel[(batch * window, tiles.programs)](
+        draft_logits,
+        target_logits,
+        temperatures,
+        settings,
+        tile_stats,
+        *geometry(draft_logits, target_logits),
+        TILE=tiles.tile,
+        TILES=tiles.tiles,
+        GROUP=tiles.group,
+        num_warps=SWEEP_WARPS,
+        **OPTIONS,
+    )
+    return tile_stats
+
+
+def bridge(
+    draft_logits: torch.Tensor,
+    target_logits: torch.Tensor,
+    tokens: torch.Tensor,  # [B, K, W]
+    limits: torch.Tensor,
+    params: SamplingParams,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the drafts' (log b, log p) [B, K, W, 2] and the `RowStats` of b and p [B, K, W, 2, 5]."""
+    temperatures, settings, truncates = params
+    tile_stats = sweep(draft_logits, target_logits, params)
+    scores = settings.new_empty(*tokens.shape, 2)
+    stats = settings.new_empty(*tokens.shape, 2, STATS.value)
+    bridge_finalize_kernel[(scores.numel(),)](
+        draft_logits,
+        target_logits,
+        temperatures,
+        settings,
+        limits,
+        tokens,
+        tile_stats,
+        scratch_for(tile_stats, truncates),
+        scores,
+        stats,
+        *geometry(draft_logits, target_logits),
+        **launch_options(rows.tiling(target_logits.shape[-1], truncates), truncates),
+        **OPTIONS,
+    )
+    return scores, stats

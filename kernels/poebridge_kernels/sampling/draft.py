@@ -1,0 +1,132 @@
+"""draft: x[k,i] ~ q[k,i] = S(d[i], t[k]), for K temperatures from one read of the drafter's logits."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import OPTIONS
+from ..layout import SamplingParams
+from ..outputs import Draft
+from . import rows
+from .finalize import finalize_row, launch_options, scratch_for
+from .rows import STATS, Row
+
+SWEEP_WARPS = 4
+
+
+@triton.jit(do_not_specialize=["candidates", "window", "vocab"])
+def draft_sweep_kernel(
+    d_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    d_batch_stride: tl.tensor,
+    d_row_stride: tl.tensor,
+    candidates: tl.tensor,
+    window: tl.tensor,
+    vocab: tl.tensor,
+    width: tl.tensor,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    b, i = (tl.program_id(0) // window).to(tl.int64), (tl.program_id(0) % window).to(tl.int64)
+    tiles, cols = rows.group_columns(tl.program_id(1), TILE, GROUP)
+    d = rows.load_logits(d_ptr + b * d_batch_stride + i * d_row_stride, cols, vocab, width)
+    for k in range(candidates):
+        place = tiles_ptr + ((b * candidates + k) * window + i) * (2 * TILES)
+        rows.store_tiles(place, d, tiles, rows.sharpness(tl.load(temperatures_ptr + k)), TILES)
+
+
+@triton.jit(do_not_specialize=["candidates", "window", "vocab"])
+def draft_draw_kernel(
+    d_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    settings_ptr: tl.tensor,
+    uniforms_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    log_q_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    d_batch_stride: tl.tensor,
+    d_row_stride: tl.tensor,
+    candidates: tl.tensor,
+    window: tl.tensor,
+    vocab: tl.tensor,
+    width: tl.tensor,
+    TRUNCATES: tl.constexpr,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+    GATHER: tl.constexpr,
+) -> None:
+    n = tl.program_id(0).to(tl.int64)
+    d_ptr += n // (candidates * window) * d_batch_stride + n % window * d_row_stride
+    temperature = tl.load(temperatures_ptr + n // window % candidates)
+    u = tl.load(uniforms_ptr + n).to(tl.float64)
+    row = Row(d_ptr, d_ptr, tl.full([], 1.0, tl.float32), vocab, width)
+    tile_max, sums = rows.load_tiles(tiles_ptr + n * (2 * TILES), vocab, TILE, TILES)
+    stats, masses = finalize_row(
+        row,
+        tile_max,
+        sums,
+        temperature,
+        settings_ptr,
+        scratch_ptr + n * (2 * TILES),
+        False,
+        TRUNCATES,
+        TILE,
+        GATHER,
+    )
+    token = stats.last_token.to(tl.int32)
+    if temperature > 0:
+        tile, u = rows.pick(masses, u)
+        cols = tile * TILE + tl.arange(0, TILE)
+        d = rows.load_row(row, cols, False)
+        kept = tl.where(d >= stats.threshold, rows.mass(d, stats.row_max, rows.sharpness(temperature)), 0.0)
+        token = tile * TILE + rows.pick(kept, u)[0]
+    drawn = tl.load(d_ptr + token).to(tl.float32)
+    tl.store(log_q_ptr + n, rows.log_probability(stats, drawn, token, temperature))
+    tl.store(tokens_ptr + n, tl.where(stats.sum_exp > 0, token, -1))
+    rows.store_stats(stats_ptr + n * STATS, stats)
+
+
+def draft(
+    logits: torch.Tensor,  # [B, W, V]
+    uniforms: torch.Tensor,  # [B, K, W]
+    params: SamplingParams,
+) -> Draft:
+    temperatures, settings, truncates = params
+    shape = batch, candidates, window = uniforms.shape
+    vocab = logits.shape[-1]
+    tiles = rows.tiling(vocab, truncates)
+    sizes = (*logits.stride()[:2], candidates, window, vocab, rows.readable_width(logits))
+    tile_stats = settings.new_empty(*shape, 2, tiles.tiles)
+    tokens = settings.new_empty(shape, dtype=torch.int64)
+    log_q = settings.new_empty(shape)
+    stats = settings.new_empty(*shape, STATS.value)
+    draft_sweep_kernel[(batch * window, tiles.programs)](
+        logits,
+        temperatures,
+        tile_stats,
+        *sizes,
+        TILE=tiles.tile,
+        TILES=tiles.tiles,
+        GROUP=tiles.group,
+        num_warps=SWEEP_WARPS,
+        **OPTIONS,
+    )
+    draft_draw_kernel[(tokens.numel(),)](
+        logits,
+        temperatures,
+        settings,
+        uniforms,
+        tile_stats,
+        scratch_for(tile_stats, truncates),
+        tokens,
+        log_q,
+        stats,
+        *sizes,
+        **launch_options(tiles, truncates),
+        **OPTIONS,
+    )
+    return Draft(tokens, log_q, stats)

@@ -1,0 +1,65 @@
+"""Move the keys and values of the winner's rows to the end of the prefix, in every layer.
+
+The i-th row of a path goes to slot prefix_len + i. Rows ascend along a path, so none moves to the right, but
+one may land where an earlier one still lies. So a program owns its columns of all the slots. It takes the
+path in order, a block at a time, and has read a whole block before it writes any of it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import OPTIONS
+
+SLOTS, COLUMNS = 16, 256  # of a block
+
+
+@triton.jit(do_not_specialize=["batch", "paths_stride"])
+def keep_path_kernel(
+    cache_ptr: tl.tensor,
+    prefix_len_ptr: tl.tensor,
+    paths_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    cache_row_stride: tl.tensor,
+    paths_stride: tl.tensor,
+    batch: tl.tensor,
+    ENTRY: tl.constexpr,
+    SLOTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)  # (layer, key or value, sequence)
+    b = row % batch
+    length = tl.load(lengths_ptr + b).to(tl.int32)
+    cols = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    cache_ptr += row * cache_row_stride + tl.load(prefix_len_ptr + b) * ENTRY
+    for start in range(0, length, SLOTS):
+        slots = start + tl.arange(0, SLOTS)
+        sources = tl.load(paths_ptr + b * paths_stride + slots, mask=slots < length, other=0)
+        moves = ((slots < length) & (sources != slots))[:, None] & (cols < ENTRY)
+        entries = tl.load(cache_ptr + sources[:, None] * ENTRY + cols, mask=moves)
+        tl.debug_barrier()
+        tl.store(cache_ptr + slots[:, None] * ENTRY + cols, entries, mask=moves)
+
+
+def keep_path(
+    cache: torch.Tensor,  # [layers, 2, B, capacity, key heads, head size], contiguous
+    prefix_len: torch.Tensor,  # [B]
+    paths: torch.Tensor,  # [B, n]: rows of the last pass, ascending
+    lengths: torch.Tensor,  # [B]: how many of them to keep
+) -> None:
+    layers, _, batch, capacity, heads, head_size = cache.shape
+    entry = heads * head_size
+    columns = min(COLUMNS, triton.next_power_of_2(entry))
+    keep_path_kernel[(layers * 2 * batch, triton.cdiv(entry, columns))](
+        cache,
+        prefix_len,
+        paths,
+        lengths,
+        capacity * entry,
+        paths.stride(0),
+        batch,
+        ENTRY=entry,
+        SLOTS=SLOTS,
+        COLUMNS=columns,
+        **OPTIONS,
+    )

@@ -1,0 +1,67 @@
+"""What a backend provides. The Triton launchers in `poebridge_kernels` document shapes and meanings."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from poebridge_kernels.layout import Layout, SamplingParams
+from poebridge_kernels.outputs import Chunks, Draft, Uniforms, Verdict
+
+Attend = Callable[[Tensor, Tensor, Layout], Tensor]  # queries, one layer's cache, layout
+
+
+class Attention(NamedTuple):
+    text: Attend  # for prefill and the drafter
+    candidates: Attend  # for a round's target pass, whose rows share a prefix
+
+
+class Backend(Protocol):
+    """The modules `triton` and `pytorch` each are one. Its functions trust their inputs."""
+
+    name: str
+    capturable: bool  # its functions read nothing back to the host, so a CUDA graph can hold them
+
+    def uniforms(
+        self, seed: Tensor, passes: Tensor, positions: Tensor, candidates: int, window: int
+    ) -> Uniforms: ...
+
+    def draft(self, logits: Tensor, uniforms: Tensor, params: SamplingParams) -> Draft: ...
+
+    def verify(
+        self,
+        draft_logits: Tensor,
+        target_logits: Tensor,
+        drafted: Draft,
+        accept_uniforms: Tensor,
+        correct_uniforms: Tensor,
+        limits: Tensor,
+        stops: Tensor,
+        params: SamplingParams,
+    ) -> Verdict: ...
+
+    def select(self, log_weights: Tensor, uniforms: Tensor) -> Tensor: ...
+
+    def commit(
+        self, token_ids: Tensor, table: Tensor, winners: Tensor, chunks: Chunks, stops: Tensor, lookahead: int
+    ) -> None: ...
+
+    def keep_path(self, cache: Tensor, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None: ...
+
+    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def rotate_and_store(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: tuple[Tensor, Tensor] | None,
+        eps: float,
+        table: Tensor,
+        cache: Tensor,
+        layout: Layout,
+    ) -> Tensor: ...
+
+    def attend(self, q: Tensor, cache: Tensor, layout: Layout) -> Tensor: ...
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...

@@ -1,0 +1,9 @@
+"""The `Backend` in PyTorch: a twin of every kernel, shaped for a CPU."""
+
+from .layers import add_rms_norm, attend, rotate_and_store, swiglu
+from .random import uniforms
+from .state import commit, keep_path
+from .windows import draft, select, verify
+
+name = "torch"
+capturable = False

@@ -1,0 +1,62 @@
+"""The decoder's layer functions in PyTorch. None reads from the device, so a graph can hold them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from poebridge_kernels.layout import Layout
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _rms_norm(residual if x is None else residual.add_(x), weight, eps)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate).mul_(up)
+
+
+def rotate_and_store(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    norms: tuple[Tensor, Tensor] | None,
+    eps: float,
+    table: Tensor,
+    cache: Tensor,
+    layout: Layout,
+) -> Tensor:
+    q, k, v = (x.unflatten(-1, (-1, cache.shape[-1])) for x in (q, k, v))
+    if norms is not None:
+        q, k = _rms_norm(q, norms[0], eps), _rms_norm(k, norms[1], eps)
+    i = torch.arange(q.shape[1], device=q.device)
+    live = i < layout.query_len[:, None]
+    cos, sin = table[(layout.prefix_len[:, None] + layout.depths()) * live, None].unbind(-2)
+
+    def rotate(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+    # Tokens past `query_len` write zeros to the last slot, which no sequence uses.
+    slots = torch.where(live, layout.prefix_len[:, None] + i, cache.shape[2] - 1)
+    rows = torch.arange(len(q), device=q.device)[:, None]
+    cache[:, rows, slots] = torch.where(live[..., None, None], torch.stack([rotate(k), v]), 0)
+    return rotate(q)
+
+
+def attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+    keys, values = cache[:, :, : layout.max_kv_len].transpose(2, 3)
+    slots = torch.arange(keys.shape[2], device=q.device)
+    others = slots - layout.prefix_len[:, None, None]  # as rows of this pass; the prefix is negative
+    written = (slots >= layout.kv_start[:, None, None]) & (others < layout.query_len[:, None, None])
+    seen = written & ((others < 0) | layout.sees(others))
+    if q.is_cuda:  # the fused kernel that takes a mask does not take grouped heads
+        keys, values = (x.repeat_interleave(q.shape[2] // x.shape[1], 1) for x in (keys, values))
+    out = F.scaled_dot_product_attention(
+        q.transpose(1, 2), keys, values, seen[:, None], enable_gqa=not q.is_cuda
+    )
+    return out.transpose(1, 2).contiguous()

@@ -1,0 +1,15 @@
+"""The `Backend` of Triton kernels."""
+
+from poebridge_kernels.layers.attention import attend
+from poebridge_kernels.layers.rms_norm import add_rms_norm
+from poebridge_kernels.layers.rotary import rotate_and_store
+from poebridge_kernels.layers.swiglu import swiglu
+from poebridge_kernels.sampling.draft import draft
+from poebridge_kernels.sampling.select import select
+from poebridge_kernels.sampling.uniforms import uniforms
+from poebridge_kernels.sampling.verify import verify
+from poebridge_kernels.state.commit import commit
+from poebridge_kernels.state.keep_path import keep_path
+
+name = "triton"
+capturable = True

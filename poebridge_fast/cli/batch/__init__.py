@@ -1,0 +1,1 @@
+"""`poebridge generate --input FILE --output FILE`."""

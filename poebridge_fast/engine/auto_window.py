@@ -1,0 +1,41 @@
+"""verify_window_size="auto": the width that should give the most tokens for the time, by a cost model.
+
+It reads chunk lengths and no clock, so that a seed still fixes the output.
+"""
+
+from .interfaces import Drafter
+from .request import Request
+from .state import Snapshot
+
+SIZES = (8, 16, 32, 64)
+DOUBLING_ROWS = 400  # a model pass over this many rows costs about twice what reading its weights does
+
+
+def window_sizes(request: Request) -> list[int]:
+    """The widths that a request's rounds can have."""
+    setting, lookahead = request.options.verify_window_size, request.options.max_lookahead
+    return sorted({min(size, lookahead) for size in (SIZES if isinstance(setting, str) else (setting,))})
+
+
+class AutoWindow:
+    """Chooses the width of each round of one request."""
+
+    def __init__(self, request: Request) -> None:
+        self.sizes = window_sizes(request)
+        self._batch, self._candidates = len(request.prompts), len(request.temperatures)
+        self._tokens, self._passes = 8, 1  # a prior, which a few rounds outweigh
+
+    def choose(self, host: Snapshot, drafter: Drafter) -> int:
+        """Take chunk lengths as geometric; a round pays for the drafter if any sequence needs a pass."""
+        if len(self.sizes) == 1:
+            return self.sizes[0]
+        self._tokens += int(host.chunk_len.sum())
+        self._passes += int((host.needs_draft & (host.chunk_len > 0)).sum())
+        goes_on, active = 1 - self._passes / self._tokens, int(host.active.sum())
+        drafter_cost = 1 + self._batch * drafter.pass_length(host, host.active) / DOUBLING_ROWS
+
+        def speed(window: int) -> float:
+            target_cost = 1 + self._batch * self._candidates * window / DOUBLING_ROWS
+            return (1 - goes_on**window) / (target_cost + drafter_cost * (1 - goes_on ** (window * active)))
+
+        return max(self.sizes, key=speed)

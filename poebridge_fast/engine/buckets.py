@@ -1,0 +1,16 @@
+"""Lengths are rounded up to buckets, so that a few graphs and buffers serve them all."""
+
+
+def _round_up(n: int, step: int) -> int:
+    return -(-n // step) * step
+
+
+def slots(n: int) -> int:
+    """For cache sizes and `max_kv_len`. Unused slots cost memory, but no time."""
+    return max(512, 1 << (n - 1).bit_length()) if n <= 4096 else _round_up(n, 2048)
+
+
+def tokens(n: int) -> int:
+    """For a drafter pass. Padding costs as much as text does, so these lie close together."""
+    next_power_of_2 = 1 << (n - 1).bit_length()
+    return _round_up(n, max(32, next_power_of_2 // 32))

@@ -1,0 +1,137 @@
+"""All CUDA-graph capture. A step is a function of fixed shapes that reads nothing back to the host.
+
+Its only argument is its key: a frozen value with everything on the host that its launches depend on.
+"""
+
+import contextlib
+import contextvars
+import gc
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch.profiler import record_function
+
+from .. import backends
+from ..backends.streams import capture_stream
+
+MAX_GRAPHS = 96  # for one engine and device; the least recently used goes first
+MAX_RESERVE = 2**30  # bytes; a large batch of short texts never needs its longest pass
+
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+capturing = contextvars.ContextVar("capturing", default=True)
+
+
+@contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """Run the very same steps without graphs, to compare against."""
+    token = capturing.set(False)
+    try:
+        yield
+    finally:
+        capturing.reset(token)
+
+
+class GraphRunner(Protocol):
+    def run(self, step: Callable[[Key], T], key: Key, capturable: bool) -> T:
+        """Return `step(key)`. With equal keys, it must launch the same work on the same buffers."""
+
+
+GraphFactory = Callable[[torch.device, int], GraphRunner]  # given the bytes that the largest step needs
+
+
+class Graphs:
+    """The graphs of one engine on one device.
+
+    They share a memory pool, so what a step returns is good only until the next step runs.
+    """
+
+    def __init__(self, device: torch.device, reserve: int = 0) -> None:
+        self.device = device
+        self._reserve = min(reserve, MAX_RESERVE)
+        self._kept: OrderedDict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def run(self, step: Callable[[Key], T], key: Key, capturable: bool) -> T:
+        with backends.on(self.device):
+            if not (capturable and self.device.type == "cuda" and capturing.get()):
+                return step(key)
+            if key not in self._kept:
+                return self._run_and_capture(step, key)
+            self._kept.move_to_end(key)
+            graph, result = self._kept[key]
+            with record_function(f"poebridge.replay.{type(key).__name__}"):
+                graph.replay()
+            return result
+
+    def _run_and_capture(self, step: Callable[[Key], T], key: Key) -> T:
+        # The first run is the real one, and doubles as the warm-up: capturing executes nothing.
+        main, stream = torch.cuda.current_stream(), capture_stream(self.device)
+        stream.wait_stream(main)
+        try:
+            with torch.cuda.stream(stream):
+                result = step(key)
+                self._kept[key] = self._capture(step, key)
+        finally:
+            main.wait_stream(stream)
+        if len(self._kept) > MAX_GRAPHS:
+            self._kept.popitem(last=False)
+        return result
+
+    def _capture(self, step: Callable[[Key], T], key: Key) -> tuple[torch.cuda.CUDAGraph, T]:
+        graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for other, _ in self._kept.values()), None)
+        try:
+            with _undisturbed(), _recording(graph, pool or torch.cuda.graph_pool_handle()):
+                if pool is None:
+                    # Buckets grow with the text. One slab, freed at once, lets them all share their memory.
+                    torch.empty(self._reserve, dtype=torch.uint8, device=self.device)
+                return graph, step(key)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"CUDA graph capture of {key} failed ({error}); backend='torch' needs no graphs"
+            ) from error
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep a capture from depending on what other code may free."""
+    collecting = gc.isenabled()
+    gc.disable()  # collecting another graph in mid-capture would void this one
+    # PyTorch frees cuBLAS's workspaces when some graph dies, or when Inductor captures. Dropped now, they
+    # are made anew inside the graph's own pool.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _recording(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    try:
+        yield
+    except BaseException:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # CUDA voided the capture, and PyTorch has left its allocator and generator in capture mode.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+            with contextlib.suppress(RuntimeError):
+                sound = torch.cuda.CUDAGraph()
+                sound.capture_begin(capture_error_mode="thread_local")
+                torch.zeros(1, device="cuda")
+                sound.capture_end()
+        raise
+    graph.capture_end()

@@ -1,0 +1,109 @@
+"""All that an engine knows of models. `poebridge_fast.models` implements these."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from poebridge_kernels.layout import CausalLayout
+
+from ..backends import Backend
+from ..config import DraftPolicy
+from .request import Request
+from .state import DeviceState, Snapshot
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """What fixes an engine's buffers. Requests with one config share an engine, if its capacity is enough."""
+
+    batch: int
+    candidates: int
+    max_chunk: int  # the most tokens that a round adds to a text
+    max_rows: int  # the most rows that a round scores for one sequence
+    draft_policy: DraftPolicy
+    backend: str
+    attention: str
+
+    @classmethod
+    def of(
+        cls, request: Request, candidates: int, max_chunk: int, max_rows: int, draft_policy: DraftPolicy
+    ) -> "EngineConfig":
+        batch, options = len(request.prompts), request.options
+        return cls(batch, candidates, max_chunk, max_rows, draft_policy, options.backend, options.attention)
+
+
+class Target(Protocol):
+    """The autoregressive model. Between rounds, its cache holds every token of each text but the last."""
+
+    capturable: bool
+
+    def prefill(self, state: DeviceState, longest: int) -> None:
+        """Forget the last request, and read the prompts."""
+
+    def compile_prefill(self, state: DeviceState, longest: int) -> None:
+        """Meet every kernel variant that prompts up to this length need. The cache is left alone."""
+
+    def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
+        """Read ids [B, rows], and return the logits [B, rows, width] after each."""
+
+    def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
+        """After a commit, keep the first `state.chunk_len` rows of paths [B, n], and forget the others."""
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    """The sizes of a drafter pass, and so the key of its graph."""
+
+    rows: int
+    max_kv_len: int
+
+
+class Drafter(Protocol):
+    """The model that drafts. It keeps each sequence's last pass, and owns the policy for making the next."""
+
+    device: torch.device
+    dtype: torch.dtype  # of its logits
+    capturable: bool
+    working_bytes: int  # for the longest pass that a graph may hold
+
+    def reset(self) -> None:
+        """Forget the last request."""
+
+    def pass_length(self, host: Snapshot, wanted: np.ndarray) -> int:
+        """The most positions that a pass would compute for one of the `wanted` sequences."""
+
+    def plan(self, host: Snapshot, wanted: np.ndarray) -> DraftPlan:
+        """The pass that serves the `wanted` sequences."""
+
+    def plans(self, max_length: int) -> Iterable[DraftPlan]:
+        """All that `plan` can return for texts up to this length, if passes can be captured."""
+
+    def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
+        """Make a new pass for the `wanted` sequences. Tokens in canvas [B, lookahead] replace its masks."""
+
+    def propose(self, state: DeviceState, positions: int) -> Tensor:
+        """Logits [B, positions, V] over the target's tokens, for the positions after each text."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """The target's output rows. Those from `size` on, and the `unused_ids` below that, are no tokens."""
+
+    size: int
+    width: int
+    unused_ids: tuple[int, ...]
+
+
+class Models(Protocol):
+    """A target and perhaps a drafter. An engine asks for those that it uses, with caches of its own."""
+
+    device: torch.device  # the target's, where sampling runs
+    head: Head
+
+    def target(self, config: EngineConfig, capacity: int, backend: Backend) -> Target: ...
+
+    def drafter(self, config: EngineConfig, capacity: int, backend: Backend) -> Drafter: ...

@@ -1,0 +1,57 @@
+"""What an engine is asked to do. It holds no padding and no type of transformers'."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from ..config import Options
+from .state import DeviceState
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """The logits processors that run inside the graph."""
+
+    repetition: float = 1.0
+    suppressed: tuple[int, ...] = ()
+    min_new_tokens: int = 0  # until then, `too_early` is suppressed too
+    too_early: tuple[int, ...] = ()
+
+
+class Processors(Protocol):
+    """Any other logits processors. They run on the host's terms, so a round with them is not captured."""
+
+    def __call__(self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor) -> None:
+        """Process, in place, the rows of logits [B, rows, width] that lie on paths [B, K, n].
+
+        A path lists rows, then -1. ids [B, rows] are the tokens that the target read.
+        """
+
+
+@dataclass(frozen=True)
+class Request:
+    """Prompts, and how to continue them. The values have been checked."""
+
+    prompts: Sequence[Sequence[int]]
+    max_new_tokens: int
+    options: Options = field(default_factory=Options)
+    seed: int = 0
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stop_ids: tuple[int, ...] = ()
+    penalties: Penalties = Penalties()
+    processors: Processors | None = None
+
+    @property
+    def temperatures(self) -> list[float]:
+        """One for each candidate that runs."""
+        return self.options.temperatures(self.temperature)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that any text can come to hold."""
+        return max(map(len, self.prompts)) + self.max_new_tokens

@@ -1,0 +1,90 @@
+"""The state of each sequence: on the device, and as the host last read it."""
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from poebridge_kernels.layout import Field
+
+Array = TypeVar("Array", Tensor, np.ndarray)
+
+
+class State(Generic[Array]):
+    """The state table, and a view [B] of each of its rows. `Field` says what they mean."""
+
+    def __init__(self, table: Array) -> None:
+        self.table: Array = table
+        self.length: Array = table[Field.LENGTH]
+        self.draft_left: Array = table[Field.DRAFT_LEFT]
+        self.draft_start: Array = table[Field.DRAFT_START]
+        self.previous_draft_start: Array = table[Field.PREVIOUS_DRAFT_START]
+        self.passes: Array = table[Field.PASSES]
+        self.max_length: Array = table[Field.MAX_LENGTH]
+        self.prompt_len: Array = table[Field.PROMPT_LEN]
+        self.chunk_len: Array = table[Field.CHUNK_LEN]
+        self.winner: Array = table[Field.WINNER]
+        self.broken: Array = table[Field.BROKEN]
+        self.zero_weight: Array = table[Field.ZERO_WEIGHT]
+        self.chunk: Array = table[Field.CHUNK :]  # [the longest chunk, B]
+
+    @property
+    def active(self) -> Array:
+        return self.draft_left > 0
+
+    @property
+    def needs_draft(self) -> Array:
+        return (self.draft_start == self.length) & self.active
+
+    @property
+    def new_tokens(self) -> Array:
+        return self.length - self.prompt_len
+
+
+class Snapshot(State[np.ndarray]):
+    """The host's copy of the state table. Later rounds leave it as it is."""
+
+
+class DeviceState(State[Tensor]):
+    """The table and the texts, in buffers that keep their addresses, so that graphs can hold them."""
+
+    def __init__(self, batch: int, capacity: int, max_chunk: int, device: torch.device) -> None:
+        super().__init__(torch.zeros(Field.CHUNK + max_chunk, batch, dtype=torch.int64, device=device))
+        self.token_ids = self.table.new_zeros(batch, capacity)  # each text from slot 0 on, with no padding
+        self.device = device
+        self._staging = torch.empty_like(self.table, device="cpu", pin_memory=device.type == "cuda")
+
+    def load(self, prompts: Sequence[Sequence[int]], max_new_tokens: int, lookahead: int) -> Snapshot:
+        """Start afresh from these prompts."""
+        host = Snapshot(np.zeros(self.table.shape, dtype=np.int64))
+        host.length[:] = host.draft_start[:] = host.prompt_len[:] = [len(prompt) for prompt in prompts]
+        host.max_length[:] = host.length + max_new_tokens
+        host.draft_left[:] = min(lookahead, max_new_tokens)
+        ids = np.zeros((len(prompts), host.length.max()), dtype=np.int64)
+        for row, prompt in zip(ids, prompts, strict=True):
+            row[: len(prompt)] = prompt
+        self.token_ids.zero_()[:, : ids.shape[1]] = torch.from_numpy(ids)
+        self.table.copy_(torch.from_numpy(host.table))
+        return host
+
+    def read(self) -> Snapshot:
+        """A round's one read from the device. It waits for all that is queued."""
+        return Snapshot(self._staging.copy_(self.table).numpy().copy())
+
+    def last_tokens(self) -> Tensor:
+        """[B, 1]: the token of each text that the target has yet to read."""
+        return self.token_ids.gather(1, self.length[:, None] - 1)
+
+    def on(self, device: torch.device) -> "DeviceState":
+        """Itself on its own device, and elsewhere buffers for `copy_from` to fill."""
+        if device == self.device:
+            return self
+        batch, capacity = self.token_ids.shape
+        return DeviceState(batch, capacity, len(self.chunk), device)
+
+    def copy_from(self, other: "DeviceState") -> None:
+        if other is not self:
+            self.token_ids.copy_(other.token_ids)
+            self.table.copy_(other.table)

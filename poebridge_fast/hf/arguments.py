@@ -1,0 +1,112 @@
+"""Which of `generate()`'s settings are supported. The others are refused by name."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from transformers import GenerationConfig
+
+from .. import checks
+from ..compat import GENERATION_DEFAULTS
+from ..config import BOUNDS, Options, check_settings
+
+IN_GRAPH = (
+    "max_length", "max_new_tokens", "min_length", "min_new_tokens", "do_sample", "temperature", "top_k",
+    "top_p", "min_p", "repetition_penalty", "suppress_tokens", "eos_token_id", "num_return_sequences",
+)  # fmt: skip
+UNCAPTURED = (
+    "bad_words_ids", "begin_suppress_tokens", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty",
+    "exponential_decay_length_penalty", "forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size",
+    "remove_invalid_values", "sequence_bias",
+)  # fmt: skip
+ON_HOST = ("max_time", "stop_strings", "pad_token_id", "return_dict_in_generate")
+WITHOUT_EFFECT = ("bos_token_id", "renormalize_logits", "use_cache", "transformers_version")
+ARGUMENTS = (
+    "attention_mask", "generation_config", "logits_processor", "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+)  # fmt: skip
+REFUSED_ARGUMENTS = (
+    "assistant_model", "assistant_tokenizer", "cache", "custom_generate", "inputs_embeds",
+    "negative_prompt_attention_mask", "negative_prompt_ids", "past_key_values", "position_ids", "synced_gpus",
+    "token_type_ids", "trust_remote_code",
+)  # fmt: skip
+
+NAMES = tuple(name for name in vars(GenerationConfig()) if not name.startswith("_"))
+REFUSED = tuple(name for name in NAMES if name not in (*IN_GRAPH, *UNCAPTURED, *ON_HOST, *WITHOUT_EFFECT))
+# Values beside the default that leave the tokens as they are; generate() itself drops "hybrid".
+_NEUTRAL = {"guidance_scale": (1,), "cache_implementation": ("dynamic", "hybrid"), "disable_compile": (True,)}
+_OURS = (*(f.name for f in fields(Options)), "draft_model", "streamer", "tokenizer", "trace")
+_CHECKS: dict[str, tuple[Any, ...]] = {  # beside those in `BOUNDS`
+    "max_length": (checks.integer, 1),
+    "min_length": (checks.integer, 0),
+    "num_return_sequences": (checks.integer, 1),
+    "no_repeat_ngram_size": (checks.integer, 0),
+    "do_sample": (checks.choice, (True, False)),
+    "max_time": (checks.number, 0),
+    "eos_token_id": (checks.token_ids, True),
+    "pad_token_id": (checks.token_ids, True),
+    "suppress_tokens": (checks.token_ids, False),
+    "begin_suppress_tokens": (checks.token_ids, False),
+}
+
+Lookup = Callable[[str], Any]
+
+
+def lookup(model: Any, arguments: Mapping[str, Any]) -> Lookup:
+    """generate()'s precedence: keyword, passed config, the model's config, global default."""
+    passed = arguments.get("generation_config")
+    if passed is not None and not isinstance(passed, GenerationConfig):
+        raise TypeError(f"generation_config must be a GenerationConfig, not {type(passed).__name__}")
+
+    def value(name: str) -> Any:
+        if name in arguments:
+            return arguments[name]
+        found = (getattr(config, name, None) for config in (passed, model.generation_config))
+        return next((v for v in found if v is not None), GENERATION_DEFAULTS.get(name))
+
+    return value
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name in REFUSED_ARGUMENTS:
+            if value is not None and value is not False:
+                raise ValueError(f"{name} is not supported by PoE-Bridge decoding")
+        elif name in ("logits_processor", "stopping_criteria") and value is not None:
+            checks.functions(name, value)
+        elif name not in (*NAMES, *ARGUMENTS):
+            raise TypeError(f"unknown argument {name!r}{_hint(name)}")
+
+
+def check_extra_entries(config: GenerationConfig, models_own: GenerationConfig) -> None:
+    """A config takes any name. A checkpoint's may hold notes for other tools, but ours and typos raise."""
+    for name in vars(config):
+        if name.startswith("_") or name in NAMES:
+            continue
+        if name in _OURS:
+            raise ValueError(f"{name} is not read from a generation_config: pass it as a keyword")
+        if _hint(name) or not hasattr(models_own, name):
+            raise ValueError(f"generation_config has an unknown setting {name!r}{_hint(name)}")
+
+
+def _hint(name: str) -> str:
+    if name == "verifier_model":
+        return "; the target is the first argument"
+    known = [known for known in (*NAMES, *ARGUMENTS, *_OURS) if name not in _OURS]
+    close = difflib.get_close_matches(name, known, 1, 0.8) or [k for k in known if k.startswith(f"{name}_")]
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def check_values(value: Lookup) -> None:
+    for name in REFUSED:
+        default = GENERATION_DEFAULTS.get(name)
+        neutral = (None, default, *_NEUTRAL.get(name, ()), *([False] if default is None else []))
+        if value(name) not in neutral:
+            raise ValueError(
+                f"{name}={value(name)!r} is not supported by PoE-Bridge decoding; pass {name}={default!r}"
+            )
+    for name, (check, *bounds) in _CHECKS.items():
+        if value(name) is not None:
+            check(name, value(name), *bounds)
+    check_settings(**{name: value(name) for name in BOUNDS if name in NAMES and value(name) is not None})

@@ -1,0 +1,131 @@
+"""One call from start to end, for every entry point: seed, streamer, faults and the result's form."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from ..config import Options
+from ..engine.engine import Engine
+from ..engine.request import Penalties, Request
+from ..models.drafters.checkpoint import DraftModel
+from ..results import Round, Stats
+from . import engine_cache
+from .decode import decode
+from .inputs import Inputs, read_call, unwrap
+
+
+@dataclass
+class GenerateOutput(GenerateDecoderOnlyOutput):
+    """`sequences`, as from generate(), and `stats`."""
+
+    stats: Stats | None = None
+
+
+def check_draft(draft_model: Any) -> None:
+    if not isinstance(draft_model, DraftModel):
+        raise TypeError(f"draft_model must come from load_draft_model(), but is {type(draft_model).__name__}")
+
+
+@contextlib.contextmanager
+def ending(streamer: Any) -> Iterator[None]:
+    """End the streamer whatever happens, so that its reader never waits for ever."""
+    if streamer is None:
+        yield
+        return
+    if not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+        raise TypeError(f"streamer must have put() and end(), but is {type(streamer).__name__}")
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):  # the first error is the one to report
+            streamer.end()
+        raise
+    streamer.end()
+
+
+@contextlib.contextmanager
+def explaining_memory(model: Any, request: Request) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise
+        engine_cache.release(model)
+        options = request.options
+        raise torch.OutOfMemoryError(
+            f"out of memory: lower the batch size ({len(request.prompts)}), n_parallel_samples "
+            f"({options.n_parallel_samples}), verify_window_size ({options.verify_window_size}), "
+            f"max_lookahead ({options.max_lookahead}) or max_new_tokens ({request.max_new_tokens}), "
+            "or put the drafter on another device"
+        ) from error
+
+
+def run(
+    kind: type[Engine],
+    model: Any,
+    draft: DraftModel | None,
+    tokenizer: Any,
+    inputs: Inputs,
+    streamer: Any = None,
+    trace: Callable[[Round], Any] | None = None,
+) -> Any:
+    if trace is not None and not callable(trace):
+        raise TypeError(
+            f"trace must be a function that takes a Round, such as a list's append, not {trace!r}"
+        )
+    seed = inputs.request.options.seed
+    if seed is None:  # like generate(), greedy decoding leaves the global generator alone
+        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if inputs.request.temperature > 0 else 0
+    request = replace(inputs.request, seed=seed)
+    with (
+        explaining_memory(model, request),
+        engine_cache.engine_for(kind, model, draft, tokenizer, request) as engine,
+    ):
+        sequences, stats = decode(engine, replace(inputs, request=request), streamer, trace)
+    return GenerateOutput(sequences=sequences, stats=stats) if inputs.return_dict else sequences
+
+
+def generate(
+    kind: type[Engine],
+    model: Any,
+    draft: DraftModel | None,
+    input_ids: Any,
+    options: Options,
+    streamer: Any,
+    tokenizer: Any,
+    arguments: dict[str, Any],
+    trace: Callable[[Round], Any] | None = None,
+) -> Any:
+    """Read a call in generate()'s terms, and run it."""
+    model, tokenizer, inputs = read(kind, model, draft, input_ids, tokenizer, options, arguments)
+    if streamer is not None:
+        streamer.put(inputs.input_ids.clone())
+    return run(kind, model, draft, tokenizer, inputs, streamer, trace)
+
+
+def read(
+    kind: type[Engine],
+    model: Any,
+    draft: Any,
+    input_ids: Any,
+    tokenizer: Any,
+    options: Options,
+    arguments: dict[str, Any],
+) -> tuple[Any, Any, Inputs]:
+    model = unwrap(model)
+    if kind.uses_drafter:
+        check_draft(draft)
+    tokenizer = engine_cache.tokenizer_of(model, tokenizer)
+    inputs = read_call(model, input_ids, tokenizer, options, arguments)
+    request = inputs.request
+    if not kind.uses_target and (request.processors or request.penalties != Penalties()):
+        raise ValueError(
+            "the drafter alone takes no penalties or logits processors: pass repetition_penalty=1.0, "
+            "and leave out min_new_tokens, suppress_tokens and the like"
+        )
+    return model, tokenizer, inputs

@@ -1,0 +1,102 @@
+"""generate()'s logits processors: as `Penalties` where a graph can hold them, or else as they are."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..engine.request import Penalties
+from ..engine.state import DeviceState
+
+
+@dataclass(frozen=True)
+class PaddedProcessors:
+    """The engine's `Processors`. Each is called as generate() calls it: with the padded batch, at one length.
+
+    It only sees texts that it allows. So a sequence whose path has ended, or holds a banned token, goes on
+    with some allowed token, and those scores are dropped. Padding follows a finished sequence.
+    """
+
+    processors: transformers.LogitsProcessorList
+    input_ids: Tensor  # on the device where the caller had them
+    pad_id: int
+    stop_ids: tuple[int, ...]
+
+    def __call__(self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor) -> None:
+        (batch, width), made = self.input_ids.shape, state.new_tokens.tolist()
+        texts = self.input_ids.new_full((batch, width + max(made) + paths.shape[-1]), self.pad_id)
+        texts[:, :width] = self.input_ids
+        for b, length in enumerate(state.length.tolist()):
+            texts[b, width : width + made[b]] = state.token_ids[b, length - made[b] : length]
+        tokens = ids.tolist()
+        for candidate in paths.transpose(0, 1).tolist():
+            rows = {b: [row for row in path if row >= 0] for b, path in enumerate(candidate) if path[0] >= 0}
+            self._follow(texts.clone(), made, tokens, logits, rows)
+
+    def _follow(
+        self,
+        texts: Tensor,
+        made: list[int],
+        tokens: list[list[int]],
+        logits: Tensor,
+        paths: dict[int, list[int]],
+    ) -> None:
+        """Process one path of each unfinished sequence, extending `texts` as generate() would."""
+        width = self.input_ids.shape[1]
+        step = min((made[b] for b in paths), default=0)
+        while any(step < made[b] + len(path) for b, path in paths.items()):
+            here = {b: path[step - made[b]] for b, path in paths.items() if 0 <= step - made[b] < len(path)}
+            sequences, rows = list(here), list(here.values())
+            scores = logits.new_zeros(len(texts), logits.shape[-1])
+            scores[sequences] = logits[sequences, rows]
+            processed = self.processors(texts[:, : width + step], scores.to(texts.device))
+            if not isinstance(processed, Tensor) or processed.shape != scores.shape:
+                raise ValueError(f"logits_processor must return scores of shape {list(scores.shape)}")
+            logits[sequences, rows] = processed[sequences].to(logits)
+            for b in [b for b in paths if made[b] <= step]:
+                depth = step - made[b] + 1
+                token = tokens[b][paths[b][depth]] if depth < len(paths[b]) else None
+                if token is None or processed[b, token] == -math.inf:
+                    token, paths[b] = int(processed[b].argmax()), paths[b][:depth]
+                texts[b, width + step] = token
+                if token in self.stop_ids:
+                    del paths[b]
+            step += 1
+
+
+def as_penalties(
+    processors: list[Any], width: int, padding: Tensor, setting: float | None
+) -> Penalties | None:
+    """The processors as `Penalties`, or None if any has no such form. Their order does not matter.
+
+    The graph never penalises padding. That stands in for the repetition_penalty `setting` under every version
+    of transformers, but for a processor of the caller's only if it too skips the padding.
+    """
+    repetition, minimum = 1.0, 0
+    suppressed: list[int] = []
+    too_early: tuple[int, ...] = ()
+    for p in processors:
+        if type(p) is transformers.RepetitionPenaltyLogitsProcessor and repetition == 1:
+            ignored = p.prompt_ignore_length
+            if ignored is None:
+                ignored = padding if p.penalty == setting else 0
+            if not (torch.as_tensor(ignored, device="cpu") == padding).all():
+                return None
+            repetition = p.penalty
+        elif type(p) is transformers.SuppressTokensLogitsProcessor:
+            suppressed += p.suppress_tokens.tolist()
+        elif type(p) in (
+            transformers.MinLengthLogitsProcessor,
+            transformers.MinNewTokensLengthLogitsProcessor,
+        ):
+            ends = tuple(p.eos_token_id.flatten().tolist())
+            if too_early not in ((), ends):
+                return None
+            length = p.min_length if hasattr(p, "min_length") else p.prompt_length_to_skip + p.min_new_tokens
+            minimum, too_early = max(minimum, length - width), ends
+        else:
+            return None
+    return Penalties(repetition, tuple(suppressed), minimum, too_early if minimum else ())

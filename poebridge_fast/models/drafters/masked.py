@@ -1,0 +1,167 @@
+"""The `Drafter` for masked diffusion models: one pass over text and masks gives all positions' logits."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from poebridge_kernels.layout import Layout
+
+from ...backends import Attention
+from ...config import DraftPolicy
+from ...engine import buckets
+from ...engine.interfaces import DraftPlan
+from ...engine.state import Array, DeviceState, Snapshot, State
+from ..decoder import Decoder
+from ..vocabulary import Aligner
+from .checkpoint import DraftModel
+
+
+class MaskedDrafter(ABC):
+    """Decides what a pass reads. Subclasses run the network."""
+
+    capturable = False
+    working_bytes = 0
+
+    def __init__(self, draft: DraftModel, aligner: Aligner, policy: DraftPolicy, outputs: Tensor) -> None:
+        self.device, self.dtype = draft.device, logits_dtype(draft)
+        self._aligner, self._context = aligner, draft.context
+        self._lookahead, self._kv_window = policy.lookahead, policy.kv_window
+        self._mask_id, self._shift = draft.mask_id, int(draft.shifted)
+        self._outputs = outputs  # [B, lookahead, features]: each sequence's current pass
+
+    @abstractmethod
+    def reset(self) -> None: ...
+
+    @abstractmethod
+    def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None: ...
+
+    @abstractmethod
+    def _head(self, outputs: Tensor) -> Tensor:
+        """From rows of `_outputs` to logits over the drafter's tokens."""
+
+    def pass_length(self, host: Snapshot, wanted: np.ndarray) -> int:
+        _, _, count = self._extent(host, wanted)
+        return int(count.max())
+
+    def plan(self, host: Snapshot, wanted: np.ndarray) -> DraftPlan:
+        return self._plan(
+            self.pass_length(host, wanted), int(((host.length + host.draft_left) * wanted).max())
+        )
+
+    def plans(self, max_length: int) -> Iterator[DraftPlan]:
+        if not self.capturable:
+            return
+        ends = {buckets.slots(n) for n in range(1, max_length + 1)}
+        sizes = {buckets.tokens(n) for n in range(1, min(max_length, self._context) + 1)}
+        plans = (self._plan(rows, end) for rows in sorted(sizes, reverse=True) for end in sorted(ends))
+        yield from filter(self._can_occur, dict.fromkeys(plans))
+
+    def propose(self, state: DeviceState, positions: int) -> Tensor:
+        places = (state.length - state.draft_start)[:, None] + torch.arange(positions, device=self.device)
+        sequences = torch.arange(len(places), device=self.device)[:, None]
+        return self._aligner(self._head(self._outputs[sequences, places.clamp(max=self._lookahead - 1)]))
+
+    def _plan(self, rows: int, end: int) -> DraftPlan:
+        """For a pass that computes at most `rows` positions, none of them at or past `end`."""
+        if self.capturable:
+            rows, end = buckets.tokens(rows), buckets.slots(end)
+        return DraftPlan(rows, rows if self._kv_window is None else end)  # with no cache, it sees only itself
+
+    def _can_occur(self, plan: DraftPlan) -> bool:
+        """With a cache, a pass is a first one, which reads all that it can see, or a short later one."""
+        if self._kv_window is None:
+            return True
+        is_later = plan.rows <= buckets.tokens(2 * self._lookahead + self._kv_window)
+        is_first = buckets.slots(plan.rows) == plan.max_kv_len or plan.rows >= self._context
+        return plan.rows <= plan.max_kv_len and (is_later or is_first)
+
+    def _extent(self, state: State[Array], wanted: Array) -> tuple[Array, Array, Array]:
+        """Three positions or counts for each sequence, on the device or on the host.
+
+        They are the oldest token within the context; the first to compute, since those before it are
+        cached; and how many to compute, which is 0 for a sequence that keeps its pass.
+        """
+        end = state.length + state.draft_left
+        begin = oldest = (end - self._context).clip(min=0)
+        if self._kv_window is not None:
+            begin = oldest + (state.previous_draft_start - self._kv_window - oldest).clip(min=0)
+        return oldest, begin, (end - begin) * wanted
+
+    def _ids(self, state: DeviceState, begin: Tensor, rows: int, canvas: Tensor | None) -> Tensor:
+        """The network's input from position `begin` on: the text in its own tokens, then masks."""
+        positions = begin[:, None] + torch.arange(rows, device=self.device)
+        text = state.token_ids.gather(1, positions.clamp(max=state.token_ids.shape[1] - 1))
+        offsets = positions - state.draft_start[:, None]
+        ahead = -1 if canvas is None else canvas.gather(1, offsets.clamp(0, self._lookahead - 1))
+        ids = torch.where(offsets < 0, text, ahead)
+        return torch.where(ids < 0, self._mask_id, self._aligner.to_draft[ids])
+
+
+def logits_dtype(draft: DraftModel) -> torch.dtype:
+    return torch.float32 if draft.dtype == torch.float64 else draft.dtype
+
+
+class DecoderDrafter(MaskedDrafter):
+    """On our decoder. It keeps final states, so that the head runs only on the rows that a round needs."""
+
+    def __init__(
+        self, draft: DraftModel, aligner: Aligner, policy: DraftPolicy, decoder: Decoder, attention: Attention
+    ) -> None:
+        cache, norm = decoder.cache, decoder.weights.norm
+        super().__init__(draft, aligner, policy, norm.new_zeros(cache.batch, policy.lookahead, len(norm)))
+        self.decoder, self._attend = decoder, attention.text
+        self.capturable = decoder.backend.capturable
+        self.working_bytes = decoder.working_bytes(cache.batch * min(cache.capacity, draft.context))
+
+    def reset(self) -> None:
+        self.decoder.cache.clear()
+
+    def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
+        oldest, begin, count = self._extent(state, wanted)
+        dropped = oldest if self._kv_window is None else 0  # without a cache, positions start afresh
+        layout = Layout(plan.rows, oldest - dropped, begin - dropped, count, plan.max_kv_len)
+        masks = min(self._lookahead, plan.rows)
+        keep = (state.draft_start - begin - self._shift)[:, None] + torch.arange(masks, device=self.device)
+        ids = self._ids(state, begin, plan.rows, canvas)
+        hidden = self.decoder.hidden(ids, layout, self._attend, keep.clamp(0, plan.rows - 1))
+        kept = self._outputs[:, :masks]
+        torch.where(wanted[:, None, None], hidden, kept, out=kept)
+
+    def _head(self, outputs: Tensor) -> Tensor:
+        return self.decoder.logits(outputs)
+
+
+class ForwardDrafter(MaskedDrafter):
+    """Through the model's own `forward`. Sequences whose inputs are equally long share a batch."""
+
+    def __init__(self, draft: DraftModel, aligner: Aligner, policy: DraftPolicy, batch: int) -> None:
+        shape = (batch, policy.lookahead, draft.model.config.vocab_size)
+        super().__init__(
+            draft, aligner, policy, torch.zeros(shape, dtype=logits_dtype(draft), device=draft.device)
+        )
+        self._draft = weakref.ref(draft)
+
+    def reset(self) -> None:
+        """It has no cache."""
+
+    def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
+        draft: Any = self._draft()
+        _, begin, count = self._extent(state, wanted)
+        ids = self._ids(state, begin, plan.rows, canvas)
+        starts = state.draft_start - begin - self._shift
+        for size in count[wanted].unique().tolist():
+            sequences = (count == size).nonzero()[:, 0]
+            masks = torch.arange(min(self._lookahead, size), device=self.device)
+            places = (starts[sequences, None] + masks).clamp(max=size - 1)
+            logits = draft(ids[sequences, :size])[
+                torch.arange(len(places), device=self.device)[:, None], places
+            ]
+            self._outputs[sequences, : len(masks)] = logits.to(self.dtype)
+
+    def _head(self, outputs: Tensor) -> Tensor:
+        return outputs

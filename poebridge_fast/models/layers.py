@@ -1,0 +1,129 @@
+"""Borrowing a loaded Llama, Qwen2 or Qwen3's weights for our own decoder. Nothing is copied."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class Projections(NamedTuple):
+    """Linear maps of one input: one merged product, or one product each."""
+
+    linears: tuple[Linear, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Projections
+    head_norms: tuple[Tensor, Tensor] | None
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Projections
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The model's own parameters. It holds no module, so it does not keep the model alive."""
+
+    embedding: Tensor
+    layers: tuple[Layer, ...]
+    norm: Tensor
+    head: Linear
+    inverse_frequencies: Tensor
+    rotary_scale: float
+    eps: float
+    key_heads: int
+    head_size: int
+
+
+def weights_key(model: nn.Module) -> tuple[Any, ...]:
+    """Changes when a weight is replaced or moved. A change in place needs none: graphs read it as it is."""
+    return tuple((id(p), p.data_ptr(), p.dtype, p.device, p.shape) for p in model.parameters())
+
+
+def _groups(layer: Any) -> tuple[list[nn.Linear], list[nn.Linear]]:
+    attention = layer.self_attn
+    return [attention.q_proj, attention.k_proj, attention.v_proj], [layer.mlp.gate_proj, layer.mlp.up_proj]
+
+
+def pack(model: Any) -> None:
+    """Lay projections that share an input side by side, so that `borrow` can merge their products.
+
+    Only for models that we loaded. Tools that save a model drop or refuse tensors that share storage,
+    so a user's target is left as it is.
+    """
+    for layer in model.model.layers:
+        for group in _groups(layer):
+            for parts in ([m.weight for m in group], [m.bias for m in group if m.bias is not None]):
+                if parts:
+                    pieces = torch.cat([p.data for p in parts]).split([len(p) for p in parts])
+                    for part, piece in zip(parts, pieces, strict=True):
+                        part.data = piece
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor | None:
+    """One view over `parts`, if they follow each other in one storage."""
+    first, offset = parts[0], parts[0].storage_offset()
+    for part in parts:
+        if (
+            part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr()
+            or part.storage_offset() != offset
+        ):
+            return None
+        offset += part.numel()
+    return first.detach().as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
+
+
+def _projections(group: Sequence[nn.Linear]) -> Projections:
+    sizes = tuple(len(m.weight) for m in group)
+    biases = [m.bias for m in group if m.bias is not None]
+    weight = _joined([m.weight for m in group])
+    bias = _joined(biases) if len(biases) == len(group) else None
+    if weight is None or (biases and bias is None):
+        return Projections(tuple(Linear(m.weight, m.bias) for m in group), sizes)
+    return Projections((Linear(weight, bias),), sizes)
+
+
+def borrow(model: Any) -> Weights:
+    body = model.model
+
+    def layer_of(layer: Any) -> Layer:
+        attention, (qkv, gate_up) = layer.self_attn, _groups(layer)
+        return Layer(
+            attention_norm=layer.input_layernorm.weight,
+            qkv=_projections(qkv),
+            head_norms=(attention.q_norm.weight, attention.k_norm.weight)
+            if hasattr(attention, "q_norm")
+            else None,
+            out=Linear(attention.o_proj.weight, attention.o_proj.bias),
+            mlp_norm=layer.post_attention_layernorm.weight,
+            gate_up=_projections(gate_up),
+            down=Linear(layer.mlp.down_proj.weight, layer.mlp.down_proj.bias),
+        )
+
+    return Weights(
+        embedding=body.embed_tokens.weight,
+        layers=tuple(layer_of(layer) for layer in body.layers[: model.config.num_hidden_layers]),
+        norm=body.norm.weight,
+        head=Linear(model.lm_head.weight, model.lm_head.bias),
+        inverse_frequencies=body.rotary_emb.inv_freq,
+        rotary_scale=body.rotary_emb.attention_scaling,
+        eps=body.norm.variance_epsilon,
+        key_heads=model.config.num_key_value_heads,
+        head_size=body.layers[0].self_attn.head_dim,
+    )

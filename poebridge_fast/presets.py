@@ -1,0 +1,75 @@
+"""The pairs and tasks that the command knows, and the settings that it uses unless a flag says otherwise."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from . import toy
+
+TOY = "toy"  # names either of the bundled models
+DREAM = "Dream-org/Dream-v0-Instruct-7B"
+QWEN_MATH = "Qwen/Qwen2.5-Math-7B-Instruct"
+QWEN_CODER = "Qwen/Qwen2.5-Coder-7B-Instruct"
+
+# Each is (drafter, target).
+PAPER = (DREAM, QWEN_MATH)
+SMALL = ("FacebookAI/roberta-base", "openai-community/gpt2")
+WEIGHT_BYTES = {PAPER[0]: 15.2e9, PAPER[1]: 15.2e9, SMALL[0]: 0.5e9, SMALL[1]: 0.55e9}
+
+# The paper's. Every cut and penalty is named, so that no checkpoint's own default slips in.
+SAMPLING: dict[str, Any] = {
+    "temperature": 0.2,
+    "top_p": 0.95,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+_GENERATE = SAMPLING | {"do_sample": True, "max_new_tokens": 512}
+# RoBERTa never learnt to fill long runs of masks, and GPT-2 repeats itself when cold.
+_SMALL = {"max_lookahead": 8, "verify_window_size": 8, "temperature": 0.5, "max_new_tokens": 64}
+_SHORT_NAMES = {name.split("/")[1]: name for name in SMALL}  # the hub still answers to these
+
+MATHS_PROMPT = "Work through the problem step by step, then write the final answer inside \\boxed{}."
+CODE_PROMPT = "You write correct Python."
+
+
+def draft_path(name: str) -> str:
+    return toy.DRAFT if name == TOY else name
+
+
+def target_path(name: str) -> str:
+    return toy.TARGET if name == TOY else name
+
+
+def settings(draft: str, target: str) -> dict[str, Any]:
+    """For `poebridge generate`. The rest are fast_generate's defaults."""
+    if (_SHORT_NAMES.get(draft, draft), _SHORT_NAMES.get(target, target)) == SMALL:
+        return _GENERATE | _SMALL
+    return _GENERATE | ({"max_new_tokens": toy.MAX_NEW_TOKENS} if target == TOY else {})
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A task together with its models and prompting."""
+
+    task: str
+    draft: str | None = None
+    target: str | None = None
+    system_prompt: str | None = None
+    chat_template: bool = True
+    num_fewshot: int | None = None  # None: as the task says
+    max_new_tokens: int | None = None  # likewise
+    limit: int | None = None  # problems from each task of a group
+    batch_size: int = 1
+
+
+def _paper(task: str, target: str, system_prompt: str, limit: int | None = None) -> Setup:
+    return Setup(task, DREAM, target, system_prompt, num_fewshot=0, max_new_tokens=2048, limit=limit)
+
+
+PRESETS = {
+    "toy": Setup("poebridge_toy", TOY, TOY, max_new_tokens=toy.MAX_NEW_TOKENS, limit=200, batch_size=20),
+    "gsm8k": _paper("poebridge_gsm8k", QWEN_MATH, MATHS_PROMPT),
+    "math": _paper("poebridge_math", QWEN_MATH, MATHS_PROMPT, limit=215),
+    "humaneval": _paper("humaneval_instruct", QWEN_CODER, CODE_PROMPT),
+    "mbpp": _paper("mbpp_instruct", QWEN_CODER, CODE_PROMPT),
+}

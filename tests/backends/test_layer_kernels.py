@@ -1,0 +1,200 @@
+"""The decoder's and the loop's kernels, against float64 formulas and against their PyTorch twins."""
+
+import math
+
+import pytest
+import torch
+from scipy import stats
+
+from poebridge_fast import backends
+from poebridge_fast.engine.state import DeviceState
+from poebridge_kernels.layout import Layout, WindowLayout
+from poebridge_kernels.outputs import Chunks
+
+# A few units in the last place of each dtype, on values of about 1.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@pytest.fixture
+def run(backend, device):
+    return backends.choose(backend, device)
+
+
+@pytest.fixture(params=TOLERANCE, ids=str)
+def dtype(request):
+    return request.param
+
+
+def assert_close(found, wanted):
+    tolerance = TOLERANCE[found.dtype]
+    torch.testing.assert_close(found.double(), wanted.double(), atol=tolerance, rtol=tolerance)
+
+
+def rms_norm(x, weight):
+    return weight.double() * x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+
+@pytest.mark.parametrize("size", [112, 3584])
+def test_add_rms_norm(run, device, dtype, size):
+    x, residual = torch.randn(2, 2, 3, size, device=device, dtype=dtype)
+    weight = torch.randn(size, device=device, dtype=dtype)
+    total = residual.double() + x.double()
+    assert_close(run.add_rms_norm(None, x, weight, 1e-6), rms_norm(x, weight))
+    assert_close(run.add_rms_norm(x, residual, weight, 1e-6), rms_norm(total, weight))
+    assert_close(residual, total)
+
+
+def test_swiglu(run, device, dtype):
+    gate, up = torch.randn(2, 3, 2 * 1100, device=device, dtype=dtype).chunk(2, -1)
+    assert_close(run.swiglu(gate, up), gate.double() * gate.double().sigmoid() * up.double())
+
+
+@pytest.mark.parametrize(("head", "normed"), [(128, False), (24, True)])
+def test_rotary_and_cache_write(run, device, dtype, head, normed):
+    q, k, v = torch.randn(2, 4, 18 * head, device=device, dtype=dtype).split(
+        [14 * head, 2 * head, 2 * head], -1
+    )
+    norms = tuple(torch.rand(2, head, device=device, dtype=dtype)) if normed else None
+    angles = torch.randn(12, head // 2, device=device)
+    table = torch.stack([angles.cos(), angles.sin()], 1)
+    cache = torch.zeros(2, 2, 12, 2, head, device=device, dtype=dtype)
+    bases, counts = [5, 0], [4, 1]
+    layout = WindowLayout(4, *torch.tensor([[0, 0], bases, counts], device=device), 12, window=2)
+    out = run.rotate_and_store(q, k, v, norms, 1e-6, table, cache, layout)
+
+    def rotated(x, which, position):
+        x = x.view(-1, head)
+        low, high = (rms_norm(x, norms[which]) if normed else x.double()).chunk(2, -1)
+        turned = torch.complex(low, high) * torch.exp(1j * angles[position].double())
+        return torch.cat([turned.real, turned.imag], -1)
+
+    wanted = torch.zeros_like(cache, dtype=torch.float64)
+    for b, (base, count) in enumerate(zip(bases, counts, strict=True)):
+        for i in range(count):
+            assert_close(out[b, i], rotated(q[b, i], 0, base + i % 2))
+            wanted[0, b, base + i], wanted[1, b, base + i] = (
+                rotated(k[b, i], 1, base + i % 2),
+                v[b, i].view(2, -1),
+            )
+    assert_close(cache, wanted)
+
+
+# tokens, window, head size, max_kv_len, then each sequence's (first, base, count)
+ATTENTION = {
+    "candidates": (20, 5, 16, 128, [(0, 70, 20), (0, 0, 20), (0, 3, 0)]),
+    "left padding": (6, 3, 24, 200, [(37, 170, 6), (9, 9, 6)]),
+    "split prefix": (24, 12, 128, 1024, [(0, 900, 24), (0, 2, 24)]),
+    "one token": (1, 1, 64, 2048, [(0, 1300, 1)]),
+    "prefill": (75, 75, 16, 100, [(0, 0, 75), (0, 20, 31)]),
+    "bidirectional": (70, None, 16, 70, [(0, 0, 70), (0, 0, 5)]),
+    "bidirectional with a cache": (9, None, 128, 512, [(130, 400, 7)]),
+}
+
+
+def check_attention(attend, device, dtype, tokens, window, head, max_kv_len, spans, unused=0.0):
+    q = torch.randn(len(spans), tokens, 14, head, device=device, dtype=dtype)
+    cache = torch.randn(2, len(spans), max_kv_len, 2, head, device=device, dtype=dtype)
+    for b, (first, base, count) in enumerate(spans):
+        cache[:, b, :first] = cache[:, b, base + count :] = unused
+    place = (tokens, *torch.tensor(spans, device=device).T.contiguous(), max_kv_len)
+    out = attend(q, cache, Layout(*place) if window is None else WindowLayout(*place, window))
+    for b, (first, base, count) in enumerate(spans):
+        for i in range(0, count, 1 + count // 80):
+            own = range(count) if window is None else range(i - i % window, i + 1)
+            keys, values = (
+                cache[:, b, [*range(first, base), *(base + j for j in own)]].double().repeat_interleave(7, 2)
+            )
+            weights = (torch.einsum("hd,shd->hs", q[b, i].double(), keys) / math.sqrt(head)).softmax(-1)
+            assert_close(out[b, i], torch.einsum("hs,shd->hd", weights, values))
+    return out
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention(run, device, dtype, case):
+    if run.name == "triton" and dtype == torch.bfloat16 and device.type == "cpu":
+        pytest.skip("Triton's interpreter has no bfloat16 matrix product")
+    unused = math.nan if run.name == "triton" else 1e3  # the kernel must not even read those slots
+    assert check_attention(run.attend, device, dtype, *ATTENTION[case], unused).isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attention", ["triton", "sdpa"])
+@pytest.mark.parametrize(("tokens", "window"), [(672, None), (2048, None), (2048, 2048), (128, 32)])
+def test_attention_at_full_size(device, attention, tokens, window):
+    attend = backends.choose_attention(attention, backends.choose("triton", device), device).text
+    check_attention(
+        attend, device, torch.bfloat16, tokens, window, 128, 4096, [(0, 1500, tokens), (0, 0, tokens)]
+    )
+
+
+def test_keep_path_of_a_window(run, device):
+    cache = torch.randn(2, 2, 3, 130, 3, 16, device=device)
+    wanted = cache.clone()
+    wanted[:, :, 0, 4:39], wanted[:, :, 2, 0] = cache[:, :, 0, 84:119], cache[:, :, 2, 40]
+    prefix_len, winners, lengths = torch.tensor([[4, 7, 0], [2, 0, 1], [35, 40, 1]], device=device)
+    layout = WindowLayout(120, prefix_len * 0, prefix_len, prefix_len * 0 + 120, 130, window=40)
+    run.keep_path(cache, prefix_len, layout.paths(winners), lengths)
+    assert torch.equal(cache, wanted)
+
+
+def test_commit(run, device):
+    # goes on, corrected, pass used up, stop id, budget used up, already done, broken
+    state = DeviceState(7, 12, 2, device)
+    text = state.token_ids
+    state.length[:], state.draft_start[:], state.previous_draft_start[:] = 3, 2, 1
+    state.draft_left[:], state.max_length[:] = torch.tensor(
+        [[4, 4, 2, 4, 2, 0, 4], [12, 12, 7, 12, 5, 12, 12]]
+    )
+    tokens = torch.tensor([[5, 6], [5, -1], [5, 6], [5, 9], [5, 6], [-1, -1], [5, 6]], device=device)
+    tokens = torch.stack([torch.full_like(tokens, 1), tokens], 1)
+    corrected, broken = torch.zeros(7, 2, dtype=torch.bool, device=device), tokens.new_zeros(7, 2)
+    log_weights = torch.zeros(7, 2, device=device)
+    corrected[1, 1], broken[6, 0], log_weights[0], log_weights[1, 0] = True, 2, -math.inf, -math.inf
+    stops = torch.arange(10, device=device) == 9
+    chunks = Chunks(tokens, (tokens >= 0).sum(-1), corrected, log_weights, broken)
+    run.commit(text, state.table, tokens.new_ones(7), chunks, stops, 5)
+    assert text[:, 3:6].tolist() == [
+        [5, 6, 0],
+        [5, 0, 0],
+        [5, 6, 0],
+        [5, 9, 0],
+        [5, 6, 0],
+        [0, 0, 0],
+        [0, 0, 0],
+    ]
+    assert torch.equal(state.chunk.T, text[:, 3:5])
+    assert state.chunk_len.tolist() == [2, 1, 2, 2, 2, 0, 0] == (state.length - 3).tolist()
+    assert state.draft_left.tolist() == [2, 5, 2, 0, 0, 0, 0]
+    assert state.draft_start.tolist() == [2, 4, 5, 2, 2, 2, 2]
+    assert state.passes.tolist() == [0, 1, 1, 0, 0, 0, 0] == (state.previous_draft_start - 1).tolist()
+    assert state.broken.tolist() == [0, 0, 0, 0, 0, 0, 2]
+    assert state.zero_weight.tolist() == [1, 0, 0, 0, 0, 0, 0]
+    assert state.winner.tolist() == [1] * 7
+
+
+def uniforms(run, device, seed, passes, positions, candidates=3, window=40):
+    inputs = (torch.tensor(x, device=device) for x in ([seed], passes, positions))
+    return [u.cpu() for u in run.uniforms(*inputs, candidates, window)]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", [0, 7, -1, 2**62 + 1])
+def test_both_backends_draw_the_same_uniforms(device, seed):
+    ours, theirs = (
+        uniforms(backends.choose(b, device), device, seed, [0, 9], [70_000, 3]) for b in ("triton", "torch")
+    )
+    assert all(torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+def test_uniforms_are_uniform_and_never_shared():
+    def flat(seed, passes):
+        return torch.cat(
+            [u.flatten() for u in uniforms(backends.pytorch, "cpu", seed, [passes] * 200, [0] * 200)]
+        )
+
+    draws = torch.stack([flat(0, 0), flat(1, 0), flat(0, 1)])
+    assert draws.unique().numel() == draws.numel() and 0 < draws.min() < draws.max() < 1
+    assert stats.kstest(draws.flatten(), "uniform").pvalue > 1e-3
+    assert stats.kstest(draws.flatten() ** 1.03, "uniform").pvalue < 1e-6  # a planted bias
+    neighbours = torch.cat([draws, draws[:1].roll(1), draws[:1].roll(40), draws[:1].roll(200 * 3 * 40)])
+    assert (neighbours.corrcoef() - torch.eye(6)).abs().max() < 4 / math.sqrt(draws.shape[1])

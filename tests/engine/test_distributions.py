@@ -1,0 +1,213 @@
+"""The three promises, as chi-square tests over whole sequences against exactly enumerated distributions.
+
+Every test runs twice: as the code is, where it must pass, and with a planted bias, where it must fail.
+"""
+
+import copy
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+
+from poebridge_fast import fast_generate, reference
+from poebridge_fast.baselines import autoregressive_generate
+from poebridge_fast.engine.plain import PlainEngine
+
+from .. import engines
+from ..factory import padded, tabular, tiny_drafter, tiny_target
+from ..oracle import SIGNIFICANCE, Case, Oracle, p_value, total_variation
+
+PROMPT = [1, 0, 1]
+PAD = 99
+CUTS = {"top_k": 3, "top_p": 0.85, "min_p": 0.15, "temperature": 1.3}
+ENDS = {"repetition_penalty": 1.8, "eos_token_id": (3,), "min_new_tokens": 1}
+WHERE = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+PLANTED = pytest.mark.parametrize("planted", [False, True], ids=["sound", "planted"])
+SAMPLES = {False: 4096, True: 1024}  # a planted bias must show even in fewer; a GPU draws four times as many
+
+
+def make_pair(dtype=torch.float32, vocab=4, family="qwen2"):
+    target, draft = tiny_target(vocab, family, spread=0.8), tiny_drafter(vocab, spread=0.8)
+    if dtype != torch.float32:
+        # Tables, so that nothing can round the logits differently. The target's first row has a tie.
+        tables = torch.randn(2, vocab + 1, vocab, generator=torch.Generator().manual_seed(3)) * 0.8
+        tables[0, 0, 1:3] = tables[0, 0].median()
+        tabular(target, tables[0, :vocab])
+        tabular(draft.model, tables[1])
+    return target.to(dtype), draft.to(dtype)
+
+
+def skewed(where, purpose, power):
+    """A backend whose uniforms of one purpose are raised to a power."""
+
+    def uniforms(true, *arguments):
+        u = true(*arguments)
+        return u._replace(**{purpose: getattr(u, purpose) ** power})
+
+    return engines.backend_with("auto", where, uniforms=uniforms)
+
+
+def new_tokens(sequences):
+    return [tuple(x for x in row if x != PAD) for row in sequences[:, len(PROMPT) :].tolist()]
+
+
+def sampling_arguments(case):
+    bridge = (
+        "mixture_weight",
+        "n_parallel_samples",
+        "verify_window_size",
+        "max_lookahead",
+        "high_temperature",
+    )
+    return {name: value for name, value in asdict(case).items() if name not in bridge} | {"do_sample": True}
+
+
+def call_for(case, where, n):
+    return (
+        padded([PROMPT], device=where)
+        | asdict(case)
+        | {"do_sample": True, "seed": 5, "num_return_sequences": n}
+    )
+
+
+def sample(pair, case, where="cpu", n=4096, bias=None, **kind):
+    """`bias` is the purpose and the power of skewed uniforms."""
+    target, draft = (model and copy.deepcopy(model).to(where) for model in pair)
+    request = engines.request_for(target, **call_for(case, where, n if where == "cpu" else 4 * n))
+    engine = engines.engine_for(target, draft, request, backend=bias and skewed(where, *bias), **kind)
+    samples = engines.new_tokens(engine, request)
+    assert where == "cpu" or (len(engine.graphs) and (draft is None or len(engine.drafter.graphs)))
+    return samples
+
+
+def judge(samples, exact, planted):
+    p = p_value(samples, exact)
+    assert p < SIGNIFICANCE if planted else p > SIGNIFICANCE
+
+
+@WHERE
+@PLANTED
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        pytest.param(Case(0.5), torch.float32, id="two windows a pass"),
+        pytest.param(Case(0.7, 1, 1, 3, **CUTS), torch.float32, id="three windows a pass, cuts"),
+        pytest.param(Case(0.5, 1, 2, 3, **ENDS), torch.float32, id="a short last window, penalty, end id"),
+        pytest.param(Case(0.3, 1, 4, 2, temperature=0.7), torch.float32, id="a lookahead below the window"),
+        pytest.param(Case(0.5), torch.bfloat16, id="bf16"),
+        pytest.param(Case(0.5, **CUTS), torch.bfloat16, id="bf16, cuts"),
+        pytest.param(Case(0.5, **ENDS), torch.bfloat16, id="bf16, penalty, end id"),
+    ],
+)
+def test_one_candidate_follows_the_bridge(case, dtype, planted, where):
+    pair = make_pair(dtype)
+    bias = ("accept", 2.5) if planted else None
+    judge(sample(pair, case, where, SAMPLES[planted], bias), Oracle(*pair, PROMPT, case).bridged(), planted)
+
+
+def test_the_test_tells_an_elastic_window_from_a_fresh_pass_every_round():
+    pair, case = make_pair(), Case(0.7, 1, 1, 4)
+    oracle, samples = Oracle(*pair, PROMPT, case), sample(pair, case)
+    judge(samples, oracle.bridged(), planted=False)
+    judge(samples, oracle.bridged(elastic=False), planted=True)
+
+
+AT_ZERO = [
+    pytest.param(Case(0, 4, 3, 4, high_temperature=2.0), torch.float32, id="no cuts"),
+    pytest.param(Case(**CUTS), torch.float32, id="cuts"),
+    pytest.param(Case(0, 1, 4, 4, **ENDS), torch.float32, id="penalty, end id"),
+    pytest.param(Case(), torch.bfloat16, id="bf16"),
+    pytest.param(Case(**CUTS), torch.bfloat16, id="bf16, cuts"),
+]
+
+
+@WHERE
+@PLANTED
+@pytest.mark.parametrize(("case", "dtype"), AT_ZERO)
+def test_weight_zero_follows_the_target(case, dtype, planted, where):
+    pair = make_pair(dtype, family="llama")
+    bias = ("draft", 1.6) if planted else None
+    judge(
+        sample(pair, case, where, SAMPLES[planted], bias), Oracle(*pair, PROMPT, case).target_alone(), planted
+    )
+
+
+@PLANTED
+def test_the_oracles_target_is_that_of_generate(planted):
+    pair, case = make_pair(), Case(**CUTS | ENDS)
+    arguments = sampling_arguments(replace(case, repetition_penalty=1.3) if planted else case)
+    out = pair[0].generate(**padded([PROMPT]), **arguments, num_return_sequences=4096, pad_token_id=3)
+    samples = [tuple(row[: row.index(3) + 1] if 3 in row else row) for row in out[:, len(PROMPT) :].tolist()]
+    judge(samples, Oracle(*pair, PROMPT, case).target_alone(), planted)
+
+
+@WHERE
+@PLANTED
+def test_the_autoregressive_baseline_follows_the_target(planted, where):
+    pair, case = make_pair(), Case(**CUTS | ENDS)
+    exact = Oracle(*pair, PROMPT, case).target_alone()
+    bias = ("draft", 1.6) if planted else None
+    judge(sample((pair[0], None), case, where, bias=bias, kind=PlainEngine), exact, planted)
+
+
+def test_the_samples_here_are_those_of_the_entry_points():
+    pair, case = make_pair(), Case(0.8, 3, 2, 3, 3, 1.0, 2.0, top_p=0.95, **ENDS)
+    out = fast_generate(pair[0], draft_model=pair[1], pad_token_id=PAD, **call_for(case, "cpu", 50))
+    assert new_tokens(out) == sample(pair, case, n=50)
+    arguments = padded([PROMPT]) | sampling_arguments(case) | {"seed": 5, "num_return_sequences": 50}
+    out = autoregressive_generate(pair[0], pad_token_id=PAD, **arguments)
+    assert new_tokens(out) == sample((pair[0], None), replace(case, mixture_weight=0), n=50, kind=PlainEngine)
+
+
+@WHERE
+@PLANTED
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        pytest.param(Case(0.7, 3, 2, 3, 3, 0.7, 1.5), torch.float32, id="mixed temperatures"),
+        pytest.param(Case(0.8, 3, 2, 3, 3, 1.0, 2.0, top_p=0.95, **ENDS), torch.float32, id="cuts, end id"),
+        pytest.param(Case(0.7, 3, 2, 3, 3, 0.7, 1.5), torch.bfloat16, id="bf16"),
+    ],
+)
+def test_several_candidates_follow_their_exact_distribution(case, dtype, planted, where):
+    pair = make_pair(dtype)
+    bias = ("select", 30) if planted else None
+    judge(sample(pair, case, where, SAMPLES[planted], bias), Oracle(*pair, PROMPT, case).bridged(), planted)
+
+
+@WHERE
+@PLANTED
+def test_more_candidates_approach_the_target(planted, where):
+    pair, case = make_pair(vocab=3), Case(0.9, 1, 2, 2, 2)
+    exact = Oracle(*pair, PROMPT, case).target_alone()
+    bias = ("select", 1000) if planted else None  # candidate 0 nearly always wins
+    one, few, many = (
+        total_variation(sample(pair, replace(case, n_parallel_samples=k), where, 1024, bias), exact)
+        for k in (1, 4, 32)
+    )
+    assert one > 0.2
+    assert (one > few > many and many < 0.08) != planted  # sampling noise alone gives about 0.035
+
+
+@PLANTED
+@pytest.mark.parametrize(
+    "case",
+    [Case(0.5, 1, 1, 2, 3, **CUTS | ENDS), Case(0.7, 2, 2, 2, 2, 0.7, 1.5)],
+    ids=["one candidate", "two candidates"],
+)
+def test_the_reference_follows_the_oracle(monkeypatch, case, planted):
+    oracle = Oracle(*make_pair(), PROMPT, case)
+    if planted:
+        true = reference.draw
+        monkeypatch.setattr(reference, "draw", lambda weights, u: true(weights, u**2))
+
+    def generate():
+        return reference.generate(
+            lambda text, n: torch.from_numpy(oracle.d(tuple(text[len(PROMPT) :]))[:n]),
+            lambda text: torch.from_numpy(oracle.a(tuple(text[len(PROMPT) :]))),
+            PROMPT, max_new_tokens=case.max_new_tokens, w=case.mixture_weight, temperatures=case.temperatures,
+            temperature=case.temperature, window=case.verify_window_size, lookahead=case.max_lookahead,
+            cuts=reference.Cuts(case.top_k, case.top_p, case.min_p), stop_ids=case.eos_token_id or (),
+        )  # fmt: skip
+
+    judge([tuple(generate()) for _ in range(200 if planted else 800)], oracle.bridged(), planted)

@@ -1,0 +1,110 @@
+"""The order of calls around a capture, and which graphs are kept, with stand-ins for CUDA's objects."""
+
+import contextlib
+import gc
+from unittest import mock
+
+import pytest
+import torch
+
+from poebridge_fast.backends import streams
+from poebridge_fast.engine import graphs
+
+
+@pytest.fixture
+def log(monkeypatch):
+    events = []
+
+    class Graph:
+        voided = False
+
+        def capture_begin(self, pool=None, capture_error_mode="global"):
+            self._pool = pool
+            events.append(f"begin in {pool}")
+
+        def capture_end(self):
+            events.append("end")
+            if Graph.voided:
+                Graph.voided = False
+                raise RuntimeError("capture invalidated")
+
+        def pool(self):
+            return self._pool
+
+        def replay(self):
+            events.append("replay")
+
+    pools = iter(range(1, 9))
+    stand_ins = {
+        "CUDAGraph": Graph,
+        "graph_pool_handle": lambda: next(pools),
+        "current_stream": mock.Mock(),
+        "current_device": lambda: 0,
+        "stream": lambda _: contextlib.nullcontext(),
+        "device": lambda _: contextlib.nullcontext(),
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    for name in ("clearCublasWorkspaces", "endAllocateToPool", "releasePool"):
+        monkeypatch.setattr(torch._C, f"_cuda_{name}", lambda *_, n=name: events.append(n), raising=False)
+    for name in ("empty", "zeros"):
+        monkeypatch.setattr(torch, name, lambda *_, n=name, **__: events.append(n))
+    monkeypatch.setattr(graphs, "capture_stream", mock.Mock())
+    return events
+
+
+def test_a_step_runs_once_for_real_and_then_replays(log):
+    kept, results = graphs.Graphs(torch.device("cuda:0")), iter(["eager", "captured"])
+
+    def step(key):
+        log.append(f"step, gc {gc.isenabled()}")
+        return next(results)
+
+    assert [kept.run(step, "key", True) for _ in range(2)] == ["eager", "captured"]
+    clear = "clearCublasWorkspaces"
+    assert log == ["step, gc True", clear, "begin in 1", "empty", "step, gc False", "end", clear, "replay"]
+
+
+def test_graphs_share_a_pool_and_the_least_recently_used_goes(log, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
+    kept = graphs.Graphs(torch.device("cuda:0"))
+    for key in "abacab":
+        kept.run(lambda key: None, key, True)
+    captured = "begin in 1"
+    assert [e for e in log if e.startswith(("begin", "replay"))] == [
+        captured,
+        *[captured, "replay"] * 2,
+        captured,
+    ]
+    assert len(kept) == 2 and log.count("empty") == 1
+
+
+def test_nothing_is_captured_in_eager_mode_or_if_uncapturable(log):
+    kept = graphs.Graphs(torch.device("cuda:0"))
+    with graphs.eager():
+        assert kept.run(lambda key: 1, "key", True) == 1
+    assert kept.run(lambda key: 2, "key", False) == 2 and log == []
+
+
+def test_a_voided_capture_raises_and_is_cleaned_up(log):
+    kept = graphs.Graphs(torch.device("cuda:0"))
+
+    def step(key):
+        if log:
+            torch.cuda.CUDAGraph.voided = True
+            raise RuntimeError("not permitted when stream is capturing")
+
+    with pytest.raises(RuntimeError, match=r"capture of round failed \(not permitted"):
+        kept.run(step, "round", True)
+    assert log[-6:-2] == ["endAllocateToPool", "releasePool", "begin in None", "zeros"]
+    assert len(kept) == 0 and gc.isenabled()
+
+
+def test_side_streams_are_joined_even_after_an_error(log, monkeypatch):
+    main, side = torch.cuda.current_stream(), mock.Mock()
+    monkeypatch.setattr(streams, "_side_stream", lambda *_: side)
+    assert streams.side_by_side(torch.device("cuda:0"), [lambda: 1, lambda: 2]) == [1, 2]
+    with pytest.raises(ZeroDivisionError):
+        streams.side_by_side(torch.device("cuda:0"), [lambda: 1, lambda: 1 / 0])
+    assert side.wait_stream.mock_calls == [mock.call(main)] * 2
+    assert main.wait_stream.mock_calls == [mock.call(side)] * 2

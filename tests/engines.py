@@ -1,0 +1,46 @@
+"""Engines driven step by step, on a runtime of the test's choice."""
+
+from dataclasses import fields, replace
+from types import SimpleNamespace
+
+import torch
+
+from poebridge_fast import backends
+from poebridge_fast.config import Options
+from poebridge_fast.engine.engine import Runtime
+from poebridge_fast.engine.windows import WindowsEngine
+from poebridge_fast.hf.inputs import read_call
+from poebridge_fast.models.pair import Pair
+from poebridge_fast.models.vocabulary import Vocabulary, end_ids
+
+
+def request_for(target, input_ids, **arguments):
+    """What fast_generate makes of these arguments."""
+    options = Options(**{f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments})
+    return replace(read_call(target, input_ids, None, options, arguments).request, seed=options.seed or 0)
+
+
+def engine_for(target, draft, request, kind=WindowsEngine, tokenizer=None, **runtime):
+    pair = Pair(target, draft, Vocabulary.of(target, tokenizer), end_ids(target, tokenizer))
+    return kind(pair, request, Runtime(**runtime))
+
+
+@torch.no_grad()
+def steps(engine, request):
+    engine.begin(request)
+    while not engine.done:
+        yield engine.step()
+
+
+def new_tokens(engine, request):
+    """Run the request to its end."""
+    host = list(steps(engine, request))[-1].after
+    texts = engine.state.token_ids[:, : request.max_length].tolist()
+    return [tuple(text[a:b]) for text, a, b in zip(texts, host.prompt_len, host.length, strict=True)]
+
+
+def backend_with(name, device, **functions):
+    """A backend with some functions replaced. Each gets the true function as its first argument."""
+    true = backends.choose(name, torch.device(device))
+    wrapped = {key: lambda *args, f=f, key=key: f(getattr(true, key), *args) for key, f in functions.items()}
+    return SimpleNamespace(**vars(true) | wrapped)

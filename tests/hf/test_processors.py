@@ -1,0 +1,118 @@
+"""Penalties and logits processors: generate()'s results, in the graph where they can be."""
+
+import pytest
+import torch
+import transformers
+
+from poebridge_fast import fast_generate
+from poebridge_fast.hf import arguments as supported
+
+from ..engines import request_for
+from ..factory import (
+    assert_same_as_generate,
+    counting_pair,
+    padded,
+    scripted_drafter,
+    tiny_drafter,
+    tiny_target,
+)
+
+# The pad id is in each prompt too: versions of transformers differ on whether padding is penalised.
+INPUTS = padded([[0, 1, 4, 1, 5], [0, 7]]) | {"max_new_tokens": 14, "eos_token_id": 11, "pad_token_id": 0}
+IN_GRAPH = {"repetition_penalty": 2.0, "suppress_tokens": [2, 3, 9, 500]}
+UNCAPTURED = {
+    "bad_words_ids": [[a, b] for a in range(11) for b in range(11) if (a + b) % 2],
+    "begin_suppress_tokens": list(range(1, 12)),
+    "encoder_no_repeat_ngram_size": 1,
+    "encoder_repetition_penalty": 9.0,
+    "exponential_decay_length_penalty": (2, 3.0),
+    "forced_eos_token_id": 6,
+    "no_repeat_ngram_size": 1,
+    "sequence_bias": [[[4], 2.0], [[4, 6], 9.0]],
+    "prefix_allowed_tokens_fn": lambda row, ids: [(int(ids[-1]) + row + step) % 11 for step in (1, 2)],
+    "logits_processor": [lambda ids, scores: scores.roll(ids.shape[1], 1)],
+}
+
+
+@pytest.mark.parametrize("name", [*IN_GRAPH, *UNCAPTURED])
+def test_each_processor_gives_what_generate_gives(name):
+    target, arguments = tiny_target(), INPUTS | {name: (IN_GRAPH | UNCAPTURED)[name]}
+    expected = target.generate(**arguments)
+    assert expected.tolist() != target.generate(**INPUTS).tolist()
+    # Right about the first sequence, so that processors see drafted tokens; the second falls behind.
+    draft = scripted_drafter(expected[0].tolist() + [0] * 14)
+    assert_same_as_generate(target, draft, **arguments)
+    assert bool(request_for(target, **arguments).processors) == (name in UNCAPTURED)
+    assert (name in supported.IN_GRAPH) == (name in IN_GRAPH)
+
+
+def test_a_forced_first_token_and_invalid_values():
+    target = tiny_target()
+    target.lm_head.weight.data[5] = torch.nan
+    arguments = {"forced_bos_token_id": 7, "remove_invalid_values": True, "renormalize_logits": True}
+    out = assert_same_as_generate(target, tiny_drafter(), **padded([[3]]), max_new_tokens=6, **arguments)
+    assert out[0, 1] == 7
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        transformers.RepetitionPenaltyLogitsProcessor(3.0),
+        transformers.RepetitionPenaltyLogitsProcessor(3.0, prompt_ignore_length=5),
+        transformers.MinLengthLogitsProcessor(12, [1, 2, 3, 4, 5, 6]),
+    ],
+    ids=["penalty", "penalty without the prompt", "minimum length for other ids"],
+)
+def test_ready_made_processors(processor):
+    arguments = {"logits_processor": [processor], "min_new_tokens": 3}
+    assert_same_as_generate(tiny_target(), tiny_drafter(), **INPUTS, **arguments)
+
+
+def test_a_penalty_of_the_callers_sees_the_padding():
+    inputs = padded([[3, 1, 4], [5]], pad=6) | {"max_new_tokens": 3}
+    penalty = transformers.RepetitionPenaltyLogitsProcessor(1e30)
+    target, draft = counting_pair()
+    target.lm_head.weight.data += 1  # every logit is positive, so a penalised token loses
+    out = assert_same_as_generate(target, draft, **inputs, logits_processor=[penalty])
+    assert 6 not in out[1, 3:]
+
+
+@pytest.mark.parametrize("w", [0.5, 1])
+def test_bans_hold_whatever_the_drafter_wants(w):
+    target, draft = counting_pair()
+    arguments = {"do_sample": True, "num_return_sequences": 20, "max_new_tokens": 8, "mixture_weight": w}
+    for ban in ({"suppress_tokens": [4]}, {"bad_words_ids": [[4]]}, {"eos_token_id": 4, "min_new_tokens": 8}):
+        assert 4 not in fast_generate(target, **padded([[0, 1]]), draft_model=draft, **arguments, **ban)
+
+
+def test_the_callers_warper_comes_before_the_temperature_and_cuts():
+    target = tiny_target()
+    out = fast_generate(
+        target, **INPUTS, draft_model=tiny_drafter(), mixture_weight=0, do_sample=True, temperature=9.0,
+        top_p=0.99, min_p=0.0, renormalize_logits=True, logits_processor=[transformers.TopKLogitsWarper(1)],
+    )  # fmt: skip
+    assert out.tolist() == target.generate(**INPUTS).tolist()
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_a_grammar_never_sees_a_text_that_it_does_not_allow(do_sample):
+    answers = [[2, 3, 4, 5, 6, 7, 8, 11], [9, 9, 1, 9, 1, 9, 9, 1, 10, 11]]
+
+    def allowed(row, ids):
+        new = ids[2:].tolist()
+        assert new[: len(answers[row])] == answers[row][: len(new)]
+        return [answers[row][len(new)]] if len(new) < len(answers[row]) else [0]
+
+    target, draft = counting_pair()
+    out = fast_generate(
+        target, **padded([[0, 1], [0, 1]]), draft_model=draft, verify_window_size=3, max_new_tokens=12,
+        prefix_allowed_tokens_fn=allowed, eos_token_id=11, pad_token_id=0, do_sample=do_sample,
+    )  # fmt: skip
+    assert out[:, 2:].tolist() == [[*answers[0], 0, 0], answers[1]]
+
+
+def test_a_processor_that_returns_nothing_is_named():
+    with pytest.raises(ValueError, match="logits_processor must return scores"):
+        fast_generate(
+            tiny_target(), **INPUTS, draft_model=tiny_drafter(), logits_processor=[lambda ids, x: None]
+        )

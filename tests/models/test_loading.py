@@ -1,0 +1,191 @@
+"""Loading drafters and targets: every supported layout, and clear errors for the rest."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from poebridge_fast import fast_generate, load_draft_model
+from poebridge_fast.models.loading import load_target
+
+from ..checkpoints import copied, dllm_hub, edit_json, edit_weights, masked_lm
+from ..factory import MINI, assert_same_as_generate, padded, shared_mini_pair, tiny_target
+
+LOADERS = {"draft": load_draft_model, "target": load_target}
+ROLES = pytest.mark.parametrize("role", LOADERS)
+
+
+def first_draft(target, draft, prompt, masks):
+    rounds = []
+    fast_generate(
+        target,
+        **padded([prompt]),
+        draft_model=draft,
+        do_sample=False,
+        max_new_tokens=masks,
+        trace=rounds.append,
+    )
+    return rounds[0].candidates[0].draft
+
+
+def test_dream():
+    target, draft, _ = shared_mini_pair()
+    assert (draft.mask_id, draft.context, len(draft.tokenizer)) == (294, 2048, 295)
+    assert not draft.training and draft.tokenizer.decode(draft.tokenizer("Hi é 世").input_ids) == "Hi é 世"
+    shifted = draft(torch.tensor([[5, 6, 7, 294, 294, 294]]))[0, 2:5, :293]
+    assert first_draft(target, draft, [5, 6, 7], 3) == shifted.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("given", "found"),
+    [(None, torch.float32), ("auto", torch.bfloat16), ("float16", torch.float16), (torch.bfloat16,) * 2],
+    ids=str,
+)
+def test_dtypes_on_a_cpu(given, found):
+    assert load_draft_model(MINI / "draft", "cpu", given).dtype == found
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])
+def test_dllm_hub_checkpoints_are_bidirectional_and_unshifted(tmp_path, family):
+    model = dllm_hub(family, tmp_path)
+    draft = load_draft_model(tmp_path, "cpu")
+    ids = torch.tensor([[5, 6, 7, 294, 294, 294]])
+    expected = model(ids, attention_mask=torch.zeros(1, 1, 6, 6)).logits
+    assert draft.mask_id == 294 and not torch.allclose(expected, model(ids).logits, atol=1e-2)
+    torch.testing.assert_close(draft(ids), expected)
+    drafted = first_draft(shared_mini_pair()[0], draft, [5, 6, 7], 3)
+    assert drafted == expected[0, 3:, :293].argmax(-1).tolist() != expected[0, 2:5, :293].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(("family", "context"), [("bert", 22), ("roberta", 21)])
+def test_a_masked_lm_is_framed_and_reads_up_to_its_last_position(tmp_path, family, context):
+    model = masked_lm(family, tmp_path, "abcdefg")
+    draft = load_draft_model(tmp_path, "cpu")
+    assert (draft.mask_id, draft.context) == (4, context)
+    expected = model(torch.tensor([[2, 5, 6, 4, 4, 3]])).logits[:, 1:-1]
+    torch.testing.assert_close(draft(torch.tensor([[5, 6, 4, 4]])), expected)
+    assert_same_as_generate(tiny_target(), draft, **padded([[5] * 20, [6]]), max_new_tokens=10)
+
+
+@ROLES
+def test_none_of_a_checkpoints_code_runs(tmp_path, role):
+    folder, sign = copied(role, tmp_path), tmp_path / "ran"
+    (folder / "custom_generate").mkdir()
+    for name in ("configuration_dream", "modeling_dream", "tokenization_dream", "custom_generate/generate"):
+        (folder / f"{name}.py").write_text(
+            f"open({str(sign)!r}, 'w').close()\nraise ImportError('old API')\n"
+        )
+    remote = {"AutoConfig": "configuration_dream.DreamConfig", "AutoModelForCausalLM": "modeling_dream.Dream"}
+    edit_json(folder / "config.json", auto_map=remote)
+    edit_json(
+        folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["tokenization_dream.Dream", None]}
+    )
+    loaded = LOADERS[role](folder, "cpu")
+    target, draft, _ = shared_mini_pair()
+    assert len(first_draft(*((target, loaded) if role == "draft" else (loaded[0], draft)), [5], 2)) == 2
+    edit_json(folder / "config.json", model_type="needs-its-own-code")
+    with pytest.raises(ValueError, match="needs-its-own-code"):
+        LOADERS[role](folder, "cpu")
+    assert not sign.exists()
+
+
+@ROLES
+@pytest.mark.parametrize("named_by", ["nothing", "config", "index"])
+def test_pickled_weights_are_never_read(tmp_path, monkeypatch, role, named_by):
+    folder = copied(role, tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    if named_by == "config":
+        edit_json(folder / "config.json", transformers_weights="pytorch_model.bin")
+    elif named_by == "index":
+        index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "pytorch_model.bin")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("a pickle was read"))
+    with pytest.raises(ValueError, match="safetensors"):
+        LOADERS[role](folder, "cpu")
+
+
+def test_a_pickled_adapter_is_never_read(tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    folder = copied("target", tmp_path)
+    adapted = peft.get_peft_model(load_target(folder, "cpu")[0], peft.LoraConfig(task_type="CAUSAL_LM"))
+    adapted.save_pretrained(folder, safe_serialization=False)
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("a pickle was read"))
+    with pytest.raises(ValueError, match="safetensors"):
+        load_target(folder, "cpu")
+
+
+def test_a_sharded_checkpoint_loads_and_a_lost_shard_is_an_error(tmp_path):
+    target, _, tokenizer = shared_mini_pair()
+    target.save_pretrained(tmp_path, max_shard_size="300KB")
+    tokenizer.save_pretrained(tmp_path)
+    torch.testing.assert_close(load_target(tmp_path, "cpu")[0].state_dict(), target.state_dict())
+    next(tmp_path.glob("model-00002*")).unlink()
+    with pytest.raises(ValueError, match="missing or truncated"):
+        load_target(tmp_path, "cpu")
+
+
+def cut(name, size):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:size])
+
+
+def configured(**changes):
+    return lambda folder: edit_json(folder / "config.json", **changes)
+
+
+DAMAGE = {
+    "weights cut short": (cut("model.safetensors", -1000), "truncated"),
+    "empty weights": (cut("model.safetensors", 0), "truncated"),
+    "a weight missing": (lambda f: edit_weights(f, lambda x: dict(sorted(x.items())[1:])), "lm_head.weight"),
+    "weights of another size": (configured(intermediate_size=64), "misshapen"),
+    "config cut short": (cut("config.json", 40), "no checkpoint"),
+    "no config": (lambda f: (f / "config.json").unlink(), "no checkpoint"),
+    "a config that is a list": (lambda f: (f / "config.json").write_text("[]"), "not a checkpoint"),
+    "no model type": (configured(model_type=None), "model_type"),
+    "a model type that is a list": (configured(model_type=["qwen2"]), "model_type"),
+    "a size that is text": (configured(hidden_size="wide"), "hidden_size"),
+    "tokenizer cut short": (cut("vocab.json", 100), "tokenizer"),
+    "no tokenizer": (lambda f: [(f / name).unlink() for name in ("vocab.json", "merges.txt")], "tokenizer"),
+}
+
+
+@ROLES
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_named_with_the_cause(tmp_path, role, damage):
+    folder, (spoil, cause) = copied(role, tmp_path), DAMAGE[damage]
+    spoil(folder)
+    with pytest.raises(ValueError) as caught:
+        LOADERS[role](folder, "cpu")
+    message = str(caught.value)
+    assert str(folder) in message and cause in message.replace(str(folder), "") and "\n" not in message
+
+
+def test_a_drafter_needs_a_mask_token(tmp_path):
+    folder = copied("draft", tmp_path)
+    edit_json(folder / "tokenizer_config.json", mask_token=None)
+    assert load_draft_model(folder, "cpu").mask_id == 294  # from its config
+    edit_json(folder / "config.json", mask_token_id=None)
+    with pytest.raises(ValueError, match="no mask token"):
+        load_draft_model(folder, "cpu")
+
+
+def test_swapped_checkpoints(tmp_path):
+    masked_lm("bert", tmp_path, "ab")
+    for load, folder in (
+        (load_draft_model, MINI / "target"),
+        (load_target, MINI / "draft"),
+        (load_target, tmp_path),
+    ):
+        with pytest.raises(ValueError, match="swapped"):
+            load(folder)
+
+
+@ROLES
+def test_bad_arguments(tmp_path, role):
+    with pytest.raises(ValueError, match="no checkpoint folder"):
+        LOADERS[role](tmp_path / "absent")
+    for name, value in (("device", "gpu"), ("device", "cuda:99"), ("device", "meta"), ("dtype", "int8")):
+        with pytest.raises(ValueError, match=name):
+            LOADERS[role](MINI / role, **{name: value})

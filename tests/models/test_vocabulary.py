@@ -1,0 +1,147 @@
+"""Matching two vocabularies, and the end-of-text rule."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from poebridge_fast import fast_generate, load_draft_model
+from poebridge_fast.models.vocabulary import Aligner, Vocabulary, end_ids
+
+from ..checkpoints import copied, edit_json, edit_weights
+from ..factory import (
+    MINI_PADDING,
+    assert_same_as_generate,
+    mini_pair,
+    padded,
+    shared_mini_pair,
+    tiny_drafter,
+    tiny_target,
+)
+
+SAMPLED = {
+    "do_sample": True,
+    "top_k": 0,
+    "top_p": 1.0,
+    "seed": 1,
+    "max_new_tokens": 10,
+    "verify_window_size": 2,
+}
+
+
+class Letters:
+    """A tokenizer whose token i is text[i]; a space is a gap in its ids."""
+
+    def __init__(self, text, end=None):
+        self.text, self.eos_token_id = text, end and text.index(end)
+
+    def get_vocab(self):
+        return {letter: i for i, letter in enumerate(self.text) if letter != " "}
+
+    def __len__(self):
+        return len(self.get_vocab())
+
+
+def aligner(ours, theirs, width=None):
+    """The drafter's last token is its mask."""
+    target = tiny_target(width or len(ours.text))
+    draft = tiny_drafter(len(theirs.text) - 1, tokenizer=theirs)
+    return Aligner(Vocabulary.of(target, ours), end_ids(target, ours), draft)
+
+
+def test_tokens_are_matched_by_string():
+    align = aligner(Letters("abx c"), Letters("cyba#"), width=7)
+    # x is the target's alone, and gets the lowest finite logit; y and the mask are the drafter's alone.
+    assert align(torch.tensor([[3.0, -9, -math.inf, 5, 99]])).tolist() == [[5, -math.inf, 3, -math.inf, 3]]
+    assert align.to_draft.tolist() == [3, 2, 4, 4, 0, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [("abDT", "abDT#", [1, 2, 7, 7]), ("abT", "abDT#", [1, 2, 7]), ("abDT", "abDx#", [1, 2, 7, 7])],
+    ids=["both have both", "the target lacks the drafter's", "the drafter lacks the target's"],
+)
+def test_each_models_end_ids_get_the_drafters_best_end_logit(ours, theirs, expected):
+    align = aligner(Letters(ours, "T"), Letters(theirs, "D"))
+    assert align(torch.tensor([1.0, 2, 7, -4, 9])).tolist() == expected
+
+
+def test_the_mini_pairs_ends_come_from_the_models_and_never_from_the_call():
+    target, draft, tokenizer = mini_pair()
+    assert end_ids(target, tokenizer) == {290, 292} and end_ids(draft.model, draft.tokenizer) == {290}
+    draft.model.lm_head.bias = torch.nn.Parameter(torch.eye(320)[290] * 99)
+    rounds = []
+    fast_generate(
+        target, **padded([[5]]), draft_model=draft, eos_token_id=7, trace=rounds.append,
+        **SAMPLED | {"max_new_tokens": 2, "n_parallel_samples": 16},
+    )  # fmt: skip
+    assert {token for candidate in rounds[0].candidates for token in candidate.draft} == {290, 292}
+
+
+@pytest.mark.parametrize(("width", "draft_width"), [(8, 20), (20, 8), (7, 8)])
+def test_padded_widths_that_differ_either_way_round(width, draft_width):
+    target, draft = tiny_target(width), tiny_drafter(draft_width - 1, tokenizer=Letters("abc def#"))
+    draft.mask_id, tokenizer = 7, Letters("abc def")
+    options, padding = {"tokenizer": tokenizer}, [3, *range(7, width)]
+    assert_same_as_generate(target, draft, options, padding, **padded([[1, 2]]), max_new_tokens=10)
+    out = fast_generate(
+        target, **padded([[1]]), draft_model=draft, **options, **SAMPLED, num_return_sequences=30
+    )
+    assert out.unique().tolist() == [0, 1, 2, 4, 5, 6]
+
+
+@pytest.mark.parametrize("draft_vocab", [8, 20])
+def test_without_tokenizers_tokens_are_matched_by_id(draft_vocab):
+    target, draft = tiny_target(12), tiny_drafter(draft_vocab)
+    arguments = SAMPLED | {"mixture_weight": 0, "num_return_sequences": 30}
+    assert fast_generate(target, **padded([[11]]), draft_model=draft, **arguments).unique().tolist() == [
+        *range(12)
+    ]
+
+
+def test_two_swapped_ids_give_the_same_text(tmp_path):
+    target, draft, tokenizer = shared_mini_pair()
+    inputs, folder = tokenizer("a banana", return_tensors="pt"), copied("draft", tmp_path)
+    expected = fast_generate(target, **inputs, draft_model=draft, mixture_weight=0.8, **SAMPLED)
+    swap = [int(expected[0, 0]), int(expected[0, -3])]
+    tokens = {
+        i: token for token, i in json.loads((folder / "vocab.json").read_text(encoding="utf-8")).items()
+    }
+    edit_json(folder / "vocab.json", **{tokens[swap[0]]: swap[1], tokens[swap[1]]: swap[0]})
+
+    def with_new_ids():
+        swapped = load_draft_model(folder, "cpu")
+        return fast_generate(target, **inputs, draft_model=swapped, mixture_weight=0.8, **SAMPLED)
+
+    def swap_rows(tensors):
+        for name in ("lm_head.weight", "model.embed_tokens.weight"):
+            tensors[name][swap] = tensors[name][swap[::-1]]
+        return tensors
+
+    assert not torch.equal(with_new_ids(), expected)
+    edit_weights(folder, swap_rows)
+    assert torch.equal(with_new_ids(), expected)
+
+
+def test_unrelated_tokenizers_are_refused_with_a_count():
+    draft = tiny_drafter(6, tokenizer=Letters("abuvwx#"))
+    with pytest.raises(ValueError, match="share 2 of the target's 6 tokens"):
+        fast_generate(
+            tiny_target(6), **padded([[1]]), draft_model=draft, tokenizer=Letters("abcdef"), **SAMPLED
+        )
+
+
+def test_the_targets_own_tokenizer_is_found_so_padding_rows_never_come_out():
+    target, draft, _ = mini_pair()
+    target.lm_head.bias = torch.nn.Parameter(torch.zeros(304).index_fill(0, torch.tensor(MINI_PADDING), 99))
+    assert fast_generate(target, **padded([[5]]), draft_model=draft, **SAMPLED).max() < 293
+
+
+def test_tokens_added_between_calls_are_seen():
+    target, draft, tokenizer = mini_pair()
+    target.lm_head.bias = torch.nn.Parameter(torch.eye(304)[293] * 999)
+    arguments = {"draft_model": draft, "tokenizer": tokenizer, **padded([[5]]), **SAMPLED}
+    assert 293 not in fast_generate(target, **arguments)
+    tokenizer.add_tokens(["<new>"])
+    assert fast_generate(target, **arguments)[0, 1:].tolist() == [293] * 10
