@@ -3,13 +3,26 @@
 Every fast path is tested against this file. `d` is the drafter's logits and `a` the target's.
 """
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-__all__ = ["Chunk", "Cuts", "bridge", "distribution", "draw", "generate", "select", "verify"]
+__all__ = [
+    "Chunk",
+    "Cuts",
+    "bridge",
+    "build_tree",
+    "distribution",
+    "draw",
+    "generate",
+    "select",
+    "verify",
+    "walk",
+]
 
 
 @dataclass(frozen=True)
@@ -20,11 +33,12 @@ class Cuts:
 
 
 NO_CUTS = Cuts()
+Node = tuple[int, ...]  # the tokens on the way to it; the root is ()
 
 
 @dataclass
 class Chunk:
-    """What is left of one candidate after verification."""
+    """What is left of one candidate after verification, or after its walk. A walk has no q."""
 
     tokens: list[int] = field(default_factory=list)
     log_q: list[float] = field(default_factory=list)
@@ -99,6 +113,62 @@ def verify(
     return chunk
 
 
+def build_tree(
+    d: Tensor,  # [R, V]
+    size: int,
+    *,
+    limit: int | None = None,  # the most tokens in a chunk, which is one more than the deepest node holds
+    stop_ids: Collection[int] = (),
+    max_children: int | None = None,
+) -> list[Node]:
+    """The root and the `size - 1` likeliest prefixes under the drafter, depth first, likelier siblings first.
+
+    Each position offers its `size - 1` likeliest tokens, or `max_children`, less the stop ids: a chunk ends
+    at one, so its row would never be read.
+    """
+    log_q = d.double().log_softmax(-1)[: None if limit is None else limit - 1]
+    ranked = log_q.argsort(dim=-1, descending=True, stable=True)[:, : size - 1][:, :max_children]
+    offers = [
+        {x: float(row[x]) for x in tokens if row[x] > -math.inf and x not in stop_ids}
+        for row, tokens in zip(log_q, ranked.tolist(), strict=True)
+    ]
+    nodes: list[Node] = []
+    frontier: dict[Node, float] = {(): 0.0}
+    while frontier and len(nodes) < size:
+        node = max(frontier, key=frontier.__getitem__)  # of equals, the one that was offered first
+        score = frontier.pop(node)
+        nodes.append(node)
+        if len(node) < len(offers):
+            frontier |= {(*node, x): score + step for x, step in offers[len(node)].items()}
+    return sorted(nodes, key=lambda node: [nodes.index(node[: i + 1]) for i in range(len(node))])
+
+
+def walk(
+    tree: Sequence[Node],
+    d: Tensor,  # [R, V]
+    a: Tensor,  # [nodes, V], the target's logits after each node
+    uniforms: Sequence[float],  # one for each depth
+    *,
+    w: float,
+    t: float,  # this candidate's temperature
+    temperature: float,  # the target's
+    cuts: Cuts = NO_CUTS,
+    stop_ids: Collection[int] = (),
+) -> Chunk:
+    """Draw from the bridge, for as long as the tree holds what was drawn."""
+    chunk = Chunk()
+    for depth, u in enumerate(uniforms):
+        row = a[tree.index(tuple(chunk.tokens))]
+        b = bridge(d[depth], row, w, t, cuts) if depth < len(d) else distribution(row, t, cuts)
+        x = draw(b, u)
+        chunk.tokens.append(x)
+        chunk.log_b.append(float(b[x].log()))
+        chunk.log_p.append(float(distribution(row, temperature, cuts)[x].log()))
+        if x in stop_ids or tuple(chunk.tokens) not in tree:
+            break
+    return chunk
+
+
 def select(log_weights: Sequence[float], u: float) -> int:
     """Draw a candidate in proportion to its weight; candidate 0 if all are zero."""
     x = torch.tensor(log_weights, dtype=torch.float64)
@@ -119,28 +189,34 @@ def generate(
     cuts: Cuts = NO_CUTS,
     stop_ids: Collection[int] = (),
     generator: torch.Generator | None = None,
+    tree_size: int = 0,  # 0: the paper's windows
 ) -> list[int]:
     """Return the new tokens."""
 
     def uniform() -> float:
         return float(torch.rand((), dtype=torch.float64, generator=generator))
 
-    new: list[int] = []
-    d = torch.empty(0)
-    while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):
-        text = [*prompt, *new]
-        if len(d) == 0:
-            d = drafter(text, min(lookahead, max_new_tokens - len(new)))
-        chunks = []
+    def on_windows(text: list[int], d: Tensor) -> Iterator[Chunk]:
         for t in temperatures:
             x = [draw(distribution(row, t, cuts), uniform()) for row in d[:window]]  # draft
             a = torch.stack([target(text + x[:i]) for i in range(len(x))])
-            chunk = verify(
-                x, d, a, [uniform() for _ in x], uniform(),
-                w=w, t=t, temperature=temperature, cuts=cuts, stop_ids=stop_ids,
-            )  # fmt: skip
-            chunks.append(chunk)
+            yield verify(x, d, a, [uniform() for _ in x], uniform(), t=t, **shared)
+
+    def on_a_tree(text: list[int], d: Tensor, limit: int) -> Iterator[Chunk]:
+        tree = build_tree(d, tree_size, limit=limit, stop_ids=stop_ids)
+        a = torch.stack([target([*text, *node]) for node in tree])
+        for t in temperatures:
+            yield walk(tree, d, a, [uniform() for _ in range(limit)], t=t, **shared)
+
+    shared: dict[str, Any] = {"w": w, "temperature": temperature, "cuts": cuts, "stop_ids": stop_ids}
+    new: list[int] = []
+    d = torch.empty(0)
+    while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):
+        text, left = [*prompt, *new], max_new_tokens - len(new)
+        if len(d) == 0:
+            d = drafter(text, min(lookahead, left))
+        chunks = list(on_a_tree(text, d, min(window + 1, left)) if tree_size else on_windows(text, d))
         winner = chunks[select([chunk.log_weight for chunk in chunks], uniform())]  # select
         new += winner.tokens
-        d = d[:0] if winner.corrected else d[window:]  # the elastic window
+        d = d[:0] if winner.corrected or tree_size else d[window:]  # the elastic window
     return new
