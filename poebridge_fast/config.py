@@ -8,6 +8,7 @@ from . import checks
 
 MAX_CANDIDATES = 256
 MAX_WINDOW = 1024
+MAX_TREE_SIZE = 1024
 MAX_LOOKAHEAD = 8192
 MAX_BATCH = 16384
 MAX_VOCABULARY = 2**24  # `RowStats` holds a token id in a float32
@@ -61,6 +62,7 @@ class Options:
     seed: int | None = None
     backend: str = "auto"
     attention: str = "auto"
+    tree_size: int | None = None  # None is the drafter's default, which for a masked one is 0: windows
 
     def __post_init__(self) -> None:
         check_settings(mixture_weight=self.mixture_weight)
@@ -84,8 +86,23 @@ class Options:
             checks.integer("seed", self.seed, 0, 2**64 - 1)
         checks.choice("backend", self.backend, BACKENDS)
         checks.choice("attention", self.attention, ATTENTIONS)
+        if self.tree_size is not None:
+            self._check_tree()
         for name, value in list(vars(self).items()):
             object.__setattr__(self, name, checks.plain(value))
+
+    def _check_tree(self) -> None:
+        checks.integer("tree_size", self.tree_size, 0, MAX_TREE_SIZE)
+        if self.tree_size and self.verify_window_size == "auto":
+            raise ValueError(
+                "verify_window_size 'auto' has no meaning on a tree, whose cost does not depend on its "
+                "depth: give the greatest depth as a number, or a tree size of 0"
+            )
+        if self.tree_size and self.selection == "logit_gap":
+            raise ValueError(
+                "selection 'logit_gap' has no meaning on a tree, since it exists to reproduce the released "
+                "code's windows: use 'resample', or a tree size of 0"
+            )
 
     @property
     def draft_policy(self) -> DraftPolicy:

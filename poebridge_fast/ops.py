@@ -1,10 +1,12 @@
-"""draft, verify and select on plain tensors, for people with a decoding loop of their own.
+"""A round's sampling on plain tensors, for people with a decoding loop of their own.
+
+With windows it is `draft`, `verify` and `select`. On a tree it is `build_tree`, `walk` and `select`.
 
 The ops are pure: uniforms come in as arguments (float32 or float64, in [0, 1)). On the Triton backend they
 read nothing back to the host, so a CUDA graph can hold them. Logits are float32, bfloat16 or float16, with
 any row strides; for padded rows pass `logits[..., :vocabulary]`.
 
-Shapes: B sequences, K candidates, W window positions, V tokens.
+Shapes: B sequences, K candidates, W window positions, R drafter rows, N tree rows, V tokens.
 """
 
 from collections.abc import Sequence
@@ -13,12 +15,12 @@ import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import RowStats
-from poebridge_kernels.outputs import Draft, Verdict
+from poebridge_kernels.outputs import Draft, Tree, Verdict, Walk
 
 from . import backends, checks, config
 from .backends.params import sampling_params
 
-__all__ = ["Draft", "Sampling", "Verdict", "draft", "select", "verify"]
+__all__ = ["Draft", "Sampling", "Tree", "Verdict", "Walk", "build_tree", "draft", "select", "verify", "walk"]
 
 _LOGITS = (torch.float32, torch.bfloat16, torch.float16)
 _UNIFORMS = (torch.float32, torch.float64)
@@ -99,6 +101,64 @@ def verify(
         )
 
 
+def build_tree(
+    draft_logits: Tensor,  # [B, R, V]
+    tree_size: int,  # N, the root included
+    *,
+    limits: Tensor | None = None,  # [B] int64: the most tokens a chunk may hold, so nodes lie less deep
+    stops: Tensor | None = None,  # [V] bool: tokens that end a chunk, and so get no node
+    max_children: int | None = None,  # 1 gives the best path alone
+    backend: str = "auto",
+) -> Tree:
+    """The root and up to N - 1 prefixes: those with the highest sum of log softmax(draft_logits)."""
+    draft_logits = _logits("draft_logits", draft_logits, (None, None, None), None)
+    (batch, positions, vocab), device = draft_logits.shape, draft_logits.device
+    checks.integer("tree_size", tree_size, 1, config.MAX_TREE_SIZE)
+    if max_children is not None:
+        checks.integer("max_children", max_children, 1)
+    children = max(1, min(tree_size - 1, vocab, max_children or vocab))
+    limits, stops = _limits(limits, batch, positions + 1, device), _stops(stops, vocab, device)
+    with backends.on(device):
+        return backends.choose(backend, device).build_tree(
+            draft_logits, int(tree_size), int(children), limits, stops
+        )
+
+
+def walk(
+    draft_logits: Tensor,  # [B, R, V]; at depth R the drafter drops out
+    target_logits: Tensor,  # [B, N, V]: row n follows node n
+    tree: Tree,  # from `build_tree`, with the same draft_logits
+    uniforms: Tensor,  # [B, K, C]: one for each token of a chunk. R + 1 are enough for any tree
+    sampling: Sampling,
+    *,
+    stops: Tensor | None = None,  # [V] bool: tokens that end a chunk
+    backend: str = "auto",
+) -> Walk:
+    """Walk and weigh every candidate. Check `broken` before using the tokens."""
+    device = _device_of(sampling)
+    draft_logits = _logits("draft_logits", draft_logits, (None, None, None), device)
+    batch, positions, vocab = draft_logits.shape
+    if not isinstance(tree, Tree):
+        raise TypeError(f"tree must be the result of ops.build_tree, not {type(tree).__name__}")
+    tokens = _checked("tree.tokens", tree.tokens, (batch, None), (torch.int64,), device)
+    tree = Tree(
+        tokens,
+        _checked("tree.parents", tree.parents, tokens.shape, (torch.int64,), device),
+        _checked("tree.depths", tree.depths, tokens.shape, (torch.int64,), device),
+        _checked("tree.ends", tree.ends, tokens.shape, (torch.int64,), device),
+        _checked("tree.sizes", tree.sizes, (batch,), (torch.int64,), device),
+        _checked("tree.broken", tree.broken, (batch, positions), (torch.bool,), device),
+    )
+    target_logits = _logits("target_logits", target_logits, (*tokens.shape, vocab), device)
+    uniforms = _checked(
+        "uniforms", uniforms, (batch, len(sampling._params.temperatures), None), _UNIFORMS, device
+    )
+    with backends.on(device):
+        return backends.choose(backend, device).walk(
+            draft_logits, target_logits, tree, uniforms, _stops(stops, vocab, device), sampling._params
+        )
+
+
 def select(log_weights: Tensor, uniforms: Tensor, *, backend: str = "auto") -> Tensor:
     """Draw a winner [B] in proportion to exp(log_weights [B, K]); candidate 0 where all weights are zero."""
     log_weights = _checked("log_weights", log_weights, (None, None), (torch.float32,), None)
@@ -157,7 +217,7 @@ def _checked_with_any_strides(
     return x.detach() if x.requires_grad else x
 
 
-def _logits(name: str, x: Tensor, shape: Sequence[int | None], device: torch.device) -> Tensor:
+def _logits(name: str, x: Tensor, shape: Sequence[int | None], device: torch.device | None) -> Tensor:
     x = _checked_with_any_strides(name, x, shape, _LOGITS, device)
     if x.shape[-1] > config.MAX_VOCABULARY:
         raise ValueError(f"{name} has {x.shape[-1]} tokens in a row; the limit is {config.MAX_VOCABULARY}")

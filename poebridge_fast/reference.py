@@ -127,20 +127,20 @@ def build_tree(
     at one, so its row would never be read.
     """
     log_q = d.double().log_softmax(-1)[: None if limit is None else limit - 1]
-    ranked = log_q.argsort(dim=-1, descending=True, stable=True)[:, : size - 1][:, :max_children]
+    ranked = d[: len(log_q)].argsort(dim=-1, descending=True, stable=True)[:, : size - 1][:, :max_children]
     offers = [
         {x: float(row[x]) for x in tokens if row[x] > -math.inf and x not in stop_ids}
         for row, tokens in zip(log_q, ranked.tolist(), strict=True)
     ]
-    nodes: list[Node] = []
-    frontier: dict[Node, float] = {(): 0.0}
-    while frontier and len(nodes) < size:
-        node = max(frontier, key=frontier.__getitem__)  # of equals, the one that was offered first
-        score = frontier.pop(node)
-        nodes.append(node)
+    added: dict[Node, int] = {}  # each with its turn
+    frontier: list[tuple[Node, float]] = [((), 0.0)]  # likeliest first; of equals, the one offered first
+    while frontier:
+        node, score = frontier.pop(0)
+        added[node] = len(added)
         if len(node) < len(offers):
-            frontier |= {(*node, x): score + step for x, step in offers[len(node)].items()}
-    return sorted(nodes, key=lambda node: [nodes.index(node[: i + 1]) for i in range(len(node))])
+            frontier += [((*node, x), score + step) for x, step in offers[len(node)].items()]
+        frontier = sorted(frontier, key=lambda entry: -entry[1])[: size - len(added)]
+    return sorted(added, key=lambda node: [added[node[: i + 1]] for i in range(len(node))])
 
 
 def walk(

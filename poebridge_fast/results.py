@@ -30,9 +30,9 @@ class Stats:
 @dataclass(frozen=True)
 class Candidate:
     temperature: float
-    draft: list[int]  # the whole window, as drafted
+    draft: list[int]  # the whole window, as drafted; on a tree, the nodes that the walk passed
     kept: int  # how many of those tokens were accepted
-    correction: int | None
+    correction: int | None  # on a tree, the walk's last draw
     log_weight: float
     weight: float  # its share of the round's total; 0 for all if that is zero
 

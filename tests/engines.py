@@ -8,7 +8,7 @@ import torch
 from poebridge_fast import backends
 from poebridge_fast.config import Options
 from poebridge_fast.engine.engine import Runtime
-from poebridge_fast.engine.windows import WindowsEngine
+from poebridge_fast.hf.generation import engine_kind
 from poebridge_fast.hf.inputs import read_call
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
@@ -20,9 +20,9 @@ def request_for(target, input_ids, **arguments):
     return replace(read_call(target, input_ids, None, options, arguments).request, seed=options.seed or 0)
 
 
-def engine_for(target, draft, request, kind=WindowsEngine, tokenizer=None, **runtime):
+def engine_for(target, draft, request, kind=None, tokenizer=None, **runtime):
     pair = Pair(target, draft, Vocabulary.of(target, tokenizer), end_ids(target, tokenizer))
-    return kind(pair, request, Runtime(**runtime))
+    return (kind or engine_kind(request.options))(pair, request, Runtime(**runtime))
 
 
 @torch.no_grad()

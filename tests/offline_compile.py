@@ -25,6 +25,7 @@ from poebridge_fast.config import Options
 from poebridge_fast.engine.engine import Runtime
 from poebridge_fast.engine.plain import PlainEngine
 from poebridge_fast.engine.request import Request
+from poebridge_fast.engine.tree import TreeEngine
 from poebridge_fast.engine.windows import WindowsEngine
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
@@ -34,6 +35,10 @@ LAUNCHES = [
     (WindowsEngine, 1, (400, 2000), {}),
     (WindowsEngine, 1, (16, 400), {"kv_window": 16, "max_lookahead": 128}),
     (WindowsEngine, 8, (400, 2000), {}),
+    (TreeEngine, 1, (400, 2000), {"tree_size": 128}),
+    (TreeEngine, 1, (400,), {"tree_size": 8, "mixture_weight": 0}),
+    (TreeEngine, 8, (400,), {"tree_size": 256}),
+    (TreeEngine, 8, (400,), {"tree_size": 1024, "verify_window_size": 1024, "max_lookahead": 1024}),
     (PlainEngine, 1, (400, 3000), {"mixture_weight": 0}),
 ]
 

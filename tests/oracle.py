@@ -4,12 +4,13 @@ It shares no code with the package, and reads both models through transformers' 
 """
 
 import functools
+import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import special, stats
 
 SIGNIFICANCE = 1e-4
 
@@ -31,6 +32,7 @@ class Case:
     repetition_penalty: float = 1.0
     min_new_tokens: int = 0
     eos_token_id: tuple[int, ...] | None = None
+    tree_size: int = 0
 
     @property
     def temperatures(self):
@@ -83,11 +85,36 @@ class Oracle:
             found |= self.target_alone((*new, x), mass * p) if p > 0 else {}
         return found
 
+    def _bridge_and_target(self, new, rows, t):
+        """With no row left, the drafter drops out."""
+        w, a = self.case.mixture_weight, self.a(new)
+        mixed = np.where(np.isinf(a), a, w * rows[0] + (1 - w) * np.nan_to_num(a)) if len(rows) else a
+        return self.cut(mixed, t), self.cut(a, self.case.temperature)
+
+    def _tree(self, new, rows):
+        """The texts that a tree holds beyond its root, by listing every prefix that it could hold."""
+        case, log_q = self.case, special.log_softmax(rows, 1)
+        deepest = min(case.verify_window_size, len(rows), case.max_new_tokens - len(new) - 1)
+        offers = [
+            set(np.argsort(-row)[: case.tree_size - 1].tolist()) - set(case.eos_token_id or ())
+            for row in rows
+        ]
+        prefixes = [x for depth in range(1, deepest + 1) for x in itertools.product(*offers[:depth])]
+        prefixes.sort(key=lambda x: -log_q[range(len(x)), x].sum())
+        return {new + x for x in prefixes[: case.tree_size - 1]}
+
+    def _walks(self, new, rows, t, tree, mass=1.0, weight=1.0):
+        """As `_chunks`, on a tree. Every chunk ends its pass."""
+        b, p = self._bridge_and_target(new, rows, t)
+        for x in np.flatnonzero(b).tolist():
+            if (*new, x) in tree:
+                yield from self._walks((*new, x), rows[1:], t, tree, mass * b[x], weight * p[x] / b[x])
+            else:
+                yield (*new, x), True, mass * b[x], weight * p[x] / b[x]
+
     def _chunks(self, new, rows, t, mass=1.0, weight=1.0):
         """Every fate of one candidate: (new tokens, whether it was corrected, probability, weight)."""
-        w, a = self.case.mixture_weight, self.a(new)
-        q, p = self.cut(rows[0], t), self.cut(a, self.case.temperature)
-        b = self.cut(np.where(np.isinf(a), a, w * rows[0] + (1 - w) * np.nan_to_num(a)), t)
+        q, (b, p) = self.cut(rows[0], t), self._bridge_and_target(new, rows, t)
         for x in np.flatnonzero(b).tolist():
             longer, heavier, kept = (*new, x), weight * p[x] / b[x], min(q[x], b[x])
             if b[x] > kept:
@@ -99,7 +126,11 @@ class Oracle:
 
     def _round(self, new, rows):
         """(new tokens, whether corrected, probability) of the winner, over all fates of all candidates."""
-        fates = [list(self._chunks(new, rows, t)) for t in self.case.temperatures]
+        if self.case.tree_size:
+            fates = [list(self._walks(new, rows, t, self._tree(new, rows))) for t in self.case.temperatures]
+        else:
+            window = rows[: self.case.verify_window_size]
+            fates = [list(self._chunks(new, window, t)) for t in self.case.temperatures]
         masses, weights = (np.meshgrid(*([f[i] for f in fs] for fs in fates), indexing="ij") for i in (2, 3))
         joint, total = np.prod(masses, 0), np.sum(weights, 0)
         for k, own in enumerate(fates):
@@ -117,7 +148,7 @@ class Oracle:
                 found[new] += mass
                 continue
             rows = self.d(new[:origin])[len(new) - origin :]
-            for longer, corrected, chance in self._round(new, rows[: self.case.verify_window_size]):
+            for longer, corrected, chance in self._round(new, rows):
                 goes_on = elastic and not corrected and len(rows) > self.case.verify_window_size
                 states[longer, origin if goes_on else len(longer)] += mass * chance
         return dict(found)

@@ -7,7 +7,8 @@ import torch
 
 from poebridge_fast import ops, reference
 from poebridge_fast.reference import Cuts
-from poebridge_fast.selfcheck.sampling import Disagreement, check_round
+from poebridge_fast.selfcheck.tolerance import Disagreement
+from poebridge_fast.selfcheck.windows import check_round
 
 LADDER = [0.4, 1.0]
 CUTS = {

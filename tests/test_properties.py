@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from poebridge_fast.reference import Cuts
-from poebridge_fast.selfcheck.sampling import check_round
+from poebridge_fast.selfcheck.tree import check_tree, check_walk
+from poebridge_fast.selfcheck.windows import check_round
 
 from .factory import assert_same_as_generate, padded, scripted_drafter, tiny_drafter, tiny_target
 
@@ -33,7 +34,7 @@ def pair_on(device, family):
 
 
 @st.composite
-def calls(draw, rows, longest, budgets):
+def calls(draw, rows, longest, budgets, tree_sizes):
     """The arguments of generate(), and those of the bridge."""
     prompts = draw(st.lists(st.lists(TOKEN, min_size=1, max_size=longest), min_size=1, max_size=rows))
     arguments = draw(
@@ -61,18 +62,23 @@ def calls(draw, rows, longest, budgets):
     # Versions of transformers differ on whether padding is penalised; a pad in every prompt hides that.
     pad = draw(TOKEN)
     prompts = [[pad, *prompt[1:]] for prompt in prompts] if "repetition_penalty" in arguments else prompts
+    tree_size = draw(tree_sizes)
     options = {
-        "verify_window_size": draw(st.integers(1, 6) | st.just("auto")),
+        "tree_size": tree_size,
+        "verify_window_size": draw(st.integers(1, 6) | (st.nothing() if tree_size else st.just("auto"))),
         "max_lookahead": draw(st.integers(1, 9)),
     }
     return padded(prompts, pad) | arguments, options
 
 
 @pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
-def test_greedy_at_weight_zero_equals_generate():
+@pytest.mark.parametrize(
+    "tree_sizes", [st.just(0), st.integers(1, 12) | st.integers(13, 300)], ids=["windows", "trees"]
+)
+def test_greedy_at_weight_zero_equals_generate(tree_sizes):
     @examples(80)
     @given(
-        calls(3, 12, st.integers(1, 16)),
+        calls(3, 12, st.integers(1, 16), tree_sizes),
         st.sampled_from(["qwen2", "gpt2"]),
         st.none() | st.sets(st.integers(0, 30), max_size=3),
     )
@@ -88,11 +94,12 @@ def test_greedy_at_weight_zero_equals_generate():
 
 @pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
-def test_greedy_at_weight_zero_equals_generate_on_triton(device):
+@pytest.mark.parametrize("tree_sizes", [st.just(0), st.integers(8, 14)], ids=["windows", "trees"])
+def test_greedy_at_weight_zero_equals_generate_on_triton(device, tree_sizes):
     on_gpu = device.type == "cuda"
 
     @examples(10 if on_gpu else 3)
-    @given(calls(2, 5, st.integers(2, 16 if on_gpu else 2)))
+    @given(calls(2, 5, st.integers(2, 16 if on_gpu else 2), tree_sizes))
     def check(call):
         arguments = {name: x.to(device) if torch.is_tensor(x) else x for name, x in call[0].items()}
         assert_same_as_generate(*pair_on(device, "qwen2"), call[1] | {"backend": "triton"}, **arguments)
@@ -152,5 +159,40 @@ def test_the_ops_agree_with_the_reference(backend, device):
             limits=draw(st.none() | st.lists(st.integers(0, 4), min_size=batch, max_size=batch)),
             stop_ids=draw(st.lists(st.integers(0, vocab - 1), max_size=2)), seed=draw(st.integers(0, 99)),
         )  # fmt: skip
+
+    check()
+
+
+def test_the_tree_ops_agree_with_the_reference(backend, device):
+    @examples(120 if backend == "torch" else 12)
+    @given(st.data())
+    def check(data):
+        draw = data.draw
+        batch, positions = draw(st.integers(1, 2)), draw(st.integers(1, 3))
+        size = draw(st.integers(1, 40 if backend == "torch" or device.type == "cuda" else 6))
+        vocab = draw(st.integers(1, 70) | st.sampled_from([127, 129, 1023, 1025, 2500]))
+        ladder = draw(
+            st.just([0.0]) | st.lists(st.sampled_from([0.05, 0.2, 1.0, 7.0]), min_size=1, max_size=3)
+        )
+        stop_ids = draw(st.lists(st.integers(0, vocab - 1), max_size=2))
+        d = draw(logits((batch, positions, vocab), draw(DTYPE)))
+        there = laid_out(d, draw(LAYOUT), device)
+        tree = check_tree(
+            there,
+            size,
+            backend=backend,
+            limits=draw(st.none() | st.lists(st.integers(0, 5), min_size=batch, max_size=batch)),
+            stop_ids=stop_ids,
+            max_children=draw(st.none() | st.integers(1, 3)),
+        )
+        rows = d[torch.arange(batch)[:, None], tree.depths.cpu().clamp(max=positions - 1)]
+        near = rows.float().clamp(min=-1e4) if draw(st.booleans()) else 0
+        a = laid_out(draw(logits((batch, size, vocab), draw(DTYPE), near)), draw(LAYOUT), device)
+        settings = {
+            "w": draw(st.sampled_from([0.3, 0, 0.9, 1])),
+            "cuts": draw(CUTS),
+            "seed": draw(st.integers(0, 99)),
+        }
+        check_walk(there, a, tree, ladder, backend=backend, stop_ids=stop_ids, **settings)
 
     check()

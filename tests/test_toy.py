@@ -2,6 +2,7 @@
 
 import random
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -145,3 +146,11 @@ def test_at_a_high_weight_accuracy_rises_with_candidates(pair):
         for k in (1, 8)
     )
     assert eight >= one + 0.1
+
+
+def test_a_tree_gets_more_tokens_from_the_papers_rows_at_the_same_accuracy(pair):
+    generate = partial(
+        fast_generate, draft_model=pair[2], do_sample=True, temperature=0.2, top_p=0.95, top_k=0
+    )
+    windows, tree = (solve(pair, generate, 60, tree_size=rows) for rows in (0, 128))
+    assert tree[0] == windows[0] == 1 and tree[1] >= 1.17 * windows[1]

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .outputs import Tree
+
 
 class Field(IntEnum):
     """The rows of the state table, which is int64 [CHUNK + the longest chunk, B]."""
@@ -149,3 +151,31 @@ class WindowLayout(CausalLayout):
         """The rows [..., W] of the windows of `candidates` [...]."""
         depth = torch.arange(self.window, device=candidates.device)
         return torch.add(depth, candidates[..., None], alpha=self.window)
+
+
+@dataclass(frozen=True)
+class TreeLayout(CausalLayout):
+    """The rows of a `Tree`: a node sits at its depth's position, and sees its ancestors."""
+
+    tree: Tree
+    max_children: int
+
+    @property
+    def branches(self) -> bool:
+        return self.max_children > 1
+
+    def depths(self) -> Tensor:
+        return self.tree.depths
+
+    def sees(self, others: Tensor) -> Tensor:
+        places = others.clamp(0, self.rows - 1).expand(len(self.tree.ends), -1, -1)
+        row = self._row_numbers()[:, None]
+        return (others <= row) & (row < self.tree.ends[:, None].gather(2, places))
+
+    def ancestors(self, sequences: int | slice = slice(None)) -> Tensor:
+        """[..., rows, rows]: `sees`, among the tree's own rows."""
+        row = self._row_numbers()
+        return (row <= row[:, None]) & (row[:, None] < self.tree.ends[sequences, None])
+
+    def path_tokens(self, ids: Tensor, filler: Tensor) -> Tensor:
+        return torch.where(self.ancestors(), ids[:, None], filler)

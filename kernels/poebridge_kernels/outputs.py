@@ -35,6 +35,32 @@ class Verdict(NamedTuple):
     broken: Tensor  # [B, K]: 1 (drafter) or 2 (target) if the chunk ends at NaN, +inf or an all -inf row
 
 
+class Tree(NamedTuple):
+    """N rows for each sequence, depth first, with the root in row 0 and likelier siblings first.
+
+    So row i sees row j if j <= i < ends[j], and the drafter's best path takes the first rows.
+    """
+
+    tokens: Tensor  # [B, N]; -1 for the root, which is the text's last token, and for padding
+    parents: Tensor  # [B, N]: the parent's row; -1 for the root and for padding
+    depths: Tensor  # [B, N]; 0 for the root and for padding
+    ends: Tensor  # [B, N]: the row after the node's last descendant; 0 for padding
+    sizes: Tensor  # [B]: the nodes. Rows from here on are padding
+    broken: Tensor  # [B, R] bool: the drafter's rows that hold NaN, +inf or nothing finite
+
+
+class Walk(NamedTuple):
+    """Each candidate's way through the tree. C is the number of its uniforms."""
+
+    tokens: Tensor  # [B, K, C]: each chunk, then -1
+    lengths: Tensor  # [B, K]
+    paths: Tensor  # [B, K, C]: the row at which each token was drawn, then -1. A cache keeps the winner's
+    log_b: Tensor  # [B, K, C] for the chunk's tokens, then 0; so is the next
+    log_p: Tensor
+    log_weights: Tensor  # [B, K]
+    broken: Tensor  # [B, K]: 1 (drafter) or 2 (target) if the chunk ends at NaN, +inf or an all -inf row
+
+
 class Chunks(NamedTuple):
     """The candidates of a round, as `commit` takes them."""
 

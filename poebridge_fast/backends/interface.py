@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from poebridge_kernels.layout import Layout, SamplingParams
-from poebridge_kernels.outputs import Chunks, Draft, Uniforms, Verdict
+from poebridge_kernels.outputs import Chunks, Draft, Tree, Uniforms, Verdict, Walk
 
 Attend = Callable[[Tensor, Tensor, Layout], Tensor]  # queries, one layer's cache, layout
 
@@ -23,7 +23,7 @@ class Backend(Protocol):
     capturable: bool  # its functions read nothing back to the host, so a CUDA graph can hold them
 
     def uniforms(
-        self, seed: Tensor, passes: Tensor, positions: Tensor, candidates: int, window: int
+        self, seed: Tensor, passes: Tensor | None, positions: Tensor, candidates: int, window: int
     ) -> Uniforms: ...
 
     def draft(self, logits: Tensor, uniforms: Tensor, params: SamplingParams) -> Draft: ...
@@ -39,6 +39,18 @@ class Backend(Protocol):
         stops: Tensor,
         params: SamplingParams,
     ) -> Verdict: ...
+
+    def build_tree(self, logits: Tensor, rows: int, children: int, limits: Tensor, stops: Tensor) -> Tree: ...
+
+    def walk(
+        self,
+        draft_logits: Tensor,
+        target_logits: Tensor,
+        tree: Tree,
+        uniforms: Tensor,
+        stops: Tensor,
+        params: SamplingParams,
+    ) -> Walk: ...
 
     def select(self, log_weights: Tensor, uniforms: Tensor) -> Tensor: ...
 

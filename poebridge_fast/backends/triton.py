@@ -4,10 +4,12 @@ from poebridge_kernels.layers.attention import attend
 from poebridge_kernels.layers.rms_norm import add_rms_norm
 from poebridge_kernels.layers.rotary import rotate_and_store
 from poebridge_kernels.layers.swiglu import swiglu
+from poebridge_kernels.sampling.build_tree import build_tree
 from poebridge_kernels.sampling.draft import draft
 from poebridge_kernels.sampling.select import select
 from poebridge_kernels.sampling.uniforms import uniforms
 from poebridge_kernels.sampling.verify import verify
+from poebridge_kernels.sampling.walk import walk
 from poebridge_kernels.state.commit import commit
 from poebridge_kernels.state.keep_path import keep_path
 

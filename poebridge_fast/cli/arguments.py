@@ -31,7 +31,13 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
         help="the drafter's share in the bridge; 0 is exact [0.3]",
     )
     add("--n-parallel-samples", type=int, metavar="K", help="candidates in a round [4]")
-    add("--verify-window-size", type=window, metavar="W", help="positions in a round, or 'auto' [32]")
+    add(
+        "--verify-window-size",
+        type=window,
+        metavar="W",
+        help="positions in a round, or 'auto'; a tree's greatest depth [32]",
+    )
+    add("--tree-size", type=int, metavar="N", help="score one tree of N rows a round; 0 is K windows [0]")
     add("--max-lookahead", type=int, metavar="N", help="the most masks in a drafter pass [256]")
     add("--high-temperature", type=float, metavar="T", help="the last candidate's; 0 for no rise [0.7]")
     add("--n-low-temp-samples", type=int, metavar="N", help="candidates that use --temperature [1]")

@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
     failed = False
     for name, check, applies in (
         ("sampling equals the reference", machine.sampling, True),
+        ("trees equal the reference", machine.trees, True),
         ("greedy output equals generate()'s", machine.greedy, True),
         ("graphs equal eager", machine.replay, captures),
     ):

@@ -12,7 +12,7 @@ from ..evaluation.methods import BASELINES, LADDERS, Method, grid
 from ..evaluation.report import Result
 from . import arguments, evaluate
 
-SWEPT = ("mixture_weight", "n_parallel_samples", "verify_window_size", "selection")
+SWEPT = ("mixture_weight", "n_parallel_samples", "verify_window_size", "tree_size", "selection")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -40,6 +40,7 @@ def add_parser(subparsers: Any) -> None:
     add("--mixture-weight", (0.3, 0.6, 0.9), "the drafter's share in the bridge", type=float, metavar="w")
     add("--n-parallel-samples", (1, 4), "candidates in a round", type=int, metavar="K")
     add("--verify-window-size", (32,), "positions in a round, or 'auto'", type=arguments.window, metavar="W")
+    add("--tree-size", (0,), "rows of one tree; 0 is K windows", type=int, metavar="N")
     add("--ladder", ("mixed",), "whether the candidates' temperatures rise", choices=LADDERS)
     add("--selection", ("resample",), "how the winner is chosen", choices=SELECTIONS)
     add("--baselines", BASELINES, "run these too, or none", choices=BASELINES, nargs="*", metavar="NAME")
@@ -74,11 +75,16 @@ def methods(args: argparse.Namespace) -> list[Method]:
         weights=args.mixture_weight,
         candidates=args.n_parallel_samples,
         windows=args.verify_window_size,
+        tree_sizes=args.tree_size,
         ladders=args.ladder,
         selections=args.selection,
         greedy=args.temperature == 0,
     )
     alone = replace(
-        base, n_parallel_samples=1, n_low_temp_samples=1, verify_window_size=args.verify_window_size[0]
+        base,
+        n_parallel_samples=1,
+        n_low_temp_samples=1,
+        verify_window_size=args.verify_window_size[0],
+        tree_size=args.tree_size[0],
     )
     return [*(Method.named(name, alone, args.tokens_per_step) for name in args.baselines), *points]

@@ -32,7 +32,7 @@ class TraceView:
 
     def __call__(self, record: Round) -> None:
         if record.index == 0:
-            self._show(self._legend())
+            self._show(self._legend(record))
         self._show(Text())
         self._show(
             Text.assemble(
@@ -47,11 +47,17 @@ class TraceView:
         chunk = winner.draft[: winner.kept] + ([] if winner.correction is None else [winner.correction])
         self._ids += chunk[: record.delivered]
 
-    def _legend(self) -> Text:
-        return Text.assemble(
-            _LABELS, ("kept", KEPT[0]), ("[rejected", REJECTED), (f"{self._arrow}correction]", CORRECTION),
-            ("discarded", DISCARDED), "   ", ("> winner", WINNER),
-        )  # fmt: skip
+    def _legend(self, first: Round) -> Text:
+        # A walk on a tree rejects nothing: it ends on a draw that no node holds.
+        on_tree = all(c.correction is not None and c.kept == len(c.draft) for c in first.candidates)
+        ending = [
+            ("[rejected", REJECTED),
+            (f"{self._arrow}correction]", CORRECTION),
+            ("discarded", DISCARDED),
+        ]
+        if on_tree:
+            ending = [(f"[{self._arrow}last draw]", CORRECTION)]
+        return Text.assemble(_LABELS, ("kept", KEPT[0]), *ending, "   ", ("> winner", WINNER))
 
     def _show_candidate(self, candidate: Candidate, won: bool) -> None:
         kept = candidate.kept
@@ -62,7 +68,8 @@ class TraceView:
         rest = pieces[kept:]
         if candidate.correction is not None:
             correction = self._pieces([*candidate.draft[:kept], candidate.correction])[-1]
-            line.append(f"[{rest.pop(0)}", REJECTED).append(f"{self._arrow}{correction}]", CORRECTION)
+            opening = (f"[{rest.pop(0)}", REJECTED) if rest else ("[", CORRECTION)
+            line.append(*opening).append(f"{self._arrow}{correction}]", CORRECTION)
         discarded = Text("".join(rest), DISCARDED)
         if not self._console.is_terminal:  # a file gets the whole draft, on one line
             self._show(label + line + discarded)

@@ -225,7 +225,7 @@ class Engine(ABC, Generic[Key]):
     def _params_for(self, key: RoundKey) -> SamplingParams:
         return self._params._replace(truncates=key.truncates)
 
-    def _uniforms(self, passes: Tensor, window: int) -> Uniforms:
+    def _uniforms(self, passes: Tensor | None, window: int) -> Uniforms:
         return self.backend.uniforms(
             self._seed, passes, self.state.new_tokens, self.config.candidates, window
         )

@@ -37,7 +37,7 @@ class PlainEngine(Engine[PlainKey]):
         state = self.state
         winners = torch.zeros_like(state.length)
         layout, a = self.target.score_windows(key.score, winners.new_empty(len(winners), 1, 0))
-        tokens, log_p, _ = self.backend.draft(a, self._uniforms(state.passes, 1).draft, self._params_for(key))
+        tokens, log_p, _ = self.backend.draft(a, self._uniforms(None, 1).draft, self._params_for(key))
         lengths = state.draft_left[:, None].clone()  # 1, or 0 once done
         failed = tokens[..., 0] < 0
         chunks = Chunks(tokens, lengths, failed, log_p[..., 0], failed * lengths * Broken.TARGET.value)

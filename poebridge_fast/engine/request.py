@@ -23,10 +23,13 @@ class Penalties:
 class Processors(Protocol):
     """Any other logits processors. They run on the host's terms, so a round with them is not captured."""
 
-    def __call__(self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor) -> None:
-        """Process, in place, the rows of logits [B, rows, width] that lie on paths [B, K, n].
+    def __call__(
+        self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor, processed: set[tuple[int, int]]
+    ) -> bool:
+        """Process, in place, the rows of logits [B, rows, width] on paths [B, K, n]; say if there were any.
 
-        A path lists rows, then -1. ids [B, rows] are the tokens that the target read.
+        A path lists rows, then -1. ids [B, rows] are the tokens that the target read. `processed` holds each
+        (sequence, row) that is done, which is left alone, and gains the others.
         """
 
 

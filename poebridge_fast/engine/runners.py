@@ -61,7 +61,7 @@ class TargetRunner:
         if self.processors is not None:
             paths = layout.paths(torch.arange(candidates, device=ids.device))
             needed = layout.split(layout.depths()) < state.draft_left[:, None, None]
-            self.processors(state, ids, logits, torch.where(needed, paths, -1))
+            self.processors(state, ids, logits, torch.where(needed, paths, -1), set())
         return layout, self.penalise(key, ids, layout, logits)
 
     def score(self, ids: Tensor, layout: CausalLayout) -> Tensor:

@@ -14,17 +14,20 @@ def rounds(index: int, temperatures: list[float], step: Step, delivered: np.ndar
     """One for each active sequence. `delivered` [B] counts the new tokens that the caller has kept so far."""
     before, after, outcome = step
     chunks = Chunks._make(x.cpu() for x in outcome.chunks)
-    assert outcome.drafts is not None
-    drafts = outcome.drafts.cpu()
+    drafts = None if outcome.drafts is None else outcome.drafts.cpu()
     for b in np.flatnonzero(before.active).tolist():
         weights = chunks.log_weights[b].double().softmax(0).nan_to_num(0)
         candidates = []
         for k, temperature in enumerate(temperatures):
             length, corrected = int(chunks.lengths[b, k]), bool(chunks.ends_pass[b, k])
+            # On a tree, a candidate's draft is the nodes that it passed, and its last draw is the correction.
+            draft = (
+                chunks.tokens[b, k, : length - 1] if drafts is None else drafts[b, k, : before.draft_left[b]]
+            )
             candidates.append(
                 Candidate(
                     temperature=temperature,
-                    draft=[token for token in drafts[b, k, : before.draft_left[b]].tolist() if token >= 0],
+                    draft=[token for token in draft.tolist() if token >= 0],
                     kept=length - corrected,
                     correction=int(chunks.tokens[b, k, length - 1]) if corrected else None,
                     log_weight=float(chunks.log_weights[b, k]),

@@ -44,6 +44,8 @@ class Method:
             "K": f"K={options.n_parallel_samples}",
             "W": f"W={options.verify_window_size}",
         }
+        if options.tree_size:
+            settings["tree"] = f"tree={options.tree_size}"
         if options.n_parallel_samples > 1:
             settings["ladder"] = "mixed" if options.high_temperature else "uniform"
             settings["selection"] = options.selection
@@ -56,7 +58,8 @@ class Method:
         if self.name == "drafter":
             return f"drafter alone, {self.tokens_per_step} a step"
         if self.name == "speculative":
-            return f"speculative sampling, {self.settings['W']}"
+            shape = (setting for name, setting in self.settings.items() if name in ("W", "tree"))
+            return "speculative sampling, " + " ".join(shape)
         unusual = [setting for setting in self.settings.values() if setting not in ("mixed", "resample")]
         return "bridge, " + " ".join(unusual)
 
@@ -67,6 +70,7 @@ def grid(
     weights: Sequence[float],
     candidates: Sequence[int],
     windows: Sequence[int | str],
+    tree_sizes: Sequence[int],
     ladders: Sequence[str],
     selections: Sequence[str],
     greedy: bool = False,
@@ -75,8 +79,8 @@ def grid(
     if "mixed" in ladders and "uniform" in ladders and not base.high_temperature:
         raise ValueError("mixed and uniform temperatures are the same with high_temperature=0")
     points = []
-    for weight, count, window, ladder, selection in itertools.product(
-        weights, candidates, windows, ladders, selections
+    for weight, count, window, tree_size, ladder, selection in itertools.product(
+        weights, candidates, windows, tree_sizes, ladders, selections
     ):
         options = replace(
             base,
@@ -84,6 +88,7 @@ def grid(
             n_parallel_samples=count,
             n_low_temp_samples=min(base.n_low_temp_samples, count),
             verify_window_size=window,
+            tree_size=tree_size,
             high_temperature=base.high_temperature if ladder == "mixed" else None,
             selection=selection,
         )

@@ -17,7 +17,7 @@ COLOURS = [
 ]  # no grey
 MARKERS = "os^Dv<>ph"
 BASELINE_MARKERS = {"target": "*", "drafter": "X", "speculative": "P"}
-AXES = {"w": "mixture weight w", "K": "candidates K", "W": "window W"}
+AXES = {"w": "mixture weight w", "K": "candidates K", "W": "window W", "tree": "tree size; 0 is windows"}
 
 Line = list[tuple[str, Result]]  # each result with its value of the setting that runs along the line
 
@@ -72,9 +72,11 @@ def figure(results: Sequence[Result], title: str) -> Figure:
 
 def _arrange(points: Sequence[Result]) -> tuple[str, list[str], dict[str, Line]]:
     """The setting that runs along the lines, its values, and the lines by label."""
+    windows = {"tree": "tree=0"} if any(point.method.options.tree_size for point in points) else {}
+    each = [(windows | point.method.settings, point) for point in points]
     values: dict[str, dict[str, None]] = {name: {} for name in AXES}
-    for point in points:
-        for name, value in point.method.settings.items():
+    for settings, _ in each:
+        for name, value in settings.items():
             values.setdefault(name, {})[value] = None
     running = max(AXES, key=lambda name: len(values[name]))
     shown = [name for name in values if name != running and (name in AXES or len(values[name]) > 1)]
@@ -83,8 +85,8 @@ def _arrange(points: Sequence[Result]) -> tuple[str, list[str], dict[str, Line]]
         return " ".join(settings[name] for name in shown if name in settings)
 
     lines: dict[str, Line] = {}
-    for point in points:
-        lines.setdefault(label(point.method.settings), []).append((point.method.settings[running], point))
+    for settings, point in each:
+        lines.setdefault(label(settings), []).append((settings[running], point))
     # One candidate has no ladder or selection, so the lines that differ in those all begin at its point.
     for shared in list(lines):
         branches = [other for other in lines if other.startswith(f"{shared} ")]

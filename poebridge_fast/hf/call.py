@@ -57,9 +57,12 @@ def explaining_memory(model: Any, request: Request) -> Iterator[None]:
             raise
         engine_cache.release(model)
         options = request.options
+        rows = f"verify_window_size ({options.verify_window_size})"
+        if options.tree_size:
+            rows = f"tree_size ({options.tree_size})"
         raise torch.OutOfMemoryError(
             f"out of memory: lower the batch size ({len(request.prompts)}), n_parallel_samples "
-            f"({options.n_parallel_samples}), verify_window_size ({options.verify_window_size}), "
+            f"({options.n_parallel_samples}), {rows}, "
             f"max_lookahead ({options.max_lookahead}) or max_new_tokens ({request.max_new_tokens}), "
             "or put the drafter on another device"
         ) from error

@@ -129,6 +129,11 @@ def engine_for(
         if draft is not None:
             _warn_of_own_forward(cache, "drafter", draft, cache.pair.drafter_reason)
             _check_context(draft, kind.config_for(cache.pair, request), request)
+        if request.options.tree_size and cache.pair.tree_reason is not None:
+            cache.warn_once(
+                "the target scores only the tree's best path, which gives shorter chunks: "
+                f"{cache.pair.tree_reason}"
+            )
         engine = cache.take(kind, request)
         yield engine
         cache.put(engine)
@@ -151,7 +156,11 @@ def _cache_for(model: Any, draft: DraftModel | None, tokenizer: Any) -> EngineCa
 def _target_key(model: Any) -> tuple[Any, ...]:
     """What an engine takes from a target. On its own forward, that is no weights: offloading moves them."""
     reason = families.unsupported_reason(model)
-    return layers.weights_key(model) if reason is None else (reason, device_of(model), model.dtype)
+    return (
+        layers.weights_key(model)
+        if reason is None
+        else (reason, families.no_tree_reason(model), device_of(model), model.dtype)
+    )
 
 
 def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str | None) -> None:

@@ -9,12 +9,18 @@ from torch import Tensor
 
 from .. import compat
 from ..config import Options
+from ..engine.engine import Engine
+from ..engine.tree import TreeEngine
 from ..engine.windows import WindowsEngine
 from ..models.drafters.checkpoint import DraftModel
 from ..results import Round
 from . import call, engine_cache
 from .arguments import check_arguments
 from .inputs import read_prepared
+
+
+def engine_kind(options: Options) -> type[Engine]:
+    return TreeEngine if options.tree_size else WindowsEngine
 
 
 def fast_generate(
@@ -26,6 +32,7 @@ def fast_generate(
     mixture_weight: float = Options.mixture_weight,
     n_parallel_samples: int = Options.n_parallel_samples,
     verify_window_size: int | str = Options.verify_window_size,
+    tree_size: int | None = Options.tree_size,
     max_lookahead: int = Options.max_lookahead,
     high_temperature: float | None = Options.high_temperature,
     n_low_temp_samples: int = Options.n_low_temp_samples,
@@ -50,7 +57,9 @@ def fast_generate(
         mixture_weight: w, the drafter's share in the bridge. At 0 the output follows the target exactly;
             above 0 it is approximate, and chunks are longer.
         n_parallel_samples: K, the candidates in a round. One runs at w=0 and under greedy decoding.
-        verify_window_size: W, the positions that a round covers, or "auto".
+        verify_window_size: W, the positions that a round covers, or "auto". On a tree, its greatest depth.
+        tree_size: N makes the target read one tree of N rows a round, which all candidates share. 0 is the
+            paper's K windows, and so is None.
         max_lookahead: The most masks in a drafter pass.
         high_temperature: The last candidate's temperature; None keeps all at `temperature`.
         n_low_temp_samples: How many candidates use `temperature`.
@@ -75,6 +84,7 @@ def fast_generate(
             mixture_weight=mixture_weight,
             n_parallel_samples=n_parallel_samples,
             verify_window_size=verify_window_size,
+            tree_size=tree_size,
             max_lookahead=max_lookahead,
             high_temperature=high_temperature,
             n_low_temp_samples=n_low_temp_samples,
@@ -87,7 +97,15 @@ def fast_generate(
         )
         generate_kwargs["generation_config"] = generation_config
         return call.generate(
-            WindowsEngine, model, draft_model, input_ids, options, streamer, tokenizer, generate_kwargs, trace
+            engine_kind(options),
+            model,
+            draft_model,
+            input_ids,
+            options,
+            streamer,
+            tokenizer,
+            generate_kwargs,
+            trace,
         )
 
 
@@ -106,7 +124,7 @@ def warm_up(
     for unused in ("streamer", "trace"):
         arguments.pop(unused, None)
     options = Options(**{f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments})
-    kind = WindowsEngine
+    kind = engine_kind(options)
     model, tokenizer, inputs = call.read(kind, model, draft_model, input_ids, tokenizer, options, arguments)
     with (
         call.explaining_memory(model, inputs.request),
@@ -160,6 +178,6 @@ def poe_bridge(
             # A PEFT model that learns a prompt calls its base model's generate(), and lends it this method.
             model = getattr(model.prepare_inputs_for_generation, "__self__", model)
             found = engine_cache.tokenizer_of(model, tokenizer)
-            return call.run(WindowsEngine, model, draft_model, found, inputs, streamer, trace)
+            return call.run(engine_kind(checked), model, draft_model, found, inputs, streamer, trace)
 
     return method

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -10,6 +10,15 @@ from torch import Tensor
 
 from ..engine.request import Penalties
 from ..engine.state import DeviceState
+
+
+class _Scored(NamedTuple):
+    """A round's pass of the target."""
+
+    made: list[int]  # each sequence's new tokens before it
+    tokens: list[list[int]]  # what each row read
+    logits: Tensor
+    processed: set[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -25,42 +34,41 @@ class PaddedProcessors:
     pad_id: int
     stop_ids: tuple[int, ...]
 
-    def __call__(self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor) -> None:
+    def __call__(
+        self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor, processed: set[tuple[int, int]]
+    ) -> bool:
         (batch, width), made = self.input_ids.shape, state.new_tokens.tolist()
         texts = self.input_ids.new_full((batch, width + max(made) + paths.shape[-1]), self.pad_id)
         texts[:, :width] = self.input_ids
         for b, length in enumerate(state.length.tolist()):
             texts[b, width : width + made[b]] = state.token_ids[b, length - made[b] : length]
-        tokens = ids.tolist()
+        scored, before = _Scored(made, ids.tolist(), logits, processed), len(processed)
         for candidate in paths.transpose(0, 1).tolist():
             rows = {b: [row for row in path if row >= 0] for b, path in enumerate(candidate) if path[0] >= 0}
-            self._follow(texts.clone(), made, tokens, logits, rows)
+            if any((b, path[-1]) not in processed for b, path in rows.items()):
+                self._follow(texts.clone(), scored, rows)
+        return len(processed) > before
 
-    def _follow(
-        self,
-        texts: Tensor,
-        made: list[int],
-        tokens: list[list[int]],
-        logits: Tensor,
-        paths: dict[int, list[int]],
-    ) -> None:
+    def _follow(self, texts: Tensor, scored: _Scored, paths: dict[int, list[int]]) -> None:
         """Process one path of each unfinished sequence, extending `texts` as generate() would."""
-        width = self.input_ids.shape[1]
-        step = min((made[b] for b in paths), default=0)
+        (made, tokens, logits, processed), width = scored, self.input_ids.shape[1]
+        step = min(made[b] for b in paths)
         while any(step < made[b] + len(path) for b, path in paths.items()):
             here = {b: path[step - made[b]] for b, path in paths.items() if 0 <= step - made[b] < len(path)}
-            sequences, rows = list(here), list(here.values())
+            raw = {b: row for b, row in here.items() if (b, row) not in processed}
+            sequences, rows = list(raw), list(raw.values())
             scores = logits.new_zeros(len(texts), logits.shape[-1])
             scores[sequences] = logits[sequences, rows]
-            processed = self.processors(texts[:, : width + step], scores.to(texts.device))
-            if not isinstance(processed, Tensor) or processed.shape != scores.shape:
+            out = self.processors(texts[:, : width + step], scores.to(texts.device))
+            if not isinstance(out, Tensor) or out.shape != scores.shape:
                 raise ValueError(f"logits_processor must return scores of shape {list(scores.shape)}")
-            logits[sequences, rows] = processed[sequences].to(logits)
+            logits[sequences, rows] = out[sequences].to(logits)
+            processed.update(raw.items())
             for b in [b for b in paths if made[b] <= step]:
-                depth = step - made[b] + 1
+                allowed, depth = logits[b, here[b]] if b in here else out[b], step - made[b] + 1
                 token = tokens[b][paths[b][depth]] if depth < len(paths[b]) else None
-                if token is None or processed[b, token] == -math.inf:
-                    token, paths[b] = int(processed[b].argmax()), paths[b][:depth]
+                if token is None or allowed[token] == -math.inf:
+                    token, paths[b] = int(allowed.argmax()), paths[b][:depth]
                 texts[b, width + step] = token
                 if token in self.stop_ids:
                     del paths[b]

@@ -10,6 +10,27 @@ from transformers import DynamicCache
 from .. import compat
 
 FAMILIES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+# Model types whose own forward takes every position from `position_ids`, and all that a token sees from a 4-D
+# `attention_mask`. The tests hold each to it.
+TREE_FAMILIES = (
+    "cohere",
+    "gemma",
+    "gpt2",
+    "gpt_neox",
+    "granite",
+    "llama",
+    "mistral",
+    "olmo",
+    "olmo2",
+    "opt",
+    "phi",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "stablelm",
+    "starcoder2",
+)
 OTHER_ARCHITECTURE = "it is not a Llama, Qwen2 or Qwen3"
 _STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -70,6 +91,27 @@ def cache_argument(model: Any) -> str | None:
         return None
     parameters = inspect.signature(base.forward).parameters
     return next((name for name in ("cache", "past_key_values") if name in parameters), None)
+
+
+def no_tree_reason(model: Any) -> str | None:
+    """Why this model's own `forward` is not known to score a whole tree rightly; None if it is."""
+    base = base_of(model)
+    config = base.config
+    if config.model_type not in TREE_FAMILIES or not _stock(type(base)):
+        return f"{type(base).__name__} is not known to take a tree's mask and positions"
+    for name, module in base.named_modules():
+        if "Attention" in type(module).__name__ and not _stock(type(module)):
+            return f"{name} is a {type(module).__name__}, not a stock layer"
+    if (attention := compat.attention_implementation(config)) not in ("sdpa", "eager"):
+        return f"its attention is {attention}; a tree's mask needs attn_implementation='sdpa' or 'eager'"
+    if cache_argument(model) is None:
+        return "it has no cache that can be rolled back"
+    if getattr(config, "sliding_window", None) is not None:
+        return "it uses sliding-window attention"
+    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if rope_type not in _STATIC_ROPES:
+        return f"its rotary embedding is of type {rope_type}, which changes with the length"
+    return None
 
 
 def position_limit(model: Any) -> int | None:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from poebridge_kernels.layout import CausalLayout, WindowLayout
+from poebridge_kernels.layout import CausalLayout, TreeLayout, WindowLayout
 
 from ..engine.state import DeviceState
 from . import families
 
 
 class ForwardTarget:
-    """It runs one sequence at a time, with the candidates' windows as the batch."""
+    """It runs one sequence at a time: windows as a batch, and a tree as one row with a mask."""
 
     capturable = False
 
@@ -38,44 +38,67 @@ class ForwardTarget:
         """It launches none of our kernels."""
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
-        assert isinstance(layout, WindowLayout)
         out, self._scored = None, {}
         for b in state.active.nonzero()[:, 0].tolist():
-            size = min(
-                layout.window, int(state.draft_left[b])
-            )  # further positions may lie past the model's last
-            logits = self._score_windows(state, b, layout.split(ids)[b, :, :size])
+            if isinstance(layout, WindowLayout):
+                size = min(layout.window, int(state.draft_left[b]))  # more may lie past the model's positions
+                rows = layout.paths(torch.arange(layout.rows // layout.window, device=ids.device))[:, :size]
+            else:
+                rows = torch.arange(int(layout.query_len[b]), device=ids.device)[None]
+            if isinstance(layout, TreeLayout) and layout.branches:
+                logits = self._score_tree(b, ids[b, rows], layout)
+            else:
+                logits = self._score_paths(state, b, ids[b, rows])
             if out is None:
                 out = logits.new_zeros(*ids.shape, logits.shape[-1])
-            layout.split(out)[b, :, :size] = logits
+            out[b, rows] = logits
         assert out is not None, "a round needs an active sequence"
         return out
 
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
         for b, cache in self._scored.items():
-            cache.batch_select_indices([int(state.winner[b])])
-            if extra := cache.get_seq_length() - (int(state.length[b]) - 1):
+            prefix_len, kept = int(layout.prefix_len[b]), int(state.chunk_len[b])
+            if isinstance(layout, WindowLayout) and layout.branches:
+                cache.batch_select_indices([int(state.winner[b])])
+            elif layout.branches:
+                for entries in (x for layer in cache.layers for x in (layer.keys, layer.values)):
+                    path = prefix_len + paths[b, :kept].to(entries.device)
+                    entries[:, :, prefix_len : prefix_len + kept] = entries[:, :, path]
+            if extra := cache.get_seq_length() - (prefix_len + kept):
                 cache.crop(-extra)
             self._caches[b] = cache
         self._scored = {}
 
-    def _score_windows(self, state: DeviceState, b: int, windows: Tensor) -> Tensor:
-        candidates, size = windows.shape
-        if self._caches[b] is None:
+    def _score_paths(self, state: DeviceState, b: int, paths: Tensor) -> Tensor:
+        """Each of paths [K, n] is a row of the batch, so several need a copy of the cache each."""
+        (count, size), cache = paths.shape, self._caches[b]
+        if cache is None:
             text = state.token_ids[b, : int(state.length[b]) - 1]
-            return self._forward(torch.cat([text.expand(candidates, -1), windows], 1), None, size)
-        cache = self._scored[b] = copy.deepcopy(self._caches[b])
-        cache.batch_repeat_interleave(candidates)
-        return self._forward(windows, cache, size)
+            return self._forward(torch.cat([text.expand(count, -1), paths], 1), None, size)
+        if count > 1:
+            cache = copy.deepcopy(cache)
+            cache.batch_repeat_interleave(count)
+        self._scored[b] = cache
+        return self._forward(paths, cache, size)
 
-    def _forward(self, ids: Tensor, cache: Any, rows: int) -> Tensor:
+    def _score_tree(self, b: int, ids: Tensor, layout: TreeLayout) -> Tensor:
+        """All the nodes [1, n] in one pass, over the sequence's one cache."""
+        model: Any = self._model()
+        size, prefix_len = ids.shape[1], int(layout.prefix_len[b])
+        mask = torch.zeros(1, 1, size, prefix_len + size, dtype=model.dtype, device=ids.device)
+        mask[..., prefix_len:].masked_fill_(~layout.ancestors(b)[:size, :size], torch.finfo(mask.dtype).min)
+        positions = prefix_len + layout.depths()[b, None, :size]
+        self._scored[b] = self._caches[b]
+        return self._forward(ids, self._caches[b], size, attention_mask=mask, position_ids=positions)
+
+    def _forward(self, ids: Tensor, cache: Any, rows: int, **arguments: Any) -> Tensor:
         """The logits after the last `rows` of ids."""
         model: Any = self._model()
-        arguments: dict[str, Any] = {"use_cache": cache is not None}
         if cache is not None and self._cache_argument:
             arguments[self._cache_argument] = cache
         if self._keeps_logits:
             arguments["logits_to_keep"] = rows
         seen = ids.shape[1] + (0 if cache is None else cache.get_seq_length())
-        logits = model(input_ids=ids, attention_mask=ids.new_ones(len(ids), seen), **arguments).logits
+        arguments.setdefault("attention_mask", ids.new_ones(len(ids), seen))
+        logits = model(input_ids=ids, use_cache=cache is not None, **arguments).logits
         return logits[:, -rows:].to(ids.device, torch.float32)

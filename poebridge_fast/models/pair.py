@@ -37,6 +37,9 @@ class Pair:
         # Why each runs through its own forward; None where our decoder stands in for it.
         self.target_reason = families.unsupported_reason(model)
         self.drafter_reason = None if draft is None else families.unsupported_reason(draft.model)
+        # Why the target can score only one path of a tree; None if it can score all.
+        self.tree_reason = None if self.target_reason is None else families.no_tree_reason(model)
+        self.scores_trees = self.tree_reason is None
         self._model = weakref.ref(model)
         self._drafting = None if draft is None else (weakref.ref(draft), Aligner(vocabulary, end_ids, draft))
 

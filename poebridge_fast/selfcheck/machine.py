@@ -5,36 +5,50 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from ..engine import graphs
 from ..hf.engine_cache import kept_engines
 from ..hf.generation import fast_generate
 from ..models.drafters.checkpoint import DraftModel
 from ..reference import Cuts
-from .sampling import Disagreement, check_round
+from .tolerance import Disagreement
+from .tree import check_tree, check_walk
+from .windows import check_round
 
 _VOCAB = 512
+_SAMPLING = (
+    (torch.bfloat16, Cuts()),
+    (torch.bfloat16, Cuts(top_p=0.95)),
+    (torch.float32, Cuts(50, 0.9, 0.01)),
+)
+
+
+def _logits(device: torch.device, copies: int) -> tuple[Tensor, Tensor, int]:
+    """Padded rows of a drafter [1, 4, width] and of a target that mostly agrees [1, copies, 4, width]; V."""
+    vocab, width = (151_667, 152_064) if device.type == "cuda" else (1100, 1120)
+    generator = torch.Generator().manual_seed(0)
+    d = 3 * torch.randn(1, 4, width, generator=generator)
+    return d, d[:, None] + torch.randn(1, copies, 4, width, generator=generator), vocab
 
 
 def sampling(device: torch.device, backend: str) -> None:
     """draft, verify and select against the float64 reference."""
-    vocab, width = (151_667, 152_064) if device.type == "cuda" else (1100, 1120)
-    generator = torch.Generator().manual_seed(0)
-    d = 3 * torch.randn(1, 4, width, generator=generator)
-    a = d[:, None] + torch.randn(1, 2, 4, width, generator=generator)
-    for dtype, cuts in (
-        (torch.bfloat16, Cuts()),
-        (torch.bfloat16, Cuts(top_p=0.95)),
-        (torch.float32, Cuts(50, 0.9, 0.01)),
-    ):
-        check_round(
-            d.to(device, dtype)[..., :vocab],
-            a.to(device, dtype)[..., :vocab],
-            [0.2, 0.7],
-            w=0.3,
-            cuts=cuts,
-            backend=backend,
-        )
+    drafter, target, vocab = _logits(device, 2)
+    for dtype, cuts in _SAMPLING:
+        d, a = (x.to(device, dtype)[..., :vocab] for x in (drafter, target))
+        check_round(d, a, [0.2, 0.7], w=0.3, cuts=cuts, backend=backend)
+
+
+def trees(device: torch.device, backend: str) -> None:
+    """build_tree and walk against the float64 reference."""
+    size = 32 if device.type == "cuda" else 6
+    drafter, target, vocab = _logits(device, size)
+    for dtype, cuts in _SAMPLING:
+        d = (2 * drafter).to(device, dtype)[..., :vocab]  # sure enough of itself for a tree of some depth
+        tree = check_tree(d, size, limits=[4], backend=backend)
+        a = (2 * target[:, range(size), tree.depths[0].cpu()]).to(device, dtype)[..., :vocab]
+        check_walk(d, a, tree, [0.2, 0.7], w=0.3, cuts=cuts, backend=backend)
 
 
 def _pair(device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
@@ -56,24 +70,24 @@ def _pair(device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]
 def greedy(device: torch.device, backend: str) -> None:
     """The whole loop at w=0 against transformers' generate()."""
     model, arguments = _pair(device, torch.float32)
-    budget = 32 if device.type == "cuda" else 4
-    ours = fast_generate(
-        model, mixture_weight=0, max_new_tokens=budget, max_lookahead=4, backend=backend, **arguments
-    )
-    if not torch.equal(ours, model.generate(arguments["input_ids"], max_new_tokens=budget)):
-        raise Disagreement("greedy output differs from generate()'s")
+    budget, rows = (32, 64) if device.type == "cuda" else (4, 3)
+    wanted = model.generate(arguments["input_ids"], max_new_tokens=budget)
+    arguments |= {"mixture_weight": 0, "max_new_tokens": budget, "max_lookahead": 4, "backend": backend}
+    for tree_size in (0, rows):
+        if not torch.equal(fast_generate(model, tree_size=tree_size, **arguments), wanted):
+            raise Disagreement(f"greedy output differs from generate()'s, with tree_size={tree_size}")
 
 
 def replay(device: torch.device, backend: str) -> None:
     """CUDA graphs against eager runs of the same steps."""
     model, arguments = _pair(device, torch.bfloat16)
-    outputs = []
-    for mode in (graphs.eager(), contextlib.nullcontext(), contextlib.nullcontext()):
-        with mode:
-            outputs.append(
-                fast_generate(model, do_sample=True, seed=0, max_new_tokens=64, backend=backend, **arguments)
-            )
-    if not any(engine.graphs for engine in kept_engines(model)):
-        raise Disagreement("no graph was captured")
-    if not all(torch.equal(outputs[0], out) for out in outputs):
-        raise Disagreement("graph replays differ from the eager run")
+    arguments |= {"do_sample": True, "seed": 0, "max_new_tokens": 64, "backend": backend}
+    for tree_size in (0, 64):
+        outputs = []
+        for mode in (graphs.eager(), contextlib.nullcontext(), contextlib.nullcontext()):
+            with mode:
+                outputs.append(fast_generate(model, tree_size=tree_size, **arguments))
+        if not kept_engines(model)[-1].graphs:
+            raise Disagreement(f"no graph was captured, with tree_size={tree_size}")
+        if not all(torch.equal(outputs[0], out) for out in outputs):
+            raise Disagreement(f"graph replays differ from the eager run, with tree_size={tree_size}")

@@ -6,9 +6,10 @@ import pytest
 import torch
 from scipy import stats
 
-from poebridge_fast import backends
+from poebridge_fast import backends, ops
 from poebridge_fast.engine.state import DeviceState
-from poebridge_kernels.layout import Layout, WindowLayout
+from poebridge_fast.selfcheck.tree import nodes_of
+from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 from poebridge_kernels.outputs import Chunks
 
 # A few units in the last place of each dtype, on values of about 1.
@@ -49,8 +50,18 @@ def test_swiglu(run, device, dtype):
     assert_close(run.swiglu(gate, up), gate.double() * gate.double().sigmoid() * up.double())
 
 
-@pytest.mark.parametrize(("head", "normed"), [(128, False), (24, True)])
-def test_rotary_and_cache_write(run, device, dtype, head, normed):
+def tree_layout(device, rows, prefix_lens, limits, max_kv_len):
+    """Random trees, both deep and wide; a limit of 0 gives none."""
+    d = torch.randn(len(limits), 8, 20) * 4
+    tree = ops.Tree._make(x.to(device) for x in ops.build_tree(d, rows, limits=torch.tensor(limits)))
+    prefix_len = torch.tensor(prefix_lens, device=device)
+    return TreeLayout(rows, prefix_len * 0, prefix_len, tree.sizes, max_kv_len, tree, rows - 1)
+
+
+@pytest.mark.parametrize(
+    ("head", "normed", "on_tree"), [(128, False, False), (24, True, False), (24, False, True)]
+)
+def test_rotary_and_cache_write(run, device, dtype, head, normed, on_tree):
     q, k, v = torch.randn(2, 4, 18 * head, device=device, dtype=dtype).split(
         [14 * head, 2 * head, 2 * head], -1
     )
@@ -60,6 +71,10 @@ def test_rotary_and_cache_write(run, device, dtype, head, normed):
     cache = torch.zeros(2, 2, 12, 2, head, device=device, dtype=dtype)
     bases, counts = [5, 0], [4, 1]
     layout = WindowLayout(4, *torch.tensor([[0, 0], bases, counts], device=device), 12, window=2)
+    depths = [0, 1, 0, 1]
+    if on_tree:
+        layout = tree_layout(device, 4, bases, [3, 1], 12)
+        depths = [len(node) for node in nodes_of(layout.tree, 0)]
     out = run.rotate_and_store(q, k, v, norms, 1e-6, table, cache, layout)
 
     def rotated(x, which, position):
@@ -71,9 +86,9 @@ def test_rotary_and_cache_write(run, device, dtype, head, normed):
     wanted = torch.zeros_like(cache, dtype=torch.float64)
     for b, (base, count) in enumerate(zip(bases, counts, strict=True)):
         for i in range(count):
-            assert_close(out[b, i], rotated(q[b, i], 0, base + i % 2))
+            assert_close(out[b, i], rotated(q[b, i], 0, base + depths[i]))
             wanted[0, b, base + i], wanted[1, b, base + i] = (
-                rotated(k[b, i], 1, base + i % 2),
+                rotated(k[b, i], 1, base + depths[i]),
                 v[b, i].view(2, -1),
             )
     assert_close(cache, wanted)
@@ -91,6 +106,12 @@ ATTENTION = {
 }
 
 
+def attention_of(q, entries):
+    keys, values = entries.double().repeat_interleave(7, 2)
+    weights = (torch.einsum("hd,shd->hs", q.double(), keys) / math.sqrt(q.shape[-1])).softmax(-1)
+    return torch.einsum("hs,shd->hd", weights, values)
+
+
 def check_attention(attend, device, dtype, tokens, window, head, max_kv_len, spans, unused=0.0):
     q = torch.randn(len(spans), tokens, 14, head, device=device, dtype=dtype)
     cache = torch.randn(2, len(spans), max_kv_len, 2, head, device=device, dtype=dtype)
@@ -101,11 +122,8 @@ def check_attention(attend, device, dtype, tokens, window, head, max_kv_len, spa
     for b, (first, base, count) in enumerate(spans):
         for i in range(0, count, 1 + count // 80):
             own = range(count) if window is None else range(i - i % window, i + 1)
-            keys, values = (
-                cache[:, b, [*range(first, base), *(base + j for j in own)]].double().repeat_interleave(7, 2)
-            )
-            weights = (torch.einsum("hd,shd->hs", q[b, i].double(), keys) / math.sqrt(head)).softmax(-1)
-            assert_close(out[b, i], torch.einsum("hs,shd->hd", weights, values))
+            seen = [*range(first, base), *(base + j for j in own)]
+            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, seen]))
     return out
 
 
@@ -125,6 +143,58 @@ def test_attention_at_full_size(device, attention, tokens, window):
     check_attention(
         attend, device, torch.bfloat16, tokens, window, 128, 4096, [(0, 1500, tokens), (0, 0, tokens)]
     )
+
+
+def check_tree_attention(attend, device, dtype, rows, head, prefix_lens, limits, max_kv_len, unused=0.0):
+    layout = tree_layout(device, rows, prefix_lens, limits, max_kv_len)
+    q = torch.randn(len(limits), rows, 14, head, device=device, dtype=dtype)
+    cache = torch.randn(2, len(limits), max_kv_len, 2, head, device=device, dtype=dtype)
+    for b, prefix_len in enumerate(prefix_lens):
+        cache[:, b, prefix_len + int(layout.query_len[b]) :] = unused
+    out = attend(q, cache, layout)
+    assert out.isfinite().all()
+    for b, prefix_len in enumerate(prefix_lens):
+        nodes = nodes_of(layout.tree, b)
+        for i, node in enumerate(nodes):
+            path = [prefix_len + nodes.index(node[:depth]) for depth in range(len(node) + 1)]
+            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, [*range(prefix_len), *path]]))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [(75, 16, [70, 0, 3, 9], [9, 9, 0, 2], 160), (20, 128, [900], [9], 1024)],
+    ids=["ragged", "split prefix"],
+)
+def test_tree_attention(run, device, dtype, case):
+    if run.name == "triton" and dtype == torch.bfloat16 and device.type == "cpu":
+        pytest.skip("Triton's interpreter has no bfloat16 matrix product")
+    check_tree_attention(run.attend, device, dtype, *case, math.nan if run.name == "triton" else 1e3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attention", ["triton", "sdpa"])
+@pytest.mark.parametrize("rows", [128, 1024])
+def test_tree_attention_at_full_size(device, attention, rows):
+    attend = backends.choose_attention(attention, backends.choose("triton", device), device).candidates
+    check_tree_attention(attend, device, torch.bfloat16, rows, 128, [1500, 0], [9, 9], 4096)
+
+
+@pytest.mark.parametrize("head", [16, 100])
+def test_keep_path_where_sources_and_destinations_overlap(run, device, head):
+    shifted_by_one = [0, *range(2, 41)]
+    scattered = [0, *sorted(torch.randperm(59)[:39].add(1).tolist())]
+    paths, prefix_lens, lengths = (
+        [shifted_by_one, scattered, scattered, [-1] * 40],
+        [3, 0, 5, 2],
+        [40, 40, 17, 0],
+    )
+    cache = torch.randn(2, 2, 4, 70, 3, head, device=device)
+    wanted = cache.clone()
+    for b, (path, prefix_len, length) in enumerate(zip(paths, prefix_lens, lengths, strict=True)):
+        for i in range(length):
+            wanted[:, :, b, prefix_len + i] = cache[:, :, b, prefix_len + path[i]]
+    run.keep_path(cache, *(torch.tensor(x, device=device) for x in (prefix_lens, paths, lengths)))
+    assert torch.equal(cache, wanted)
 
 
 def test_keep_path_of_a_window(run, device):
@@ -173,15 +243,16 @@ def test_commit(run, device):
 
 
 def uniforms(run, device, seed, passes, positions, candidates=3, window=40):
-    inputs = (torch.tensor(x, device=device) for x in ([seed], passes, positions))
+    inputs = (x and torch.tensor(x, device=device) for x in ([seed], passes, positions))
     return [u.cpu() for u in run.uniforms(*inputs, candidates, window)]
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("seed", [0, 7, -1, 2**62 + 1])
-def test_both_backends_draw_the_same_uniforms(device, seed):
+@pytest.mark.parametrize("passes", [[0, 9], None])
+def test_both_backends_draw_the_same_uniforms(device, seed, passes):
     ours, theirs = (
-        uniforms(backends.choose(b, device), device, seed, [0, 9], [70_000, 3]) for b in ("triton", "torch")
+        uniforms(backends.choose(b, device), device, seed, passes, [70_000, 3]) for b in ("triton", "torch")
     )
     assert all(torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
 

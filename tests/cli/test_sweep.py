@@ -56,6 +56,8 @@ def test_other_flags_reach_every_point():
     [
         ("--mixture-weight 0.3 1.5", "--mixture-weight must"),
         ("--n-parallel-samples 4 0", "--n-parallel-samples must"),
+        ("--tree-size 8 2000", "--tree-size must"),
+        ("--tree-size 0 8 --verify-window-size auto", "--verify-window-size 'auto' has no meaning on a tree"),
         ("--ladder mixed uniform --high-temperature 0", "are the same"),
         ("--output plot.png", "names the JSON file"),
         ("--output kept.json", "kept.png exists already"),
@@ -120,3 +122,19 @@ def test_the_plot_puts_each_result_at_its_speed_and_accuracy():
         "K=2",
         "K=4",
     ]
+
+
+@needs_extra
+def test_a_sweep_over_tree_sizes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = "--limit 4 --baselines speculative --mixture-weight 0.3 --n-parallel-samples 2 --tree-size 2 0 64"
+    assert main(["sweep", "--device", "cpu", *flags.split()]) == 0
+    results = json.loads((tmp_path / "sweep.json").read_text())["results"]
+    assert [r["label"] for r in results] == [
+        "speculative sampling, W=32 tree=2",
+        "bridge, w=0.3 K=2 W=32 tree=2",
+        "bridge, w=0.3 K=2 W=32",
+        "bridge, w=0.3 K=2 W=32 tree=64",
+    ]
+    assert results[1]["tokens_per_round"] <= 2 < results[3]["tokens_per_round"]
+    assert {r["accuracy"] for r in results} == {1} and (tmp_path / "sweep.png").exists()

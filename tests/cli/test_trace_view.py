@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
-from poebridge_fast import Candidate, Round
+from poebridge_fast import Candidate, Round, toy
 from poebridge_fast.cli import trace_view
+from poebridge_fast.cli.main import main
 from poebridge_fast.cli.trace_view import TraceView
 
 from . import test_cli
@@ -129,3 +130,29 @@ def test_the_command_shows_every_round_and_then_the_same_answer(generate, monkey
         lines = block.split("\n")[:-1]
         assert [line[2:6] for line in lines] == ["0.20", "0.37", "0.53", "0.70"]
         assert [line[0] for line in lines].count(">") == 1
+
+
+def test_a_trace_on_a_tree_shows_each_walk_and_its_last_draw(capsys):
+    assert (
+        main(
+            [
+                "generate",
+                toy.EXAMPLE,
+                "--draft",
+                "toy",
+                "--target",
+                "toy",
+                "--seed",
+                "0",
+                "--tree-size",
+                "64",
+                "--trace",
+            ]
+        )
+        == 0
+    )
+    out = capsys.readouterr().out
+    winners = [line[len("> 0.20   0.250     4  ") :] for line in out.splitlines() if line.startswith("> ")]
+    told = "".join(re.sub(r"\[→(.*)\]$", r"\1", line) for line in winners)
+    assert told.removesuffix("<|im_end|>") == out.splitlines()[-1] and "\\boxed{8}" in told
+    assert "last draw" in out.splitlines()[0] and "rejected" not in out

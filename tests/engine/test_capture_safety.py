@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from poebridge_fast.engine.diffusion import DiffusionEngine
 from poebridge_fast.engine.plain import PlainEngine
+from poebridge_fast.engine.tree import TreeEngine
 from poebridge_fast.engine.windows import WindowsEngine
 
 from .. import engines, factory
@@ -168,6 +169,17 @@ def test_window_steps(arguments):
     assert {"bridge_sweep_kernel", "commit_kernel", "keep_path_kernel"} <= kernels
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [{"top_k": 0, "kv_window": 1, "n_parallel_samples": 1}, EVERYTHING],
+    ids=["plain", "everything"],
+)
+def test_tree_steps(arguments):
+    draft = factory.full_drafter("qwen3", layers=1)
+    kernels = assert_replayable(TreeEngine, draft, [*DRAFTER, "TreeKey"], tree_size=4, **BRIDGE | arguments)
+    assert {"build_tree_kernel", "walk_sweep_kernel", "commit_kernel", "keep_path_kernel"} <= kernels
+
+
 def test_plain_step():
     assert "keep_path_kernel" not in assert_replayable(PlainEngine, None, ["PlainKey"], mixture_weight=0)
 
@@ -209,7 +221,9 @@ class KeysOnly(set):
         return torch.zeros(())
 
 
-@pytest.mark.parametrize("options", [{}, {"kv_window": 4, "verify_window_size": "auto"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"kv_window": 4, "verify_window_size": "auto"}, {"tree_size": 200}], ids=str
+)
 @torch.no_grad()
 def test_warm_up_meets_the_keys_that_later_calls_ask_for(monkeypatch, options):
     from triton.runtime.interpreter import InterpretedFunction

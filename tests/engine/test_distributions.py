@@ -1,4 +1,4 @@
-"""The three promises, as chi-square tests over whole sequences against exactly enumerated distributions.
+"""The first three promises, as chi-square tests of whole sequences against enumerated distributions.
 
 Every test runs twice: as the code is, where it must pass, and with a planted bias, where it must fail.
 """
@@ -58,6 +58,7 @@ def sampling_arguments(case):
         "verify_window_size",
         "max_lookahead",
         "high_temperature",
+        "tree_size",
     )
     return {name: value for name, value in asdict(case).items() if name not in bridge} | {"do_sample": True}
 
@@ -105,6 +106,29 @@ def test_one_candidate_follows_the_bridge(case, dtype, planted, where):
     judge(sample(pair, case, where, SAMPLES[planted], bias), Oracle(*pair, PROMPT, case).bridged(), planted)
 
 
+@WHERE
+@PLANTED
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        pytest.param(Case(0.5, 1, 3, 4, tree_size=7), torch.float32, id="no cuts"),
+        pytest.param(Case(0.7, 1, 3, 4, **CUTS, tree_size=5), torch.float32, id="cuts"),
+        pytest.param(Case(0.7, 1, 1, 3, **ENDS, tree_size=9), torch.float32, id="depth 1, penalty, end id"),
+        pytest.param(Case(0.9, 1, 4, 2, tree_size=12), torch.float32, id="nodes past the drafter's rows"),
+        pytest.param(Case(0.5, **CUTS, tree_size=6), torch.bfloat16, id="bf16, cuts"),
+    ],
+)
+def test_one_candidate_follows_the_bridge_on_a_tree(case, dtype, planted, where):
+    pair = make_pair(dtype)
+    bias = ("draft", 1.6) if planted else None
+    judge(sample(pair, case, where, SAMPLES[planted], bias), Oracle(*pair, PROMPT, case).bridged(), planted)
+
+
+def test_the_test_tells_one_tree_from_another():
+    pair, case = make_pair(), Case(0.9, 1, 4, 2, tree_size=12)
+    judge(sample(pair, case), Oracle(*pair, PROMPT, replace(case, tree_size=4)).bridged(), planted=True)
+
+
 def test_the_test_tells_an_elastic_window_from_a_fresh_pass_every_round():
     pair, case = make_pair(), Case(0.7, 1, 1, 4)
     oracle, samples = Oracle(*pair, PROMPT, case), sample(pair, case)
@@ -116,6 +140,8 @@ AT_ZERO = [
     pytest.param(Case(0, 4, 3, 4, high_temperature=2.0), torch.float32, id="no cuts"),
     pytest.param(Case(**CUTS), torch.float32, id="cuts"),
     pytest.param(Case(0, 1, 4, 4, **ENDS), torch.float32, id="penalty, end id"),
+    pytest.param(Case(0, 4, 3, 4, high_temperature=2.0, tree_size=9), torch.float32, id="tree"),
+    pytest.param(Case(**CUTS | ENDS, tree_size=6), torch.float32, id="tree, cuts, penalty, end id"),
     pytest.param(Case(), torch.bfloat16, id="bf16"),
     pytest.param(Case(**CUTS), torch.bfloat16, id="bf16, cuts"),
 ]
@@ -150,8 +176,21 @@ def test_the_autoregressive_baseline_follows_the_target(planted, where):
     judge(sample((pair[0], None), case, where, bias=bias, kind=PlainEngine), exact, planted)
 
 
-def test_the_samples_here_are_those_of_the_entry_points():
-    pair, case = make_pair(), Case(0.8, 3, 2, 3, 3, 1.0, 2.0, top_p=0.95, **ENDS)
+def test_several_candidates_on_a_tree_need_new_uniforms_in_every_round():
+    pair, case = make_pair(), Case(0.9, 3, 2, 3, 3, 0.7, 1.5, tree_size=4)
+    by_position = engines.backend_with(
+        "torch", "cpu", uniforms=lambda true, seed, _, *rest: true(seed, None, *rest)
+    )
+    request = engines.request_for(pair[0], **call_for(case, "cpu", 16384))
+    exact = Oracle(*pair, PROMPT, case).bridged()
+    for backend in (None, by_position):
+        samples = engines.new_tokens(engines.engine_for(*pair, request, backend=backend), request)
+        judge(samples, exact, planted=backend is not None)
+
+
+@pytest.mark.parametrize("tree_size", [0, 5])
+def test_the_samples_here_are_those_of_the_entry_points(tree_size):
+    pair, case = make_pair(), Case(0.8, 3, 2, 3, 3, 1.0, 2.0, top_p=0.95, **ENDS, tree_size=tree_size)
     out = fast_generate(pair[0], draft_model=pair[1], pad_token_id=PAD, **call_for(case, "cpu", 50))
     assert new_tokens(out) == sample(pair, case, n=50)
     arguments = padded([PROMPT]) | sampling_arguments(case) | {"seed": 5, "num_return_sequences": 50}
@@ -167,6 +206,12 @@ def test_the_samples_here_are_those_of_the_entry_points():
         pytest.param(Case(0.7, 3, 2, 3, 3, 0.7, 1.5), torch.float32, id="mixed temperatures"),
         pytest.param(Case(0.8, 3, 2, 3, 3, 1.0, 2.0, top_p=0.95, **ENDS), torch.float32, id="cuts, end id"),
         pytest.param(Case(0.7, 3, 2, 3, 3, 0.7, 1.5), torch.bfloat16, id="bf16"),
+        pytest.param(Case(0.7, 3, 2, 3, 3, 0.7, 1.5, tree_size=4), torch.float32, id="tree"),
+        pytest.param(
+            Case(0.8, 3, 2, 3, 4, 1.0, 2.0, top_p=0.95, **ENDS, tree_size=5),
+            torch.float32,
+            id="tree, cuts, end id",
+        ),
     ],
 )
 def test_several_candidates_follow_their_exact_distribution(case, dtype, planted, where):
@@ -177,8 +222,9 @@ def test_several_candidates_follow_their_exact_distribution(case, dtype, planted
 
 @WHERE
 @PLANTED
-def test_more_candidates_approach_the_target(planted, where):
-    pair, case = make_pair(vocab=3), Case(0.9, 1, 2, 2, 2)
+@pytest.mark.parametrize("tree_size", [0, 3], ids=["windows", "tree"])
+def test_more_candidates_approach_the_target(tree_size, planted, where):
+    pair, case = make_pair(vocab=3), Case(0.9, 1, 2, 2, 2, tree_size=tree_size)
     exact = Oracle(*pair, PROMPT, case).target_alone()
     bias = ("select", 1000) if planted else None  # candidate 0 nearly always wins
     one, few, many = (
@@ -192,8 +238,13 @@ def test_more_candidates_approach_the_target(planted, where):
 @PLANTED
 @pytest.mark.parametrize(
     "case",
-    [Case(0.5, 1, 1, 2, 3, **CUTS | ENDS), Case(0.7, 2, 2, 2, 2, 0.7, 1.5)],
-    ids=["one candidate", "two candidates"],
+    [
+        Case(0.5, 1, 1, 2, 3, **CUTS | ENDS),
+        Case(0.7, 2, 2, 2, 2, 0.7, 1.5),
+        Case(0.7, 1, 2, 2, 3, **CUTS | ENDS, tree_size=5),
+        Case(0.7, 2, 2, 1, 3, 0.7, 1.5, tree_size=3),
+    ],
+    ids=["one candidate", "two candidates", "one on a tree", "two on a tree"],
 )
 def test_the_reference_follows_the_oracle(monkeypatch, case, planted):
     oracle = Oracle(*make_pair(), PROMPT, case)
@@ -208,6 +259,7 @@ def test_the_reference_follows_the_oracle(monkeypatch, case, planted):
             PROMPT, max_new_tokens=case.max_new_tokens, w=case.mixture_weight, temperatures=case.temperatures,
             temperature=case.temperature, window=case.verify_window_size, lookahead=case.max_lookahead,
             cuts=reference.Cuts(case.top_k, case.top_p, case.min_p), stop_ids=case.eos_token_id or (),
+            tree_size=case.tree_size,
         )  # fmt: skip
 
     judge([tuple(generate()) for _ in range(200 if planted else 800)], oracle.bridged(), planted)

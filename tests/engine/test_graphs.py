@@ -27,13 +27,32 @@ SAMPLED = {
 CASES = {
     "plain": {},
     "long chunks": {"mixture_weight": 0.95, "verify_window_size": 5},
-    "cuts and penalties": {"top_k": 20, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2,
-    "min_new_tokens": 40, "eos_token_id": [3, 4]},
+    "cuts and penalties": {
+        "top_k": 20,
+        "top_p": 0.9,
+        "min_p": 0.01,
+        "repetition_penalty": 1.2,
+        "min_new_tokens": 40,
+        "eos_token_id": [3, 4],
+    },
     "kv_window and auto": {"kv_window": 4, "verify_window_size": "auto", "mixture_weight": 0.8},
     "greedy": {"do_sample": False, "temperature": None, "top_k": None},
     "sdpa and logit_gap": {"attention": "sdpa", "selection": "logit_gap"},
+    "tree": {"tree_size": 128},
+    "tree, long chunks": {"tree_size": 1024, "mixture_weight": 0.95, "temperature": 0.1, "kv_window": 4},
+    "tree, exact": {"tree_size": 40, "mixture_weight": 0, "attention": "sdpa"},
+    "tree, cuts and penalties": {
+        "tree_size": 64,
+        "top_k": 20,
+        "top_p": 0.9,
+        "repetition_penalty": 1.2,
+        "min_new_tokens": 40,
+        "eos_token_id": [3, 4],
+    },
+    "tree, processors": {"tree_size": 64, "no_repeat_ngram_size": 3, "max_new_tokens": 20},
     "processors": {"no_repeat_ngram_size": 3, "verify_window_size": 4, "max_new_tokens": 20},
-}  # fmt: skip
+}
+BOTH = pytest.mark.parametrize("tree_size", [0, 48], ids=["windows", "tree"])
 
 
 @pytest.fixture
@@ -77,9 +96,15 @@ def test_baselines_equal_eager(pair, device):
     assert_graphs_equal_eager(diffusion_generate, pair[0], draft_model=pair[1], max_lookahead=16, **inputs)
 
 
-def test_traces_equal_eager(pair, device):
+@BOTH
+def test_traces_equal_eager(pair, device, tree_size):
     arguments, ours, theirs = (
-        {**factory.random_prompts(9, 30, device=device), "draft_model": pair[1], **SAMPLED},
+        {
+            **factory.random_prompts(9, 30, device=device),
+            "draft_model": pair[1],
+            "tree_size": tree_size,
+            **SAMPLED,
+        },
         [],
         [],
     )
@@ -89,7 +114,8 @@ def test_traces_equal_eager(pair, device):
     assert ours == theirs and len(ours) > 10
 
 
-def test_greedy_equals_generate(device):
+@BOTH
+def test_greedy_equals_generate(device, tree_size):
     model, draft, _ = factory.mini_pair(device)
     arguments = {
         **factory.random_prompts(40, 40, device=device),
@@ -98,7 +124,8 @@ def test_greedy_equals_generate(device):
         "suppress_tokens": list(range(293, 304)),
     }
     assert torch.equal(
-        fast_generate(model, draft_model=draft, mixture_weight=0, **arguments), model.generate(**arguments)
+        fast_generate(model, draft_model=draft, mixture_weight=0, tree_size=tree_size, **arguments),
+        model.generate(**arguments),
     )
 
 
@@ -120,13 +147,15 @@ def test_models_on_two_devices(target, drafter):
     assert count_graphs(model) > 0
 
 
-def test_a_model_on_its_own_forward_beside_a_captured_one(device):
+@BOTH
+def test_a_model_on_its_own_forward_beside_a_captured_one(device, tree_size):
     model, draft = factory.full_target(device=device), factory.full_drafter(device=device)
     arguments = {
         **factory.random_prompts(9, 4, device=device),
         "draft_model": draft,
         **SAMPLED,
         "max_new_tokens": 20,
+        "tree_size": tree_size,
     }
     wanted = fast_generate(model, **arguments)
     for part in (model, draft.model):
@@ -154,7 +183,9 @@ def test_flat_logits_give_fresh_randomness_in_every_replay(pair, device):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"kv_window": 4, "verify_window_size": "auto"}], ids=["plain", "kv_window"]
+    "options",
+    [{}, {"kv_window": 4, "verify_window_size": "auto"}, {"tree_size": 48}],
+    ids=["plain", "kv_window", "tree"],
 )
 def test_after_warm_up_nothing_compiles_or_captures(pair, device, monkeypatch, options):
     import triton
@@ -269,13 +300,15 @@ def test_threads_get_the_results_they_get_alone(pair, device):
     )
 
 
-def test_one_host_read_a_round(pair, device):
+@BOTH
+def test_one_host_read_a_round(pair, device, tree_size):
     arguments = {
         **factory.random_prompts(9),
         "draft_model": pair[1],
         **SAMPLED,
         "return_dict_in_generate": True,
     }
+    arguments["tree_size"] = tree_size
     fast_generate(pair[0], **arguments)
     extra = set()
     for budget in (10, 90):

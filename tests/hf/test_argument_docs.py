@@ -39,5 +39,6 @@ def test_the_limits():
     limits = dict(re.findall(r"^\| `(\w+)` \|.*\| ([\d,]*\d)[^|]*\|$", api, re.MULTILINE))
     assert limits["n_parallel_samples"] == f"{config.MAX_CANDIDATES:,}"
     assert limits["verify_window_size"] == f"{config.MAX_WINDOW:,}"
+    assert limits["tree_size"] == f"{config.MAX_TREE_SIZE:,}"
     assert limits["max_lookahead"] == f"{config.MAX_LOOKAHEAD:,}"
     assert f"up to {config.MAX_BATCH:,} left-padded sequences" in api

@@ -113,7 +113,15 @@ def break_row(pair, role, value):
 @pytest.mark.parametrize("role", ["drafter", "target"])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"do_sample": False}, {"mixture_weight": 0}, {"mixture_weight": 1}, {"repetition_penalty": 1.1}],
+    [
+        {},
+        {"do_sample": False},
+        {"mixture_weight": 0},
+        {"mixture_weight": 1},
+        {"repetition_penalty": 1.1},
+        {"tree_size": 3},
+        {"tree_size": 3, "mixture_weight": 0},
+    ],
     ids=str,
 )
 def test_broken_logits_name_the_model_and_make_up_no_token(role, value, settings):

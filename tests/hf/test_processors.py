@@ -33,24 +33,30 @@ UNCAPTURED = {
     "logits_processor": [lambda ids, scores: scores.roll(ids.shape[1], 1)],
 }
 
+BOTH = pytest.mark.parametrize("tree_size", [0, 30], ids=["windows", "tree"])
 
+
+@BOTH
 @pytest.mark.parametrize("name", [*IN_GRAPH, *UNCAPTURED])
-def test_each_processor_gives_what_generate_gives(name):
+def test_each_processor_gives_what_generate_gives(name, tree_size):
     target, arguments = tiny_target(), INPUTS | {name: (IN_GRAPH | UNCAPTURED)[name]}
     expected = target.generate(**arguments)
     assert expected.tolist() != target.generate(**INPUTS).tolist()
     # Right about the first sequence, so that processors see drafted tokens; the second falls behind.
     draft = scripted_drafter(expected[0].tolist() + [0] * 14)
-    assert_same_as_generate(target, draft, **arguments)
+    assert_same_as_generate(target, draft, {"tree_size": tree_size}, **arguments)
     assert bool(request_for(target, **arguments).processors) == (name in UNCAPTURED)
     assert (name in supported.IN_GRAPH) == (name in IN_GRAPH)
 
 
-def test_a_forced_first_token_and_invalid_values():
+@BOTH
+def test_a_forced_first_token_and_invalid_values(tree_size):
     target = tiny_target()
     target.lm_head.weight.data[5] = torch.nan
     arguments = {"forced_bos_token_id": 7, "remove_invalid_values": True, "renormalize_logits": True}
-    out = assert_same_as_generate(target, tiny_drafter(), **padded([[3]]), max_new_tokens=6, **arguments)
+    out = assert_same_as_generate(
+        target, tiny_drafter(), {"tree_size": tree_size}, **padded([[3]]), max_new_tokens=6, **arguments
+    )
     assert out[0, 1] == 7
 
 
@@ -78,9 +84,11 @@ def test_a_penalty_of_the_callers_sees_the_padding():
 
 
 @pytest.mark.parametrize("w", [0.5, 1])
-def test_bans_hold_whatever_the_drafter_wants(w):
+@BOTH
+def test_bans_hold_whatever_the_drafter_wants(w, tree_size):
     target, draft = counting_pair()
     arguments = {"do_sample": True, "num_return_sequences": 20, "max_new_tokens": 8, "mixture_weight": w}
+    arguments["tree_size"] = tree_size
     for ban in ({"suppress_tokens": [4]}, {"bad_words_ids": [[4]]}, {"eos_token_id": 4, "min_new_tokens": 8}):
         assert 4 not in fast_generate(target, **padded([[0, 1]]), draft_model=draft, **arguments, **ban)
 
@@ -95,7 +103,8 @@ def test_the_callers_warper_comes_before_the_temperature_and_cuts():
 
 
 @pytest.mark.parametrize("do_sample", [False, True])
-def test_a_grammar_never_sees_a_text_that_it_does_not_allow(do_sample):
+@BOTH
+def test_a_grammar_never_sees_a_text_that_it_does_not_allow(do_sample, tree_size):
     answers = [[2, 3, 4, 5, 6, 7, 8, 11], [9, 9, 1, 9, 1, 9, 9, 1, 10, 11]]
 
     def allowed(row, ids):
@@ -107,6 +116,7 @@ def test_a_grammar_never_sees_a_text_that_it_does_not_allow(do_sample):
     out = fast_generate(
         target, **padded([[0, 1], [0, 1]]), draft_model=draft, verify_window_size=3, max_new_tokens=12,
         prefix_allowed_tokens_fn=allowed, eos_token_id=11, pad_token_id=0, do_sample=do_sample,
+        tree_size=tree_size,
     )  # fmt: skip
     assert out[:, 2:].tolist() == [[*answers[0], 0, 0], answers[1]]
 

@@ -44,6 +44,7 @@ BAD_VALUES = {
     "mixture_weight": [-0.1, 1.1, math.nan, "0.3", None, True],
     "n_parallel_samples": [0, 2.0, config.MAX_CANDIDATES + 1],
     "verify_window_size": [0, None, "wide", config.MAX_WINDOW + 1],
+    "tree_size": [-1, 8.0, "auto", True, config.MAX_TREE_SIZE + 1],
     "max_lookahead": [0, None, config.MAX_LOOKAHEAD + 1],
     "high_temperature": [-1, math.nan, math.inf],
     "n_low_temp_samples": [-1, 5],
@@ -187,3 +188,11 @@ def test_a_checkpoints_config_may_hold_notes_but_no_typos_or_options():
 def test_hints_point_the_right_way(refuses):
     refuses("first argument", verifier_model=None)
     refuses("'stop_strings'", stop=["."])
+
+
+def test_settings_with_no_meaning_on_a_tree(refuses, pair):
+    refuses("verify_window_size 'auto' has no meaning on a tree", tree_size=8, verify_window_size="auto")
+    refuses("selection 'logit_gap' has no meaning on a tree", tree_size=8, selection="logit_gap")
+    refuses("tree_size is not read from", generation_config=transformers.GenerationConfig(tree_size=8))
+    with pytest.raises(TypeError, match="tree_size"):
+        autoregressive_generate(pair[0], IDS, tree_size=8)

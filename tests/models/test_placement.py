@@ -8,6 +8,7 @@ import torch
 
 from poebridge_fast import fast_generate, poe_bridge
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
+from poebridge_fast.models import families
 
 from ..factory import assert_same_as_generate, padded, scripted_drafter, tiny_drafter, tiny_target
 
@@ -37,7 +38,11 @@ def check(target, reason, inputs=INPUTS):
             do_sample=True, top_k=0, mixture_weight=1, trace=rounds.append,
         )  # fmt: skip
     assert any(r.winner > 0 for r in rounds)
-    # At w=1 the bridge is the drafter, so the winners' weights add up to log p - log q of the whole text.
+    assert_weights_add_up(target, draft, out, rounds)
+
+
+def assert_weights_add_up(target, draft, out, rounds):
+    """At w=1 the bridge is the drafter, so the winners' weights add up to log p - log q of the whole text."""
     with torch.no_grad():
         p, q = target(input_ids=out).logits[0, -13:-1], draft.model.table[out.shape[1] - 12 :][:12, :12]
         expected = (p.log_softmax(-1) - q.log_softmax(-1))[range(12), out[0, -12:]].sum()
@@ -69,6 +74,90 @@ def test_architectures(family, settings, reason):
     check(tiny_target(family=family, **settings), reason)
 
 
+def check_tree(target, reason):
+    """Exact sampling, along paths off the best one. `reason` is why only that one can be scored, or None."""
+    arguments = INPUTS | {"do_sample": True, "seed": 3, "temperature": 0.3}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        wanted = autoregressive_generate(target, **arguments)
+        # The right token is the drafter's second choice at every third position, and else its first.
+        draft, rounds = scripted_drafter(wanted[0].tolist()), []
+        draft.model.table.data[2::3] += draft.model.table.data[2::3].roll(1, 1) * 1.01
+        for _ in range(2):
+            rounds.clear()
+            out = fast_generate(
+                target, draft_model=draft, mixture_weight=0, tree_size=50, trace=rounds.append, **arguments
+            )
+            assert out.tolist() == wanted.tolist()
+    found = [str(w.message) for w in caught if "best path" in str(w.message)]
+    assert len(found) == (reason is not None) and all(reason in message for message in found), found
+    assert (max(r.delivered for r in rounds if r.row == 0) > 3) == (reason is None)
+
+    rounds.clear()  # weights show even a small error in a node's logits
+    arguments = {
+        "mixture_weight": 1,
+        "do_sample": True,
+        "top_k": 0,
+        "max_new_tokens": 12,
+        "trace": rounds.append,
+    }
+    with warnings.catch_warnings(action="ignore"):
+        out = fast_generate(target, INPUTS["input_ids"][:1], draft_model=draft, tree_size=50, **arguments)
+    assert_weights_add_up(target, draft, out, rounds)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", families.TREE_FAMILIES)
+def test_each_listed_family_scores_a_tree_through_its_own_forward(family, attention):
+    target = tiny_target(family=family, num_hidden_layers=2, sliding_window=None)
+    target.set_attn_implementation(attention)
+    target.register_forward_hook(lambda *_: None)  # keeps even a Llama off our decoder
+    check_tree(target, None)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("bloom", {}, "BloomForCausalLM is not known"),
+        ("mamba", {"state_size": 4}, "MambaForCausalLM is not known"),
+        ("mistral", {"sliding_window": 3}, "sliding-window"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_other_targets_score_the_best_path_alone(family, settings, reason):
+    check_tree(tiny_target(family=family, **settings), reason)
+
+
+def test_a_tree_needs_attention_that_is_known_to_read_its_mask():
+    target = tiny_target(family="gpt2")
+    layer = target.transformer.h[0].attn
+    layer.__class__ = type("CustomAttention", (type(layer),), {"__module__": __name__})
+    check_tree(target, "CustomAttention")
+
+
+def test_a_tree_is_scored_up_to_the_targets_last_position():
+    target = tiny_target(family="gpt2", max_position_embeddings=17)
+    target.set_attn_implementation("eager")
+    check_tree(target, None)
+
+
+def test_a_tree_takes_one_pass_and_no_copy_of_the_cache():
+    target, calls = tiny_target(family="gpt2"), []
+    target.transformer.wte.register_forward_hook(lambda _, ids, out: calls.append(ids[0].shape))
+    out = fast_generate(
+        target,
+        **padded([[3, 1]]),
+        draft_model=tiny_drafter(),
+        tree_size=10,
+        n_parallel_samples=16,
+        do_sample=True,
+        max_new_tokens=9,
+        return_dict_in_generate=True,
+    )
+    assert len(calls) == 1 + out.stats.rounds and set(calls) <= {(1, 1), (1, 10)} and (1, 10) in calls
+
+
 def adapted(method):
     peft = pytest.importorskip("peft")
     config = {
@@ -86,6 +175,7 @@ def test_peft(method):
     expected = target.generate(**inputs).tolist()
     assert expected != tiny_target().generate(**inputs).tolist()
     check(target, "PEFT", inputs)
+    check_tree(target, None if method == "lora" else "no cache")
     with warns_once("PEFT"):
         method = poe_bridge(tiny_drafter(), mixture_weight=0)
         assert target.generate(**inputs, custom_generate=method).tolist() == expected
@@ -141,6 +231,7 @@ def test_a_device_map_that_offloads_to_disk(tmp_path, offloaded):
         offload_folder=tmp_path / "disk",
     )
     check(target, "device_map")
+    check_tree(target, None)
 
 
 def test_weights_that_are_offloaded_between_uses():

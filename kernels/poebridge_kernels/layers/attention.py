@@ -1,10 +1,11 @@
 """Attention over one cache per sequence, with every length read from device memory.
 
-The pass's `Layout` says what a query sees. All candidates share one copy of the prefix.
+The pass's `Layout` says what a query sees, and all candidates share one copy of the prefix. A tree is one
+causal window in which a row is hidden from the queries past its subtree's end. That takes one number for
+each key, and no mask in memory.
 
-A query tile packs tokens, candidates and the
-heads of one group, which all read the same keys. When tiles are too few to fill the GPU, the keys are
-split among several programs and a second kernel merges their results.
+A query tile packs tokens, candidates and the heads of one group, which all read the same keys. When tiles are
+too few to fill the GPU, the keys are split among several programs and a second kernel merges their results.
 """
 
 import functools
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 
 from ..launch import OPTIONS
-from ..layout import Layout, WindowLayout
+from ..layout import CausalLayout, Layout, TreeLayout, WindowLayout
 from ..sampling.rows import INF, LOG2E, mass
 
 
@@ -76,6 +77,7 @@ def attention_kernel(
     kv_start_ptr: tl.tensor,
     prefix_len_ptr: tl.tensor,
     query_len_ptr: tl.tensor,
+    ends_ptr: tl.tensor,  # a tree's, or None
     out_ptr: tl.tensor,
     log_sums_ptr: tl.tensor,
     cache_row_stride: tl.tensor,
@@ -135,8 +137,13 @@ def attention_kernel(
         seen = inside[None, :]
         if CAUSAL:
             slots = tl.where(slots < prefix_len, slots, slots + skipped)
-            new = (slots - prefix_len)[None, :]
-            seen &= (new < 0) | ((new >= (token // window * window)[:, None]) & (new <= token[:, None]))
+            new = slots - prefix_len  # as rows of this pass; the prefix is negative
+            if ends_ptr is None:
+                on_path = new[None, :] >= (token // window * window)[:, None]
+            else:
+                ends = tl.load(ends_ptr + b * tokens + new, mask=inside & (new >= 0), other=0).to(tl.int32)
+                on_path = token[:, None] < ends[None, :]
+            seen &= (new < 0)[None, :] | (on_path & (new[None, :] <= token[:, None]))
         offsets = slots[:, None] * (KEY_HEADS * HEAD) + cols
         keys = tl.load(keys_ptr + offsets, mask=inside[:, None] & (cols < HEAD), other=0.0)
         values = tl.load(values_ptr + offsets, mask=inside[:, None] & (cols < HEAD), other=0.0)
@@ -185,7 +192,7 @@ def attend(
 ) -> torch.Tensor:
     """Return [B, T, heads, head size]. A query that sees nothing gives zeros."""
     batch, tokens, heads, head_size = q.shape
-    window = layout.window if isinstance(layout, WindowLayout) else None
+    window = layout.window if isinstance(layout, WindowLayout) else tokens
     key_heads = cache.shape[-2]
     group = heads // key_heads
     head_block = max(16, triton.next_power_of_2(head_size))
@@ -208,17 +215,18 @@ def attend(
         layout.kv_start,
         layout.prefix_len,
         layout.query_len,
+        layout.tree.ends if isinstance(layout, TreeLayout) else None,
         parts,
         log_sums,
         cache.stride(1),
         tokens,
-        window or tokens,
+        window,
         head_size**-0.5,
         KEY_HEADS=key_heads,
         GROUP=group,
         HEAD=head_size,
         HEAD_BLOCK=head_block,
-        CAUSAL=window is not None,
+        CAUSAL=isinstance(layout, CausalLayout),
         QUERIES=how.queries,
         KEYS=how.keys,
         SPLITS=how.splits,

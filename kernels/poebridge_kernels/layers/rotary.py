@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..launch import OPTIONS
-from ..layout import Layout, WindowLayout
+from ..layout import Layout, TreeLayout, WindowLayout
 from .rms_norm import normalise
 
 
@@ -43,6 +43,7 @@ def rotary_kernel(
     table_ptr: tl.tensor,
     prefix_len_ptr: tl.tensor,
     query_len_ptr: tl.tensor,
+    depths_ptr: tl.tensor,  # a tree's, or None
     out_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -62,9 +63,10 @@ def rotary_kernel(
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     b, i = row // tokens, row % tokens
     prefix_len = tl.load(prefix_len_ptr + b)
+    depth = i % window if depths_ptr is None else tl.load(depths_ptr + row)
     cols = tl.arange(0, HALF_BLOCK)[None, :]
     live = cols < tl.where(i < tl.load(query_len_ptr + b), HALF, 0)
-    angles = table_ptr + (prefix_len + i % window) * (2 * HALF) + cols
+    angles = table_ptr + (prefix_len + depth) * (2 * HALF) + cols
     cos, sin = tl.load(angles, mask=live, other=0.0), tl.load(angles + HALF, mask=live, other=0.0)
 
     members = tl.arange(0, GROUP_BLOCK)[:, None]
@@ -111,6 +113,7 @@ def rotate_and_store(
         table,
         layout.prefix_len,
         layout.query_len,
+        layout.tree.depths if isinstance(layout, TreeLayout) else None,
         out,
         cache[0],
         cache[1],
@@ -127,6 +130,7 @@ def rotate_and_store(
         GROUP_BLOCK=triton.next_power_of_2(group),
         HALF_BLOCK=triton.next_power_of_2(head_size // 2),
         num_warps=2,
+        maxnreg=64,  # left to choose, ptxas takes fewer registers and spills
         **OPTIONS,
     )
     return out

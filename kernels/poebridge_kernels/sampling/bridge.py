@@ -10,7 +10,7 @@ import triton.language as tl
 from ..launch import OPTIONS
 from ..layout import SamplingParams
 from . import rows
-from .finalize import finalize_row, launch_options, scratch_for
+from .finalize import finalize_bridge, launch_options, scratch_for
 from .rows import MIXTURE_WEIGHT, STATS, TEMPERATURE, Row
 
 SWEEP_WARPS = 4
@@ -121,31 +121,18 @@ def bridge_finalize_kernel(
     temperature = tl.where(slot % 2 == 0, tl.load(temperatures_ptr + k), tl.load(settings_ptr + TEMPERATURE))
     token = tl.maximum(tl.load(tokens_ptr + n), 0).to(tl.int32)
 
-    tile_max, sums = rows.load_tiles(tiles_ptr, vocab, TILE, TILES)
-    if (tl.sum(sums) == 0) & (weight > 0):  # an empty bridge becomes S(a, t[k])
-        weight = tl.zeros([], tl.float32)
-        tl.debug_barrier()
-        for group in range(tl.cdiv(vocab, TILE * GATHER)):
-            tiles, cols = rows.group_columns(group, TILE, GATHER)
-            a = rows.load_logits(a_ptr, cols, vocab, width)
-            rows.store_tiles(tiles_ptr, a, tiles, rows.sharpness(temperature), TILES)
-        tl.debug_barrier()
-        tile_max, sums = rows.load_tiles(tiles_ptr, vocab, TILE, TILES)
-
-    row = Row(a_ptr, d_ptr, weight, vocab, width)
-    drafted = rows.load_row(row, token, True)
-    stats, _ = finalize_row(
-        row,
-        tile_max,
-        sums,
+    stats, _ = finalize_bridge(
+        Row(a_ptr, d_ptr, weight, vocab, width),
+        tiles_ptr,
         temperature,
         settings_ptr,
         scratch_ptr + slot * (2 * TILES),
-        True,
         TRUNCATES,
         TILE,
+        TILES,
         GATHER,
     )
+    drafted = rows.load_row(Row(a_ptr, d_ptr, stats.draft_weight, vocab, width), token, True)
     tl.store(scores_ptr + slot, rows.log_probability(stats, drafted, token, temperature))
     rows.store_stats(stats_ptr + slot * STATS, stats)
 

@@ -8,8 +8,8 @@ from ..launch import OPTIONS
 from ..layout import SamplingParams
 from ..outputs import Draft
 from . import rows
-from .finalize import finalize_row, launch_options, scratch_for
-from .rows import STATS, Row
+from .finalize import draw, finalize_row, launch_options, scratch_for
+from .rows import STATS, Row, Tiling
 
 SWEEP_WARPS = 4
 
@@ -77,17 +77,33 @@ def draft_draw_kernel(
         TILE,
         GATHER,
     )
-    token = stats.last_token.to(tl.int32)
-    if temperature > 0:
-        tile, u = rows.pick(masses, u)
-        cols = tile * TILE + tl.arange(0, TILE)
-        d = rows.load_row(row, cols, False)
-        kept = tl.where(d >= stats.threshold, rows.mass(d, stats.row_max, rows.sharpness(temperature)), 0.0)
-        token = tile * TILE + rows.pick(kept, u)[0]
+    token = draw(row, stats, masses, temperature, u, False, TILE)
     drawn = tl.load(d_ptr + token).to(tl.float32)
     tl.store(log_q_ptr + n, rows.log_probability(stats, drawn, token, temperature))
     tl.store(tokens_ptr + n, tl.where(stats.sum_exp > 0, token, -1))
     rows.store_stats(stats_ptr + n * STATS, stats)
+
+
+def _geometry(logits: torch.Tensor, temperatures: torch.Tensor) -> tuple[int, ...]:
+    return (*logits.stride()[:2], len(temperatures), *logits.shape[1:], rows.readable_width(logits))
+
+
+def sweep(logits: torch.Tensor, temperatures: torch.Tensor, tiles: Tiling) -> torch.Tensor:
+    """Return tile statistics [B, K, W, (max, sum), tiles] of logits [B, W, V]."""
+    batch, window, _ = logits.shape
+    tile_stats = temperatures.new_empty(batch, len(temperatures), window, 2, tiles.tiles)
+    draft_sweep_kernel[(batch * window, tiles.programs)](
+        logits,
+        temperatures,
+        tile_stats,
+        *_geometry(logits, temperatures),
+        TILE=tiles.tile,
+        TILES=tiles.tiles,
+        GROUP=tiles.group,
+        num_warps=SWEEP_WARPS,
+        **OPTIONS,
+    )
+    return tile_stats
 
 
 def draft(
@@ -96,25 +112,12 @@ def draft(
     params: SamplingParams,
 ) -> Draft:
     temperatures, settings, truncates = params
-    shape = batch, candidates, window = uniforms.shape
-    vocab = logits.shape[-1]
+    shape, vocab = uniforms.shape, logits.shape[-1]
     tiles = rows.tiling(vocab, truncates)
-    sizes = (*logits.stride()[:2], candidates, window, vocab, rows.readable_width(logits))
-    tile_stats = settings.new_empty(*shape, 2, tiles.tiles)
+    tile_stats = sweep(logits, temperatures, tiles)
     tokens = settings.new_empty(shape, dtype=torch.int64)
     log_q = settings.new_empty(shape)
     stats = settings.new_empty(*shape, STATS.value)
-    draft_sweep_kernel[(batch * window, tiles.programs)](
-        logits,
-        temperatures,
-        tile_stats,
-        *sizes,
-        TILE=tiles.tile,
-        TILES=tiles.tiles,
-        GROUP=tiles.group,
-        num_warps=SWEEP_WARPS,
-        **OPTIONS,
-    )
     draft_draw_kernel[(tokens.numel(),)](
         logits,
         temperatures,
@@ -125,7 +128,7 @@ def draft(
         tokens,
         log_q,
         stats,
-        *sizes,
+        *_geometry(logits, temperatures),
         **launch_options(tiles, truncates),
         **OPTIONS,
     )

@@ -139,6 +139,14 @@ def load_tiles(tiles_ptr: tl.tensor, vocab: tl.tensor, TILE: tl.constexpr, TILES
 
 
 @triton.jit
+def tile_masses(tile_max: tl.tensor, sums: tl.tensor, row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Each tile's sum of exp((x - row_max) / t)."""
+    # The select keeps the product from fusing into a later sum, where lanes would round it differently and
+    # then disagree about branches that hold barriers.
+    return tl.where(sums == 0, 0.0, sums * mass(tile_max, row_max, scale))
+
+
+@triton.jit
 def store_stats(ptr: tl.tensor, stats: RowStats) -> None:
     for i in tl.static_range(STATS):
         tl.store(ptr + i, stats[i])

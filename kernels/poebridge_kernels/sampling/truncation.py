@@ -54,7 +54,36 @@ def _bound(
 
 
 @triton.jit
-def _load_live(
+def top_k_bound(
+    tile_max: tl.tensor,
+    masses: tl.tensor,
+    row_max: tl.tensor,
+    scale: tl.tensor,
+    top_k: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """A value that is no higher than the row's k-th highest logit."""
+    finite = tile_max > -INF
+    threshold = tl.full([], LOWEST, tl.float32)
+    if tl.sum(finite.to(tl.float32)) >= top_k:
+        lowest_max = tl.min(tl.where(finite, tile_max, INF))
+        threshold = _bound(tile_max, masses, row_max, scale, lowest_max, top_k, TILE, True)
+    return threshold
+
+
+@triton.jit
+def list_live(tile_max: tl.tensor, threshold: tl.tensor, ptr: tl.tensor) -> LiveTiles:
+    """List the tiles that reach the threshold, in int32 [TILES] at `ptr`."""
+    TILES: tl.constexpr = tile_max.shape[0]
+    alive = (tile_max >= threshold).to(tl.int32)
+    tl.store(ptr + tl.cumsum(alive, 0) - 1, tl.arange(0, TILES), mask=alive > 0)
+    live = LiveTiles(ptr, tl.sum(alive), TILES)
+    tl.debug_barrier()
+    return live
+
+
+@triton.jit
+def load_live(
     row: Row,
     live: LiveTiles,
     start: tl.tensor,
@@ -68,7 +97,7 @@ def _load_live(
 
 
 @triton.jit
-def _search(
+def search(
     row: Row,
     live: LiveTiles,
     row_max: tl.tensor,
@@ -92,7 +121,7 @@ def _search(
         above = high
         below = tl.full([], -INF, tl.float32)
         for start in range(0, live.number, GATHER):
-            x, _ = _load_live(row, live, start, MIXED, TILE, GATHER)
+            x, _ = load_live(row, live, start, MIXED, TILE, GATHER)
             kept = x >= pivot
             if COUNT:
                 reached += tl.sum(kept.to(tl.float32))
@@ -121,7 +150,7 @@ def _kept_masses(
     """Every tile's mass at or above `threshold`."""
     tl.debug_barrier()  # an earlier call's loads come before these stores
     for start in range(0, live.number, GATHER):
-        x, tiles = _load_live(row, live, start, MIXED, TILE, GATHER)
+        x, tiles = load_live(row, live, start, MIXED, TILE, GATHER)
         sums = tl.sum(tl.where(x >= threshold, mass(x, row_max, scale), 0.0), 1)
         tl.store(kept_ptr + tiles, sums, mask=tiles < live.nowhere)
     tl.debug_barrier()
@@ -152,29 +181,22 @@ def truncate(
 
     threshold = min_p_threshold
     if top_k > 0:
-        finite = tile_max > -INF
-        threshold = tl.full([], LOWEST, tl.float32)
-        if tl.sum(finite.to(tl.float32)) >= top_k:
-            lowest_max = tl.min(tl.where(finite, tile_max, INF))
-            threshold = _bound(tile_max, masses, row_max, scale, lowest_max, top_k, TILE, True)
+        threshold = top_k_bound(tile_max, masses, row_max, scale, top_k, TILE)
     elif top_p < 1:
         negligible = tl.maximum(row_max - 40 * temperature, LOWEST)  # under 1e-10 of the mass lies below
         threshold = _bound(tile_max, masses, row_max, scale, negligible, top_p * sum_exp, TILE, False)
 
-    alive = (tile_max >= threshold).to(tl.int32)
-    tl.store(scratch_ptr + tl.cumsum(alive, 0) - 1, tl.arange(0, TILES), mask=alive > 0)
-    live = LiveTiles(scratch_ptr, tl.sum(alive), TILES)
+    live = list_live(tile_max, threshold, scratch_ptr)
     kept_ptr = (scratch_ptr + TILES).to(tl.pointer_type(tl.float32))
-    tl.debug_barrier()
 
     if top_k > 0:
-        threshold = _search(row, live, row_max, scale, threshold, top_k, MIXED, TILE, GATHER, True)
+        threshold = search(row, live, row_max, scale, threshold, top_k, MIXED, TILE, GATHER, True)
         if top_p < 1:
             sum_exp = tl.sum(
                 _kept_masses(row, live, kept_ptr, tile_max, row_max, scale, threshold, MIXED, TILE, GATHER)
             )
     if top_p < 1:
-        threshold = _search(row, live, row_max, scale, threshold, top_p * sum_exp, MIXED, TILE, GATHER, False)
+        threshold = search(row, live, row_max, scale, threshold, top_p * sum_exp, MIXED, TILE, GATHER, False)
     threshold = tl.maximum(threshold, min_p_threshold)
     return threshold, _kept_masses(
         row, live, kept_ptr, tile_max, row_max, scale, threshold, MIXED, TILE, GATHER

@@ -45,20 +45,29 @@ def uniforms_kernel(
 ) -> None:
     n = tl.program_id(0).to(tl.int64)
     b, k = n // candidates, n % candidates
-    stream = _fold(_fold(_fold(tl.zeros([], tl.uint64), tl.load(seed_ptr)), b), tl.load(passes_ptr + b))
+    key = _fold(_fold(tl.zeros([], tl.uint64), tl.load(seed_ptr)), b)
     position = tl.load(positions_ptr + b)
     i = tl.arange(0, WINDOW)
-    tl.store(draft_ptr + n * window + i, _uniform(stream, DRAFT, k, position + i), mask=i < window)
-    tl.store(accept_ptr + n * window + i, _uniform(stream, ACCEPT, k, position + i), mask=i < window)
+    if passes_ptr is None:
+        stream, streams = _fold(key, position), _fold(key, position + i)
+    else:
+        stream = _fold(key, tl.load(passes_ptr + b))
+        streams = stream
+    tl.store(draft_ptr + n * window + i, _uniform(streams, DRAFT, k, position + i), mask=i < window)
+    tl.store(accept_ptr + n * window + i, _uniform(streams, ACCEPT, k, position + i), mask=i < window)
     tl.store(correct_ptr + n, _uniform(stream, CORRECT, k, position))
     tl.store(select_ptr + b, _uniform(stream, SELECT, k, position), mask=k == 0)
 
 
 def uniforms(
-    seed: torch.Tensor, passes: torch.Tensor, positions: torch.Tensor, candidates: int, window: int
+    seed: torch.Tensor, passes: torch.Tensor | None, positions: torch.Tensor, candidates: int, window: int
 ) -> Uniforms:
-    """For the `window` positions from positions [B] on."""
-    shape = (len(passes), candidates, window)
+    """For the `window` positions from positions [B] on.
+
+    With no `passes` [B], each position counts as a pass of its own, so that its uniforms do not depend on
+    where the round began.
+    """
+    shape = (len(positions), candidates, window)
     out = Uniforms._make(seed.new_empty(shape[:rank], dtype=torch.float64) for rank in (3, 3, 2, 1))
     block = max(32, triton.next_power_of_2(window))
     uniforms_kernel[(shape[0] * candidates,)](

@@ -3,6 +3,7 @@
 from .layers import add_rms_norm, attend, rotate_and_store, swiglu
 from .random import uniforms
 from .state import commit, keep_path
+from .tree import build_tree, walk
 from .windows import draft, select, verify
 
 name = "torch"

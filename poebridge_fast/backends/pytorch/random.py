@@ -24,14 +24,16 @@ def _fold(key: Tensor | int, counter: Tensor) -> Tensor:
     return z ^ _shift(z, 31)
 
 
-def uniforms(seed: Tensor, passes: Tensor, positions: Tensor, candidates: int, window: int) -> Uniforms:
+def uniforms(
+    seed: Tensor, passes: Tensor | None, positions: Tensor, candidates: int, window: int
+) -> Uniforms:
     sizes = (len(positions), len(Purpose), candidates, window)
     rows, purpose, k, i = (torch.arange(n, device=seed.device) for n in sizes)
-    streams = _fold(_fold(_fold(0, seed), rows), passes)
-    counters = (
-        ((positions[:, None, None] + i) << 16) + k[:, None] * len(Purpose) + purpose[:, None, None, None]
-    )
-    u = (_shift(_fold(streams[:, None, None], counters), 12).double() + 0.5) * 2.0**-52
+    places = positions[:, None, None] + i
+    key = _fold(_fold(0, seed), rows)[:, None, None]
+    streams = _fold(key, places if passes is None else passes[:, None, None])
+    counters = (places << 16) + k[:, None] * len(Purpose) + purpose[:, None, None, None]
+    u = (_shift(_fold(streams, counters), 12).double() + 0.5) * 2.0**-52
     return Uniforms(
         u[Purpose.DRAFT], u[Purpose.ACCEPT], u[Purpose.CORRECT, :, :, 0], u[Purpose.SELECT, :, 0, 0]
     )

@@ -187,29 +187,3 @@ def draw(x: Tensor, stats: Tensor, masses: Tensor, temperatures: Tensor, u: Tens
 
 def rows_at_a_time(logits: Tensor, copies: int) -> int:
     return max(1, (GPU_BLOCK if logits.is_cuda else CPU_BLOCK) // (copies * logits.shape[-1]))
-
-
-def gather(logits: Tensor, index: Tensor) -> Tensor:
-    """logits[index[:, 0], index[:, 1], ...]. A few long rows are far quicker to copy than to index."""
-    if len(index) <= 16:
-        return torch.stack([logits[tuple(place)] for place in index.tolist()])
-    return logits[index.unbind(1)]
-
-
-def mix(d: Tensor, a: Tensor, weight: Tensor) -> Tensor:
-    z = ((1 - weight) * a).addcmul_(weight, d)
-    if z.amax().isnan():  # 0 * -inf, or a broken row
-        z = torch.where((weight == 0) | a.isneginf(), a, z)
-    return z
-
-
-def finalize_bridge(d: Tensor, a: Tensor, t: Tensor, weight: Tensor, truncation: Truncation) -> Tensor:
-    """Stats [R, 5] for rows d and a [R, V] at temperatures t [R]."""
-    a = tiled(a)
-    z = mix(tiled(d), a, weight) if weight > 0 else a
-    stats = finalize_rows(z, t[:, None], truncation)[0][:, 0]
-    fields(stats).draft_weight.copy_(weight)
-    if fields(stats).sum_exp.isnan().any() and (empty := z.amax((1, 2)).isneginf()).any():
-        stats[empty] = finalize_rows(a[empty], t[empty, None], truncation)[0][:, 0]
-        fields(stats).draft_weight[empty] = 0
-    return stats

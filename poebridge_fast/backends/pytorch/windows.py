@@ -8,15 +8,13 @@ from torch import Tensor
 from poebridge_kernels.layout import Broken, RowStats, SamplingParams, Setting
 from poebridge_kernels.outputs import Draft, Verdict
 
+from .bridge import finalize_bridge, gather, mix, target_log_probabilities
 from .rows import (
     Truncation,
     draw,
     fields,
-    finalize_bridge,
     finalize_rows,
-    gather,
     log_probability,
-    mix,
     pick,
     probability,
     rows_at_a_time,
@@ -55,7 +53,7 @@ def verify(
 ) -> Verdict:
     batch, candidates, window, vocab = target_logits.shape
     temperatures, settings, _ = params
-    weight, temperature = settings[Setting.MIXTURE_WEIGHT], settings[Setting.TEMPERATURE]
+    weight = settings[Setting.MIXTURE_WEIGHT]
     truncation, device = Truncation.of(params), settings.device
     tokens, log_q, q_stats = drafted.tokens.clone(), drafted.log_q.clone(), drafted.rows
     log_b, log_p = torch.zeros_like(log_q), torch.zeros_like(log_q)
@@ -78,7 +76,7 @@ def verify(
         b, k, i = torch.broadcast_tensors(alive[:, :1], alive[:, 1:], places)
         d = gather(draft_logits[:, start:stop], alive[:, :1])
         a = gather(target_logits[:, :, start:stop], alive)
-        found = finalize_bridge(
+        _, found, _ = finalize_bridge(
             d.flatten(0, 1), a.flatten(0, 1), temperatures[k].flatten(), weight, truncation
         )
         stats[b, k, i] = found.unflatten(0, b.shape)
@@ -115,14 +113,11 @@ def verify(
 
     # Weigh.
     outside = torch.arange(window, device=device) >= lengths[..., None]
-    if weight == 0 and (temperatures == temperature).all():  # the bridge is the target
-        log_p = log_b.clone()
-    elif len(chunks := (~outside).nonzero()):
-        for part in chunks.split(rows_at_a_time(target_logits, 1)):
-            b, k, i = part.unbind(1)
-            a, x = tiled(gather(target_logits, part)), tokens[b, k, i].clamp(min=0)
-            p_stats = finalize_rows(a, temperature.expand(len(a), 1), truncation)[0][:, 0]
-            log_p[b, k, i] = log_probability(p_stats, target_logits[b, k, i, x].float(), x, temperature)
+    chunks = (~outside).nonzero()
+    inside = chunks.unbind(1)
+    log_p[inside] = target_log_probabilities(
+        target_logits, chunks, tokens[inside].clamp(min=0), log_b[inside], params
+    )
     log_q, log_b, log_p = (x.masked_fill_(outside, 0) for x in (log_q, log_b, log_p))
     log_weights = (log_p - log_b).sum(-1).masked_fill_(broken != Broken.NEITHER, math.nan)
     tokens.masked_fill_(outside, -1)

@@ -1,0 +1,130 @@
+"""build_tree and walk in PyTorch. A walk reads only the rows that some candidate reaches."""
+
+import heapq
+import math
+
+import torch
+from torch import Tensor
+
+from poebridge_kernels.layout import Broken, SamplingParams, Setting
+from poebridge_kernels.outputs import Tree, Walk
+
+from .bridge import finalize_bridge, gather, target_log_probabilities
+from .rows import Truncation, draw, fields, log_probability, rows_at_a_time, tiled
+
+
+def build_tree(logits: Tensor, rows: int, children: int, limits: Tensor, stops: Tensor) -> Tree:
+    blocks = logits.flatten(0, 1).split(rows_at_a_time(logits, 1))
+    parts = zip(*(_top_tokens(tiled(d), children) for d in blocks), strict=True)
+    tokens, log_q = (torch.cat(part).unflatten(0, logits.shape[:2]) for part in parts)
+    broken = log_q[..., 0].isnan()
+    offered = (log_q > -math.inf) & ~stops[tokens.clamp(max=len(stops) - 1)]
+    order = offered.byte().argsort(dim=-1, descending=True, stable=True)  # closes the gaps of stop ids
+    tokens, log_q = tokens.gather(-1, order), log_q.masked_fill(~offered, -math.inf).gather(-1, order)
+
+    sequences = zip(tokens.tolist(), log_q.tolist(), limits.tolist(), strict=True)
+    trees = [_grow(*sequence, rows) for sequence in sequences]
+    padding = (-1, -1, 0, 0)
+    table = torch.tensor([tree + [padding] * (rows - len(tree)) for tree in trees], device=logits.device)
+    tokens, parents, depths, ends = table.permute(2, 0, 1).contiguous()
+    return Tree(tokens, parents, depths, ends, ends[:, 0].clone(), broken)
+
+
+def _top_tokens(d: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """The n likeliest tokens of tiled rows, and their log q, which is NaN throughout a broken row."""
+    tile_max, size = d.amax(-1), d.shape[-1]
+    tiles = _top(tile_max, torch.arange(d.shape[1], device=d.device), min(n, d.shape[1]))
+    ids = (tiles[..., None] * size + torch.arange(size, device=d.device)).flatten(1)
+    d = d.flatten(1)
+    tokens = _top(d.gather(1, ids), ids, n)
+    below_max = d - tile_max.amax(-1, keepdim=True)
+    return tokens, below_max.gather(1, tokens) - below_max.exp().sum(-1, keepdim=True).log()
+
+
+def _top(x: Tensor, ids: Tensor, n: int) -> Tensor:
+    """The ids of the n highest of float32 x. `topk` breaks ties as it likes, so the id joins the key."""
+    bits = (x + 0.0).view(torch.int32).long()  # adding makes -0.0 equal to 0.0
+    in_order = torch.where(bits < 0, bits ^ (2**31 - 1), bits)
+    return ids.expand_as(x).gather(1, (in_order * 2**32 - ids).topk(n).indices)
+
+
+def _grow(tokens: list[list[int]], log_q: list[list[float]], limit: int, rows: int) -> list[tuple[int, ...]]:
+    """One sequence's rows: token, parent, depth and end. A heap holds each node's next child."""
+    if limit <= 0:
+        return []
+    deepest = min(limit - 1, len(tokens))
+    token, depth, score, parent = [-1], [0], [0.0], [-1]  # in the order in which nodes are added
+    heap: list[tuple[float, int, int]] = []
+
+    def offer(node: int, rank: int) -> None:
+        i = depth[node]
+        if i < deepest and rank < len(log_q[i]) and log_q[i][rank] > -math.inf:
+            heapq.heappush(heap, (-score[node] - log_q[i][rank], node, rank))
+
+    offer(0, 0)
+    while heap and len(token) < rows:
+        cost, node, rank = heapq.heappop(heap)
+        token.append(tokens[depth[node]][rank])
+        depth.append(depth[node] + 1)
+        score.append(-cost)
+        parent.append(node)
+        offer(node, rank + 1)
+        offer(len(token) - 1, 0)
+
+    size = [1] * len(token)  # of each subtree
+    for node in range(len(token) - 1, 0, -1):
+        size[parent[node]] += size[node]
+    row, next_free = [0], [1]  # each node's row, and the row for its next child
+    laid_out = [(-1, -1, 0, size[0])] * len(token)
+    for node in range(1, len(token)):
+        row.append(next_free[parent[node]])
+        next_free.append(row[node] + 1)
+        next_free[parent[node]] += size[node]
+        laid_out[row[node]] = (token[node], row[parent[node]], depth[node], row[node] + size[node])
+    return list(laid_out)
+
+
+def walk(
+    draft_logits: Tensor,
+    target_logits: Tensor,
+    tree: Tree,
+    uniforms: Tensor,
+    stops: Tensor,
+    params: SamplingParams,
+) -> Walk:
+    truncation, weight = Truncation.of(params), params.settings[Setting.MIXTURE_WEIGHT]
+    tokens = tree.tokens.new_full(uniforms.shape, -1)
+    paths, log_b = tokens.clone(), params.settings.new_zeros(uniforms.shape)
+    broken = tokens.new_zeros(uniforms.shape[:2])
+    paths[tree.sizes > 0, :, 0] = 0
+
+    def step(b: Tensor, k: Tensor, depth: int) -> None:
+        """These candidates draw at the node that they have reached, and move on if they can."""
+        nodes, t, has_row = paths[b, k, depth], params.temperatures[k], depth < draft_logits.shape[1]
+        a = gather(target_logits, torch.stack([b, nodes], 1))
+        d = gather(draft_logits[:, depth], b[:, None]) if has_row and weight > 0 else a
+        z, stats, masses = finalize_bridge(d, a, t, weight * has_row, truncation)
+        x = draw(z, stats[:, None], masses[:, None], t[:, None], uniforms[b, k, depth, None])[:, 0]
+        log_b[b, k, depth] = log_probability(stats, z.flatten(1).gather(1, x[:, None])[:, 0], x, t)
+
+        fault = torch.where(fields(stats).sum_exp > 0, Broken.NEITHER, Broken.TARGET)
+        broken[b, k] = fault = fault.masked_fill(tree.broken[b, depth], Broken.DRAFTER) if has_row else fault
+        tokens[b, k, depth] = x = torch.where(fault == Broken.NEITHER, x, -1)
+        if depth + 1 < uniforms.shape[-1]:
+            held, child = ((tree.parents[b] == nodes[:, None]) & (tree.tokens[b] == x[:, None])).max(1)
+            paths[b, k, depth + 1] = torch.where(held & ~stops[x], child, -1)
+
+    for depth in range(uniforms.shape[-1]):
+        walking = (paths[..., depth] >= 0).nonzero()
+        if len(walking) == 0:
+            break
+        for part in walking.split(rows_at_a_time(target_logits, 1)):
+            step(part[:, 0], part[:, 1], depth)
+
+    log_b.masked_fill_(tokens < 0, 0)
+    b, k, i = (tokens >= 0).nonzero(as_tuple=True)
+    log_p = torch.zeros_like(log_b)
+    rows = torch.stack([b, paths[b, k, i]], 1)
+    log_p[b, k, i] = target_log_probabilities(target_logits, rows, tokens[b, k, i], log_b[b, k, i], params)
+    log_weights = (log_p - log_b).sum(-1).masked_fill_(broken != Broken.NEITHER, math.nan)
+    return Walk(tokens, (paths >= 0).sum(-1), paths, log_b, log_p, log_weights, broken)
