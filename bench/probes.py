@@ -12,7 +12,7 @@ from poebridge_fast.engine.graphs import Graphs
 
 from . import timing
 
-SAMPLING_STEPS = ("draft", "verify", "select")
+SAMPLING_STEPS = ("draft", "verify", "build_tree", "walk", "select")
 
 
 class Mark:

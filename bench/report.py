@@ -32,6 +32,7 @@ def _by_case(rows: Rows) -> dict[str, dict[str, dict[str, Any]]]:
 
 def _setting(row: dict[str, Any]) -> str:
     words = [f"prefix {row['prefix']:,}"]
+    words += [f"tree of {row['tree_size']}"] * (row["tree_size"] > 0)
     words += [f"batch {row['batch']}"] * (row["batch"] > 1)
     words += [f"kv_window {row['kv_window']}, lookahead {row['lookahead']}"] * (row["kv_window"] is not None)
     return ", ".join(words + [row["attention"]] * (row["attention"] != "auto"))
@@ -48,13 +49,19 @@ def sampling_table(rows: Rows) -> str:
     return _table(header, lines)
 
 
+def layers_table(rows: Rows) -> str:
+    lines = [[row["case"], f"{row['microseconds']:,.0f}"] for row in rows]
+    return _table(["128 rows after 400 tokens, in all of Qwen2.5-7B's layers", "us"], lines)
+
+
 def rounds_table(rows: Rows) -> str:
     columns = {key: label for key, (label, _) in PARTS.items()}
     columns |= {"round_ms": "round", "floor_ms": "floor", "generate_ms": "generate()", "plain_ms": "plain"}
     columns |= {"break_even_generate": "break-even: generate()", "break_even_plain": "break-even: plain"}
     lines = [[_setting(row), *(f"{row[key]:.2f}" for key in columns)] for row in rows if "prefix" in row]
     text = [
-        f"{row['draft']} with {row['target']}: {row['tokens_per_round']:.1f} tokens a round, "
+        f"{row['draft']} with {row['target']}, tree_size {row['tree_size']}: "
+        f"{row['tokens_per_round']:.1f} tokens a round, "
         f"{row['tokens_per_second']:.0f} tokens a second."
         for row in rows
         if "draft" in row
@@ -78,7 +85,7 @@ def memory_table(rows: Rows) -> str:
 
 
 def plot_sampling(axes: Axes, rows: Rows) -> None:
-    cases = dict(list(_by_case(rows).items())[:4])
+    cases = dict(list(_by_case(rows).items())[:7])
     for j, (name, colour) in enumerate(IMPLEMENTATIONS.items()):
         bars = {
             i + 0.27 * (j - 1): f[name]["microseconds"] for i, f in enumerate(cases.values()) if name in f
@@ -88,7 +95,7 @@ def plot_sampling(axes: Axes, rows: Rows) -> None:
         drawn = axes.barh(list(bars), list(bars.values()), 0.25, color=colour, label=name, log=True)
         axes.bar_label(drawn, fmt="{:,.0f}", padding=3, fontsize=8)
     axes.set_yticks(range(len(cases)), list(cases))
-    axes.set(title="draft + verify + select", xlabel="microseconds (log scale)")
+    axes.set(title="sampling for one round", xlabel="microseconds (log scale)")
 
 
 def plot_rounds(axes: Axes, rows: Rows) -> None:
@@ -104,7 +111,12 @@ def plot_rounds(axes: Axes, rows: Rows) -> None:
 
 
 def main() -> None:
-    tables = {"sampling": sampling_table, "rounds": rounds_table, "memory": memory_table}
+    tables = {
+        "sampling": sampling_table,
+        "layers": layers_table,
+        "rounds": rounds_table,
+        "memory": memory_table,
+    }
     sections, plotted = (
         [
             "# Benchmark results\n\nWritten by `python -m bench.report` from the JSON files here.",

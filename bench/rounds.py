@@ -21,7 +21,7 @@ from poebridge_fast.engine.engine import Engine, Runtime
 from poebridge_fast.engine.interfaces import DraftPlan
 from poebridge_fast.engine.request import Request
 from poebridge_fast.engine.runners import ProposalKey
-from poebridge_fast.engine.windows import WindowsEngine
+from poebridge_fast.hf.generation import engine_kind
 from poebridge_fast.models.loading import load_target
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
@@ -56,14 +56,27 @@ class Setting:
     lookahead: int = 256
     kv_window: int | None = None
     attention: str = "auto"
+    tree_size: int = 0
 
 
 FULL = (
-    Setting(400), Setting(400, lookahead=128, kv_window=16), Setting(400, attention="sdpa"),
-    Setting(2000), Setting(2000, lookahead=128, kv_window=16), Setting(2000, attention="sdpa"),
-    Setting(400, batch=8), Setting(2000, batch=8),
-)  # fmt: skip
-TOY = (Setting(20, lookahead=40), Setting(20, batch=2, lookahead=40, kv_window=4))
+    Setting(400),
+    Setting(400, tree_size=128),
+    Setting(400, lookahead=128, kv_window=16),
+    Setting(400, lookahead=128, kv_window=16, tree_size=128),
+    Setting(400, attention="sdpa"),
+    Setting(2000),
+    Setting(2000, tree_size=128),
+    Setting(2000, lookahead=128, kv_window=16),
+    Setting(2000, attention="sdpa"),
+    Setting(400, batch=8),
+    Setting(2000, batch=8),
+)
+TOY = (
+    Setting(20, lookahead=40),
+    Setting(20, batch=2, lookahead=40, kv_window=4),
+    Setting(20, lookahead=40, tree_size=16),
+)
 
 
 def _floor_ms(model: Any, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
@@ -132,7 +145,10 @@ def measure(
         max_new_tokens=setting.lookahead
         * (1 if setting.kv_window is None else 2),  # keeps a cached pass full
         options=Options(
-            max_lookahead=setting.lookahead, kv_window=setting.kv_window, attention=setting.attention
+            max_lookahead=setting.lookahead,
+            kv_window=setting.kv_window,
+            attention=setting.attention,
+            tree_size=setting.tree_size,
         ),
         temperature=SAMPLED["temperature"],
         top_p=SAMPLED["top_p"],
@@ -140,7 +156,7 @@ def measure(
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
     graphs = TimedGraphs()
     tap: Any = SamplingTap(backends.choose("auto", pair.device))
-    engine = WindowsEngine(pair, request, Runtime(tap, graphs))
+    engine = engine_kind(request.options)(pair, request, Runtime(tap, graphs))
     row = {"sampling_ms": sampling_ms(engine, tap, request)}
     round_ms(engine, request, count)  # compiles and captures
     trials = [
@@ -174,7 +190,7 @@ def plain_decoding(model: Any, tokenizer: Any, batch: int, prefix: int, tokens: 
     }
 
 
-def real_text(model: Any, draft: Any, tokenizer: Any, lookahead: int) -> dict[str, float]:
+def real_text(model: Any, draft: Any, tokenizer: Any, lookahead: int, tree_size: int) -> dict[str, float]:
     stats = []
     for question in QUESTIONS:
         if tokenizer.chat_template:
@@ -182,11 +198,17 @@ def real_text(model: Any, draft: Any, tokenizer: Any, lookahead: int) -> dict[st
                 [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
             )
         call = partial(
-            fast_generate, model, **tokenizer(question, return_tensors="pt", add_special_tokens=False),
+            fast_generate,
+            model,
+            **tokenizer(question, return_tensors="pt", add_special_tokens=False),
             draft_model=draft,
-            max_lookahead=lookahead, max_new_tokens=lookahead, seed=0, return_dict_in_generate=True,
+            tree_size=tree_size,
+            max_lookahead=lookahead,
+            max_new_tokens=lookahead,
+            seed=0,
+            return_dict_in_generate=True,
             **SAMPLED,
-        )  # fmt: skip
+        )
         call()
         stats.append(call().stats)
     tokens = sum(s.new_tokens for s in stats)
@@ -211,11 +233,9 @@ def main() -> None:
     records = Records("rounds-checkpoints" if args.draft else "rounds")
     if args.draft:
         (model, tokenizer), draft = load_target(args.target), load_draft_model(args.draft)
-        records.add(
-            draft=args.draft,
-            target=args.target,
-            **real_text(model, draft, tokenizer, 16 if args.toy else 256),
-        )
+        for tree_size in (0, 128):
+            found = real_text(model, draft, tokenizer, 16 if args.toy else 256, tree_size)
+            records.add(draft=args.draft, target=args.target, tree_size=tree_size, **found)
     else:
         model, draft, tokenizer = random_pair("toy" if args.toy else "7b", timing.DEVICE)
     plain: dict[tuple[int, int], dict[str, float]] = {}

@@ -1,4 +1,4 @@
-"""Inputs for the sampling benchmarks, and the same round in everyday PyTorch to compare against."""
+"""Inputs for the sampling benchmarks, and a round on windows in everyday PyTorch to compare against."""
 
 import math
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ class Case:
     dtype: str = "bfloat16"
     top_k: int = 0
     top_p: float = 1.0
+    tree_size: int = 0  # 0: windows
     flat: bool = False  # the worst case for a cut: it keeps a large share of the vocabulary
 
     @property
@@ -40,7 +41,7 @@ class Case:
 
 class Inputs(NamedTuple):
     d: Tensor
-    a: Tensor
+    a: Tensor  # [B, K, W, V], or on a tree [B, N, V]
     u_draft: Tensor
     u_accept: Tensor
     u_correct: Tensor
@@ -54,21 +55,33 @@ def make_inputs(case: Case) -> Inputs:
 
     The target is the drafter plus noise. Rows are padded to a multiple of 512, as in the paper's pair.
     """
-    shape = batch, _, window = case.batch, case.candidates, case.window
+    batch, window = case.batch, case.window + (case.tree_size > 0)  # a walk draws at the deepest node too
+    shape = (batch, case.candidates, window)
     width = case.vocab + -case.vocab % 512
+    limits = torch.full((batch,), window, device=DEVICE)
     if case.flat:
         d = torch.randn(batch, window, width, device=DEVICE)
     else:
         ranks = torch.rand(batch, window, width, device=DEVICE).argsort(-1) + 1
         d = 20 - (1.2 + 1.8 * torch.rand(batch, window, 1, device=DEVICE)) * ranks.log()
-    a = d[:, None] + 0.7 * torch.randn(*shape, width, device=DEVICE)
+    if case.tree_size:
+        rounded = d.to(getattr(torch, case.dtype))[..., : case.vocab]
+        depths = ops.build_tree(rounded, case.tree_size, limits=limits).depths
+        a = d.take_along_dim(depths[..., None], 1)
+    else:
+        a = d[:, None].expand(*shape, width)
+    a = a + 0.7 * torch.randn(a.shape, device=DEVICE)
     d, a = (x.to(getattr(torch, case.dtype))[..., : case.vocab] for x in (d, a))
     u = [torch.rand(shape[:rank], device=DEVICE) for rank in (3, 3, 2, 1)]
     stops = torch.zeros(case.vocab, dtype=torch.bool, device=DEVICE)
-    return Inputs(d, a, u[0], u[1], u[2], u[3], torch.full((batch,), window, device=DEVICE), stops)
+    return Inputs(d, a, u[0], u[1], u[2], u[3], limits, stops)
 
 
 def our_round(x: Inputs, sampling: ops.Sampling) -> tuple[Tensor, Tensor, Tensor]:
+    if x.a.ndim == 3:
+        tree = ops.build_tree(x.d, x.a.shape[1], limits=x.limits, stops=x.stops)
+        walk = ops.walk(x.d, x.a, tree, x.u_draft, sampling, stops=x.stops)
+        return walk.tokens, walk.lengths, ops.select(walk.log_weights, x.u_select)
     drafted = ops.draft(x.d, x.u_draft, sampling)
     verdict = ops.verify(x.d, x.a, drafted, x.u_accept, x.u_correct, sampling, limits=x.limits, stops=x.stops)
     return verdict.tokens, verdict.lengths, ops.select(verdict.log_weights, x.u_select)

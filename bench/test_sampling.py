@@ -1,4 +1,4 @@
-"""Microbenchmarks of draft + verify + select: `pytest bench`. BENCH_TOY=1 shrinks them to a smoke test.
+"""Microbenchmarks of a round's sampling: `pytest bench`. BENCH_TOY=1 shrinks them to a smoke test.
 
 On a GPU each is timed as graph replays over rotated inputs, which together are several times the L2 cache.
 """
@@ -19,6 +19,11 @@ CASES = {
     "top_p 0.95": Case(top_p=0.95),
     "top_k 50": Case(top_k=50),
     "top_p 0.95, flat logits": Case(top_p=0.95, flat=True),
+    "tree of 128": Case(tree_size=128),
+    "tree of 128, top_p 0.95": Case(tree_size=128, top_p=0.95),
+    "tree of 128, top_p 0.95, flat logits": Case(tree_size=128, top_p=0.95, flat=True),
+    "tree of 64, K 1": Case(tree_size=64, candidates=1),
+    "tree of 1,024": Case(tree_size=1024),
     "K 1": Case(candidates=1),
     "K 16": Case(candidates=16),
     "W 8": Case(window=8),
@@ -28,10 +33,12 @@ CASES = {
     "float32": Case(dtype="float32"),
     "float16": Case(dtype="float16"),
 }
+SMOKE_TEST = ("no cuts", "top_p 0.95", "tree of 128, top_p 0.95")
 if os.environ.get("BENCH_TOY"):
-    CASES = {name: replace(case, vocab=700, window=4) for name, case in list(CASES.items())[:2]}
+    CASES = {name: replace(case, vocab=700, window=4) for name, case in CASES.items() if name in SMOKE_TEST}
 elif not timing.ON_GPU:
-    CASES = dict(list(CASES.items())[:4])
+    CASES = dict(list(CASES.items())[:7])
+WINDOWS = [name for name in CASES if not CASES[name].tree_size]
 
 
 @pytest.fixture(scope="session")
@@ -73,7 +80,7 @@ def test_ours(measure, name):
 
 
 @pytest.mark.parametrize("implementation", ["eager PyTorch", "torch.compile"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", WINDOWS)
 def test_pytorch(measure, name, implementation):
     case, function = CASES[name], plain_round
     if implementation == "torch.compile":
@@ -92,7 +99,7 @@ def test_pytorch(measure, name, implementation):
 
 
 @pytest.mark.skipif(not timing.ON_GPU, reason="needs a CUDA device")
-@pytest.mark.parametrize("name", [name for name in CASES if not CASES[name].flat])
+@pytest.mark.parametrize("name", [name for name in WINDOWS if not CASES[name].flat])
 def test_verify_sweep(measure, name):
     from poebridge_kernels.sampling.bridge import sweep
 

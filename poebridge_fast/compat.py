@@ -24,6 +24,10 @@ def is_callers_cache(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
 
 
+def attention_implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
 def is_recurrent(model: Any) -> bool:
     return getattr(model, "_is_stateful", False)
 
