@@ -136,7 +136,7 @@ class Engine(ABC, Generic[Key]):
         if self._drafter is not None:
             self._drafter.begin()
         if self._target is not None:
-            self._target.begin(request, self.snapshot)
+            self._target.begin(request.penalties, self.snapshot)
         self._wait()  # so that a caller's clock can tell the prefill from the rounds
 
     def launch(self) -> Outcome:
@@ -183,8 +183,6 @@ class Engine(ABC, Generic[Key]):
     def finish(self) -> None:
         """Let go of the request's processors, which may refer to the models."""
         self.request = replace(self.request, processors=None)
-        if self._target is not None:
-            self._target.processors = None
 
     def _add_target(self, models: Models) -> TargetRunner:
         model = models.target(self.config, self.capacity, self.backend)
@@ -204,8 +202,8 @@ class Engine(ABC, Generic[Key]):
     @property
     def _round_is_capturable(self) -> bool:
         """The drafter's steps are graphs of their own, so only the target has a say."""
-        target_is = self._target is None or self._target.model.capturable
-        return self.backend.capturable and target_is and self.request.processors is None
+        target_is_capturable = self._target is None or self._target.model.capturable
+        return self.backend.capturable and target_is_capturable and self.request.processors is None
 
     @property
     def _launch_returns_early(self) -> bool:

@@ -36,7 +36,8 @@ class PlainEngine(Engine[PlainKey]):
     def _round(self, key: PlainKey) -> Outcome:
         state = self.state
         winners = torch.zeros_like(state.length)
-        layout, a = self.target.score_windows(key.score, winners.new_empty(len(winners), 1, 0))
+        no_drafts = winners.new_empty(len(winners), 1, 0)
+        layout, a = self.target.score_windows(key.score, no_drafts, self.request.processors)
         tokens, log_p, _ = self.backend.draft(a, self._uniforms(None, 1).draft, self._params_for(key))
         lengths = state.draft_left[:, None].clone()  # 1, or 0 once done
         failed = tokens[..., 0] < 0

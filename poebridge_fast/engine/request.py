@@ -26,7 +26,7 @@ class Processors(Protocol):
     def __call__(
         self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor, processed: set[tuple[int, int]]
     ) -> bool:
-        """Process, in place, the rows of logits [B, rows, width] on paths [B, K, n]; say if there were any.
+        """Process, in place, float32 logits [B, rows, width] along paths [B, K, n]; say if any row was new.
 
         A path lists rows, then -1. ids [B, rows] are the tokens that the target read. `processed` holds each
         (sequence, row) that is done, which is left alone, and gains the others.

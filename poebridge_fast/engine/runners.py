@@ -13,7 +13,7 @@ from . import buckets
 from .graphs import GraphFactory
 from .interfaces import Drafter, DraftPlan, Head, Target
 from .penalties import ActivePenalties, PenaltyBuffers
-from .request import Processors, Request
+from .request import Penalties, Processors
 from .state import DeviceState, Snapshot
 
 
@@ -31,12 +31,11 @@ class TargetRunner:
     def __init__(self, model: Target, head: Head, state: DeviceState, bucketed: bool) -> None:
         self.model, self._head, self._state, self._bucketed = model, head, state, bucketed
         self.kv_start = torch.zeros_like(state.length)  # the target sees all of a text
-        self.processors: Processors | None = None
         self._penalties = PenaltyBuffers(head, state.device)
         self._active = ActivePenalties()
 
-    def begin(self, request: Request, host: Snapshot) -> None:
-        self.processors, self._active = request.processors, self._penalties.load(request.penalties)
+    def begin(self, penalties: Penalties, host: Snapshot) -> None:
+        self._active = self._penalties.load(penalties)
         with backends.on(self._state.device), record_function("poebridge.prefill"):
             self.model.prefill(self._state, int(host.length.max()))
 
@@ -48,7 +47,9 @@ class TargetRunner:
         """For a pass of this many rows after texts of at most this length."""
         return ScoreKey(buckets.slots(length + rows) if self._bucketed else length + rows, self._active)
 
-    def score_windows(self, key: ScoreKey, drafts: Tensor) -> tuple[WindowLayout, Tensor]:
+    def score_windows(
+        self, key: ScoreKey, drafts: Tensor, processors: Processors | None
+    ) -> tuple[WindowLayout, Tensor]:
         """Read the last token and then drafts [B, K, W - 1]. Return the layout, and `a` [B, K * W, V]."""
         state, candidates, window = self._state, drafts.shape[1], drafts.shape[2] + 1
         roots = state.last_tokens()[:, None].expand(-1, candidates, 1)
@@ -58,23 +59,22 @@ class TargetRunner:
             rows, self.kv_start, state.length - 1, state.active * rows, key.max_kv_len, window
         )
         logits = self.score(ids, layout)
-        if self.processors is not None:
+        if processors is not None:
+            logits = logits.float()
             paths = layout.paths(torch.arange(candidates, device=ids.device))
             needed = layout.split(layout.depths()) < state.draft_left[:, None, None]
-            self.processors(state, ids, logits, torch.where(needed, paths, -1), set())
+            processors(state, ids, logits, torch.where(needed, paths, -1), set())
         return layout, self.penalise(key, ids, layout, logits)
 
     def score(self, ids: Tensor, layout: CausalLayout) -> Tensor:
-        """The model's own logits; in float32 if processors are to see them."""
+        """The model's own logits."""
         with record_function("poebridge.score"):
-            logits = self.model.score(self._state, ids, layout)
-        return logits if self.processors is None else logits.float()
+            return self.model.score(self._state, ids, layout)
 
     def penalise(self, key: ScoreKey, ids: Tensor, layout: CausalLayout, logits: Tensor) -> Tensor:
         with record_function("poebridge.penalise"):
-            return self._penalties.apply(key.penalties, self._state, ids, layout, logits)[
-                ..., : self._head.size
-            ]
+            logits = self._penalties.apply(key.penalties, self._state, ids, layout, logits)
+        return logits[..., : self._head.size]
 
     def accept(self, layout: CausalLayout, paths: Tensor) -> None:
         with record_function("poebridge.keep_path"):

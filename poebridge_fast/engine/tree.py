@@ -59,7 +59,9 @@ class TreeEngine(Engine[TreeKey]):
             tree,
             self._max_children,
         )
-        logits = self.target.score(ids, layout)
+        logits, processors = self.target.score(ids, layout), self.request.processors
+        if processors is not None:
+            logits = logits.float()
 
         def walk() -> Walk:
             a = self.target.penalise(key.score, ids, layout, logits)
@@ -67,7 +69,7 @@ class TreeEngine(Engine[TreeKey]):
                 return self.backend.walk(d, a, tree, u.draft, self._stops, params)
 
         walked = walk()
-        if (processors := self.target.processors) is not None:
+        if processors is not None:
             # A processor takes one call for each node, so only the nodes that a walk visits get one. That can
             # change the walk, so it is repeated, with the same uniforms, until it meets no raw row.
             processed: set[tuple[int, int]] = set()

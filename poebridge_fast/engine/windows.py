@@ -47,7 +47,7 @@ class WindowsEngine(Engine[WindowsKey]):
 
         with record_function("poebridge.draft"):
             drafted = self.backend.draft(d, u.draft, params)
-        layout, a = self.target.score_windows(key.score, drafted.tokens[..., :-1])
+        layout, a = self.target.score_windows(key.score, drafted.tokens[..., :-1], self.request.processors)
         a = layout.split(a)
         with record_function("poebridge.verify"):  # bridge, accept, correct and weigh
             verdict = self.backend.verify(
