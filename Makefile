@@ -42,7 +42,7 @@ test-slow: .venv/.dev
 # Triton 3.6's interpreter does not work with current numpy, so its kernels are only compiled here.
 test-oldest: $(OLDEST)/.done
 	$(OLD_PYTEST) $(SIDE_BY_SIDE) -m "not slow and not kernels"
-	$(OLD_PYTEST) $(SIDE_BY_SIDE) tests/test_compile.py
+	$(OLD_PYTEST) $(SIDE_BY_SIDE) tests/backends/test_compile.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

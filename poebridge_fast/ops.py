@@ -128,7 +128,7 @@ def walk(
     draft_logits: Tensor,  # [B, R, V]; at depth R the drafter drops out
     target_logits: Tensor,  # [B, N, V]: row n follows node n
     tree: Tree,  # from `build_tree`, with the same draft_logits
-    uniforms: Tensor,  # [B, K, C]: one for each token of a chunk. R + 1 are enough for any tree
+    uniforms: Tensor,  # [B, K, C]: one for each token of a chunk. min(R + 1, N) are always enough
     sampling: Sampling,
     *,
     stops: Tensor | None = None,  # [V] bool: tokens that end a chunk
@@ -153,6 +153,10 @@ def walk(
     uniforms = _checked(
         "uniforms", uniforms, (batch, len(sampling._params.temperatures), None), _UNIFORMS, device
     )
+    if uniforms.shape[-1] > config.MAX_TREE_SIZE:
+        raise ValueError(
+            f"uniforms has {uniforms.shape[-1]} for each candidate; no chunk is longer than {config.MAX_TREE_SIZE}"
+        )
     with backends.on(device):
         return backends.choose(backend, device).walk(
             draft_logits, target_logits, tree, uniforms, _stops(stops, vocab, device), sampling._params

@@ -6,6 +6,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+import gc
 import importlib.util
 
 import pytest
@@ -44,3 +45,12 @@ def device(request):
     """Where kernels run natively, or the CPU for the interpreter and for tests of the PyTorch path."""
     on_gpu = torch.cuda.is_available() and any(request.node.get_closest_marker(m) for m in ("kernels", "gpu"))
     return torch.device("cuda:0" if on_gpu else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_given_back():
+    """Test processes share one GPU, and none can free what another has cached."""
+    yield
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

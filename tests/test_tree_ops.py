@@ -211,6 +211,7 @@ def test_bad_arguments_are_named():
         ("tree.broken", lambda: ops.walk(d[:, :2], a, tree, u, sampling)),
         ("target_logits", lambda: ops.walk(d, a[:, :3], tree, u, sampling)),
         ("uniforms", lambda: ops.walk(d, a, tree, u[:, :1], sampling)),
+        ("uniforms", lambda: ops.walk(d, a, tree, torch.rand(1, 2, 1025), sampling)),
     ]:
         with pytest.raises((TypeError, ValueError), match=name):
             call()

@@ -175,7 +175,7 @@ class Engine(ABC, Generic[Key]):
         if self._target is not None:
             self._target.compile_prefill(self.snapshot)
         if self._round_is_capturable:
-            lengths = range(1, self.request.max_length)
+            lengths = range(1, self.request.max_length + 1)  # a finished text can be the longest
             for key in dict.fromkeys(key for length in lengths for key in self._keys(length)):
                 self._launch_round(key)
         self._wait()

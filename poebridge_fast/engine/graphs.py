@@ -69,6 +69,9 @@ class Graphs:
             return result
 
     def _run_and_capture(self, step: Callable[[Key], T], key: Key) -> T:
+        if not self._kept:
+            # The pools of dead graphs stay reserved until this call: a capture never frees cached memory.
+            torch.cuda.empty_cache()
         # The first run is the real one, and doubles as the warm-up: capturing executes nothing.
         main, stream = torch.cuda.current_stream(), capture_stream(self.device)
         stream.wait_stream(main)

@@ -242,3 +242,20 @@ def test_warm_up_meets_the_keys_that_later_calls_ask_for(monkeypatch, options):
         engine.begin(request)
         engine.launch()
     assert keys == warmed
+
+
+@torch.no_grad()
+def test_warm_up_covers_a_batch_whose_longest_text_has_used_up_its_budget(monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
+    keys, model, draft = KeysOnly(), factory.full_target(layers=1), factory.full_drafter(layers=1)
+    arguments = {"backend": "triton", "tree_size": 48, "max_new_tokens": 90}
+    request = engines.request_for(model, **factory.random_prompts(375, 3), **arguments)
+    engine = engines.engine_for(model, draft, request, graphs=lambda *_: keys)
+    engine.begin(request)
+    engine.capture_all()
+    assert {key.score.max_kv_len for key in keys if hasattr(key, "score")} == {
+        512,
+        1024,
+    }  # 375 + 90 + 48 > 512

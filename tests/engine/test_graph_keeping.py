@@ -38,6 +38,7 @@ def log(monkeypatch):
     stand_ins = {
         "CUDAGraph": Graph,
         "graph_pool_handle": lambda: next(pools),
+        "empty_cache": lambda: events.append("empty_cache"),
         "current_stream": mock.Mock(),
         "current_device": lambda: 0,
         "stream": lambda _: contextlib.nullcontext(),
@@ -62,7 +63,17 @@ def test_a_step_runs_once_for_real_and_then_replays(log):
 
     assert [kept.run(step, "key", True) for _ in range(2)] == ["eager", "captured"]
     clear = "clearCublasWorkspaces"
-    assert log == ["step, gc True", clear, "begin in 1", "empty", "step, gc False", "end", clear, "replay"]
+    assert log == [
+        "empty_cache",
+        "step, gc True",
+        clear,
+        "begin in 1",
+        "empty",
+        "step, gc False",
+        "end",
+        clear,
+        "replay",
+    ]
 
 
 def test_graphs_share_a_pool_and_the_least_recently_used_goes(log, monkeypatch):
@@ -76,7 +87,7 @@ def test_graphs_share_a_pool_and_the_least_recently_used_goes(log, monkeypatch):
         *[captured, "replay"] * 2,
         captured,
     ]
-    assert len(kept) == 2 and log.count("empty") == 1
+    assert len(kept) == 2 and log.count("empty") == log.count("empty_cache") == 1
 
 
 def test_nothing_is_captured_in_eager_mode_or_if_uncapturable(log):
@@ -90,7 +101,7 @@ def test_a_voided_capture_raises_and_is_cleaned_up(log):
     kept = graphs.Graphs(torch.device("cuda:0"))
 
     def step(key):
-        if log:
+        if "begin in 1" in log:
             torch.cuda.CUDAGraph.voided = True
             raise RuntimeError("not permitted when stream is capturing")
 

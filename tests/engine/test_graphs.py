@@ -221,6 +221,15 @@ def test_fifty_calls_keep_graphs_and_memory_bounded(pair, device, monkeypatch):
     assert used[-1] <= used[0] + 2**17  # the last prompt is all that is left
 
 
+def test_dropped_engines_give_their_graph_pools_back(pair, device):
+    reserved = []
+    for lookahead in range(8, 40):  # each needs an engine of its own
+        arguments = SAMPLED | {"max_new_tokens": 4, "max_lookahead": lookahead}
+        fast_generate(pair[0], **factory.random_prompts(9, device=device), draft_model=pair[1], **arguments)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] < 1.5 * reserved[2 * engine_cache.MAX_ENGINES]
+
+
 def test_weights_that_change_are_never_read_stale(device):
     model, draft = factory.full_target(device=device), factory.full_drafter(device=device)
     inputs = {**factory.random_prompts(9, device=device), "max_new_tokens": 20}
@@ -273,7 +282,15 @@ def test_a_fault_in_mid_capture_is_reported_and_the_next_call_works(pair, device
     assert torch.equal(fast_generate(pair[0], draft_model=pair[1], **arguments), wanted)
 
 
-def test_real_out_of_memory(pair, device):
+@pytest.fixture
+def little_memory(device):
+    """So that running out starves no other process."""
+    torch.cuda.set_per_process_memory_fraction(0.05, device)
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0, device)
+
+
+def test_real_out_of_memory(pair, device, little_memory):
     with pytest.raises(torch.OutOfMemoryError, match="lower the batch size"):
         fast_generate(
             pair[0], **factory.random_prompts(3, device=device), draft_model=pair[1], do_sample=True,
