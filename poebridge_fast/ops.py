@@ -155,7 +155,8 @@ def walk(
     )
     if uniforms.shape[-1] > config.MAX_TREE_SIZE:
         raise ValueError(
-            f"uniforms has {uniforms.shape[-1]} for each candidate; no chunk is longer than {config.MAX_TREE_SIZE}"
+            f"uniforms has {uniforms.shape[-1]} for each candidate; "
+            f"no chunk is longer than {config.MAX_TREE_SIZE}"
         )
     with backends.on(device):
         return backends.choose(backend, device).walk(
