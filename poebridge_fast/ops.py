@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from poebridge_kernels.layout import RowStats
+from poebridge_kernels.layout import RowStats, SamplingParams
 from poebridge_kernels.outputs import Draft, Tree, Verdict, Walk
 
 from . import backends, checks, config
@@ -39,6 +39,7 @@ class Sampling:
         top_p: float = 1.0,
         min_p: float = 0.0,
         device: torch.device | str = "cpu",
+        lacking: Sequence[int] = (),  # ids that the drafter lacks; where the target wants one, w is 0
     ) -> None:
         if len(temperatures) == 0:
             raise ValueError("temperatures must hold one value for each candidate, but is empty")
@@ -48,7 +49,16 @@ class Sampling:
         config.check_settings(
             temperature=temperature, mixture_weight=mixture_weight, top_k=top_k, top_p=top_p, min_p=min_p
         )
-        self._params = sampling_params(temperatures, temperature, mixture_weight, top_k, top_p, min_p, device)
+        checks.token_ids("lacking", lacking, alone=False)
+        self._lacking = ids = sorted(checks.plain(lacking)) if mixture_weight > 0 else []
+        self._params = sampling_params(
+            temperatures, temperature, mixture_weight, top_k, top_p, min_p, device, ids
+        )
+
+    def _params_for(self, vocab: int) -> SamplingParams:
+        if self._lacking and not (self._lacking[0] >= 0 and self._lacking[-1] < vocab):
+            raise ValueError(f"lacking must hold ids from 0 to {vocab - 1}, as the logits do")
+        return self._params
 
 
 def draft(draft_logits: Tensor, uniforms: Tensor, sampling: Sampling, *, backend: str = "auto") -> Draft:
@@ -97,7 +107,7 @@ def verify(
             _checked("correct_uniforms", correct_uniforms, shape[:2], _UNIFORMS, device),
             _limits(limits, batch, window, device),
             _stops(stops, vocab, device),
-            sampling._params,
+            sampling._params_for(vocab),
         )
 
 
@@ -160,7 +170,12 @@ def walk(
         )
     with backends.on(device):
         return backends.choose(backend, device).walk(
-            draft_logits, target_logits, tree, uniforms, _stops(stops, vocab, device), sampling._params
+            draft_logits,
+            target_logits,
+            tree,
+            uniforms,
+            _stops(stops, vocab, device),
+            sampling._params_for(vocab),
         )
 
 

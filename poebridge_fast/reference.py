@@ -69,9 +69,16 @@ def distribution(logits: Tensor, temperature: float, cuts: Cuts = NO_CUTS) -> Te
     return p / p.sum()
 
 
-def bridge(d: Tensor, a: Tensor, w: float, temperature: float, cuts: Cuts = NO_CUTS) -> Tensor:
-    """S(w*d + (1-w)*a, t). The target's -inf holds at every w; an empty bridge is the target."""
+def bridge(
+    d: Tensor, a: Tensor, w: float, temperature: float, cuts: Cuts = NO_CUTS, lacking: Collection[int] = ()
+) -> Tensor:
+    """S(w*d + (1-w)*a, t). The target's -inf holds at every w; an empty bridge is the target.
+
+    So is one where the target finds a token that the drafter is `lacking` a tenth as likely as its best.
+    """
     d, a = d.double(), a.double()
+    if lacking and (a[list(lacking)].max() - a.max()).exp() >= 0.1:
+        w = 0
     mixed = torch.where(a.isneginf(), a, w * d + (1 - w) * a)
     return distribution(a if w == 0 or mixed.isneginf().all() else mixed, temperature, cuts)
 
@@ -94,11 +101,12 @@ def verify(
     temperature: float,  # the target's
     cuts: Cuts = NO_CUTS,
     stop_ids: Collection[int] = (),
+    lacking: Collection[int] = (),
 ) -> Chunk:
     chunk = Chunk()
     for i, x in enumerate(drafted):
         q = distribution(d[i], t, cuts)
-        b = bridge(d[i], a[i], w, t, cuts)  # bridge
+        b = bridge(d[i], a[i], w, t, cuts, lacking)  # bridge
         p = distribution(a[i], temperature, cuts)
         if not accept_uniforms[i] < b[x] / q[x]:  # accept
             residual = (b - q).clamp(min=0)
@@ -154,12 +162,13 @@ def walk(
     temperature: float,  # the target's
     cuts: Cuts = NO_CUTS,
     stop_ids: Collection[int] = (),
+    lacking: Collection[int] = (),
 ) -> Chunk:
     """Draw from the bridge, for as long as the tree holds what was drawn."""
     chunk = Chunk()
     for depth, u in enumerate(uniforms):
         row = a[tree.index(tuple(chunk.tokens))]
-        b = bridge(d[depth], row, w, t, cuts) if depth < len(d) else distribution(row, t, cuts)
+        b = bridge(d[depth], row, w, t, cuts, lacking) if depth < len(d) else distribution(row, t, cuts)
         x = draw(b, u)
         chunk.tokens.append(x)
         chunk.log_b.append(float(b[x].log()))
@@ -190,6 +199,7 @@ def generate(
     stop_ids: Collection[int] = (),
     generator: torch.Generator | None = None,
     tree_size: int = 0,  # 0: the paper's windows
+    lacking: Collection[int] = (),  # the target's tokens that the drafter does not have
 ) -> list[int]:
     """Return the new tokens."""
 
@@ -208,7 +218,7 @@ def generate(
         for t in temperatures:
             yield walk(tree, d, a, [uniform() for _ in range(limit)], t=t, **shared)
 
-    shared: dict[str, Any] = {"w": w, "temperature": temperature, "cuts": cuts, "stop_ids": stop_ids}
+    shared: dict[str, Any] = dict(w=w, temperature=temperature, cuts=cuts, stop_ids=stop_ids, lacking=lacking)
     new: list[int] = []
     d = torch.empty(0)
     while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):

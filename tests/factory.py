@@ -177,3 +177,16 @@ class Recorder:
 
     def end(self):
         self.calls.append("end")
+
+
+class Letters:
+    """A tokenizer whose token i is text[i]; a space is a gap in its ids."""
+
+    def __init__(self, text, end=None):
+        self.text, self.eos_token_id = text, end and text.index(end)
+
+    def get_vocab(self):
+        return {letter: i for i, letter in enumerate(self.text) if letter != " "}
+
+    def __len__(self):
+        return len(self.get_vocab())

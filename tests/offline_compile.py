@@ -41,18 +41,23 @@ LAUNCHES = [
     (TreeEngine, 8, (400,), {"tree_size": 1024, "verify_window_size": 1024, "max_lookahead": 1024}),
     (PlainEngine, 1, (400, 3000), {"mixture_weight": 0}),
 ]
+WITH_LACKING_TOKENS = [(WindowsEngine, 1, (400,), {}), (TreeEngine, 1, (400,), {"tree_size": 128})]
 
 
 def launch_everything():
     model, draft, tokenizer = random_pair("7b", torch.device("meta"), num_hidden_layers=2)
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
     pair.device = draft.device  # it takes weights on the meta device for offloaded ones
-    for kind, batch, lengths, options in LAUNCHES:
-        for length, top_p in itertools.product(lengths, (1.0, 0.95)):
-            request = Request([[0] * length] * batch, 256, Options(**options), temperature=0.2, top_p=top_p)
-            engine = kind(pair, request, Runtime(triton_backend))
-            engine.begin(request)
-            engine.launch()
+    for lacking, launches in (((), LAUNCHES), ((5, 6), WITH_LACKING_TOKENS)):
+        pair.lacking = lacking
+        for kind, batch, lengths, options in launches:
+            for length, top_p in itertools.product(lengths, (1.0, 0.95)):
+                request = Request(
+                    [[0] * length] * batch, 256, Options(**options), temperature=0.2, top_p=top_p
+                )
+                engine = kind(pair, request, Runtime(triton_backend))
+                engine.begin(request)
+                engine.launch()
 
 
 def describe(kernel):

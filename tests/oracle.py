@@ -45,8 +45,9 @@ class Case:
 
 
 class Oracle:
-    def __init__(self, target, draft, prompt, case):
+    def __init__(self, target, draft, prompt, case, drop_out_share=0.1):
         self.target, self.draft, self.prompt, self.case = target, draft, tuple(prompt), case
+        self.lacking, self.drop_out_share = range(draft.mask_id, target.config.vocab_size), drop_out_share
         self.a, self.d = functools.cache(self._a), functools.cache(self._d)
 
     @torch.no_grad()
@@ -64,8 +65,9 @@ class Oracle:
     def _d(self, new):
         """The rows of a drafter pass that begins after these new tokens."""
         masks = min(self.case.max_lookahead, self.case.max_new_tokens - len(new))
-        logits = self.draft(torch.tensor([self.prompt + new + (self.draft.mask_id,) * masks]))[0]
-        return logits[-masks - 1 : -1, : self.draft.mask_id].double().numpy()
+        ids = torch.tensor([self.prompt + new + (self.draft.mask_id,) * masks]).clamp(max=self.draft.mask_id)
+        d = self.draft(ids)[0, -masks - 1 : -1, : self.draft.mask_id].double().numpy()
+        return np.hstack([d, *[d.min(1, keepdims=True)] * len(self.lacking)])
 
     def cut(self, x, t):
         """S(x, t). Each cut asks only what lies strictly above a token, so ties stay in."""
@@ -86,8 +88,11 @@ class Oracle:
         return found
 
     def _bridge_and_target(self, new, rows, t):
-        """With no row left, the drafter drops out."""
+        """With no row left, or where the target wants a token that it lacks, the drafter drops out."""
         w, a = self.case.mixture_weight, self.a(new)
+        p = special.softmax(a)
+        if any(p[x] >= self.drop_out_share * p.max() for x in self.lacking):
+            w = 0
         mixed = np.where(np.isinf(a), a, w * rows[0] + (1 - w) * np.nan_to_num(a)) if len(rows) else a
         return self.cut(mixed, t), self.cut(a, self.case.temperature)
 

@@ -196,3 +196,24 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=name):
             call()
+
+
+@pytest.mark.parametrize("cuts", ["none", "all"])
+@pytest.mark.parametrize("vocab", [300, 9001], ids=["one group", "whole groups"])
+def test_the_drafter_drops_out_where_the_target_wants_a_token_that_it_lacks(backend, device, cuts, vocab):
+    d, a = logits(device, batch=2, vocab=vocab)
+    d[..., 7], d[:, :, 0], a[..., 0], a[..., 7] = -math.inf, 40, 40, 0
+    # A tenth is 2.303 below the best. Each candidate has its own rows.
+    a[0, 0, 1, 7], a[0, 1, 1, 7], a[1, 1, 0, 7], a[1, 0, 2, 7] = 37.8, 37.6, 60, 60
+    verdict = check_round(d, a, LADDER, w=0.3, cuts=CUTS[cuts], lacking=[299, 7], backend=backend)
+    assert verdict.tokens[1].tolist() == [[0, 0, 7], [7, -1, -1]]
+    assert verdict.log_b[0, 1, 1] == pytest.approx(0, abs=1e-6)
+    assert verdict.log_b[0, 0, 1] == verdict.log_p[0, 0, 1] and (
+        cuts == "all" or verdict.log_b[0, 0, 1] < -1e-3
+    )
+
+
+@pytest.mark.parametrize("lacking", [[300], [-1], [0.5], 3], ids=str)
+def test_lacking_must_be_ids_of_the_vocabulary(lacking):
+    with pytest.raises((ValueError, TypeError), match="lacking must"):
+        run(*logits("cpu"), "torch", lacking=lacking)

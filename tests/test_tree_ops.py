@@ -215,3 +215,15 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=name):
             call()
+
+
+@pytest.mark.parametrize("cuts", ["none", "all"])
+def test_the_drafter_drops_out_at_nodes_that_want_a_token_that_it_lacks(backend, device, cuts):
+    d = drafter(device, batch=2)
+    d[..., 7], d[..., 0] = -math.inf, 40
+    tree = ops.build_tree(d, 6, backend=backend)
+    a = target(d, tree)
+    a[..., 7] = 0
+    a[0, 1, 7], a[1, 0, 7], a[1, 2, 7] = 60, a[1, 0, 0] - 2.4, 60
+    walk = check_walk(d, a, tree, LADDER, w=0.3, cuts=CUTS[cuts], lacking=[7], backend=backend)
+    assert walk.tokens.tolist() == [[[0, 7, -1, -1]] * 2, [[0, 0, 7, -1]] * 2]

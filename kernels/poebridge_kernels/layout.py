@@ -4,6 +4,7 @@ It needs no Triton. A kernel module binds each code that it uses to a `tl.conste
 Triton's cache key covers those, but not the attributes of another module.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from .outputs import Tree
+
+DROP_OUT_GAP = math.log(10)  # see `SamplingParams.drop_outs`
 
 
 class Field(IntEnum):
@@ -65,6 +68,17 @@ class SamplingParams(NamedTuple):
     temperatures: Tensor  # float32 [K]; 0 is greedy
     settings: Tensor  # float32, by `Setting`
     truncates: bool  # whether top-k, top-p or min-p is on, which takes other kernels
+    lacking: Tensor | None = None  # int64: the ids of the target's tokens that the drafter lacks
+
+    def drop_outs(self, target_logits: Tensor) -> Tensor | None:
+        """For rows [..., V]: whether a token that the drafter lacks is a tenth as likely as the best one.
+
+        The drafter has no say in those rows: their w is 0. None if it lacks no token.
+        """
+        if self.lacking is None:
+            return None
+        best_lacking = target_logits.index_select(-1, self.lacking).amax(-1)
+        return (target_logits.amax(-1).float() - best_lacking).contiguous() <= DROP_OUT_GAP
 
 
 class RowStats(NamedTuple):

@@ -17,6 +17,7 @@ def sampling_params(
     top_p: float,
     min_p: float,
     device: torch.device | str,
+    lacking: Sequence[int] = (),
 ) -> SamplingParams:
     # Within these bounds 1/t is a normal float32, and beyond them nothing changes.
     target, *ladder = (t and min(max(t, 1e-30), 1e30) for t in (temperature, *temperatures))
@@ -31,4 +32,5 @@ def sampling_params(
         temperatures=torch.tensor(ladder, dtype=torch.float32, device=device),
         settings=torch.tensor([settings[entry] for entry in Setting], dtype=torch.float32, device=device),
         truncates=top_k > 0 or top_p < 1 or min_p > 0,
+        lacking=torch.tensor(lacking, dtype=torch.int64, device=device) if lacking else None,
     )

@@ -83,4 +83,4 @@ class DiffusionEngine(Engine[DiffusionKey]):
 
     def _keys(self, length: int) -> list[DiffusionKey]:
         tokens_per_step, greedy = int(self.request.options.verify_window_size), self.request.temperature == 0
-        return [DiffusionKey(self._params.truncates, self.config.max_chunk, tokens_per_step, greedy)]
+        return [DiffusionKey(self._sampling_key, self.config.max_chunk, tokens_per_step, greedy)]

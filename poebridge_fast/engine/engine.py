@@ -35,10 +35,18 @@ DEFAULT_RUNTIME = Runtime()
 
 
 @dataclass(frozen=True)
+class SamplingKey:
+    """Which of the sampling's optional parts run."""
+
+    truncates: bool
+    drops_out: bool  # the drafter has a say, and lacks tokens
+
+
+@dataclass(frozen=True)
 class RoundKey:
     """Everything on the host that a round's launches depend on. Each method adds its own fields."""
 
-    truncates: bool
+    sampling: SamplingKey
     positions: int  # that the drafter proposes logits for
 
 
@@ -89,7 +97,7 @@ class Engine(ABC, Generic[Key]):
         self.snapshot = self.state.load(request.prompts, 0, 0)  # as last read; nothing is active yet
         self._seed = torch.zeros(1, dtype=torch.int64, device=device)
         self._stops = torch.zeros(models.head.size, dtype=torch.bool, device=device)
-        self._params = _params_of(request, device)
+        self._params = _params_of(request, device, models.lacking)
         self._launched: Outcome | None = None  # of the round that is queued, but not yet read
 
     @classmethod
@@ -128,11 +136,9 @@ class Engine(ABC, Generic[Key]):
         self._seed.fill_(request.seed - 2**64 if request.seed >= 2**63 else request.seed)
         mark(self._stops, request.stop_ids)
         params = _params_of(request, "cpu")
-        self._params = SamplingParams(
-            self._params.temperatures.copy_(params.temperatures),
-            self._params.settings.copy_(params.settings),
-            params.truncates,
-        )
+        self._params.temperatures.copy_(params.temperatures)
+        self._params.settings.copy_(params.settings)
+        self._params = self._params._replace(truncates=params.truncates)
         if self._drafter is not None:
             self._drafter.begin()
         if self._target is not None:
@@ -220,8 +226,14 @@ class Engine(ABC, Generic[Key]):
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
+    @property
+    def _sampling_key(self) -> SamplingKey:
+        drops_out = self._params.lacking is not None and self.request.options.mixture_weight > 0
+        return SamplingKey(self._params.truncates, drops_out)
+
     def _params_for(self, key: RoundKey) -> SamplingParams:
-        return self._params._replace(truncates=key.truncates)
+        lacking = self._params.lacking if key.sampling.drops_out else None
+        return self._params._replace(truncates=key.sampling.truncates, lacking=lacking)
 
     def _uniforms(self, passes: Tensor | None, window: int) -> Uniforms:
         return self.backend.uniforms(
@@ -234,9 +246,9 @@ class Engine(ABC, Generic[Key]):
             self.backend.commit(state.token_ids, state.table, winners, chunks, self._stops, lookahead)
 
 
-def _params_of(request: Request, device: torch.device | str) -> SamplingParams:
+def _params_of(request: Request, device: torch.device | str, lacking: tuple[int, ...] = ()) -> SamplingParams:
     weight, truncation = request.options.mixture_weight, (request.top_k, request.top_p, request.min_p)
-    return sampling_params(request.temperatures, request.temperature, weight, *truncation, device)
+    return sampling_params(request.temperatures, request.temperature, weight, *truncation, device, lacking)
 
 
 def _check_logits(host: Snapshot) -> None:

@@ -103,6 +103,7 @@ class Models(Protocol):
 
     device: torch.device  # the target's, where sampling runs
     head: Head
+    lacking: tuple[int, ...]  # the target's tokens that the drafter does not have
     scores_trees: bool  # whether the target takes a `TreeLayout` that branches
 
     def target(self, config: EngineConfig, capacity: int, backend: Backend) -> Target: ...

@@ -47,4 +47,4 @@ class PlainEngine(Engine[PlainKey]):
         return Outcome(chunks)
 
     def _keys(self, length: int) -> list[PlainKey]:
-        return [PlainKey(self._params.truncates, 0, self.target.key(length, 1))]
+        return [PlainKey(self._sampling_key, 0, self.target.key(length, 1))]

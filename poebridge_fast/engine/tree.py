@@ -85,6 +85,4 @@ class TreeEngine(Engine[TreeKey]):
         return Outcome(chunks)
 
     def _keys(self, length: int) -> list[TreeKey]:
-        return [
-            TreeKey(self._params.truncates, self._positions, self.target.key(length, self.config.max_rows))
-        ]
+        return [TreeKey(self._sampling_key, self._positions, self.target.key(length, self.config.max_rows))]

@@ -77,7 +77,7 @@ class WindowsEngine(Engine[WindowsKey]):
 
     def _key(self, length: int, window: int) -> WindowsKey:
         score = self.target.key(length, self.config.candidates * window)
-        return WindowsKey(self._params.truncates, window, score, self.request.options.selection)
+        return WindowsKey(self._sampling_key, window, score, self.request.options.selection)
 
 
 def _widest_logit_gap(d: Tensor, a: Tensor, verdict: Verdict) -> Tensor:

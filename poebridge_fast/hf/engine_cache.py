@@ -129,6 +129,8 @@ def engine_for(
         if draft is not None:
             _warn_of_own_forward(cache, "drafter", draft, cache.pair.drafter_reason)
             _check_context(draft, kind.config_for(cache.pair, request), request)
+        if kind.uses_target:
+            _warn_of_lacking_tokens(cache)
         if request.options.tree_size and cache.pair.tree_reason is not None:
             cache.warn_once(
                 "the target scores only the tree's best path, which gives shorter chunks: "
@@ -169,6 +171,16 @@ def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str 
         cache.warn_once(
             f"the {role} runs through its own forward(), without fused layers or CUDA graphs, "
             f"which is slower: {reason}"
+        )
+
+
+def _warn_of_lacking_tokens(cache: EngineCache) -> None:
+    lacking, head = len(cache.pair.lacking), cache.pair.head
+    tokens = head.size - len(head.unused_ids)
+    if lacking > tokens / 100:
+        cache.warn_once(
+            f"the drafter lacks {lacking:,} of the target's {tokens:,} tokens. They are left to the target, "
+            "and each ends a chunk; a drafter with the target's tokenizer is faster"
         )
 
 

@@ -42,6 +42,7 @@ class Pair:
         self.scores_trees = self.tree_reason is None
         self._model = weakref.ref(model)
         self._drafting = None if draft is None else (weakref.ref(draft), Aligner(vocabulary, end_ids, draft))
+        self.lacking = () if self._drafting is None else self._drafting[1].lacking
 
     def target(self, config: EngineConfig, capacity: int, backend: Backend) -> Target:
         attention = backends.choose_attention(config.attention, backend, self.device)

@@ -77,7 +77,10 @@ class Aligner:
         self._size = size
         self._ends, self._banned = indices(sorted(ends)), indices(sorted(banned))
         self._end_sources = indices(sorted(draft_ends | {source[i] for i in ends} - {-1}))
-        self._absent = indices([i for i in range(size) if source[i] < 0])
+        absent = [i for i in range(size) if source[i] < 0]
+        self._absent = indices(absent)
+        # Real tokens for which the drafter has no logit. Where the target wants one, the drafter drops out.
+        self.lacking = tuple(sorted(set(absent) - banned - (ends if len(self._end_sources) else set())))
         # Rows are padded to a multiple of 16 tokens, for the kernels' sake.
         self._source = (
             None if source == list(range(size)) else indices([max(i, 0) for i in source] + [0] * (-size % 16))

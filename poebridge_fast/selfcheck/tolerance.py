@@ -57,11 +57,13 @@ def between(value: float, options: Sequence[Tensor], token: int, slack: float) -
     return min(logs) - margin <= value <= max(logs) + margin
 
 
-def bridge_variants(d: Tensor, a: Tensor, w: float, t: float, cuts: Cuts) -> tuple[list[Tensor], float]:
+def bridge_variants(
+    d: Tensor, a: Tensor, w: float, t: float, cuts: Cuts, lacking: Sequence[int]
+) -> tuple[list[Tensor], float]:
     """`_variants` of the bridge, and the slack in a log-probability that rounding its logits leaves."""
     terms = torch.cat([w * d, (1 - w) * a]).nan_to_num(0, 0, 0)
     slack = MIX_ROUNDING * float(terms.abs().max()) / t if 0 < w < 1 and t > 0 else 0
-    return _variants(lambda c: reference.bridge(d, a, w, t, c), cuts, slack), slack
+    return _variants(lambda c: reference.bridge(d, a, w, t, c, lacking), cuts, slack), slack
 
 
 def distribution_variants(logits: Tensor, t: float, cuts: Cuts) -> list[Tensor]:

@@ -105,6 +105,7 @@ def check_walk(
     cuts: Cuts = NO_CUTS,
     steps: int | None = None,  # uniforms for each candidate; by default enough for any tree
     stop_ids: Sequence[int] = (),
+    lacking: Sequence[int] = (),
     seed: int = 0,
 ) -> ops.Walk:
     """Run walk and select on these logits; raise `Disagreement` unless the reference agrees."""
@@ -116,7 +117,7 @@ def check_walk(
     u_select = torch.rand(batch, dtype=torch.float64, generator=generator)
 
     sampling = ops.Sampling(
-        temperatures, temperature=temperature, mixture_weight=w, device=device, **vars(cuts)
+        temperatures, temperature=temperature, mixture_weight=w, device=device, lacking=lacking, **vars(cuts)
     )
     stops = stop_mask(stop_ids, vocab, device)
     walk = ops.walk(d, a, tree, u.to(device), sampling, stops=stops, backend=backend)
@@ -133,7 +134,7 @@ def check_walk(
             require(walk.paths[b, k, i] == node, f"wrong path {where}")
             row, has_draft = a[b, node], i < positions
             bs, slack = bridge_variants(
-                d[b, i] if has_draft else row, row, w * has_draft, temperatures[k], cuts
+                d[b, i] if has_draft else row, row, w * has_draft, temperatures[k], cuts, lacking
             )
             ps = distribution_variants(row, temperature, cuts)
             drawn = any(holds(bridge, x, float(u[b, k, i]), CDF_TOLERANCE + slack) for bridge in bs)

@@ -32,6 +32,7 @@ def check_round(
     cuts: Cuts = NO_CUTS,
     limits: Sequence[int] | None = None,
     stop_ids: Sequence[int] = (),
+    lacking: Sequence[int] = (),
     seed: int = 0,
 ) -> ops.Verdict:
     """Run draft, verify and select on these logits; raise `Disagreement` unless the reference agrees."""
@@ -46,7 +47,7 @@ def check_round(
     stops = stop_mask(stop_ids, vocab, device)
 
     sampling = ops.Sampling(
-        temperatures, temperature=temperature, mixture_weight=w, device=device, **vars(cuts)
+        temperatures, temperature=temperature, mixture_weight=w, device=device, lacking=lacking, **vars(cuts)
     )
     there = u.to(device)
     drafted = ops.draft(d, there[0], sampling, backend=backend)
@@ -79,7 +80,7 @@ def check_round(
             require(verdict.tokens[b, k, i] == -1, f"a token after the chunk {where}")
             return
 
-        bs, slack = bridge_variants(d[b, i], a[b, k, i], w, t, cuts)
+        bs, slack = bridge_variants(d[b, i], a[b, k, i], w, t, cuts, lacking)
         ps = distribution_variants(a[b, k, i], temperature, cuts)
         pairs, tolerance = list(itertools.product(bs, qs)), CDF_TOLERANCE + slack
         ratios = [float(bridge[x] / q[x]) for bridge, q in pairs if q[x] > 0]

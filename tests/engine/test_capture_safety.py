@@ -180,6 +180,12 @@ def test_tree_steps(arguments):
     assert {"build_tree_kernel", "walk_sweep_kernel", "commit_kernel", "keep_path_kernel"} <= kernels
 
 
+@pytest.mark.parametrize(("kind", "tree_size"), [(WindowsEngine, 0), (TreeEngine, 3)])
+def test_steps_with_a_drafter_that_lacks_tokens(kind, tree_size):
+    draft, key = factory.tiny_drafter(30), "TreeKey" if tree_size else "WindowsKey"
+    assert "amax" in assert_replayable(kind, draft, [*DRAFTER, key], tree_size=tree_size, top_k=0, **BRIDGE)
+
+
 def test_plain_step():
     assert "keep_path_kernel" not in assert_replayable(PlainEngine, None, ["PlainKey"], mixture_weight=0)
 

@@ -14,7 +14,7 @@ from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine.plain import PlainEngine
 
 from .. import engines
-from ..factory import padded, tabular, tiny_drafter, tiny_target
+from ..factory import Letters, padded, tabular, tiny_drafter, tiny_target
 from ..oracle import SIGNIFICANCE, Case, Oracle, p_value, total_variation
 
 PROMPT = [1, 0, 1]
@@ -122,6 +122,21 @@ def test_one_candidate_follows_the_bridge_on_a_tree(case, dtype, planted, where)
     pair = make_pair(dtype)
     bias = ("draft", 1.6) if planted else None
     judge(sample(pair, case, where, SAMPLES[planted], bias), Oracle(*pair, PROMPT, case).bridged(), planted)
+
+
+@WHERE
+@pytest.mark.parametrize(
+    "case",
+    [Case(0.9), Case(0.9, 1, 3, 4, tree_size=3), Case(0.9, 2, 2, 3, 3, 0.7, 1.5)],
+    ids=["windows", "tree", "two candidates"],
+)
+def test_tokens_that_the_drafter_lacks_are_left_to_the_target(case, where):
+    # Token 3 is a little over a tenth as likely as the best after token 1, and a little under after 2.
+    table = torch.tensor([[0, 1, 0.5, 2], [2, 0, 1.5, -0.2], [0, 1.5, 2, -0.4], [1, 0, 2, -3]])
+    pair = tabular(tiny_target(4), table), tiny_drafter(3, spread=1.5, tokenizer=Letters("abc#"))
+    samples = sample(pair, case, where, tokenizer=Letters("abcx"))
+    for share in (0.1, 0.08, 0.12):
+        judge(samples, Oracle(*pair, PROMPT, case, share).bridged(), planted=share != 0.1)
 
 
 def test_the_test_tells_one_tree_from_another():

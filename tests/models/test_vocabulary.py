@@ -2,20 +2,25 @@
 
 import json
 import math
+import warnings
 
 import pytest
 import torch
 
 from poebridge_fast import fast_generate, load_draft_model
+from poebridge_fast.models.loading import load_target
 from poebridge_fast.models.vocabulary import Aligner, Vocabulary, end_ids
 
+from .. import hub
 from ..checkpoints import copied, edit_json, edit_weights
 from ..factory import (
     MINI_PADDING,
+    Letters,
     assert_same_as_generate,
     mini_pair,
     padded,
     shared_mini_pair,
+    tabular,
     tiny_drafter,
     tiny_target,
 )
@@ -28,19 +33,6 @@ SAMPLED = {
     "max_new_tokens": 10,
     "verify_window_size": 2,
 }
-
-
-class Letters:
-    """A tokenizer whose token i is text[i]; a space is a gap in its ids."""
-
-    def __init__(self, text, end=None):
-        self.text, self.eos_token_id = text, end and text.index(end)
-
-    def get_vocab(self):
-        return {letter: i for i, letter in enumerate(self.text) if letter != " "}
-
-    def __len__(self):
-        return len(self.get_vocab())
 
 
 def aligner(ours, theirs, width=None):
@@ -145,3 +137,48 @@ def test_tokens_added_between_calls_are_seen():
     assert 293 not in fast_generate(target, **arguments)
     tokenizer.add_tokens(["<new>"])
     assert fast_generate(target, **arguments)[0, 1:].tolist() == [293] * 10
+
+
+def test_lacking_tokens_are_the_real_ones_that_get_no_logit():
+    assert aligner(Letters("abx cT", "T"), Letters("cybaD#", "D"), width=9).lacking == (2,)
+    assert aligner(Letters("abx cT", "T"), Letters("cyba#"), width=9).lacking == (2, 5)
+
+
+@pytest.mark.parametrize("tree_size", [0, 4])
+@pytest.mark.parametrize("w", [0.3, 1])
+def test_a_token_that_the_drafter_lacks_is_not_suppressed(backend, device, tree_size, w):
+    table = torch.eye(4).roll(1, 1) * 3  # a b c x a ...
+    target = tabular(tiny_target(4), table).to(device)
+    draft = tiny_drafter(3, tokenizer=Letters("abc#"))
+    tabular(draft.model, torch.eye(4)[[0, 0, 0, 0]] * 50)  # it is sure of a, wherever it is
+    with pytest.warns(UserWarning, match="lacks 1 of the target's 4 tokens"):
+        out = fast_generate(
+            target, **padded([[2]], device=device), draft_model=draft.to(device), tokenizer=Letters("abcx"),
+            mixture_weight=w, tree_size=tree_size, max_new_tokens=3, backend=backend,
+        )  # fmt: skip
+    assert out.tolist() == [[2, 3, 0, 0]]
+
+
+@pytest.mark.parametrize(("size", "expected"), [(99, 1), (100, 0)])
+def test_one_warning_when_the_drafter_lacks_over_a_hundredth(size, expected):
+    text = "".join(map(chr, range(200, 200 + size)))
+    target, draft = tiny_target(size), tiny_drafter(size - 1, tokenizer=Letters(text[1:] + "#"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            fast_generate(
+                target, **padded([[2]]), draft_model=draft, tokenizer=Letters(text), max_new_tokens=1
+            )
+    assert sum("lacks 1 of" in str(w.message) for w in caught) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.download
+@pytest.mark.parametrize("tree_size", [0, 16])
+def test_a_real_target_keeps_its_indentation(tree_size):
+    target, tokenizer = load_target(hub.require("HuggingFaceTB/SmolLM2-135M-Instruct"), "cpu")
+    draft = load_draft_model(hub.require("FacebookAI/roberta-base"), "cpu")
+    inputs = tokenizer("def add(a, b):", return_tensors="pt")
+    with pytest.warns(UserWarning, match="the drafter lacks"):
+        out = fast_generate(target, **inputs, draft_model=draft, tree_size=tree_size, max_new_tokens=3)
+    assert tokenizer.decode(out[0]).startswith("def add(a, b):\n    ")

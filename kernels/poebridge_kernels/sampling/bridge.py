@@ -21,6 +21,7 @@ def _sweep_candidates(
     a_ptr: tl.tensor,
     share: tl.tensor,
     weight: tl.tensor,
+    drop_outs_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     p_scale: tl.tensor,
     tiles_ptr: tl.tensor,
@@ -31,14 +32,16 @@ def _sweep_candidates(
     COMMON: tl.constexpr,
 ) -> None:
     """A COMMON group has no padding and w < 1. It needs no selects, which keeps it bound by memory."""
-    a_candidate_stride, candidates, window, vocab, width = sizes
+    a_candidate_stride, first_row, candidates, window, vocab, width = sizes
     for k in tl.range(candidates, num_stages=3):  # the next two are in flight while this one is reduced
         a = tl.load(a_ptr + cols, mask=None if COMMON else cols < width).to(tl.float32)
         b_scale = rows.sharpness(tl.load(temperatures_ptr + k))
         a_ptr += a_candidate_stride
         if not COMMON:
             a = tl.where(cols < vocab, a, -rows.INF)
-        rows.store_tiles(tiles_ptr, rows.mix(a, share, weight, COMMON), tiles, b_scale, TILES)
+        mixed = rows.mix(a, share, weight, COMMON)
+        mixed = tl.where(rows.drops_out(drop_outs_ptr, first_row + k * window), a, mixed)
+        rows.store_tiles(tiles_ptr, mixed, tiles, b_scale, TILES)
         rows.store_tiles(tiles_ptr + 2 * TILES, a, tiles, p_scale, TILES)
         tiles_ptr += window * (4 * TILES)
 
@@ -49,6 +52,7 @@ def bridge_sweep_kernel(
     a_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     settings_ptr: tl.tensor,
+    drop_outs_ptr: tl.tensor,  # or None
     tiles_ptr: tl.tensor,
     d_batch_stride: tl.tensor,
     d_row_stride: tl.tensor,
@@ -71,15 +75,38 @@ def bridge_sweep_kernel(
     )
     share = rows.load_share(d_ptr + b * d_batch_stride + i * d_row_stride, weight, cols, width)
     a_ptr += b * a_batch_stride + i * a_row_stride
-    tiles_ptr += (b * candidates * window + i) * (4 * TILES)
-    sizes = (a_candidate_stride, candidates, window, vocab, width)
+    first_row = b * candidates * window + i
+    tiles_ptr += first_row * (4 * TILES)
+    sizes = (a_candidate_stride, first_row, candidates, window, vocab, width)
     if ((tl.program_id(1) + 1) * (GROUP * TILE) <= vocab) & (weight < 1):
         _sweep_candidates(
-            a_ptr, share, weight, temperatures_ptr, p_scale, tiles_ptr, tiles, cols, sizes, TILES, True
+            a_ptr,
+            share,
+            weight,
+            drop_outs_ptr,
+            temperatures_ptr,
+            p_scale,
+            tiles_ptr,
+            tiles,
+            cols,
+            sizes,
+            TILES,
+            True,
         )
     else:
         _sweep_candidates(
-            a_ptr, share, weight, temperatures_ptr, p_scale, tiles_ptr, tiles, cols, sizes, TILES, False
+            a_ptr,
+            share,
+            weight,
+            drop_outs_ptr,
+            temperatures_ptr,
+            p_scale,
+            tiles_ptr,
+            tiles,
+            cols,
+            sizes,
+            TILES,
+            False,
         )
 
 
@@ -89,6 +116,7 @@ def bridge_finalize_kernel(
     a_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     settings_ptr: tl.tensor,
+    drop_outs_ptr: tl.tensor,  # or None
     limits_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
@@ -118,6 +146,7 @@ def bridge_finalize_kernel(
     a_ptr += b * a_batch_stride + k * a_candidate_stride + i * a_row_stride
     tiles_ptr += slot * (2 * TILES)
     weight = tl.where(slot % 2 == 0, tl.load(settings_ptr + MIXTURE_WEIGHT), 0.0)
+    weight = tl.where(rows.drops_out(drop_outs_ptr, n), 0.0, weight)
     temperature = tl.where(slot % 2 == 0, tl.load(temperatures_ptr + k), tl.load(settings_ptr + TEMPERATURE))
     token = tl.maximum(tl.load(tokens_ptr + n), 0).to(tl.int32)
 
@@ -147,9 +176,10 @@ def sweep(
     draft_logits: torch.Tensor,  # [B, W, V]
     target_logits: torch.Tensor,  # [B, K, W, V]
     params: SamplingParams,
+    drop_outs: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return tile statistics [B, K, W, (b, p), (max, sum), tiles]."""
-    temperatures, settings, truncates = params
+    temperatures, settings, truncates, _ = params
     batch, candidates, window, vocab = target_logits.shape
     tiles = rows.tiling(vocab, truncates)
     tile_stats = settings.new_empty(batch, candidates, window, 2, 2, tiles.tiles)
@@ -158,6 +188,7 @@ def sweep(
         target_logits,
         temperatures,
         settings,
+        drop_outs,
         tile_stats,
         *geometry(draft_logits, target_logits),
         TILE=tiles.tile,
@@ -177,8 +208,9 @@ def bridge(
     params: SamplingParams,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the drafts' (log b, log p) [B, K, W, 2] and the `RowStats` of b and p [B, K, W, 2, 5]."""
-    temperatures, settings, truncates = params
-    tile_stats = sweep(draft_logits, target_logits, params)
+    temperatures, settings, truncates, _ = params
+    drop_outs = params.drop_outs(target_logits)
+    tile_stats = sweep(draft_logits, target_logits, params, drop_outs)
     scores = settings.new_empty(*tokens.shape, 2)
     stats = settings.new_empty(*tokens.shape, 2, STATS.value)
     bridge_finalize_kernel[(scores.numel(),)](
@@ -186,6 +218,7 @@ def bridge(
         target_logits,
         temperatures,
         settings,
+        drop_outs,
         limits,
         tokens,
         tile_stats,

@@ -70,6 +70,15 @@ def load_logits(ptr: tl.tensor, cols: tl.tensor, vocab: tl.tensor, width: tl.ten
 
 
 @triton.jit
+def drops_out(drop_outs_ptr: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """An entry of `SamplingParams.drop_outs`. Where that is None, this compiles to a constant."""
+    dropped = tl.zeros([], tl.int1)
+    if drop_outs_ptr is not None:
+        dropped = tl.load(drop_outs_ptr + row) != 0
+    return dropped
+
+
+@triton.jit
 def load_share(d_ptr: tl.tensor, weight: tl.tensor, cols: tl.tensor, width: tl.tensor) -> tl.tensor:
     """w*d. At w=0 the drafter is not read, so that its -inf drops out too."""
     return weight * tl.load(d_ptr + cols, mask=cols < tl.where(weight > 0, width, 0), other=0.0).to(

@@ -228,7 +228,7 @@ def verify(
     stops: torch.Tensor,  # [V] bool
     params: SamplingParams,
 ) -> Verdict:
-    temperatures, settings, _ = params
+    temperatures, settings = params.temperatures, params.settings
     batch, candidates, window, vocab = target_logits.shape
     scored = bridge(draft_logits, target_logits, drafted.tokens, limits, params)
     whole = triton.next_power_of_2(max(vocab, 16))

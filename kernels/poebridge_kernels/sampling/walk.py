@@ -29,9 +29,12 @@ def _target_slot(settings_ptr: tl.tensor, temperatures_ptr: tl.tensor, candidate
 
 
 @triton.jit
-def _draft_weight(settings_ptr: tl.tensor, depth: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    """Past the drafter's last row it is 0, and then no row of the drafter's is read."""
-    return tl.where(depth < positions, tl.load(settings_ptr + MIXTURE_WEIGHT), 0.0)
+def _draft_weight(
+    settings_ptr: tl.tensor, drop_outs_ptr: tl.tensor, n: tl.tensor, depth: tl.tensor, positions: tl.tensor
+) -> tl.tensor:
+    """0 past the drafter's last row, and where it drops out. Then no row of the drafter's is read."""
+    weight = tl.where(depth < positions, tl.load(settings_ptr + MIXTURE_WEIGHT), 0.0)
+    return tl.where(rows.drops_out(drop_outs_ptr, n), 0.0, weight)
 
 
 @triton.jit(do_not_specialize=["nodes", "positions", "candidates", "vocab"])
@@ -40,6 +43,7 @@ def walk_sweep_kernel(
     a_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     settings_ptr: tl.tensor,
+    drop_outs_ptr: tl.tensor,  # or None
     depths_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
@@ -61,7 +65,7 @@ def walk_sweep_kernel(
     if node >= tl.load(sizes_ptr + b):
         return
     depth = tl.load(depths_ptr + n)
-    weight = _draft_weight(settings_ptr, depth, positions)
+    weight = _draft_weight(settings_ptr, drop_outs_ptr, n, depth, positions)
     tiles, cols = rows.group_columns(tl.program_id(1), TILE, GROUP)
     a = rows.load_logits(a_ptr + b * a_batch_stride + node * a_row_stride, cols, vocab, width)
     share = rows.load_share(d_ptr + b * d_batch_stride + depth * d_row_stride, weight, cols, width)
@@ -82,6 +86,7 @@ def walk_draw_kernel(
     a_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     settings_ptr: tl.tensor,
+    drop_outs_ptr: tl.tensor,  # or None
     depths_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
@@ -112,7 +117,7 @@ def walk_draw_kernel(
     is_needed = is_bridge | (k == _target_slot(settings_ptr, temperatures_ptr, candidates))
     if (node >= tl.load(sizes_ptr + b)) | (depth >= steps) | ~is_needed:
         return
-    weight = tl.where(is_bridge, _draft_weight(settings_ptr, depth, positions), 0.0)
+    weight = tl.where(is_bridge, _draft_weight(settings_ptr, drop_outs_ptr, n, depth, positions), 0.0)
     own_temperature = tl.load(temperatures_ptr + k, mask=is_bridge, other=0.0)
     temperature = tl.where(is_bridge, own_temperature, tl.load(settings_ptr + TEMPERATURE))
     a_ptr += b * a_batch_stride + node * a_row_stride
@@ -221,7 +226,7 @@ def walk(
     stops: torch.Tensor,  # [V] bool
     params: SamplingParams,
 ) -> Walk:
-    temperatures, settings, truncates = params
+    temperatures, settings, truncates, _ = params
     batch, nodes, vocab = target_logits.shape
     shape = _, candidates, steps = uniforms.shape
     slots, tiles = (batch, nodes, candidates + 1), rows.tiling(vocab, truncates)
@@ -230,7 +235,8 @@ def walk(
     geometry = (*strides, *sizes, vocab, rows.readable_width(draft_logits, target_logits))
 
     tile_stats = settings.new_empty(*slots, 2, tiles.tiles)
-    inputs = (draft_logits, target_logits, temperatures, settings, tree.depths, tree.sizes, tile_stats)
+    sampling = (temperatures, settings, params.drop_outs(target_logits))
+    inputs = (draft_logits, target_logits, *sampling, tree.depths, tree.sizes, tile_stats)
     walk_sweep_kernel[(batch * nodes, tiles.programs)](
         *inputs,
         *geometry,

@@ -23,13 +23,20 @@ def mix(d: Tensor, a: Tensor, weight: Tensor) -> Tensor:
 
 
 def finalize_bridge(
-    d: Tensor, a: Tensor, t: Tensor, weight: Tensor, truncation: Truncation
+    d: Tensor | None, a: Tensor, t: Tensor, params: SamplingParams
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For rows d and a [R, V] at temperatures t [R]: the tiled mixture, its stats and its kept masses."""
-    a = tiled(a)
-    z = mix(tiled(d), a, weight) if weight > 0 else a
+    """For rows d and a [R, V] at temperatures t [R]: the tiled mixture, its stats and its kept masses.
+
+    Without d, the drafter drops out of every row.
+    """
+    truncation, weight = Truncation.of(params), params.settings[Setting.MIXTURE_WEIGHT] * (d is not None)
+    if (drop_outs := params.drop_outs(a)) is not None:
+        weight = (weight * ~drop_outs)[:, None, None]
+    z = a = tiled(a)
+    if d is not None and weight.any():
+        z = mix(tiled(d), a, weight)
     stats, masses = (x[:, 0] for x in finalize_rows(z, t[:, None], truncation))
-    fields(stats).draft_weight.copy_(weight)
+    fields(stats).draft_weight.copy_(weight.flatten())
     if fields(stats).sum_exp.isnan().any() and (empty := z.amax((1, 2)).isneginf()).any():
         z[empty] = a[empty]
         stats[empty], masses[empty] = (x[:, 0] for x in finalize_rows(a[empty], t[empty, None], truncation))

@@ -10,7 +10,7 @@ from poebridge_kernels.layout import Broken, SamplingParams, Setting
 from poebridge_kernels.outputs import Tree, Walk
 
 from .bridge import finalize_bridge, gather, target_log_probabilities
-from .rows import Truncation, draw, fields, log_probability, rows_at_a_time, tiled
+from .rows import draw, fields, log_probability, rows_at_a_time, tiled
 
 
 def build_tree(logits: Tensor, rows: int, children: int, limits: Tensor, stops: Tensor) -> Tree:
@@ -92,7 +92,7 @@ def walk(
     stops: Tensor,
     params: SamplingParams,
 ) -> Walk:
-    truncation, weight = Truncation.of(params), params.settings[Setting.MIXTURE_WEIGHT]
+    weight = params.settings[Setting.MIXTURE_WEIGHT]
     tokens = tree.tokens.new_full(uniforms.shape, -1)
     paths, log_b = tokens.clone(), params.settings.new_zeros(uniforms.shape)
     broken = tokens.new_zeros(uniforms.shape[:2])
@@ -102,8 +102,8 @@ def walk(
         """These candidates draw at the node that they have reached, and move on if they can."""
         nodes, t, has_row = paths[b, k, depth], params.temperatures[k], depth < draft_logits.shape[1]
         a = gather(target_logits, torch.stack([b, nodes], 1))
-        d = gather(draft_logits[:, depth], b[:, None]) if has_row and weight > 0 else a
-        z, stats, masses = finalize_bridge(d, a, t, weight * has_row, truncation)
+        d = gather(draft_logits[:, depth], b[:, None]) if has_row and weight > 0 else None
+        z, stats, masses = finalize_bridge(d, a, t, params)
         x = draw(z, stats[:, None], masses[:, None], t[:, None], uniforms[b, k, depth, None])[:, 0]
         log_b[b, k, depth] = log_probability(stats, z.flatten(1).gather(1, x[:, None])[:, 0], x, t)
 

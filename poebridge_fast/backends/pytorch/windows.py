@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from poebridge_kernels.layout import Broken, RowStats, SamplingParams, Setting
+from poebridge_kernels.layout import Broken, RowStats, SamplingParams
 from poebridge_kernels.outputs import Draft, Verdict
 
 from .bridge import finalize_bridge, gather, mix, target_log_probabilities
@@ -52,9 +52,7 @@ def verify(
     params: SamplingParams,
 ) -> Verdict:
     batch, candidates, window, vocab = target_logits.shape
-    temperatures, settings, _ = params
-    weight = settings[Setting.MIXTURE_WEIGHT]
-    truncation, device = Truncation.of(params), settings.device
+    temperatures, settings, device = params.temperatures, params.settings, params.settings.device
     tokens, log_q, q_stats = drafted.tokens.clone(), drafted.log_q.clone(), drafted.rows
     log_b, log_p = torch.zeros_like(log_q), torch.zeros_like(log_q)
     stats = settings.new_zeros(batch, candidates, window, len(RowStats._fields))  # the bridge's
@@ -76,9 +74,7 @@ def verify(
         b, k, i = torch.broadcast_tensors(alive[:, :1], alive[:, 1:], places)
         d = gather(draft_logits[:, start:stop], alive[:, :1])
         a = gather(target_logits[:, :, start:stop], alive)
-        _, found, _ = finalize_bridge(
-            d.flatten(0, 1), a.flatten(0, 1), temperatures[k].flatten(), weight, truncation
-        )
+        _, found, _ = finalize_bridge(d.flatten(0, 1), a.flatten(0, 1), temperatures[k].flatten(), params)
         stats[b, k, i] = found.unflatten(0, b.shape)
         score(b, k, i)
         kept = accept_uniforms[b, k, i] < (log_b[b, k, i] - log_q[b, k, i]).exp()
