@@ -18,9 +18,19 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes), encoding="utf-8")
 
 
-def edit_weights(folder, change):
-    path = folder / "model.safetensors"
+def edit_weights(folder, change, file="model.safetensors"):
+    path = folder / file
     save_file(change({name: x.clone() for name, x in load_file(path).items()}), path, {"format": "pt"})
+
+
+def shard(folder):
+    """Split model.safetensors in two, with an index. The final norm is in the second."""
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    files = {name: f"model-0000{1 if 'layers' in name else 2}-of-00002.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({n: x for n, x in tensors.items() if files[n] == file}, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 def dllm_hub(family, folder):

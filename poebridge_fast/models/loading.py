@@ -1,18 +1,16 @@
 """Loading checkpoints. Only safetensors are read, and no code from a checkpoint ever runs."""
 
-import json
 import os
-from pathlib import Path
+import warnings
 from typing import Any
 
+import jinja2
 import torch
 import transformers
-from safetensors import SafetensorError
-from transformers.utils import cached_file
 
-from .. import compat
 from . import layers
 from .drafters.checkpoint import DraftModel
+from .integrity import Checkpoint, first_line
 
 DREAM_CONTEXT = 2048  # what Dream was trained on; its config claims far more
 # model_type -> the stock architecture that it is, and whether output i-1 predicts position i
@@ -33,13 +31,12 @@ def load_draft_model(name_or_path: Name, device: Device = None, dtype: Dtype = N
 
     By default it goes to the GPU in the checkpoint's dtype, or without one to the CPU in float32.
     """
-    name = os.fspath(name_or_path)
     device, dtype = placement(device, dtype)
-    settings = _read_config(name)
-    kind = settings.get("model_type")
+    checkpoint = Checkpoint(os.fspath(name_or_path))
+    name, kind = checkpoint.name, checkpoint.settings["model_type"]
     if kind in _DIFFUSION_TYPES:
-        return _load_diffusion(name, settings, device, dtype)
-    causal = any(a.endswith(("CausalLM", "LMHeadModel")) for a in settings.get("architectures") or ())
+        return _load_diffusion(checkpoint, device, dtype)
+    causal = any(a.endswith(("CausalLM", "LMHeadModel")) for a in checkpoint.architectures)
     if causal or not _supports(transformers.MODEL_FOR_MASKED_LM_MAPPING, kind):
         hint = (
             " It is a causal LM: are the drafter and the target swapped?"
@@ -50,9 +47,9 @@ def load_draft_model(name_or_path: Name, device: Device = None, dtype: Dtype = N
             f"{name} cannot be a drafter: its model_type is {kind!r}, not Dream, a2d-qwen2, a2d-qwen3, "
             f"a2d-llama or a masked LM.{hint}"
         )
-    tokenizer = _load_tokenizer(transformers.AutoTokenizer, name)
-    mask_id = _mask_id(name, settings, tokenizer)
-    model = _load_model(transformers.AutoModelForMaskedLM, name, settings, device, dtype)
+    tokenizer = _stock_tokenizer(checkpoint)
+    mask_id = _mask_id(checkpoint, tokenizer)
+    model = _load_model(transformers.AutoModelForMaskedLM, checkpoint, device, dtype)
     sample = tokenizer("a", return_special_tokens_mask=True)
     text = [i for i, special in enumerate(sample.special_tokens_mask) if not special]
     frame = sample.input_ids[: text[0]], sample.input_ids[text[-1] + 1 :]
@@ -66,17 +63,26 @@ def load_draft_model(name_or_path: Name, device: Device = None, dtype: Dtype = N
 
 
 def load_target(name_or_path: Name, device: Device = None, dtype: Dtype = None) -> tuple[Any, Any]:
-    """Load a causal LM and its tokenizer, placed as `load_draft_model` would."""
-    name = os.fspath(name_or_path)
+    """Load a causal LM and its tokenizer, placed as `load_draft_model` would.
+
+    Its generation config gains the end ids that it lacks: the chat's, and config.json's if it names none.
+    """
     device, dtype = placement(device, dtype)
-    settings = _read_config(name)
-    kind = settings.get("model_type")
-    if kind in _DIFFUSION_TYPES or any(a.endswith("MaskedLM") for a in settings.get("architectures") or ()):
+    checkpoint = Checkpoint(os.fspath(name_or_path))
+    name, kind = checkpoint.name, checkpoint.settings["model_type"]
+    if kind in _DIFFUSION_TYPES or any(a.endswith("MaskedLM") for a in checkpoint.architectures):
         raise ValueError(f"{name} is a drafter, not a causal LM: are the drafter and the target swapped?")
     if not _supports(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, kind):
         raise ValueError(f"{name} cannot be a target: transformers has no causal LM of model_type {kind!r}")
-    tokenizer = _load_tokenizer(transformers.AutoTokenizer, name)
-    return _load_model(transformers.AutoModelForCausalLM, name, settings, device, dtype), tokenizer
+    tokenizer = _stock_tokenizer(checkpoint)
+    _check_generation_config(checkpoint)
+    turn_ends = _turn_ends(checkpoint, tokenizer)
+    model = _load_model(transformers.AutoModelForCausalLM, checkpoint, device, dtype)
+    own = _as_list(model.generation_config.eos_token_id)
+    ends = own or _as_list(getattr(model.config.get_text_config(), "eos_token_id", None))
+    if (ends := list(dict.fromkeys(ends + turn_ends))) != own:
+        model.generation_config.eos_token_id = ends
+    return model, tokenizer
 
 
 def find_tokenizer(model: Any) -> Any:
@@ -113,23 +119,16 @@ def _supports(mapping: Any, kind: str | None) -> bool:
     return kind in transformers.CONFIG_MAPPING and transformers.CONFIG_MAPPING[kind] in mapping
 
 
-def _read_config(name: str) -> dict[str, Any]:
-    if (name.startswith(".") or os.path.isabs(name)) and not os.path.isdir(name):
-        raise ValueError(f"{name} is no checkpoint folder: there is no such folder")
-    try:
-        path = cached_file(name, "config.json") or Path(name, "config.json")
-        settings = json.loads(Path(path).read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"{name} is no checkpoint folder or reachable hub model: {_first_line(error)}"
-        ) from error
-    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
-        raise ValueError(f"{name} is not a checkpoint: its config.json names no model_type")
-    return settings
-
-
-def _load_diffusion(name: str, settings: dict[str, Any], device: torch.device, dtype: Dtype) -> DraftModel:
+def _load_diffusion(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
+    name, settings = checkpoint.name, checkpoint.settings
     architecture, shifted = _DIFFUSION_TYPES[settings["model_type"]]
+    # Only a name tells these from the bidirectional ones, whose model types they share.
+    if "bd3lm" in f"{checkpoint.folder.resolve()} {settings.get('_name_or_path')}".lower():
+        warnings.warn(
+            f"{name} looks like a bd3lm checkpoint, which is trained with block-causal attention. It runs "
+            "bidirectionally here, so its drafts will be worse: use the mdlm one",
+            stacklevel=3,
+        )
     stock = {
         key: value
         for key, value in settings.items()
@@ -138,19 +137,19 @@ def _load_diffusion(name: str, settings: dict[str, Any], device: torch.device, d
     try:
         config = transformers.AutoConfig.for_model(architecture, **stock)
     except Exception as error:  # its validation errors share no narrower class
-        raise ValueError(f"the config.json of {name} is not valid: {_first_line(error)}") from error
+        raise checkpoint.damaged("config.json", error) from error
     # Dream's tokenizer class is remote code, but it is Qwen2's byte BPE.
     loader = (
         transformers.Qwen2Tokenizer if architecture.startswith("qwen") else transformers.TokenizersBackend
     )
     tokenizer = _load_tokenizer(loader, name, config=config)
     tokenizer.init_kwargs.pop("config", None)  # or it could not be saved
-    mask_id = _mask_id(name, settings, tokenizer)
+    checkpoint.check_merges(tokenizer.get_added_vocab())
+    mask_id = _mask_id(checkpoint, tokenizer)
     # Its generation config is for its own sampler, and need not be valid for transformers.
     model = _load_model(
         transformers.AutoModelForCausalLM,
-        name,
-        settings,
+        checkpoint,
         device,
         dtype,
         config=config,
@@ -163,47 +162,78 @@ def _load_diffusion(name: str, settings: dict[str, Any], device: torch.device, d
     return DraftModel(model, tokenizer, mask_id, context, shifted, causal_class=True).eval()
 
 
-def _mask_id(name: str, settings: dict[str, Any], tokenizer: Any) -> int:
+def _mask_id(checkpoint: Checkpoint, tokenizer: Any) -> int:
+    name, settings = checkpoint.name, checkpoint.settings
     mask_id = settings.get("mask_token_id") if tokenizer.mask_token_id is None else tokenizer.mask_token_id
-    if mask_id is None or not 0 <= mask_id < settings.get("vocab_size", mask_id + 1):
+    if not isinstance(mask_id, int) or not 0 <= mask_id < settings.get("vocab_size", mask_id + 1):
         raise ValueError(
             f"{name} cannot be a drafter: its tokenizer and config name no mask token that it embeds"
         )
     return mask_id
 
 
+def _check_generation_config(checkpoint: Checkpoint) -> None:
+    file = "generation_config.json"
+    settings = checkpoint.read_json(file) if checkpoint.has(file) else {}
+    if not all(type(end) is int for end in _as_list(settings.get("eos_token_id"))):
+        raise checkpoint.damaged(file, f"eos_token_id must be token ids, not {settings['eos_token_id']!r}")
+    try:
+        transformers.GenerationConfig.from_dict(settings)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise checkpoint.damaged(file, error) from error
+
+
+def _turn_ends(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
+    """A chat tokenizer's end token, and the special token that its template puts after an answer."""
+    if tokenizer.chat_template is None:
+        return []
+    template = "chat_template.jinja" if checkpoint.has("chat_template.jinja") else "tokenizer_config.json"
+    if template == "chat_template.jinja" and not tokenizer.chat_template:
+        raise checkpoint.damaged(template, "it is empty")
+    ends, answer = _as_list(tokenizer.eos_token_id), "The last answer"
+    chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": answer}]
+    try:
+        _, found, closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(answer)
+    except jinja2.TemplateSyntaxError as error:
+        raise checkpoint.damaged(template, f"the chat template does not parse: {error}") from error
+    except Exception:  # a sound template may demand another kind of chat, and raises what it likes
+        return ends
+    special = ((i, token.content) for i, token in tokenizer.added_tokens_decoder.items() if token.special)
+    return ends + [i for i, text in special if found and closing.lstrip().startswith(text)]
+
+
+def _as_list(ids: Any) -> list[int]:
+    return [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
+
+
+def _stock_tokenizer(checkpoint: Checkpoint) -> Any:
+    try:  # AutoTokenizer reads the config too, and would take the blame for it
+        transformers.AutoConfig.from_pretrained(checkpoint.name, trust_remote_code=False)
+    except Exception as error:  # its validation errors share no narrower class
+        raise checkpoint.damaged("config.json", error) from error
+    tokenizer = _load_tokenizer(transformers.AutoTokenizer, checkpoint.name)
+    checkpoint.check_merges(tokenizer.get_added_vocab())
+    return tokenizer
+
+
 def _load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
     try:
         tokenizer = loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise ValueError(f"the tokenizer of {name} does not load: {_first_line(error)}") from error
+        raise ValueError(f"the tokenizer of {name} does not load: {first_line(error)}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one from no files
         raise ValueError(f"{name} has no tokenizer files")
     return tokenizer
 
 
-def _require_safetensors(name: str, settings: dict[str, Any]) -> None:
-    """`use_safetensors` is not enough: a config, an index or an adapter can each point to a pickle."""
-    if compat.optional_file(name, "adapter_config.json"):
-        raise ValueError(
-            f"{name} holds a PEFT adapter, but only plain safetensors weights are read: merge it"
-        )
-    files = [str(settings.get("transformers_weights") or "model.safetensors.index.json")]
-    if files[0].endswith(".safetensors.index.json"):
-        path = compat.optional_file(name, files[0])
-        files = json.loads(Path(path).read_bytes()).get("weight_map", {}).values() if path else []
-    if not all(str(file).endswith(".safetensors") for file in files):
-        raise ValueError(f"{name} names weights that are not safetensors, and no other format is read")
-
-
 def _load_model(
-    loader: Any, name: str, settings: dict[str, Any], device: torch.device, dtype: Dtype, **options: Any
+    loader: Any, checkpoint: Checkpoint, device: torch.device, dtype: Dtype, **options: Any
 ) -> Any:
+    stored = checkpoint.stored_tensors()
     try:
-        _require_safetensors(name, settings)
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(
-            name,
+            checkpoint.name,
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
@@ -212,16 +242,10 @@ def _load_model(
             ignore_mismatched_sizes=True,
             **options,
         )
-    except (OSError, SafetensorError, json.JSONDecodeError) as error:
+    except Exception as error:  # sizes or names that no model can have fail anywhere in its constructor
         raise ValueError(
-            f"the safetensors weights of {name} are missing or truncated: {_first_line(error)}"
+            f"{checkpoint.name} does not load from its config.json and safetensors: {first_line(error)}"
         ) from error
-    if unusable := sorted({*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}):
-        raise ValueError(
-            f"{name} is incomplete: {len(unusable)} weights are missing or misshapen, such as {unusable[0]}"
-        )
-    return model.to(device).eval()
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+    checkpoint.check_tensors(model, report, stored)
+    checkpoint.check_values(model.to(device))
+    return model.eval()

@@ -1,15 +1,19 @@
 """Loading drafters and targets: every supported layout, and clear errors for the rest."""
 
 import json
+import shutil
+import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from poebridge_fast import fast_generate, load_draft_model
+from poebridge_fast import fast_generate, load_draft_model, toy
+from poebridge_fast.cli.main import main
 from poebridge_fast.models.loading import load_target
 
-from ..checkpoints import copied, dllm_hub, edit_json, edit_weights, masked_lm
+from .. import hub
+from ..checkpoints import copied, dllm_hub, edit_json, edit_weights, masked_lm, shard
 from ..factory import MINI, assert_same_as_generate, padded, shared_mini_pair, tiny_target
 
 LOADERS = {"draft": load_draft_model, "target": load_target}
@@ -135,7 +139,59 @@ def configured(**changes):
     return lambda folder: edit_json(folder / "config.json", **changes)
 
 
+def written(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def stored(name, tensor):
+    return lambda folder: edit_weights(folder, lambda tensors: tensors | {name: tensor})
+
+
+def sharded(spoil):
+    return lambda folder: (shard(folder), spoil(folder))
+
+
+def add_to_shard(name, file):
+    return lambda folder: edit_weights(folder, lambda tensors: tensors | {name: torch.ones(112)}, file)
+
+
+def lose_last_merge(folder):
+    lines = (folder / "merges.txt").read_bytes().splitlines(keepends=True)
+    (folder / "merges.txt").write_bytes(b"".join(lines[:-1]))
+
+
+def break_link(folder):
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "generation_config.json").symlink_to("lost")
+
+
+INDEX, FIRST, SECOND = "model.safetensors.index.json", *(f"model-0000{i}-of-00002.safetensors" for i in "12")
 DAMAGE = {
+    "fewer layers than stored": (configured(num_hidden_layers=1, layer_types=None), "model.layers.1.input_"),
+    "a bias with no place": (stored("model.layers.0.mlp.up_proj.bias", torch.ones(96)), "up_proj.bias"),
+    "another head": (stored("score.weight", torch.ones(2, 112)), "score.weight"),
+    "a weight under two names": (stored("norm.weight", torch.ones(112)), "norm.weight twice"),
+    "a tied head that differs": (configured(tie_word_embeddings=True), "lm_head.weight to model.embed_"),
+    "a NaN": (stored("model.norm.weight", torch.arange(-1.0, 111).sqrt()), "infinity in model.norm.weight"),
+    "an infinity": (stored("model.norm.weight", torch.arange(112.0).log()), "infinity in model.norm.weight"),
+    "a shard lost": (sharded(lambda f: (f / SECOND).unlink()), SECOND),
+    "a shard cut short": (sharded(cut(SECOND, -1)), SECOND),
+    "an unlisted tensor": (sharded(add_to_shard("extra", FIRST)), "not list extra"),
+    "a tensor in two shards": (sharded(add_to_shard("model.norm.weight", FIRST)), "list model.norm.weight"),
+    "an unlisted shard": (lambda f: save_file({"extra": torch.ones(1)}, f / FIRST), f"lists {FIRST}"),
+    "index cut short": (sharded(cut(INDEX, 100)), INDEX),
+    "an index with no map": (sharded(written(INDEX, '{"metadata": {}}')), INDEX),
+    "generation config cut short": (written("generation_config.json", '{"eos_'), "generation_config.json"),
+    "an empty generation config": (written("generation_config.json", ""), "generation_config.json"),
+    "a generation config that is a list": (written("generation_config.json", "[]"), "generation_config.json"),
+    "a broken link": (break_link, "generation_config.json"),
+    "tokenizer config cut short": (cut("tokenizer_config.json", 100), "tokenizer_config.json"),
+    "added tokens cut short": (cut("added_tokens.json", 10), "added_tokens.json"),
+    "special tokens cut short": (written("special_tokens_map.json", "{"), "special_tokens_map.json"),
+    "tokenizer.json cut short": (written("tokenizer.json", "{"), "tokenizer.json"),
+    "merges cut at a line": (lose_last_merge, "merges.txt"),
+    "architectures that are a number": (configured(architectures=5), "config.json"),
+    "an unknown activation": (configured(hidden_act="sulu"), "config.json"),
     "weights cut short": (cut("model.safetensors", -1000), "truncated"),
     "empty weights": (cut("model.safetensors", 0), "truncated"),
     "a weight missing": (lambda f: edit_weights(f, lambda x: dict(sorted(x.items())[1:])), "lm_head.weight"),
@@ -146,7 +202,7 @@ DAMAGE = {
     "no model type": (configured(model_type=None), "model_type"),
     "a model type that is a list": (configured(model_type=["qwen2"]), "model_type"),
     "a size that is text": (configured(hidden_size="wide"), "hidden_size"),
-    "tokenizer cut short": (cut("vocab.json", 100), "tokenizer"),
+    "tokenizer cut short": (cut("vocab.json", 100), "vocab.json"),
     "no tokenizer": (lambda f: [(f / name).unlink() for name in ("vocab.json", "merges.txt")], "tokenizer"),
 }
 
@@ -160,6 +216,107 @@ def test_a_damaged_checkpoint_is_named_with_the_cause(tmp_path, role, damage):
         LOADERS[role](folder, "cpu")
     message = str(caught.value)
     assert str(folder) in message and cause in message.replace(str(folder), "") and "\n" not in message
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("generation_config.json", '{"eos_token_id": "<|im_end|>"}'),
+        ("generation_config.json", '{"max_new_tokens": -1}'),
+        ("chat_template.jinja", "{% for m in messages %}{{ m['content'] }}"),
+        ("chat_template.jinja", ""),
+    ],
+)
+def test_a_targets_unusable_settings_are_refused_by_file(tmp_path, file, text):
+    folder = copied("target", tmp_path)
+    (folder / file).write_text(text)
+    with pytest.raises(ValueError, match=f"{file} of .* is damaged"):
+        load_target(folder, "cpu")
+
+
+def test_a_weight_that_overflows_the_dtype_is_refused(tmp_path):
+    folder = copied("target", tmp_path)
+    stored("model.norm.weight", torch.full((112,), 1e5))(folder)
+    assert load_target(folder, "cpu")[0].model.norm.weight[0] == 1e5
+    with pytest.raises(ValueError, match=r"float16, has NaN or infinity in model\.norm\.weight"):
+        load_target(folder, "cpu", "float16")
+
+
+def test_a_second_copy_of_the_weights_is_not_skipped_in_silence(tmp_path):
+    folder = copied("target", tmp_path)
+    shard(folder)
+    (folder / "model.safetensors").write_bytes((MINI / "target/model.safetensors").read_bytes())
+    with pytest.warns(UserWarning, match=f"reading model.safetensors, not {FIRST}"):
+        load_target(folder, "cpu")
+
+
+def test_tensors_that_no_logit_depends_on_may_be_stored(tmp_path):
+    folder = copied("target", tmp_path)
+    stored("model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(8))(folder)
+    torch.testing.assert_close(load_target(folder, "cpu")[0].state_dict(), shared_mini_pair()[0].state_dict())
+    bert = masked_lm("bert", tmp_path / "bert", "ab")
+    for name in ("bert.pooler.dense.bias", "cls.seq_relationship.bias", "bert.embeddings.position_ids"):
+        stored(name, torch.ones(2))(tmp_path / "bert")
+    torch.testing.assert_close(
+        load_draft_model(tmp_path / "bert", "cpu").model.state_dict(), bert.state_dict()
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("FacebookAI/roberta-base", 50264),
+        ("openai-community/gpt2", 50256),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 2),
+    ],
+)
+def test_sound_public_checkpoints_load_as_they_are(name, expected):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        if "roberta" in name:
+            assert load_draft_model(hub.require(name), "cpu").mask_id == expected
+        else:
+            assert load_target(hub.require(name), "cpu")[0].generation_config.eos_token_id == expected
+
+
+@pytest.mark.parametrize(
+    ("generation", "tokenizer", "expected"),
+    [
+        (290, {}, [290, 292]),
+        (290, {"eos_token": "<|endoftext|>"}, [290, 292]),  # only the template closes a turn with 292
+        (291, {"chat_template": "{{ raise_exception('no system message') }}"}, [291, 292]),
+        (290, {"chat_template": None}, 290),
+        (None, {"chat_template": None}, [292]),  # config.json's
+        ([292, 290], {}, [292, 290]),
+    ],
+)
+def test_a_target_gains_the_end_ids_that_it_lacks(tmp_path, generation, tokenizer, expected):
+    folder = copied("target", tmp_path)
+    edit_json(folder / "generation_config.json", eos_token_id=generation)
+    edit_json(folder / "tokenizer_config.json", **tokenizer)
+    assert load_target(folder, "cpu")[0].generation_config.eos_token_id == expected
+
+
+def test_the_command_stops_at_the_turns_end(tmp_path, capsys):
+    folder = shutil.copytree(toy.TARGET, tmp_path / "target")
+    edit_json(folder / "generation_config.json", eos_token_id=398)
+    answers = []
+    for target in (toy.TARGET, folder):
+        flags = "--draft toy --device cpu --temperature 0 --max-new-tokens 90"
+        assert main(["generate", toy.EXAMPLE, "--target", str(target), *flags.split()]) == 0
+        answers.append(capsys.readouterr().out)
+    assert answers[0] == answers[1] and answers[0].count("boxed") == 1
+
+
+@pytest.mark.parametrize("told_by", ["folder", "config"])
+def test_a_block_causal_checkpoint_is_warned_of(tmp_path, told_by):
+    folder = tmp_path / ("Qwen3-diffusion-bd3lm-v0.1" if told_by == "folder" else "drafter")
+    dllm_hub("qwen3", folder)
+    if told_by == "config":
+        edit_json(folder / "config.json", _name_or_path="runs/BD3LM/final")
+    with pytest.warns(UserWarning, match="block-causal"):
+        load_draft_model(folder, "cpu")
 
 
 def test_a_drafter_needs_a_mask_token(tmp_path):

@@ -1,0 +1,180 @@
+"""Refusing a damaged checkpoint. transformers skips many a bad file or tensor with a log line at most."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers.utils import cached_file
+
+from .. import compat
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_JSON_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "vocab.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
+# What sound checkpoints store but no token's logit depends on.
+_SPARE = re.compile(
+    r"(^|\.)(pooler|seq_relationship|sop_classifier)\."  # sentence-level heads from pre-training
+    r"|\.(attn|attention)\.(bias|masked_bias|causal_mask)$"  # the causal mask, as a buffer
+    r"|\.(inv_freq|position_ids|token_type_ids)$"  # buffers that follow from the config
+)
+_OTHER_MODALITY = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector)\.")
+
+
+class Checkpoint:
+    """The files of a folder or hub model. Making one checks its JSON; the other checks follow the loading."""
+
+    def __init__(self, name: str) -> None:
+        if (name.startswith(".") or os.path.isabs(name)) and not os.path.isdir(name):
+            raise ValueError(f"{name} is no checkpoint folder: there is no such folder")
+        try:
+            config = Path(cached_file(name, "config.json") or Path(name, "config.json"))
+            settings = json.loads(config.read_text(encoding="utf-8"))
+        except OSError as error:
+            raise ValueError(
+                f"{name} is no checkpoint folder or reachable hub model: config.json: {first_line(error)}"
+            ) from error
+        except ValueError as error:
+            raise ValueError(f"{name} is no checkpoint: its config.json is not JSON: {error}") from error
+        if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+            raise ValueError(f"{name} is not a checkpoint: its config.json names no model_type")
+        self.name, self.folder, self.settings = name, config.parent, settings
+        self.architectures = names = settings.get("architectures") or []
+        if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
+            raise self.damaged("config.json", "its architectures are no list of names")
+        for file in filter(self.has, _JSON_FILES):
+            self.read_json(file)
+
+    def damaged(self, file: str, cause: str | Exception) -> ValueError:
+        reason = cause if isinstance(cause, str) else first_line(cause)
+        return ValueError(f"the {file} of {self.name} is damaged: {reason}")
+
+    def has(self, file: str) -> bool:
+        """Downloads the file if need be. A broken link counts: it is a lost file, not an absent one."""
+        compat.optional_file(self.name, file)
+        return os.path.lexists(self.folder / file)
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / file).read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            raise self.damaged(file, error) from error
+        if not isinstance(content, dict):
+            raise self.damaged(file, "it holds no JSON object")
+        return content
+
+    def check_merges(self, added_tokens: Iterable[str]) -> None:
+        """A byte-level merges.txt that is cut at a line still loads, and then splits text differently."""
+        if (self.folder / "tokenizer.json").exists() or not (self.folder / "vocab.json").exists():
+            return
+        vocab = self.read_json("vocab.json")
+        if "Ġ" not in vocab:  # the byte-level space
+            return
+        # The last token that two others spell comes from the last merge, which any cut loses.
+        newest_first = sorted(vocab.keys() - set(added_tokens), key=vocab.__getitem__, reverse=True)
+        joined = (t for t in newest_first if any(t[:i] in vocab and t[i:] in vocab for i in range(1, len(t))))
+        merges = self.folder / "merges.txt"
+        made = merges.read_text(encoding="utf-8").replace(" ", "").splitlines() if merges.exists() else []
+        if (last := next(joined, None)) is not None and last not in made:
+            raise self.damaged("merges.txt", f"it is missing or truncated: no merge makes the token {last!r}")
+
+    def stored_tensors(self) -> set[str]:
+        """The names of the tensors that transformers will read, once every weight file has proved whole."""
+        files = self._weight_files()
+        stored: set[str] = set()
+        for file, listed in files.items():
+            names = self._tensors_in(file)
+            if listed is not None and (unlisted := names - listed):
+                raise self.damaged(file, f"the index does not list {_some(unlisted)} in it")
+            stored |= names
+        shards = {path.name for path in self.folder.glob("model-*-of-*.safetensors")}
+        if unread := sorted(shards - files.keys()):
+            for file in unread:
+                if lost := self._tensors_in(file) - stored:
+                    raise ValueError(f"{self.name} would lose {_some(lost)}: no index lists {file}")
+            warnings.warn(
+                f"{self.name} holds its weights twice: reading {_some(files)}, not {_some(unread)}",
+                stacklevel=2,
+            )
+        return stored
+
+    def _weight_files(self) -> Mapping[str, set[str] | None]:
+        """Each file, with the tensors that the index lists in it."""
+        # `use_safetensors` is not enough: an adapter, the config or an index can each point to a pickle.
+        if self.has("adapter_config.json"):
+            raise ValueError(
+                f"{self.name} holds a PEFT adapter, but only plain safetensors weights are read: merge it"
+            )
+        entry = self.settings.get("transformers_weights") or next(filter(self.has, (_WEIGHTS, _INDEX)), None)
+        if entry is None:  # transformers says so, unless the hub has converted this model's pickle
+            return {}
+        files: dict[str, Any] = {str(entry): None}
+        if str(entry).endswith(".safetensors.index.json"):
+            index = self.read_json(entry) if self.has(entry) else {}
+            if not all(isinstance(index.get(key), dict) for key in ("weight_map", "metadata")):
+                raise self.damaged(entry, "it needs a weight_map and metadata")
+            files = {}
+            for tensor, file in index["weight_map"].items():
+                files.setdefault(str(file), set()).add(tensor)
+        if others := [file for file in files if not file.endswith(".safetensors")]:
+            raise ValueError(f"{self.name} names {_some(others)} as weights, but only safetensors are read")
+        return files
+
+    def _tensors_in(self, file: str) -> set[str]:
+        try:
+            compat.optional_file(self.name, file)
+            with safe_open(self.folder / file, "pt") as weights:
+                return set(weights.keys())
+        except (OSError, SafetensorError) as error:
+            raise ValueError(
+                f"the {file} of {self.name} is missing or truncated: {first_line(error)}"
+            ) from error
+
+    def check_tensors(self, model: Any, report: Mapping[str, Any], stored: set[str]) -> None:
+        """Every weight of `model` must come from one stored tensor, and every stored tensor must be used."""
+        if unusable := {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}:
+            raise ValueError(f"{self.name} is incomplete: missing or misshapen are {_some(unusable)}")
+        dropped = {key for key in report["unexpected_keys"] if not _SPARE.search(key)}
+        if "text_config" in self.settings:  # the text model of a multimodal checkpoint
+            dropped = {key for key in dropped if not _OTHER_MODALITY.search(key)}
+        if dropped:
+            raise ValueError(
+                f"{self.name} does not match its config.json: the model has no place for {_some(dropped)}"
+            )
+        prefix = model.base_model_prefix
+        if doubled := {key for key in stored if f"{prefix}.{key}" in stored}:
+            raise ValueError(f"{self.name} stores {_some(doubled)} twice, with and without '{prefix}.'")
+        weight = model.get_parameter_or_buffer
+        for copy, original in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+            if weight(copy) is not weight(original):  # transformers unties those that differ
+                raise ValueError(
+                    f"{self.name} does not match its config.json, which ties {copy} to {original}: they "
+                    "differ. If they are meant to, set tie_word_embeddings to false"
+                )
+
+    def check_values(self, model: Any) -> None:
+        floats = (torch.float32, torch.bfloat16, torch.float16)
+        weights = ((key, p) for key, p in model.named_parameters() if p.dtype in floats and p.numel())
+        # A NaN or an infinity shows in the extremes, which take no copy of the weight to find.
+        if bad := [key for key, p in weights if not torch.stack(p.detach().aminmax()).isfinite().all()]:
+            raise ValueError(f"{self.name}, loaded as {model.dtype}, has NaN or infinity in {_some(bad)}")
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _some(names: Iterable[str], shown: int = 3) -> str:
+    names = sorted(names)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
