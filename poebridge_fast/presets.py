@@ -70,6 +70,6 @@ PRESETS = {
     "toy": Setup("poebridge_toy", TOY, TOY, max_new_tokens=toy.MAX_NEW_TOKENS, limit=200, batch_size=20),
     "gsm8k": _paper("poebridge_gsm8k", QWEN_MATH, MATHS_PROMPT),
     "math": _paper("poebridge_math", QWEN_MATH, MATHS_PROMPT, limit=215),
-    "humaneval": _paper("humaneval_instruct", QWEN_CODER, CODE_PROMPT),
-    "mbpp": _paper("mbpp_instruct", QWEN_CODER, CODE_PROMPT),
+    "humaneval": _paper("poebridge_humaneval", QWEN_CODER, CODE_PROMPT),
+    "mbpp": _paper("poebridge_mbpp", QWEN_CODER, CODE_PROMPT),
 }

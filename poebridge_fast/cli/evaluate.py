@@ -13,7 +13,7 @@ from .. import checks
 from ..config import Options
 from ..evaluation import report
 from ..evaluation.methods import METHODS, Method
-from ..presets import PRESETS, SAMPLING, Setup
+from ..presets import PRESETS, SAMPLING, TOY, Setup
 from . import arguments, terminal
 
 
@@ -149,4 +149,9 @@ def _setup(args: argparse.Namespace, methods: Sequence[Method]) -> Setup:
     for name, low in (("limit", 1), ("batch_size", 1), ("num_fewshot", 0)):
         if (value := getattr(setup, name)) is not None:
             checks.integer(f"--{name.replace('_', '-')}", value, low)
+    if args.task is None and args.preset is None and {setup.draft, setup.target} != {TOY}:
+        terminal.note(
+            "warning: no --task or --preset was given, so these models are scored on the toy pair's "
+            f"problems, with up to {setup.max_new_tokens} new tokens"
+        )
     return setup

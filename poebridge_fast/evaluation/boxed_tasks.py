@@ -1,6 +1,7 @@
 """lm-eval configurations of the tasks that are scored by their boxed answer: toy, GSM8K and MATH.
 
-GSM8K and MATH use the data, prompts and stop strings of lm-eval's `gsm8k` and `hendrycks_math`.
+GSM8K and MATH use the data, prompts and stop strings of lm-eval's `gsm8k` and `hendrycks_math`. But only a
+line that begins with the next problem stops an answer: chat models write "Understand the Problem:".
 """
 
 from collections.abc import Callable
@@ -65,7 +66,7 @@ def gsm8k_task() -> Config:
         dataset_path="openai/gsm8k",
         dataset_name="main",
         training_split="train",
-        generation_kwargs={"until": ["Question:", "</s>", "<|im_end|>"]},
+        generation_kwargs={"until": ["\nQuestion:", "</s>", "<|im_end|>"]},
     )
 
 
@@ -78,7 +79,7 @@ def math_subjects() -> list[Config]:
             dataset_path="EleutherAI/hendrycks_math",
             dataset_name=subject,
             training_split="train",
-            generation_kwargs={"until": ["Problem:"]},
+            generation_kwargs={"until": ["\nProblem:"]},
         )
         for subject in MATH_SUBJECTS
     ]

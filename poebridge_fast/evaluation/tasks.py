@@ -2,13 +2,16 @@
 
 import difflib
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lm_eval.tasks import TaskManager
 
-from .boxed_tasks import TASKS
+from . import boxed_tasks, code_tasks
+
+TASKS = boxed_tasks.TASKS | code_tasks.TASKS
 
 
 def load(name: str, include_path: Path | None = None, allow_code_execution: bool = False) -> dict[str, Any]:
@@ -18,8 +21,13 @@ def load(name: str, include_path: Path | None = None, allow_code_execution: bool
     manager = TaskManager(include_defaults=False) if name in TASKS else _manager_with(name, include_path)
     if allow_code_execution:
         os.environ["HF_ALLOW_CODE_EVAL"] = "1"  # the code_eval metric asks for it as well
-    elif _executes_code(name, manager.task_index):  # read from the YAML: loading the task runs a sample
-        raise _refusal(name)
+    elif name in code_tasks.TASKS or _executes_code(name, manager.task_index):
+        raise _refusal(name)  # before loading the task, which may run a sample
+    if name in ("mbpp_instruct", "mbpp_plus_instruct"):
+        warnings.warn(
+            f"lm-eval's {name} drops the first word of the code, so right answers fail: use --preset mbpp",
+            stacklevel=2,
+        )
 
     try:
         loaded = manager.load([TASKS[name]() if name in TASKS else name])

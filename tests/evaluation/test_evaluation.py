@@ -126,6 +126,20 @@ def test_the_last_box_is_read(text, expected):
         (r"18 \text{ eggs}", "18", True),
         (r"\dfrac12", r"\frac{1}{2}", True),
         (r"\left(3, 4\right)", "(3,4)", True),
+        (r"\textbf{18}", "18", True),
+        ("18.", "18", True),
+        ("x = 18.0", "18", True),
+        (r"90^\circ", "90.0", True),
+        (r"12\,\text{cm}^2", "12", True),
+        (r"5\pi \text{ cm}^2", r"5\pi", True),
+        (r"5\mathrm{i}", "5", False),
+        ("0.75", r"\frac34", True),
+        (r"\frac{-1}{2}", r"-\dfrac{1}{2}", True),
+        ("Evelyn", r"\text{Evelyn}", True),
+        (r"\text{ odd}", r"\text{ even}", False),
+        (r"1 \text{ or } 2", "1", False),
+        ("0.33", r"\frac13", False),
+        (r"\frac{1}{0}", "0", False),
         ("-18", "18", False),
         ("1,2", "12", False),
         ("x", "y", False),
@@ -223,6 +237,19 @@ def test_the_budget_overrides_the_tasks(evaluate):
     assert (result["new_tokens"], result["accuracy"]) == (15, 0)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--target", str(toy.TARGET)], True),
+        (["--target", str(toy.TARGET), "--preset", "toy"], False),
+        (["--target", "toy"], False),
+    ],
+)
+def test_other_models_are_not_given_the_toy_task_in_silence(evaluate, capsys, arguments, said):
+    evaluate(*arguments, "--methods", "target", "--limit", "1", "--max-new-tokens", "1")
+    assert ("no --task or --preset" in capsys.readouterr().err) is said
+
+
 def test_a_task_that_executes_code_needs_the_flag(own_task, refused):
     assert "--allow-code-execution" in refused(*own_task(unsafe_code=True))
 
@@ -308,7 +335,8 @@ def test_an_unknown_task_gets_a_suggestion(indexed_once, refused):
 def test_the_maths_presets_ask_what_the_stock_tasks_ask(stock):
     def essentials(config):
         keys = ("dataset_path", "dataset_name", "test_split", "doc_to_text")
-        return [*(config[key] for key in keys), config["generation_kwargs"]["until"]]
+        stops = [stop.removeprefix("\n") for stop in config["generation_kwargs"]["until"]]
+        return [*(config[key] for key in keys), stops]
 
     index = stock.task_index
     theirs = [index[name].cfg for name in ("gsm8k", *index["hendrycks_math"].cfg["task"])]
