@@ -1,5 +1,8 @@
 """Prompts as the target's ids, checked from its tokenizer and config before any weights load."""
 
+import re
+import warnings
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,49 +10,115 @@ import transformers
 
 from ..models.families import position_limit
 from ..models.loading import find_tokenizer, load_target
+from . import chats
 from .prompts import Prompt
+from .settings import Settings
+
+_MOST_TOKENS = 2**20  # in a prompt, for a target that names no limit
+# A template may serve these without naming them.
+_PLAIN_FIELDS = ("role", "content", "weight", "tool_call_id")
+_PLAIN_ROLES = ("system", "user", "assistant", "tool")
 
 
 class TooLongError(ValueError):
     pass
 
 
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    settings: Settings  # the pair's defaults included
+    continues: bool  # whether the answer goes on with the prompt's text, rather than begin a message
+
+
 class Encoder:
-    def __init__(self, target: str, budget: int, chat_template: bool) -> None:
+    def __init__(self, target: str, settings: Settings, chat_template: bool) -> None:
         # Where there is no outline, the loader names the cause, and does so before it reads any weights.
         outline, self._tokenizer = _outline(target) or load_target(target, "cpu")
-        self._positions, self._budget = position_limit(outline), budget
+        self._positions, self._settings = position_limit(outline), settings
         self._chat = chat_template and self._tokenizer.chat_template is not None
-        if self._positions is not None and budget >= self._positions:
+        self._losses: dict[str, str] = {}  # what the template dropped, and the first prompt that lost it
+        if self._positions is not None and settings["max_new_tokens"] >= self._positions:
             raise ValueError(
-                f"--max-new-tokens {budget} leaves no room for a prompt "
+                f"--max-new-tokens {settings['max_new_tokens']} leaves no room for a prompt "
                 f"in the target's {self._positions} positions"
             )
 
-    def __call__(self, prompt: Prompt) -> list[int]:
-        ids = self._tokenizer(self._text(prompt), add_special_tokens=not self._chat).input_ids
+    def __call__(self, prompt: Prompt) -> Encoded:
+        settings = self._settings | prompt.settings
+        continues = not self._chat or prompt.messages[-1]["role"] == "assistant"
+        text = self._rendered(prompt, continues) if self._chat else _plain(prompt)
+        self._refuse_huge(text, prompt.origin)
+        ids, budget = self._ids(text), settings["max_new_tokens"]
         if not ids:
             raise ValueError(f"{prompt.origin} has nothing that the target's tokenizer can read")
-        if self._positions is not None and len(ids) + self._budget > self._positions:
+        if self._positions is not None and len(ids) + budget > self._positions:
             raise TooLongError(
-                f"{prompt.origin} is too long: its {len(ids)} tokens and --max-new-tokens {self._budget} "
+                f"{prompt.origin} is too long: its {len(ids)} tokens and --max-new-tokens {budget} "
                 f"pass the target's {self._positions} positions"
             )
-        return ids
+        return Encoded(ids, settings, continues)
 
-    def _text(self, prompt: Prompt) -> str:
-        content = prompt.content
-        if not self._chat:
-            if not isinstance(content, str):
-                raise ValueError(
-                    f'{prompt.origin} has "messages", but no chat template is in use: give a "prompt"'
-                )
-            return content
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    def warn_of_losses(self) -> None:
+        """Of what the chat template has left out of the prompts so far."""
+        for loss, origin in self._losses.items():
+            warnings.warn(f"the target's chat template {loss} (first in {origin})", stacklevel=1)
+
+    def _ids(self, text: str) -> list[int]:
+        encoding = self._tokenizer(text, add_special_tokens=not self._chat, return_special_tokens_mask=True)
+        ids, added = encoding.input_ids, encoding.special_tokens_mask
+        second_bos = ids[:2] == [self._tokenizer.bos_token_id] * 2 and added[0]
+        return ids[1:] if second_bos else ids
+
+    def _refuse_huge(self, text: str, origin: str) -> None:
+        """Tokenising takes some 75 bytes a character, so ever longer beginnings are tried first."""
+        limit = self._positions or _MOST_TOKENS
+        size = 8 * limit
+        while size < len(text):
+            if len(self._ids(text[:size])) > 1.5 * limit:  # well over, since a cut word takes more tokens
+                raise TooLongError(f"{origin} is too long: its {len(text)} characters pass {limit} tokens")
+            size *= 2
+
+    def _rendered(self, prompt: Prompt, continues: bool) -> str:
+        messages = chats.for_template(prompt.messages, prompt.settings.get("system_prompt"))
+        arguments = prompt.settings.get("chat_template_kwargs", {})
         try:
-            return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=template,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                tokenize=False,
+                **arguments,
+            )
         except Exception as error:  # a template raises what it likes
             raise ValueError(f"{prompt.origin} does not suit the target's chat template: {error}") from error
+        # A template passes over what it does not know, in silence.
+        fields = [name for m in messages for name, value in m.items() if value and name not in _PLAIN_FIELDS]
+        roles = [message["role"] for message in messages if message["role"] not in _PLAIN_ROLES]
+        for name in (*arguments, *fields, *roles):
+            if not re.search(rf"\b{re.escape(name)}\b", template):
+                self._losses.setdefault(f'has no use for "{name}"', prompt.origin)
+        for message in messages:
+            rewritten = message["role"] in ("assistant", "tool")  # thoughts are cut, and results quoted
+            if not rewritten and message["content"].strip() not in text:
+                self._losses.setdefault(f'leaves out or alters a "{message["role"]}" message', prompt.origin)
+        return text
+
+
+def _plain(prompt: Prompt) -> str:
+    if not isinstance(prompt.content, str):
+        need, remedy = '"messages"', 'give a "prompt"'
+    elif prompt.later_turns:
+        need, remedy = "several turns", "give one"
+    elif prompt.settings.get("system_prompt"):
+        need, remedy = "a system prompt", "make it part of the prompt, or pass --system-prompt ''"
+    elif arguments := prompt.settings.get("chat_template_kwargs"):
+        need, remedy = f'"{next(iter(arguments))}"', "leave it out"
+    else:
+        return prompt.content
+    raise ValueError(f"{prompt.origin} has {need}, but no chat template is in use: {remedy}")
 
 
 def _outline(name: str) -> tuple[Any, Any] | None:

@@ -2,15 +2,17 @@
 
 import argparse
 import contextlib
-from pathlib import Path
+import os
 from typing import Any
 
 from .. import checks
 from ..config import MAX_BATCH
-from . import arguments, terminal, torchrun
+from . import arguments, chats, settings, terminal, torchrun
+from .batch import provenance
 from .batch.answers import open_answers
 from .batch.work_queue import WorkQueue
 from .prompts import Prompt, read_prompts
+from .records import STANDARD_STREAM, parsed
 
 BATCH_SIZE = 8
 
@@ -25,25 +27,46 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed to stdout")
     parser.add_argument("--trace", action="store_true", help="show every round's candidates")
-    parser.add_argument("--no-chat-template", action="store_true", help="give the target the prompt as it is")
-    add = parser.add_argument_group("prompt files").add_argument
+    add = parser.add_argument_group("prompting").add_argument
+    add("--no-chat-template", action="store_true", help="give the target the prompt as it is")
+    add("--system-prompt", metavar="TEXT", help="the system message of every chat")
     add(
-        "--input",
-        type=Path,
-        metavar="FILE",
-        help='JSON Lines with "prompt" or "messages", or a prompt a line',
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="""the chat template's arguments, such as '{"enable_thinking": false}'""",
     )
-    add("--output", type=Path, metavar="FILE", help="JSON Lines; a rerun adds the answers that it lacks")
+    add("--stop", action="append", metavar="TEXT", help="end an answer before this text; may be repeated")
+    add = parser.add_argument_group("prompt files").add_argument
+    add("--input", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt a line; - is stdin")
+    add("--output", metavar="FILE", help="JSON Lines; a rerun adds the answers that it lacks; - is stdout")
+    add(
+        "--prompt-field",
+        action="append",
+        metavar="NAME",
+        help='the field or column to send, if not "prompt" or "messages"; repeat it to join several',
+    )
+    add(
+        "--last-assistant", choices=chats.LAST_ASSISTANT, help="what to do where a chat ends on the assistant"
+    )
     add("--batch-size", type=int, metavar="N", help=f"prompts at a time in a process (default: {BATCH_SIZE})")
     arguments.add_model_arguments(parser)
     arguments.add_decoding_arguments(parser)
     parser.set_defaults(run=run)
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := parsed(text), dict):
+        raise argparse.ArgumentTypeError(
+            f"""{text} is not a JSON object such as '{{"enable_thinking": false}}'"""
+        )
+    return value
+
+
 def run(args: argparse.Namespace) -> int:
     _check(args)
     if args.input is None:
-        prompt = Prompt(args.prompt, "the prompt")
+        prompt = Prompt(args.prompt, "the prompt", settings.from_flags(args))
         from . import one_prompt
 
         one_prompt.run(args, prompt)
@@ -64,9 +87,12 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--trace shows one PROMPT, not --input")
     if args.input is None and torchrun.launched():
         raise ValueError("one PROMPT cannot be shared out over processes: give --input and --output")
+    for name in ("batch_size", "prompt_field", "last_assistant"):
+        if args.input is None and getattr(args, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} needs --input")
+    if "" in (args.stop or ()):
+        raise ValueError("--stop is empty")
     if args.batch_size is not None:
-        if args.input is None:
-            raise ValueError("--batch-size needs --input")
         checks.integer("--batch-size", args.batch_size, 1, MAX_BATCH)
     arguments.check(arguments.given(args))
 
@@ -79,11 +105,15 @@ def _run_file(args: argparse.Namespace) -> None:
         follow(args, queue)
         return
     with contextlib.nullcontext() if queue is None else contextlib.closing(queue):
-        prompts = read_prompts(args.input)
-        if args.output.exists() and args.output.samefile(args.input):
+        flags = settings.from_flags(args)
+        prompts = read_prompts(args.input, args.prompt_field or (), args.last_assistant, flags)
+        both_files = STANDARD_STREAM not in (args.input, args.output) and os.path.exists(args.output)
+        if both_files and os.path.samefile(args.input, args.output):
             raise ValueError(f"--output {args.output} is the input file")
         with open_answers(args.output, prompts) as answers:
             if len(answers.done) == len(prompts):
+                names = None if args.draft is None else (args.draft, args.target)
+                provenance.warn_of_changes(settings.of_run(args, names), prompts, answers)
                 terminal.note(f"{args.output} already answers all {len(prompts)} prompts")
                 return
             from .batch.job import lead

@@ -13,12 +13,13 @@ from .trace_view import TraceView
 
 def run(args: argparse.Namespace, prompt: Prompt) -> None:
     plan = Plan(args)
-    ids = plan.encoder()(prompt)
+    encoded = plan.encoder(prompt)
+    plan.encoder.warn_of_losses()
     runner = plan.load()
     began = time.perf_counter()
     if args.trace:
-        (text,), tally = runner([ids], trace=TraceView(runner.tokenizer, ids))
-        print(f"\n{terminal.printable(text, sys.stdout.encoding)}", flush=True)
+        (completion,), tally = runner([encoded], trace=TraceView(runner.tokenizer, encoded.ids))
+        print(f"\n{terminal.printable(completion.text, sys.stdout.encoding)}", flush=True)
     else:
-        _, tally = runner([ids], streamer=PlainStreamer(runner.tokenizer, runner.end_ids))
+        _, tally = runner([encoded], streamer=PlainStreamer(runner.completion(encoded)))
     terminal.note(tally.summary(time.perf_counter() - began))

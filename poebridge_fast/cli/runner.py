@@ -1,4 +1,4 @@
-"""A loaded pair with its settings: token ids in, text out."""
+"""A loaded pair: token ids in, text out."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,9 @@ import torch
 from .. import presets
 from ..hf.generation import fast_generate
 from ..models.loading import load_draft_model, load_target
+from . import settings
+from .completion import Completion
+from .encoder import Encoded
 from .placement import Placed
 
 
@@ -27,19 +30,26 @@ class Tally:
 
 
 class Runner:
-    def __init__(self, draft: Placed, target: Placed, settings: dict[str, Any]) -> None:
+    def __init__(self, draft: Placed, target: Placed) -> None:
         self._draft = load_draft_model(presets.draft_path(draft.name), draft.device, draft.dtype)
         self._model, self.tokenizer = load_target(
             presets.target_path(target.name), target.device, target.dtype
         )
         ends = self._model.generation_config.eos_token_id
-        self.end_ids: list[int] = [] if ends is None else torch.tensor(ends).flatten().tolist()
-        self.settings = settings
+        self._end_ids: list[int] = [] if ends is None else torch.tensor(ends).flatten().tolist()
 
-    def __call__(self, prompts: list[list[int]], **more: Any) -> tuple[list[str], Tally]:
-        width = max(map(len, prompts))
-        ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=self._model.device)
-        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=ids.device)
+    def completion(self, prompt: Encoded) -> Completion:
+        context = prompt.ids if prompt.continues else ()
+        return Completion(self.tokenizer, self._end_ids, prompt.settings.get("stop", ()), context)
+
+    def __call__(self, prompts: list[Encoded], **more: Any) -> tuple[list[Completion], Tally]:
+        """The prompts must agree on their decoding settings."""
+        rows = [prompt.ids for prompt in prompts]
+        width = max(map(len, rows))
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=self._model.device)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=ids.device)
+        if any(prompt.settings.get("stop") for prompt in prompts):  # only then must each round wait for us
+            more["stopping_criteria"] = [_AtStopString([self.completion(prompt) for prompt in prompts])]
         out = fast_generate(
             self._model,
             ids,
@@ -48,11 +58,23 @@ class Runner:
             tokenizer=self.tokenizer,
             num_return_sequences=1,
             return_dict_in_generate=True,
-            **(self.settings | more),
+            **(settings.decoding(prompts[0].settings) | more),
         )
-        texts = [self._text(row) for row in out.sequences[:, width:].tolist()]
-        return texts, Tally(out.stats.new_tokens, out.stats.sequence_rounds)
+        completions = [self.completion(prompt) for prompt in prompts]
+        for completion, tokens in zip(completions, out.sequences[:, width:].tolist(), strict=True):
+            for token in tokens:
+                completion.add(token)
+            completion.close()
+        return completions, Tally(out.stats.new_tokens, out.stats.sequence_rounds)
 
-    def _text(self, ids: list[int]) -> str:
-        end = next((i for i, token in enumerate(ids) if token in self.end_ids), len(ids))
-        return self.tokenizer.decode(ids[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+@dataclass(frozen=True)
+class _AtStopString:
+    """A stopping criterion. generate()'s `stop_strings` is one list for all rows, and sees the prompt."""
+
+    completions: list[Completion]
+
+    def __call__(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        for completion, token in zip(self.completions, ids[:, -1].tolist(), strict=True):
+            completion.add(token)
+        return torch.tensor([completion.stopped for completion in self.completions], device=ids.device)

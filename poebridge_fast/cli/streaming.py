@@ -3,24 +3,31 @@
 import sys
 from typing import Any
 
-from transformers import TextStreamer
-
+from .completion import Completion
 from .terminal import printable
 
 
-class PlainStreamer(TextStreamer):
-    def __init__(self, tokenizer: Any, end_ids: list[int]) -> None:
-        super().__init__(
-            tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        self._end_ids, self._line_open = end_ids, False
+class PlainStreamer:
+    """Pass one as `streamer=`."""
 
-    def put(self, value: Any) -> None:
-        if self.next_tokens_are_prompt or int(value) not in self._end_ids:
-            super().put(value)
+    def __init__(self, completion: Completion) -> None:
+        self._completion, self._shown = completion, 0
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if text:
-            self._line_open = not text.endswith("\n")
-        end = "\n" if stream_end and self._line_open else ""
-        print(printable(text, sys.stdout.encoding), end=end, flush=True)
+    def put(self, ids: Any) -> None:
+        if ids.ndim == 1:  # the prompt comes first, as [1, length]
+            self._completion.add(int(ids))
+            self._show(self._completion.settled())
+
+    def end(self) -> None:
+        self._completion.close()
+        text = self._completion.text
+        self._show(len(text))
+        if text and not text.endswith("\n"):
+            print(flush=True)
+
+    def _show(self, end: int) -> None:
+        if end > self._shown:
+            print(
+                printable(self._completion.text[self._shown : end], sys.stdout.encoding), end="", flush=True
+            )
+            self._shown = end

@@ -17,6 +17,7 @@ import transformers
 
 from poebridge_fast import fast_generate, load_draft_model, presets
 from poebridge_fast.cli import downloads, placement, runner
+from poebridge_fast.cli.completion import Completion
 from poebridge_fast.cli.main import build_parser, main
 from poebridge_fast.cli.streaming import PlainStreamer
 from poebridge_fast.cli.terminal import printable
@@ -174,6 +175,11 @@ def test_a_target_with_no_chat_template_gets_the_prompt_as_it_is(generate, calls
         (["x", "--draft", TARGET], "swapped"),
         (["x", "--input", "a", "--output", "b"], "either"),
         (["--input", "a"], "--output"),
+        (["x", "--stop", ""], "--stop is empty"),
+        (["x", "--chat-template-kwargs", "thinking=off"], "is not a JSON object"),
+        (["x", "--chat-template-kwargs", '{"tokenize": true}'], "does not suit"),
+        (["x", "--system-prompt", "y", "--no-chat-template"], "a system prompt, but no chat template"),
+        (["x", "--prompt-field", "a"], "--prompt-field needs --input"),
         (["x", "--batch-size", "2"], "--batch-size needs --input"),
         (["--input", "a", "--output", "b", "--batch-size", "0"], "--batch-size"),
         (["--input", "a", "--output", "b", "--trace"], "--trace"),
@@ -221,7 +227,7 @@ def test_a_warning_is_one_line(generate, monkeypatch):
 def test_streamed_text_is_never_a_terminal_code(monkeypatch, encoding, accent):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TARGET)
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), encoding, newline=""))
-    streamer = PlainStreamer(tokenizer, end_ids=tokenizer("$").input_ids)
+    streamer = PlainStreamer(Completion(tokenizer, end_ids=tokenizer("$").input_ids))
     streamer.put(torch.tensor([tokenizer("prompt").input_ids]))
     for token in tokenizer("[red]a \x1b]0;b\x07\r\x9b\u202e\té你\nz$").input_ids:
         streamer.put(torch.tensor([token]))
@@ -283,11 +289,12 @@ def test_the_default_pair_on_a_cpu_continues_a_text_as_gpt2_does(generate):
 
 
 @pytest.mark.slow
-def test_help_and_bad_flags_do_not_wait_for_torch():
+def test_help_bad_flags_and_bad_files_do_not_wait_for_torch():
     script = (
         "import sys; from poebridge_fast.cli.main import main;"
-        "codes = main(['generate', '--help']), main(['generate', 'x', '--top-p', '2']);"
-        "assert codes == (0, 1) and not {'torch', 'transformers'} & set(sys.modules)"
+        "codes = main(['generate', '--help']), main(['generate', 'x', '--top-p', '2']),"
+        "main(['generate', '--input', 'pyproject.toml', '--output', '-', '--prompt-field', 'absent']);"
+        "assert codes == (0, 1, 1) and not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -31,7 +32,7 @@ STORED = (
     '{"index": 1, "messages": [{"role": "system", "content": "Be brief."}, '
     '{"role": "user", "content": "你好"}], "completion": "你好！"}\n'  # noqa: RUF001
 ).encode()
-STORED_COMPLETIONS = {2: 'So "3".\u2028', 1: "你好！"}  # noqa: RUF001
+STORED_ANSWERS = {2: {"completion": 'So "3".\u2028'}, 1: {"completion": "你好！"}}  # noqa: RUF001
 
 
 def record(content):
@@ -47,8 +48,13 @@ def flags(folder, contents=CONTENTS):
     return ["--input", str(folder / "in.jsonl"), "--output", str(folder / "out.jsonl"), *MINI, *GREEDY]
 
 
+def first_fields(line):
+    """Those that every release writes."""
+    return dict(list(json.loads(line).items())[:3])
+
+
 def stored(folder):
-    return [json.loads(line) for line in (folder / "out.jsonl").read_text("utf-8").splitlines()]
+    return [first_fields(line) for line in (folder / "out.jsonl").read_text("utf-8").splitlines()]
 
 
 def records(contents):
@@ -133,7 +139,7 @@ def test_a_chat_that_the_target_cannot_take_is_named(generate, no_weights, tmp_p
     [
         ("--input", "absent.txt", "absent.txt: No such file"),
         ("--input", "blank.txt", "no prompts"),
-        ("--input", "table.csv", "is a table"),
+        ("--input", "table.xlsx", "is compressed or binary"),
         ("--output", "absent/out.jsonl", "No such file"),
         ("--output", ".", "not a regular file"),
         ("--output", "in.jsonl", "is the input file"),
@@ -181,7 +187,7 @@ def test_answers_are_stored_as_they_come_and_a_rerun_adds_the_rest(
 
 def test_the_stored_format_is_still_written(tmp_path, prompts):
     with open_answers(tmp_path / "out.jsonl", prompts) as answers:
-        answers.add(STORED_COMPLETIONS)
+        answers.add(STORED_ANSWERS)
     assert (tmp_path / "out.jsonl").read_bytes() == STORED
 
 
@@ -196,10 +202,32 @@ def test_the_stored_format_is_still_written(tmp_path, prompts):
 )
 def test_the_stored_format_still_resumes(generate, tmp_path, want, before):
     (tmp_path / "out.jsonl").write_bytes(before)
-    assert generate(*flags(tmp_path))[0] == 0
+    code, _, err = generate(*flags(tmp_path))
+    assert code == 0 and re.search("2 answers in .* do not record their models", err)
     after = (tmp_path / "out.jsonl").read_bytes()
     assert after.startswith(before)
-    assert [json.loads(line) for line in after[len(before) :].splitlines()] == [want[0], want[3], want[4]]
+    assert [first_fields(line) for line in after[len(before) :].splitlines()] == [want[0], want[3], want[4]]
+
+
+def test_a_line_that_the_first_release_left_torn_is_answered_again(generate, tmp_path, want):
+    (tmp_path / "out.jsonl").write_bytes(STORED + b'{"index": 0, "prompt": "Hi", "completion": "Hel')
+    argv = flags(tmp_path)
+    # That release dropped ids, so its lines have none.
+    (tmp_path / "in.jsonl").write_text(json_lines(CONTENTS).replace("}\n", ', "id": 7}\n'), "utf-8")
+    assert generate(*argv)[0] == 0
+    assert (tmp_path / "out.jsonl").read_bytes().startswith(STORED)
+    assert stored(tmp_path)[2:] == [want[0], want[3], want[4]]
+
+
+def test_a_line_torn_among_its_later_fields_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    path, prompts = tmp_path / "out.jsonl", [Prompt("Hi", "line 1", id="é")]
+    whole = '{"index": 0, "prompt": "Hi", "completion": "a", "id": "é", "models": {"draft": "b"}}\n'.encode()
+    for size in range(len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with open_answers(path, prompts) as answers:
+            answers.add({0: {"completion": "a", "models": {"draft": "b"}}})
+        assert path.read_bytes() == whole
 
 
 def test_an_output_torn_at_any_byte_resumes(tmp_path, prompts, monkeypatch):
@@ -209,7 +237,7 @@ def test_an_output_torn_at_any_byte_resumes(tmp_path, prompts, monkeypatch):
         path.write_bytes(STORED[:size])
         with open_answers(path, prompts) as answers:
             assert len(answers.done) == (size >= first) + (size >= len(STORED) - 1)
-            answers.add({i: text for i, text in STORED_COMPLETIONS.items() if i not in answers.done})
+            answers.add({i: fields for i, fields in STORED_ANSWERS.items() if i not in answers.done})
         assert path.read_bytes() == STORED
 
 
@@ -305,12 +333,12 @@ import os, pathlib, sys, time
 from poebridge_fast.cli import main
 from poebridge_fast.cli.batch import job
 
-def answer(runner, batch, real=job.answer, folder=pathlib.Path(__file__).parent):
+def answer(runner, encoder, batch, real=job.answer, folder=pathlib.Path(__file__).parent):
     with open(folder / f"took{os.environ['RANK']}", "a") as file:
         print(*(index for index, _ in batch), file=file)
     while len(list(folder.glob("took*"))) < 2:
         time.sleep(0.05)
-    return real(runner, batch)
+    return real(runner, encoder, batch)
 
 job.answer = answer
 sys.exit(main.main())

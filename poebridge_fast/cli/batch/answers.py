@@ -11,33 +11,42 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ..prompts import Prompt
+from ..records import STANDARD_STREAM
 
 # JSON allows these raw, but terminals obey some, and some readers end a line at others.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 class Answers:
-    def __init__(self, file: BinaryIO, path: Path, prompts: list[Prompt]) -> None:
-        self._file, self._path, self._prompts = file, path, prompts
+    """The answers that an output holds. One that is no file, such as a pipe, starts with none."""
+
+    def __init__(self, file: BinaryIO, name: str, prompts: list[Prompt], is_file: bool = True) -> None:
+        self._file, self.name, self._prompts, self._is_file = file, name, prompts, is_file
         self.done: set[int] = set()
-        self._resume()
+        # The "models" and "settings" of earlier answers. As JSON, the many that are alike share one string.
+        self.made_by: dict[int, str] = {}
+        if is_file:
+            self._resume()
 
-    def add(self, completions: Mapping[int, str]) -> None:
-        """Store completions, by their prompts' indices."""
-        self._file.write(b"".join(self._line(index, text) for index, text in completions.items()))
+    def add(self, answers: Mapping[int, Mapping[str, Any]]) -> None:
+        """Store each answer's fields, by its prompt's index."""
+        self._file.write(b"".join(self._line(index, fields) for index, fields in answers.items()))
         self._file.flush()
-        os.fsync(self._file.fileno())
-        self.done.update(completions)
+        if self._is_file:
+            os.fsync(self._file.fileno())
+        self.done.update(answers)
 
-    def _line(self, index: int, completion: str) -> bytes:
+    def _head(self, index: int) -> dict[str, Any]:
+        """Every release begins a line with these, in this order: that is how a torn one is known."""
         prompt = self._prompts[index]
-        text = json.dumps(
-            {"index": index, prompt.key: prompt.content, "completion": completion}, ensure_ascii=False
-        )
-        return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
+        return {"index": index, prompt.key: prompt.content, "completion": ""}
+
+    def _line(self, index: int, fields: Mapping[str, Any]) -> bytes:
+        own_id = self._prompts[index].id
+        return _encode({**self._head(index), **({} if own_id is None else {"id": own_id}), **fields})
 
     def _resume(self) -> None:
         """Nothing is changed until every line has proved to be an answer to these prompts."""
@@ -53,13 +62,16 @@ class Answers:
                     self._file.truncate(self._file.tell() - len(line))
                     return
                 record = None
-            self.done.add(self._index_of(record, number))
+            self.done.add(index := self._index_of(record, number))
+            made_by = {group: record.get(group) for group in ("models", "settings")}
+            if all(isinstance(values, dict) for values in made_by.values()):
+                self.made_by[index] = sys.intern(json.dumps(made_by))
         if not line.endswith(b"\n"):
             self._file.write(b"\n")
 
     def _is_torn(self, text: bytes) -> bool:
         """Whether `text` is the start of a line that a run on these prompts could have been writing."""
-        heads = (self._line(index, "").removesuffix(b'"}\n') for index in range(len(self._prompts)))
+        heads = (_encode(self._head(index)).removesuffix(b'"}\n') for index in range(len(self._prompts)))
         return any(head.startswith(text) or text.startswith(head) for head in heads)
 
     def _index_of(self, record: object, number: int) -> int:
@@ -71,22 +83,37 @@ class Answers:
             problem = (
                 f"belongs to other input: it answers prompt {index}, and the last is {len(self._prompts) - 1}"
             )
-        elif fields.get(self._prompts[index].key) != self._prompts[index].content:
+        elif not _is_answer_to(self._prompts[index], fields):
             problem = f"belongs to other input: its prompt is not that of {self._prompts[index].origin}"
         else:
             return index
-        raise ValueError(
-            f"{self._path} line {number} {problem}. The file is unchanged; name another --output"
-        )
+        raise ValueError(f"{self.name} line {number} {problem}. The file is unchanged; name another --output")
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    text = json.dumps(record, ensure_ascii=False)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
+
+
+def _is_answer_to(prompt: Prompt, fields: dict[str, Any]) -> bool:
+    later = fields.get("later_turns")
+    asked = (
+        [turn.get("prompt") for turn in later if isinstance(turn, dict)] if isinstance(later, list) else []
+    )
+    return fields.get(prompt.key) == prompt.content and asked == list(prompt.later_turns)
 
 
 @contextlib.contextmanager
-def open_answers(path: Path, prompts: list[Prompt]) -> Iterator[Answers]:
+def open_answers(name: str | Path, prompts: list[Prompt]) -> Iterator[Answers]:
+    if name == STANDARD_STREAM:
+        yield Answers(sys.stdout.buffer, "standard output", prompts, is_file=False)
+        return
+    path = Path(name)
     if path.exists() and not path.is_file():
-        raise ValueError(f"--output {path} is not a regular file")
+        raise ValueError(f"--output {path} is not a regular file; for standard output, pass --output -")
     with path.open("a+b") as file:
         _lock(file, path)
-        yield Answers(file, path, prompts)
+        yield Answers(file, str(path), prompts)
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

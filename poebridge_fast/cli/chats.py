@@ -1,0 +1,79 @@
+"""A chat's messages, from OpenAI's and ShareGPT's forms to the one that chat templates take."""
+
+import json
+from typing import Any
+
+from .records import parsed
+
+Message = dict[str, Any]
+
+LAST_ASSISTANT = ("drop", "continue")
+_SHAREGPT_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant"), "assistant"),
+}
+
+
+def read_messages(items: list[Any], origin: str, last_assistant: str | None) -> list[Message]:
+    """Checked, and with the fields that they came with, since an answer repeats them."""
+    messages = [_message(item, f"{origin}: message {number}") for number, item in enumerate(items, 1)]
+    if messages[-1]["role"] == "assistant" and last_assistant is None:
+        raise ValueError(
+            f"{origin} ends on the assistant's message: pass --last-assistant drop to answer in its place, "
+            "or --last-assistant continue to write on from it"
+        )
+    while last_assistant == "drop" and messages[-1]["role"] == "assistant":
+        messages.pop()
+        if not messages:
+            raise ValueError(f"{origin} has no message but the assistant's")
+    return messages
+
+
+def for_template(messages: list[Message], system: str | None) -> list[Message]:
+    """`system` takes the place of a chat's own system message; if it is empty, nothing does."""
+    if system is not None:
+        rest = messages[1:] if own_system(messages) is not None else messages
+        messages = [{"role": "system", "content": system}, *rest] if system else rest
+    return [message | {"content": _text(message)} | _tool_calls(message) for message in messages]
+
+
+def own_system(messages: list[Message]) -> str | None:
+    return _text(messages[0]) if messages[0]["role"] in ("system", "developer") else None
+
+
+def _message(item: Any, origin: str) -> Message:
+    message = item if isinstance(item, dict) else {}
+    if "from" in message and "role" not in message:
+        if (role := _SHAREGPT_ROLES.get(str(message["from"]).lower())) is None:
+            raise ValueError(
+                f"{origin} is from {json.dumps(message['from'])}, not one of {', '.join(_SHAREGPT_ROLES)}"
+            )
+        message = {"role": role, "content": message.get("value")}
+    content = message.get("content")
+    only_calls = content is None and bool(message.get("tool_calls"))
+    if not isinstance(message.get("role"), str) or not (isinstance(content, str | list) or only_calls):
+        raise ValueError(f'{origin} needs a "role" and a "content" of text')
+    for part in content if isinstance(content, list) else ():
+        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+            raise ValueError(f'{origin} has a part of type "{kind}": only parts with a "text" can be read')
+    return message
+
+
+def _text(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def _tool_calls(message: Message) -> Message:
+    """OpenAI keeps a call's arguments as a string of JSON, which a template would quote a second time."""
+
+    def opened(call: Any) -> Any:
+        match call:
+            case {"function": {"arguments": str(arguments)} as function}:
+                return {**call, "function": {**function, "arguments": parsed(arguments)}}
+        return call
+
+    calls = message.get("tool_calls")
+    return {"tool_calls": [opened(call) for call in calls]} if isinstance(calls, list) else {}

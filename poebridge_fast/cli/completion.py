@@ -1,0 +1,58 @@
+"""New tokens as text. A stream, a stop string and an answers file all read through it, so they agree."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class Completion:
+    """One sequence's new text, up to its end token or its first stop string.
+
+    `context` holds the ids of a text that this one continues. A token's text can depend on what comes before
+    it: SentencePiece drops the space of a first word.
+    """
+
+    def __init__(
+        self, tokenizer: Any, end_ids: Sequence[int], stops: Sequence[str] = (), context: Sequence[int] = ()
+    ) -> None:
+        self._tokenizer, self._end_ids, self._stops = tokenizer, end_ids, stops
+        self._context = list(context)
+        self._pending: list[int] = []  # tokens that have not yet made a whole character
+        self.text, self.tokens, self.stopped = "", 0, False
+
+    def add(self, token: int) -> None:
+        if self.stopped:  # the rest is padding
+            return
+        self.tokens += 1
+        if token in self._end_ids:
+            self.close()
+            self.stopped = True
+            return
+        self._pending.append(token)
+        if (piece := self._piece()) and not piece.endswith("\ufffd"):
+            self._append(piece)
+
+    def close(self) -> None:
+        """No more tokens will come, so half a character stays as it is."""
+        if self._pending:
+            self._append(self._piece())
+
+    def settled(self) -> int:
+        """How much of `text` no later token can turn into a stop string."""
+        begun = (n for stop in self._stops for n in range(1, len(stop)) if self.text.endswith(stop[:n]))
+        return len(self.text) - max(begun, default=0)
+
+    def _append(self, piece: str) -> None:
+        searched = len(self.text)
+        self.text += piece
+        self._context, self._pending = self._pending, []
+        places = (self.text.find(stop, max(searched - len(stop), 0)) for stop in self._stops)
+        if found := [place for place in places if place >= 0]:
+            self.text, self.stopped = self.text[: min(found)], True
+
+    def _piece(self) -> str:
+        before, after = self._decode(self._context), self._decode(self._context + self._pending)
+        # Under byte fallback, one stray byte spoils the whole characters before it too.
+        return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

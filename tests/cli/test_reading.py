@@ -1,0 +1,253 @@
+"""Prompt files in the shapes of public sets, and as people save them. No model is loaded."""
+
+import gzip
+import io
+import json
+import re
+import sys
+
+import pytest
+
+from poebridge_fast.cli.prompts import read_prompts
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+CODE = '\n\ndef twice(x):\n    """Double it."""\n'
+QUESTIONS = [{"id": "a7", "question": "What is 6 x 7?", "answer": "42"}, {"question": "And 2 x 2?"}]
+ALPACA = [
+    {"instruction": "Name a river.", "input": "", "output": "The Nile."},
+    {"instruction": "Translate.", "input": "Bonjour", "output": "Hello"},
+]
+SHAREGPT = {
+    "id": "x_0",
+    "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}],
+}
+BATCH = {
+    "custom_id": "r1",
+    "method": "POST",
+    "url": "/v1/chat/completions",
+    "body": {"model": "some-model", "messages": [SYSTEM, user("Hi")], "max_tokens": 3},
+}
+TUNING = {"messages": [SYSTEM, user("Hi"), assistant("Hello")]}
+TABLE = 'id,prompt\n1,"One, two;\n\nthree ""4"""\n2, five six \n'
+TABLE_PROMPTS = ['One, two;\n\nthree "4"', " five six "]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(name, text, *fields, **options):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return read_prompts(tmp_path / name, fields, **options)
+
+    return run
+
+
+def contents(prompts):
+    return [prompt.content for prompt in prompts]
+
+
+def refused(cause):
+    return pytest.raises(ValueError, match=re.escape(cause))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "part1", "a.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines(*QUESTIONS),
+        json.dumps(QUESTIONS),
+        json.dumps(QUESTIONS, indent=2),
+        "\n".join(json.dumps(record, indent=2) for record in QUESTIONS),
+    ],
+    ids=["lines", "array", "indented", "from-jq"],
+)
+def test_records_are_never_sent_raw_and_the_message_says_what_to_pass(read, name, text):
+    with refused("pass --prompt-field question"):
+        read(name, text)
+    found = [(prompt.content, prompt.id, prompt.unused) for prompt in read(name, text, "question")]
+    assert found == [("What is 6 x 7?", "a7", ("answer",)), ("And 2 x 2?", None, ())]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(QUESTIONS)[:-9],
+        json.dumps(QUESTIONS, indent=2)[:-9],
+        "My questions\n" + lines(*QUESTIONS),
+        "\n".join(map(repr, QUESTIONS)),
+    ],
+    ids=["cut-array", "cut-indented", "title", "python"],
+)
+def test_broken_records_are_not_sent_raw_either(read, text):
+    with refused("line 1 is not JSON"):
+        read("part1", text)
+
+
+def test_a_table_below_a_title_is_not_sent_raw(read):
+    with refused("first row must be its header"):
+        read("part1", "My prompts\n" + "id,prompt\n1,a\n")
+
+
+def test_a_pipe_is_read_like_a_file(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines(*QUESTIONS).encode())))
+    with refused('standard input line 1 has no "prompt"'):
+        read_prompts("-")
+
+
+@pytest.mark.parametrize(
+    "first", ["Rhyme cat, question, dog", "Hello,world", "[INST] Hi [/INST]", '{"a": 1} is what?', "[1, 2]"]
+)
+def test_plain_text_stays_plain_text(read, first):
+    assert contents(read("a.txt", f"{first}\nNext\n")) == [first, "Next"]
+
+
+def test_a_stray_object_in_plain_text_is_pointed_out(read):
+    with pytest.warns(UserWarning, match="line 3 looks like JSON"):
+        assert contents(read("a.txt", 'One\nTwo\n{"a": 1}\n')) == ["One", "Two", '{"a": 1}']
+
+
+def test_humaneval_keeps_its_whitespace_and_may_be_compressed(read):
+    data = gzip.compress(lines({"task_id": "T/0", "prompt": CODE, "entry_point": "twice"}).encode())
+    (prompt,) = read("a.jsonl.gz", data)
+    assert (prompt.content, prompt.id) == (CODE, "T/0")
+    with refused("compressed"):
+        read("part1", data)
+    with refused("not a whole gzip file"):
+        read("a.jsonl.gz", data[:-9])
+
+
+def test_mt_bench_keeps_every_turn(read):
+    two, one = read("a.jsonl", lines({"question_id": 0, "turns": ["A", "B"]}, {"turns": ["C"]}))
+    assert (two.content, two.later_turns, two.id, one.content, one.later_turns) == ("A", ["B"], 0, "C", [])
+    assert two.next_turn("a").content == [user("A"), assistant("a"), user("B")]
+    with refused("turns in one chat, pass --prompt-field prompt"):
+        read("a.jsonl", lines({"prompt": ["A", "B"]}))
+    assert read("a.jsonl", lines({"prompt": ["A", "B"]}), "prompt")[0].later_turns == ["B"]
+
+
+def test_alpaca_never_loses_its_input(read):
+    for fields in ([], ["instruction"]):
+        with refused("pass --prompt-field instruction --prompt-field input"):
+            read("a.json", json.dumps(ALPACA), *fields)
+    with refused('has no "inptu"'):
+        read("a.json", json.dumps(ALPACA), "instruction", "inptu")
+    found = read("a.json", json.dumps(ALPACA), "instruction", "input")
+    assert contents(found) == ["Name a river.", "Translate.\n\nBonjour"]
+
+
+@pytest.mark.parametrize(
+    ("text", "place", "chat"),
+    [
+        (json.dumps([SHAREGPT]), "item 1", [user("Hi"), assistant("Hello")]),
+        (lines(TUNING), "line 1", TUNING["messages"]),
+    ],
+    ids=["sharegpt", "fine-tuning"],
+)
+def test_a_chat_that_ends_on_the_assistant_needs_a_choice(read, text, place, chat):
+    with refused(f"{place} ends on the assistant's message: pass --last-assistant drop"):
+        read("a.json", text)
+    assert contents(read("a.json", text, last_assistant="drop")) == [chat[:-1]]
+    assert contents(read("a.json", text, last_assistant="continue")) == [chat]
+
+
+def test_a_batch_request_gives_its_id_and_settings(read):
+    (prompt,) = read("a.jsonl", lines(BATCH))
+    assert (prompt.content, prompt.id) == ([SYSTEM, user("Hi")], "r1")
+    assert (prompt.settings, prompt.unused) == ({"max_new_tokens": 3}, ("model",))
+
+
+def test_flags_go_over_a_records_own_settings(read):
+    record = {"prompt": "Hi", "max_tokens": 9.0, "temperature": "hot", "top_k": 5, "stop": "x", "top_p": None}
+    record |= {"tools": '[{"name": "f"}]', "chat_template_kwargs": {"a": 1, "b": 1}, "n": 2}
+    flags = {"temperature": 0.0, "top_k": 5, "chat_template_kwargs": {"b": 2}}
+    (prompt,) = read("a.jsonl", lines(record), flags=flags)
+    template = {"tools": [{"name": "f"}], "a": 1, "b": 2}
+    assert prompt.settings == flags | {"max_new_tokens": 9, "stop": ["x"], "chat_template_kwargs": template}
+    assert (prompt.overridden, prompt.unused) == (("temperature", "b"), ("n",))
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"prompt": "a", "max_tokens": 0}, '"max_tokens" must be'),
+        ({"prompt": "a", "temperature": "hot"}, '"temperature" must be a number'),
+        ({"prompt": "a", "stop": [""]}, '"stop" must be'),
+        ({"prompt": "a", "system": 3}, '"system" must be a string'),
+        ({"prompt": "a", "chat_template_kwargs": [1]}, "must be an object"),
+        ({"prompt": "a", "id": "\ud83d"}, "not valid Unicode"),
+        ({"messages": [SYSTEM, user("a")], "system": "Other"}, "keep one"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, 'type "image_url"'),
+        ({"messages": "Hi"}, "must be a list"),
+        ({"messages": [assistant("a")]}, "no message but the assistant's"),
+        ({"conversations": [{"from": "narrator", "value": "a"}]}, 'is from "narrator"'),
+        ({"turns": ["a", " "]}, "an empty turn"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_record_is_named(read, record, cause):
+    with pytest.raises(ValueError, match=f"line 2.*{re.escape(cause)}"):
+        read("a.jsonl", lines({"prompt": "fine"}, record), last_assistant="drop")
+
+
+def separated(separator):
+    return re.sub(r"(?m)^(id|\d),", rf"\1{separator}", TABLE)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.TSV", "part1"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TABLE,
+        TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
+        separated(";"),
+        "sep=;\n" + separated(";"),
+        TABLE.replace("id,prompt", "ID,Prompt"),
+        separated("|"),
+        separated("\t").replace("\n", "\r\n").encode("utf-16"),
+        "\n" + TABLE.replace("\n2,", "\n,\n\n2,") + ",\n",
+        TABLE.replace("\n2,", "\n\ufeffid,prompt\n2,"),
+    ],
+    ids=["clean", "excel", "semicolons", "sep", "capitals", "bars", "unicode-text", "blank-rows", "joined"],
+)
+def test_tables_as_people_save_them_read_the_same(read, name, saved):
+    assert [(p.id, p.content) for p in read(name, saved)] == list(zip("12", TABLE_PROMPTS, strict=True))
+
+
+def test_a_tables_cells_can_hold_settings_and_chats(read):
+    text = 'ID, Ask, Max Tokens, system\n7, "a, b", 5, 42\n8, c, , \n'
+    found = [(p.id, p.content, p.settings) for p in read("a.csv", text, "Ask")]
+    assert found == [("7", "a, b", {"max_new_tokens": 5, "system_prompt": "42"}), ("8", "c", {})]
+    chat = json.dumps([user("Hi")]).replace('"', '""')
+    assert contents(read("a.csv", f'messages\n"{chat}"\n')) == [[user("Hi")]]
+    assert contents(read("a.csv", "prompt\nOne, two; three\n")) == ["One, two; three"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,prompt,note\n1,One, two,\n", "line 2 has 4 cells"),
+        ('id,prompt\n1,"a\nb"\n2,"c\n3,d\n', "line 4 has a stray double quote"),
+        ("id,prompt\n1,\n", 'line 2: "prompt" is empty'),
+        ("prompt,prompt\na,b\n", 'names "prompt" twice'),
+        ("id;prompt,long\n1;a\n", "has both ',' and ';'"),
+        ("id,Question\n1,a\n", "pass --prompt-field question"),
+        ("My prompts\nid,prompt\n1,a\n", "first row must be its header"),
+        ("id,prompt\n", "holds no prompts"),
+    ],
+    ids=lambda value: "" if "\n" in value else value,
+)
+def test_an_unclear_table_is_refused(read, text, cause):
+    with refused(cause):
+        read("a.csv", text)
