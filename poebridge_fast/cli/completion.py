@@ -14,7 +14,10 @@ class Completion:
     def __init__(
         self, tokenizer: Any, end_ids: Sequence[int], stops: Sequence[str] = (), context: Sequence[int] = ()
     ) -> None:
-        self._tokenizer, self._end_ids, self._stops = tokenizer, end_ids, stops
+        self._tokenizer, self._stops = tokenizer, stops
+        # Special tokens never reach the text, so a stop string that names one is an end token.
+        added = tokenizer.get_added_vocab() if stops else {}
+        self._end_ids = {*end_ids, *(added[stop] for stop in stops if stop in added)}
         self._context = list(context)
         self._pending: list[int] = []  # tokens that have not yet made a whole character
         self.text, self.tokens, self.stopped = "", 0, False

@@ -84,6 +84,13 @@ def test_a_new_message_does_not_begin_with_a_space(llama):
     assert completion.text == "shore and"
 
 
+def test_a_stop_string_may_name_a_special_token(llama):
+    completion = Completion(llama, [], ["<s>"])
+    for token in ids("line", "<s>", "▁and"):
+        completion.add(token)
+    assert (completion.text, completion.stopped) == ("line", True)
+
+
 def test_a_prompt_gets_one_bos(target, llama):
     encoder = Encoder(target, {"max_new_tokens": 1}, chat_template=False)
     for text, count in [("we", 1), ("<s>we", 1), ("<s><s>we", 2)]:
