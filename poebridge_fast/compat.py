@@ -3,10 +3,12 @@
 from types import FrameType
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 GENERATION_DEFAULTS: dict[str, Any] = GenerationConfig._get_default_generation_params()
+GENERATION_SETTINGS = tuple(name for name in vars(GenerationConfig()) if not name.startswith("_"))
 
 
 def uncompiled(model: Any) -> Any:
@@ -38,6 +40,61 @@ def has_device_map_hook(model: Any) -> bool:
 
 def forward_hooks(module: Any) -> tuple[Any, ...]:
     return (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+
+
+def global_forward_hooks() -> tuple[int, ...]:
+    """Their handles' ids."""
+    return (
+        *torch.nn.modules.module._global_forward_hooks,
+        *torch.nn.modules.module._global_forward_pre_hooks,
+    )
+
+
+def runs_default_hub_kernel(model: Any, module: Any) -> bool:
+    """Whether the module's forward is the kernel that transformers itself chose to stand in for it."""
+    forward = vars(module).get("forward")
+    return (
+        hasattr(type(module), "kernel_layer_name")
+        and (getattr(model, "use_kernels", False) or "_kernel_repo" in vars(module))
+        and getattr(model, "kernel_config", None) is None
+        and getattr(forward, "__self__", None) is module
+        and getattr(forward, "__qualname__", "").endswith(".forward")
+    )
+
+
+def module_states(model: Any) -> tuple[list[Any], list[dict[str, Any]]]:
+    """Every module, and its `__dict__`. It is several times quicker than `modules()`."""
+    modules, states = [model], []
+    for module in modules:
+        if module is not None:
+            states.append(state := module.__dict__)
+            modules += state["_modules"].values()
+    return modules, states
+
+
+def hook_ids(states: list[dict[str, Any]]) -> list[int]:
+    hooked = (state for state in states if state["_forward_hooks"] or state["_forward_pre_hooks"])
+    return [key for state in hooked for key in (*state["_forward_hooks"], *state["_forward_pre_hooks"])]
+
+
+def parameters(states: list[dict[str, Any]]) -> list[Any]:
+    return [p for state in states for p in state["_parameters"].values() if p is not None]
+
+
+def edits(model: Any) -> list[Any]:
+    """Changes with the adapters in use, and with each change in place that autograd can see."""
+    _, states = module_states(model)
+    adapters = [
+        (repr(s.get("_active_adapter")), s["_disable_adapters"], repr(s.get("scaling")))
+        for s in states
+        if "_disable_adapters" in s
+    ]
+    return adapters + [p._version for p in parameters(states) if not (p.is_inference() or p.is_meta)]
+
+
+def next_model_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What generate() carries from one step to the next."""
+    return model._update_model_kwargs_for_generation(outputs, arguments, is_encoder_decoder=False)
 
 
 def optional_file(name: str, file: str) -> str | None:

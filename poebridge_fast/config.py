@@ -63,6 +63,7 @@ class Options:
     backend: str = "auto"
     attention: str = "auto"
     tree_size: int | None = None  # None is the drafter's default, which for a masked one is 0: windows
+    reuse_prefix: bool = False
 
     def __post_init__(self) -> None:
         check_settings(mixture_weight=self.mixture_weight)
@@ -86,6 +87,7 @@ class Options:
             checks.integer("seed", self.seed, 0, 2**64 - 1)
         checks.choice("backend", self.backend, BACKENDS)
         checks.choice("attention", self.attention, ATTENTIONS)
+        checks.choice("reuse_prefix", self.reuse_prefix, (True, False))
         if self.tree_size is not None:
             self._check_tree()
         for name, value in list(vars(self).items()):

@@ -12,6 +12,7 @@ class Stats:
     sequence_rounds: int  # rounds that delivered tokens, summed over the sequences
     prefill_seconds: float  # set-up and the prompt
     decode_seconds: float  # the rounds, with any compiling and capturing that they needed
+    reused_tokens: int = 0  # of the prompts, those that `reuse_prefix` spared the target
 
     @property
     def tokens_per_round(self) -> float:

@@ -1,7 +1,10 @@
 """The tests' models and prompts, and the comparison with generate() that most of them make."""
 
+import contextlib
 import copy
 import functools
+import re
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -163,6 +166,16 @@ def assert_same_as_generate(target, draft, options=None, padding=(), **arguments
     assert found.tolist() == expected.tolist()
     assert (found.dtype, found.device) == (expected.dtype, expected.device)
     return found
+
+
+@contextlib.contextmanager
+def warns_once(reason, topic="own forward"):
+    """Expects one warning on the topic, which matches `reason`; or, if that is None, no such warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    found = [str(w.message) for w in caught if topic in str(w.message)]
+    assert len(found) == (reason is not None) and all(re.search(reason, each) for each in found), found
 
 
 class Recorder:

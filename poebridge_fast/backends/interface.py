@@ -72,6 +72,7 @@ class Backend(Protocol):
         table: Tensor,
         cache: Tensor,
         layout: Layout,
+        isolates: bool = False,
     ) -> Tensor: ...
 
     def attend(self, q: Tensor, cache: Tensor, layout: Layout) -> Tensor: ...

@@ -5,6 +5,7 @@ every step, so decoding ends as soon as everything before an end id is decided.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,6 +18,7 @@ from ..backends.pytorch.rows import probability
 from ..config import DraftPolicy
 from .engine import DEFAULT_RUNTIME, Engine, Outcome, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
+from .prefixes import Prefix
 from .request import Request
 
 
@@ -43,10 +45,10 @@ class DiffusionEngine(Engine[DiffusionKey]):
         block = min(request.options.max_lookahead, request.max_new_tokens)
         return EngineConfig.of(request, 1, block, block, DraftPolicy(lookahead=block))
 
-    def begin(self, request: Request) -> None:
+    def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
         self._canvas.fill_(-1)
         self._steps.zero_()
-        super().begin(request)
+        super().begin(request, prefixes)
 
     def _round(self, key: DiffusionKey) -> Outcome:
         state, params, block = self.state, self._params_for(key), key.positions

@@ -1,9 +1,11 @@
 """What every decoding method shares: the state on the device, and the life of a request."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
@@ -18,8 +20,9 @@ from . import buckets
 from .graphs import GraphFactory, Graphs
 from .interfaces import EngineConfig, Models
 from .penalties import mark
+from .prefixes import Prefix, Saved, longest_match
 from .request import Request
-from .runners import DraftRunner, TargetRunner
+from .runners import DraftRunner, TargetRows, TargetRunner
 from .state import DeviceState, Snapshot
 
 
@@ -58,6 +61,7 @@ class Outcome(NamedTuple):
 
     chunks: Chunks
     drafts: Tensor | None = None  # [B, K, W], if the candidates had windows
+    rows: TargetRows | None = None
 
 
 class Step(NamedTuple):
@@ -94,6 +98,7 @@ class Engine(ABC, Generic[Key]):
         self._target: TargetRunner | None = None
         self._drafter: DraftRunner | None = None
         self.request = request
+        self.reused_tokens = 0  # of its prompts, those that the target did not have to read
         self.snapshot = self.state.load(request.prompts, 0, 0)  # as last read; nothing is active yet
         self._seed = torch.zeros(1, dtype=torch.int64, device=device)
         self._stops = torch.zeros(models.head.size, dtype=torch.bool, device=device)
@@ -128,11 +133,17 @@ class Engine(ABC, Generic[Key]):
     def draft_passes(self) -> int:
         return 0 if self._drafter is None else self._drafter.passes
 
-    def begin(self, request: Request) -> None:
-        """Load a request's prompts and settings into the buffers, and prefill."""
+    def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
+        """Load a request's prompts and settings into the buffers, and prefill what `prefixes` do not hold."""
         self.request, self._launched = request, None
-        lookahead = self.config.draft_policy.lookahead
-        self.snapshot = self.state.load(request.prompts, request.max_new_tokens, lookahead)
+        policy, matches = self.config.draft_policy, [longest_match(ids, prefixes) for ids in request.prompts]
+        self.reused_tokens = sum(match.target.length for match in matches)
+        # A masked drafter's keys depend on what came after them, so old ones give other drafts.
+        resumes = policy.kv_window is not None and request.ignores_drafter
+        drafted = [match.drafter if resumes else Saved() for match in matches]
+        self.snapshot = self.state.load(
+            request.prompts, request.max_new_tokens, policy.lookahead, [each.length for each in drafted]
+        )
         self._seed.fill_(request.seed - 2**64 if request.seed >= 2**63 else request.seed)
         mark(self._stops, request.stop_ids)
         params = _params_of(request, "cpu")
@@ -140,9 +151,9 @@ class Engine(ABC, Generic[Key]):
         self._params.settings.copy_(params.settings)
         self._params = self._params._replace(truncates=params.truncates)
         if self._drafter is not None:
-            self._drafter.begin()
+            self._drafter.begin(drafted)
         if self._target is not None:
-            self._target.begin(request.penalties, self.snapshot)
+            self._target.begin(request, [match.target for match in matches])
         self._wait()  # so that a caller's clock can tell the prefill from the rounds
 
     def launch(self) -> Outcome:
@@ -179,16 +190,28 @@ class Engine(ABC, Generic[Key]):
         if self._drafter is not None:
             self._drafter.capture_passes(self.request.max_length)
         if self._target is not None:
-            self._target.compile_prefill(self.snapshot)
+            self._target.compile_prefill(self.request)
         if self._round_is_capturable:
             lengths = range(1, self.request.max_length + 1)  # a finished text can be the longest
             for key in dict.fromkeys(key for length in lengths for key in self._keys(length)):
                 self._launch_round(key)
         self._wait()
 
+    def save(self) -> list[Prefix]:
+        """Once `done`: each text with its caches, for a later `begin`."""
+        assert self._target is not None and self.request.steps is None, "there is no cache to save"
+        host, prefixes = self.snapshot, []
+        texts = self.state.token_ids[:, : host.length.max()].cpu().numpy()
+        # Where the drafter's last pass began. A halted sequence may have been waiting for the next.
+        drafted = np.where(host.draft_start < host.length, host.draft_start, host.previous_draft_start)
+        for b, length in enumerate(host.length.tolist()):
+            drafter = Saved() if self._drafter is None else self._drafter.model.save(b, int(drafted[b]))
+            prefixes.append(Prefix(texts[b, :length].copy(), self._target.model.save(b, length - 1), drafter))
+        return prefixes
+
     def finish(self) -> None:
-        """Let go of the request's processors, which may refer to the models."""
-        self.request = replace(self.request, processors=None)
+        """Let go of the request's functions, which may refer to the models."""
+        self.request = replace(self.request, processors=None, steps=None)
 
     def _add_target(self, models: Models) -> TargetRunner:
         model = models.target(self.config, self.capacity, self.backend)

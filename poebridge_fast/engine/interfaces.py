@@ -1,6 +1,6 @@
 """All that an engine knows of models. `poebridge_fast.models` implements these."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from poebridge_kernels.layout import CausalLayout
 
 from ..backends import Backend
 from ..config import DraftPolicy
+from .prefixes import Saved
 from .request import Request
 from .state import DeviceState, Snapshot
 
@@ -41,11 +42,14 @@ class Target(Protocol):
 
     capturable: bool
 
-    def prefill(self, state: DeviceState, longest: int) -> None:
-        """Forget the last request, and read the prompts."""
+    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
+        """Forget the last request, and read each prompt from the end of its saved part."""
 
-    def compile_prefill(self, state: DeviceState, longest: int) -> None:
+    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         """Meet every kernel variant that prompts up to this length need. The cache is left alone."""
+
+    def save(self, b: int, length: int) -> Saved:
+        """The cache for the first tokens of text b. Later requests leave it as it is."""
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
         """Read ids [B, rows], and return the logits [B, rows, width] after each."""
@@ -70,8 +74,11 @@ class Drafter(Protocol):
     capturable: bool
     working_bytes: int  # for the longest pass that a graph may hold
 
-    def reset(self) -> None:
-        """Forget the last request."""
+    def reset(self, saved: Sequence[Saved]) -> None:
+        """Forget the last request, and take up each prompt's saved part."""
+
+    def save(self, b: int, length: int) -> Saved:
+        """As for a `Target`, if it has a cache."""
 
     def pass_length(self, host: Snapshot, wanted: np.ndarray) -> int:
         """The most positions that a pass would compute for one of the `wanted` sequences."""

@@ -37,14 +37,14 @@ class PlainEngine(Engine[PlainKey]):
         state = self.state
         winners = torch.zeros_like(state.length)
         no_drafts = winners.new_empty(len(winners), 1, 0)
-        layout, a = self.target.score_windows(key.score, no_drafts, self.request.processors)
+        layout, scored, a = self.target.score_windows(key.score, no_drafts, self.request)
         tokens, log_p, _ = self.backend.draft(a, self._uniforms(None, 1).draft, self._params_for(key))
         lengths = state.draft_left[:, None].clone()  # 1, or 0 once done
         failed = tokens[..., 0] < 0
         chunks = Chunks(tokens, lengths, failed, log_p[..., 0], failed * lengths * Broken.TARGET.value)
         self._commit(winners, chunks)
         self.target.accept(layout, winners[:, None])
-        return Outcome(chunks)
+        return Outcome(chunks, rows=scored.rows(a, winners[:, None]))
 
     def _keys(self, length: int) -> list[PlainKey]:
         return [PlainKey(self._sampling_key, 0, self.target.key(length, 1))]

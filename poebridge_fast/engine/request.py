@@ -33,6 +33,13 @@ class Processors(Protocol):
         """
 
 
+class Steps(Protocol):
+    """Stands in for a target that can score no draft. Every round must then have one row."""
+
+    def __call__(self, last_tokens: Tensor) -> Tensor:
+        """Float32 logits [B, 1, width] after the tokens [B, 1]. The first call reads the prompts."""
+
+
 @dataclass(frozen=True)
 class Request:
     """Prompts, and how to continue them. The values have been checked."""
@@ -48,11 +55,18 @@ class Request:
     stop_ids: tuple[int, ...] = ()
     penalties: Penalties = Penalties()
     processors: Processors | None = None
+    steps: Steps | None = None
+    keeps_logits: bool = False  # each round's `Outcome` holds the target's rows
 
     @property
     def temperatures(self) -> list[float]:
         """One for each candidate that runs."""
         return self.options.temperatures(self.temperature)
+
+    @property
+    def ignores_drafter(self) -> bool:
+        """Whether the tokens are the same whatever the drafter says. Windows spend uniforms on its drafts."""
+        return self.options.mixture_weight == 0 and (self.temperature == 0 or bool(self.options.tree_size))
 
     @property
     def max_length(self) -> int:

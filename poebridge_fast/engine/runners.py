@@ -1,6 +1,8 @@
 """Each model's share of an engine: the model, and the buffers and graphs that go with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +15,8 @@ from . import buckets
 from .graphs import GraphFactory
 from .interfaces import Drafter, DraftPlan, Head, Target
 from .penalties import ActivePenalties, PenaltyBuffers
-from .request import Penalties, Processors
+from .prefixes import Saved
+from .request import Request
 from .state import DeviceState, Snapshot
 
 
@@ -23,6 +26,23 @@ class ScoreKey:
 
     max_kv_len: int
     penalties: ActivePenalties
+    keeps_logits: bool
+
+
+class TargetRows(NamedTuple):
+    """The target's rows in a round, for a request that `keeps_logits`."""
+
+    logits: Tensor  # [B, rows, width], the model's own
+    a: Tensor  # [B, rows, V]
+    paths: Tensor  # [B, n]: the row behind each token of the winner's chunk
+
+
+class Scored(NamedTuple):
+    logits: Tensor  # processors and penalties may overwrite them
+    kept: Tensor | None  # the same, but never overwritten; None unless the request `keeps_logits`
+
+    def rows(self, a: Tensor, paths: Tensor) -> TargetRows | None:
+        return None if self.kept is None else TargetRows(self.kept, a, paths)
 
 
 class TargetRunner:
@@ -32,25 +52,28 @@ class TargetRunner:
         self.model, self._head, self._state, self._bucketed = model, head, state, bucketed
         self.kv_start = torch.zeros_like(state.length)  # the target sees all of a text
         self._penalties = PenaltyBuffers(head, state.device)
-        self._active = ActivePenalties()
+        self._active, self._keeps_logits = ActivePenalties(), False
 
-    def begin(self, penalties: Penalties, host: Snapshot) -> None:
-        self._active = self._penalties.load(penalties)
-        with backends.on(self._state.device), record_function("poebridge.prefill"):
-            self.model.prefill(self._state, int(host.length.max()))
+    def begin(self, request: Request, saved: Sequence[Saved]) -> None:
+        self._active, self._keeps_logits = self._penalties.load(request.penalties), request.keeps_logits
+        if request.steps is None:
+            with backends.on(self._state.device), record_function("poebridge.prefill"):
+                self.model.prefill(self._state, list(map(len, request.prompts)), saved)
 
-    def compile_prefill(self, host: Snapshot) -> None:
+    def compile_prefill(self, request: Request) -> None:
         with backends.on(self._state.device):
-            self.model.compile_prefill(self._state, int(host.length.max()))
+            longest = max(map(len, request.prompts))
+            self.model.compile_prefill(self._state, longest, request.options.reuse_prefix)
 
     def key(self, length: int, rows: int) -> ScoreKey:
         """For a pass of this many rows after texts of at most this length."""
-        return ScoreKey(buckets.slots(length + rows) if self._bucketed else length + rows, self._active)
+        max_kv_len = buckets.slots(length + rows) if self._bucketed else length + rows
+        return ScoreKey(max_kv_len, self._active, self._keeps_logits)
 
     def score_windows(
-        self, key: ScoreKey, drafts: Tensor, processors: Processors | None
-    ) -> tuple[WindowLayout, Tensor]:
-        """Read the last token and then drafts [B, K, W - 1]. Return the layout, and `a` [B, K * W, V]."""
+        self, key: ScoreKey, drafts: Tensor, request: Request
+    ) -> tuple[WindowLayout, Scored, Tensor]:
+        """Read the last token and then drafts [B, K, W - 1]. The last result is `a` [B, K * W, V]."""
         state, candidates, window = self._state, drafts.shape[1], drafts.shape[2] + 1
         roots = state.last_tokens()[:, None].expand(-1, candidates, 1)
         ids = torch.cat([roots, drafts.clamp(min=0)], -1).flatten(1)
@@ -58,18 +81,21 @@ class TargetRunner:
         layout = WindowLayout(
             rows, self.kv_start, state.length - 1, state.active * rows, key.max_kv_len, window
         )
-        logits = self.score(ids, layout)
-        if processors is not None:
-            logits = logits.float()
+        scored = self.score(key, ids, layout, request)
+        if request.processors is not None:
             paths = layout.paths(torch.arange(candidates, device=ids.device))
             needed = layout.split(layout.depths()) < state.draft_left[:, None, None]
-            processors(state, ids, logits, torch.where(needed, paths, -1), set())
-        return layout, self.penalise(key, ids, layout, logits)
+            request.processors(state, ids, scored.logits, torch.where(needed, paths, -1), set())
+        return layout, scored, self.penalise(key, ids, layout, scored.logits)
 
-    def score(self, ids: Tensor, layout: CausalLayout) -> Tensor:
-        """The model's own logits."""
+    def score(self, key: ScoreKey, ids: Tensor, layout: CausalLayout, request: Request) -> Scored:
+        """The model's own logits; in float32, if processors follow."""
         with record_function("poebridge.score"):
-            return self.model.score(self._state, ids, layout)
+            logits = (
+                self.model.score(self._state, ids, layout) if request.steps is None else request.steps(ids)
+            )
+        kept = logits.clone() if key.keeps_logits else None
+        return Scored(logits if request.processors is None else logits.float(), kept)
 
     def penalise(self, key: ScoreKey, ids: Tensor, layout: CausalLayout, logits: Tensor) -> Tensor:
         with record_function("poebridge.penalise"):
@@ -101,14 +127,15 @@ class DraftRunner:
         self.model = model
         self.graphs = graphs(model.device, model.working_bytes)
         self.passes = 0  # since `begin`
+        self._resumes = False
         padded = (len(state.length), max_positions, head.size + -head.size % 64)  # for wide loads
         self.logits = torch.zeros(padded, dtype=model.dtype, device=state.device)[..., : head.size]
         self._state, self._own_state = state, state.on(model.device)
         self._canvas, self._own_canvas = canvas, None if canvas is None else canvas.to(model.device)
 
-    def begin(self) -> None:
-        self.passes = 0
-        self.model.reset()
+    def begin(self, saved: Sequence[Saved]) -> None:
+        self.passes, self._resumes = 0, any(each.length for each in saved)
+        self.model.reset(saved)
 
     def capture_passes(self, max_length: int) -> None:
         self._share_state()
@@ -120,7 +147,9 @@ class DraftRunner:
         self._share_state()
         wanted = host.needs_draft if self._canvas is None else host.active
         if wanted.any():
-            self.graphs.run(self._pass, self.model.plan(host, wanted), self.model.capturable)
+            # The first pass after a saved part can have any size, so its graph would seldom be used again.
+            capturable = self.model.capturable and not (self._resumes and self.passes == 0)
+            self.graphs.run(self._pass, self.model.plan(host, wanted), capturable)
             self.passes += 1
 
     def propose(self, positions: int) -> None:

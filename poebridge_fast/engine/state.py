@@ -56,9 +56,16 @@ class DeviceState(State[Tensor]):
         self.device = device
         self._staging = torch.empty_like(self.table, device="cpu", pin_memory=device.type == "cuda")
 
-    def load(self, prompts: Sequence[Sequence[int]], max_new_tokens: int, lookahead: int) -> Snapshot:
-        """Start afresh from these prompts."""
+    def load(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        lookahead: int,
+        cached: Sequence[int] = (0,),
+    ) -> Snapshot:
+        """Start afresh from these prompts. The drafter's cache holds the first `cached` tokens of each."""
         host = Snapshot(np.zeros(self.table.shape, dtype=np.int64))
+        host.previous_draft_start[:] = cached
         host.length[:] = host.draft_start[:] = host.prompt_len[:] = [len(prompt) for prompt in prompts]
         host.max_length[:] = host.length + max_new_tokens
         host.draft_left[:] = min(lookahead, max_new_tokens)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.profiler import record_function
 
 from poebridge_kernels.layout import TreeLayout
@@ -59,30 +60,29 @@ class TreeEngine(Engine[TreeKey]):
             tree,
             self._max_children,
         )
-        logits, processors = self.target.score(ids, layout), self.request.processors
-        if processors is not None:
-            logits = logits.float()
+        scored, processors = self.target.score(key.score, ids, layout, self.request), self.request.processors
 
-        def walk() -> Walk:
-            a = self.target.penalise(key.score, ids, layout, logits)
+        def walk() -> tuple[Tensor, Walk]:
+            a = self.target.penalise(key.score, ids, layout, scored.logits)
             with record_function("poebridge.walk"):  # and weigh
-                return self.backend.walk(d, a, tree, u.draft, self._stops, params)
+                return a, self.backend.walk(d, a, tree, u.draft, self._stops, params)
 
-        walked = walk()
+        a, walked = walk()
         if processors is not None:
             # A processor takes one call for each node, so only the nodes that a walk visits get one. That can
             # change the walk, so it is repeated, with the same uniforms, until it meets no raw row.
             processed: set[tuple[int, int]] = set()
-            while processors(state, ids, logits, walked.paths, processed):
-                walked = walk()
+            while processors(state, ids, scored.logits, walked.paths, processed):
+                a, walked = walk()
         with record_function("poebridge.select"):
             winners = self.backend.select(walked.log_weights, u.select)
 
         ends_pass = torch.ones_like(walked.lengths, dtype=torch.bool)
         chunks = Chunks(walked.tokens, walked.lengths, ends_pass, walked.log_weights, walked.broken)
         self._commit(winners, chunks)
-        self.target.accept(layout, walked.paths.take_along_dim(winners[:, None, None], 1)[:, 0])
-        return Outcome(chunks)
+        paths = walked.paths.take_along_dim(winners[:, None, None], 1)[:, 0]
+        self.target.accept(layout, paths)
+        return Outcome(chunks, rows=scored.rows(a, paths))
 
     def _keys(self, length: int) -> list[TreeKey]:
         return [TreeKey(self._sampling_key, self._positions, self.target.key(length, self.config.max_rows))]

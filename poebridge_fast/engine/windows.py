@@ -1,5 +1,6 @@
 """PoE-Bridge as in the paper: each of K candidates drafts a window, and the target scores them all."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from poebridge_kernels.outputs import Chunks, Verdict
 from .auto_window import AutoWindow, window_sizes
 from .engine import DEFAULT_RUNTIME, Engine, Outcome, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
+from .prefixes import Prefix
 from .request import Request
 from .runners import ScoreKey
 from .state import Snapshot
@@ -36,9 +38,9 @@ class WindowsEngine(Engine[WindowsKey]):
         options, candidates, window = request.options, len(request.temperatures), max(window_sizes(request))
         return EngineConfig.of(request, candidates, window, candidates * window, options.draft_policy)
 
-    def begin(self, request: Request) -> None:
+    def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
         self._auto = AutoWindow(request)
-        super().begin(request)
+        super().begin(request, prefixes)
 
     def _round(self, key: WindowsKey) -> Outcome:
         state, params = self.state, self._params_for(key)
@@ -47,8 +49,8 @@ class WindowsEngine(Engine[WindowsKey]):
 
         with record_function("poebridge.draft"):
             drafted = self.backend.draft(d, u.draft, params)
-        layout, a = self.target.score_windows(key.score, drafted.tokens[..., :-1], self.request.processors)
-        a = layout.split(a)
+        layout, scored, rows = self.target.score_windows(key.score, drafted.tokens[..., :-1], self.request)
+        a = layout.split(rows)
         with record_function("poebridge.verify"):  # bridge, accept, correct and weigh
             verdict = self.backend.verify(
                 d, a, drafted, u.accept, u.correct, state.draft_left, self._stops, params
@@ -63,8 +65,9 @@ class WindowsEngine(Engine[WindowsKey]):
             verdict.tokens, verdict.lengths, verdict.corrected, verdict.log_weights, verdict.broken
         )
         self._commit(winners, chunks)
-        self.target.accept(layout, layout.paths(winners))
-        return Outcome(chunks, drafted.tokens)
+        paths = layout.paths(winners)
+        self.target.accept(layout, paths)
+        return Outcome(chunks, drafted.tokens, scored.rows(rows, paths))
 
     def _keys(self, length: int) -> list[WindowsKey]:
         return [self._key(length, window) for window in self._auto.sizes]

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
+from torch import Tensor
 from transformers import GenerationConfig
 
 from .. import checks
 from ..compat import GENERATION_DEFAULTS
+from ..compat import GENERATION_SETTINGS as NAMES
 from ..config import BOUNDS, Options, check_settings
 
 IN_GRAPH = (
@@ -20,8 +22,21 @@ UNCAPTURED = (
     "exponential_decay_length_penalty", "forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size",
     "remove_invalid_values", "sequence_bias",
 )  # fmt: skip
-ON_HOST = ("max_time", "stop_strings", "pad_token_id", "return_dict_in_generate")
-WITHOUT_EFFECT = ("bos_token_id", "renormalize_logits", "use_cache", "transformers_version")
+ON_HOST = (
+    "max_time",
+    "stop_strings",
+    "pad_token_id",
+    "return_dict_in_generate",
+    "output_scores",
+    "output_logits",
+)
+WITHOUT_EFFECT = (
+    "bos_token_id",
+    "decoder_start_token_id",
+    "renormalize_logits",
+    "use_cache",
+    "transformers_version",
+)
 ARGUMENTS = (
     "attention_mask", "generation_config", "logits_processor", "stopping_criteria",
     "prefix_allowed_tokens_fn",
@@ -29,10 +44,10 @@ ARGUMENTS = (
 REFUSED_ARGUMENTS = (
     "assistant_model", "assistant_tokenizer", "cache", "custom_generate", "inputs_embeds",
     "negative_prompt_attention_mask", "negative_prompt_ids", "past_key_values", "position_ids", "synced_gpus",
-    "token_type_ids", "trust_remote_code",
+    "token_type_ids", "trust_remote_code", "mm_token_type_ids", "pixel_values", "pixel_values_videos",
+    "image_grid_thw", "video_grid_thw", "image_sizes", "input_features",
 )  # fmt: skip
 
-NAMES = tuple(name for name in vars(GenerationConfig()) if not name.startswith("_"))
 REFUSED = tuple(name for name in NAMES if name not in (*IN_GRAPH, *UNCAPTURED, *ON_HOST, *WITHOUT_EFFECT))
 # Values beside the default that leave the tokens as they are; generate() itself drops "hybrid".
 _NEUTRAL = {"guidance_scale": (1,), "cache_implementation": ("dynamic", "hybrid"), "disable_compile": (True,)}
@@ -72,11 +87,31 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
     for name, value in arguments.items():
         if name in REFUSED_ARGUMENTS:
             if value is not None and value is not False:
-                raise ValueError(f"{name} is not supported by PoE-Bridge decoding")
+                raise refusal(name)
         elif name in ("logits_processor", "stopping_criteria") and value is not None:
             checks.functions(name, value)
         elif name not in (*NAMES, *ARGUMENTS):
             raise TypeError(f"unknown argument {name!r}{_hint(name)}")
+
+
+def refusal(name: str) -> ValueError:
+    """For an argument of the model's."""
+    if name in ("cache", "past_key_values"):
+        return ValueError(
+            "a cache (past_key_values) is not supported by PoE-Bridge decoding; with reuse_prefix=True, "
+            "a call reads only what follows the last call's text"
+        )
+    return ValueError(f"{name} is not supported by PoE-Bridge decoding, which takes text as input_ids alone")
+
+
+def says_nothing(model: Any, name: str, value: Any) -> bool:
+    """Whether it is what an image-text model's processor, or generate(), adds to a prompt of text alone."""
+    if name == "mm_encoder_outputs":
+        return not value
+    marks_images = name == "mm_token_type_ids" or (
+        name == "token_type_ids" and model.config.model_type.startswith("gemma3")
+    )
+    return marks_images and isinstance(value, Tensor) and not value.any()
 
 
 def check_extra_entries(config: GenerationConfig, models_own: GenerationConfig) -> None:

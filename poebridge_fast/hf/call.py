@@ -2,27 +2,25 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..config import Options
 from ..engine.engine import Engine
+from ..engine.plain import PlainEngine
 from ..engine.request import Penalties, Request
+from ..engine.tree import TreeEngine
+from ..models import families
 from ..models.drafters.checkpoint import DraftModel
-from ..results import Round, Stats
+from ..models.route import Route
+from ..results import Round
 from . import engine_cache
-from .decode import decode
+from .decode import GenerateOutput, decode
 from .inputs import Inputs, read_call, unwrap
-
-
-@dataclass
-class GenerateOutput(GenerateDecoderOnlyOutput):
-    """`sequences`, as from generate(), and `stats`."""
-
-    stats: Stats | None = None
+from .processors import KeepsStateError
+from .steps import GenerateSteps
 
 
 def check_draft(draft_model: Any) -> None:
@@ -87,10 +85,42 @@ def run(
     request = replace(inputs.request, seed=seed)
     with (
         explaining_memory(model, request),
-        engine_cache.engine_for(kind, model, draft, tokenizer, request) as engine,
+        engine_cache.opened(kind, model, draft, tokenizer, request) as cache,
     ):
-        sequences, stats = decode(engine, replace(inputs, request=request), streamer, trace)
-    return GenerateOutput(sequences=sequences, stats=stats) if inputs.return_dict else sequences
+
+        def one_token_a_round(reason: str, request: Request) -> GenerateOutput:
+            cache.warn_once(f"each round makes one token, which is no faster than generate(): {reason}")
+            single, request = _one_token_a_round(kind, request, traced=trace is not None)
+            return decode(cache, single, replace(inputs, request=request), streamer, trace)
+
+        if kind.uses_target and (reason := _why_stepped(model, cache.pair.target_route, inputs)):
+            steps = GenerateSteps(model, inputs.input_ids.to(inputs.device), inputs.model_arguments)
+            output = one_token_a_round(reason, replace(request, steps=steps))
+        else:
+            try:
+                output = decode(cache, kind, replace(inputs, request=request), streamer, trace)
+            except KeepsStateError as error:
+                output = one_token_a_round(str(error), request)
+    return output if inputs.return_dict else output.sequences
+
+
+def _why_stepped(model: Any, route: Route, inputs: Inputs) -> str | None:
+    """Why the target must take generate()'s own steps in this call; None if it can score drafts."""
+    request = inputs.request
+    prefill, end = min(map(len, request.prompts)) - 1, inputs.input_ids.shape[1] + request.max_new_tokens
+    for length, keeps_changing in families.switch_lengths(model) if route.own_forward else ():
+        if end > length and (keeps_changing or prefill <= length):
+            return (
+                f"the target's rotary scaling changes past {length} tokens; keep the text within that length"
+            )
+    return route.one_token and f"the target cannot score drafts, since {route.one_token}"
+
+
+def _one_token_a_round(kind: type[Engine], request: Request, traced: bool) -> tuple[type[Engine], Request]:
+    """A tree of the root alone still draws from the bridge. At w=0, only a trace has any use for it."""
+    options = replace(request.options, tree_size=1, verify_window_size=1, selection="resample")
+    needs_drafter = kind.uses_drafter and (options.mixture_weight > 0 or traced)
+    return TreeEngine if needs_drafter else PlainEngine, replace(request, options=options)
 
 
 def generate(
@@ -130,5 +160,9 @@ def read(
         raise ValueError(
             "the drafter alone takes no penalties or logits processors: pass repetition_penalty=1.0, "
             "and leave out min_new_tokens, suppress_tokens and the like"
+        )
+    if not kind.uses_target and request.keeps_logits:
+        raise ValueError(
+            "output_scores and output_logits are the target's, which the drafter alone does not run"
         )
     return model, tokenizer, inputs

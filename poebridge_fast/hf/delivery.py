@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.state import Snapshot
+from ..engine.engine import Step
 from .inputs import Inputs
+from .scores import Scores
 
 
 class Delivery:
@@ -28,10 +29,14 @@ class Delivery:
         self.finished = np.zeros(batch, dtype=bool)
         self._satisfied = np.zeros(batch, dtype=bool)  # a criterion has asked it to stop
         self._released = 0
+        self.scores = None if inputs.outputs is None else Scores(inputs.outputs, inputs.device)
 
-    def add(self, host: Snapshot) -> list[int]:
+    def add(self, step: Step) -> list[int]:
         """Take a round's chunks. Return the sequences that a criterion stopped before the device did."""
+        host, target_rows = step.after, step.outcome.rows
         sizes = host.chunk_len * ~self.finished
+        if self.scores is not None and target_rows is not None:
+            self.scores.add(target_rows, self.made, sizes)
         i, rows = np.nonzero(np.arange(len(host.chunk))[:, None] < sizes)
         self._ids[rows, self._width + self.made[rows] + i] = host.chunk[i, rows]
         self.made += sizes
@@ -46,7 +51,8 @@ class Delivery:
             end = self._width + self._released
             if self._inputs.criteria:
                 ids = torch.tensor(self._ids[:, :end], device=self._inputs.device)
-                self._satisfied |= self._inputs.criteria(ids, None).cpu().numpy()
+                scores = None if self.scores is None else self.scores.scores(self._released)
+                self._satisfied |= self._inputs.criteria(ids, scores).cpu().numpy()
                 stopped = (
                     self._satisfied
                     if self._inputs.pad_id is not None

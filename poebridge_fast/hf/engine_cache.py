@@ -1,6 +1,6 @@
 """What is kept between calls: for each pair of models, its matched vocabulary and a few engines.
 
-Nothing here keeps a model alive, and everything is rebuilt when a model's weights are replaced or moved.
+Nothing here keeps a model alive, and everything is rebuilt when what it read from a model has changed.
 """
 
 import contextlib
@@ -13,40 +13,50 @@ from typing import Any
 
 import torch
 
-from .. import compat
+from .. import backends, compat
 from ..engine.engine import Engine
 from ..engine.interfaces import EngineConfig
+from ..engine.prefixes import Prefix
 from ..engine.request import Request
-from ..models import families, layers
+from ..models import coverage, families, route
 from ..models.drafters.checkpoint import DraftModel
+from ..models.layers import device_of
 from ..models.loading import find_tokenizer
-from ..models.pair import Pair, device_of
+from ..models.pair import Pair
 from ..models.vocabulary import Vocabulary, end_ids
 
 MAX_ENGINES = 4  # for one pair; the least recently used goes first
 
 
 class EngineCache:
-    """The engines of one pair."""
+    """The engines of one pair, and the texts of its last call with `reuse_prefix`."""
 
-    def __init__(self, pair: Pair, signature: tuple[Any, ...]) -> None:
+    def __init__(self, pair: Pair, signature: tuple[Any, ...], devices: set[torch.device]) -> None:
         self.pair = pair
         self.signature = signature  # all that the pair and its engines have read from the models
         self.engines: OrderedDict[tuple[type[Engine], EngineConfig], Engine] = OrderedDict()
+        self.prefixes: list[Prefix] = []
+        self.prefix_signature: Any = None  # all that their keys and values depend on
+        self._devices = devices
         self._warned: set[str] = set()
 
-    def take(self, kind: type[Engine], request: Request) -> Engine:
-        engine = self.engines.pop((kind, kind.config_for(self.pair, request)), None)
-        if engine is not None and engine.fits(request):
-            return engine
-        del engine  # free the old before making the new
-        while len(self.engines) >= MAX_ENGINES:
-            self.engines.popitem(last=False)
-        return kind(self.pair, request)
+    def devices(self) -> contextlib.AbstractContextManager[None]:
+        """Held around each use of an engine, and never around a streamer."""
+        return _holding(self._devices)
 
-    def put(self, engine: Engine) -> None:
+    @contextlib.contextmanager
+    def lend(self, kind: type[Engine], request: Request) -> Iterator[Engine]:
+        """An engine for one call. One that fails is not taken back, so the next call starts clean."""
+        with self.devices():
+            engine = self.engines.pop((kind, kind.config_for(self.pair, request)), None)
+            if engine is None or not engine.fits(request):
+                del engine  # free the old before making the new
+                while len(self.engines) >= MAX_ENGINES:
+                    self.engines.popitem(last=False)
+                engine = kind(self.pair, request)
+        yield engine
         engine.finish()
-        self.engines[type(engine), engine.config] = engine
+        self.engines[kind, engine.config] = engine
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -58,6 +68,7 @@ class _Kept:
     """Everything kept for one target."""
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()  # its calls take turns, so that they can share engines
         self.caches: weakref.WeakKeyDictionary[Any, EngineCache] = weakref.WeakKeyDictionary()  # by drafter
         self.own_tokenizer: list[Any] = []  # holds the result of the one search for it
         self.tokenizer: Any = None  # the one that `vocabulary` came from
@@ -75,7 +86,16 @@ class _Kept:
 
 
 _kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
-_locks: dict[str, threading.RLock] = {}
+_device_locks: dict[str, threading.RLock] = {}
+
+
+@contextlib.contextmanager
+def _holding(devices: set[torch.device]) -> Iterator[None]:
+    """Threads take turns on a device, because captures share its streams."""
+    with contextlib.ExitStack() as stack:
+        for name in sorted(map(str, devices)):
+            stack.enter_context(_device_locks.setdefault(name, threading.RLock()))
+        yield
 
 
 def release(model: Any = None) -> None:
@@ -109,65 +129,51 @@ def tokenizer_of(model: Any, tokenizer: Any) -> Any:
 
 
 @contextlib.contextmanager
-def engine_for(
+def opened(
     kind: type[Engine], model: Any, draft: DraftModel | None, tokenizer: Any, request: Request
-) -> Iterator[Engine]:
-    """Lend an engine for one call. One that fails is not taken back, so the next call starts clean.
-
-    Calls take turns on a device: their captures share streams.
-    """
-    with contextlib.ExitStack() as stack:
-        for name in sorted({str(device_of(m)) for m in (model, draft) if m is not None}):
-            stack.enter_context(_locks.setdefault(name, threading.RLock()))
-        # Buffers made in a caller's inference mode could not be written outside it.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-
-        cache = _cache_for(model, draft, tokenizer)
-        if kind.uses_target:
-            _warn_of_own_forward(cache, "target", model, cache.pair.target_reason)
-        if draft is not None:
-            _warn_of_own_forward(cache, "drafter", draft, cache.pair.drafter_reason)
-            _check_context(draft, kind.config_for(cache.pair, request), request)
-        if kind.uses_target:
-            _warn_of_lacking_tokens(cache)
-        if request.options.tree_size and cache.pair.tree_reason is not None:
-            cache.warn_once(
-                "the target scores only the tree's best path, which gives shorter chunks: "
-                f"{cache.pair.tree_reason}"
-            )
-        engine = cache.take(kind, request)
-        yield engine
-        cache.put(engine)
-
-
-def _cache_for(model: Any, draft: DraftModel | None, tokenizer: Any) -> EngineCache:
+) -> Iterator[EngineCache]:
+    """The pair's cache, up to date, for the length of one call."""
+    _check(model, draft, request)
     kept = _kept.setdefault(model, _Kept())
+    # Buffers made in a caller's inference mode could not be written outside it.
+    with kept.lock, torch.inference_mode(False), torch.no_grad():
+        cache = _cache_for(kept, model, draft, tokenizer, request)
+        if draft is not None:
+            _warn_of_own_forward(cache, "drafter", draft, cache.pair.drafter_route.own_forward)
+        if kind.uses_target:
+            _warn_of_own_forward(cache, "target", model, cache.pair.target_route.own_forward)
+            _warn_of_lacking_tokens(cache)
+        yield cache
+
+
+def _cache_for(
+    kept: _Kept, model: Any, draft: DraftModel | None, tokenizer: Any, request: Request
+) -> EngineCache:
     vocabulary, ends = kept.vocabulary_of(model, tokenizer), end_ids(model, tokenizer)
-    signature: tuple[Any, ...] = (vocabulary, ends, _target_key(model))
-    if draft is not None:
-        signature += (families.unsupported_reason(draft.model), layers.weights_key(draft))
-        signature += (end_ids(draft.model, draft.tokenizer), draft.context)
     owner = model if draft is None else draft
+    devices = {device_of(model), device_of(owner)}
+    signature: tuple[Any, ...] = (vocabulary, ends)
+    with _holding(devices):  # a new route runs the model
+        readings = [route.read(model)]
+        if draft is not None:
+            readings.append(route.read(draft.model, causal=False))
+            signature += (end_ids(draft.model, draft.tokenizer), draft.context)
+    signature += tuple((reading.route, reading.borrowed) for reading in readings)
     cache = kept.caches.get(owner)
     if cache is None or cache.signature != signature:
-        cache = kept.caches[owner] = EngineCache(Pair(model, draft, vocabulary, ends), signature)
+        cache = kept.caches[owner] = EngineCache(Pair(model, draft, vocabulary, ends), signature, devices)
+    if request.options.reuse_prefix:
+        # Past a length that changes the rotary scaling, the same tokens have other keys.
+        passed = [request.max_length > length for length, _ in families.switch_lengths(model)]
+        prefix_signature = (readings[0].state, compat.edits(model), passed)
+        if cache.prefix_signature != prefix_signature:
+            cache.prefixes, cache.prefix_signature = [], prefix_signature
     return cache
-
-
-def _target_key(model: Any) -> tuple[Any, ...]:
-    """What an engine takes from a target. On its own forward, that is no weights: offloading moves them."""
-    reason = families.unsupported_reason(model)
-    return (
-        layers.weights_key(model)
-        if reason is None
-        else (reason, families.no_tree_reason(model), device_of(model), model.dtype)
-    )
 
 
 def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str | None) -> None:
     # On a CPU, another architecture's own forward is no slower than ours would be.
-    if reason is not None and (reason != families.OTHER_ARCHITECTURE or device_of(model).type == "cuda"):
+    if reason is not None and (reason != coverage.OTHER_ARCHITECTURE or device_of(model).type == "cuda"):
         cache.warn_once(
             f"the {role} runs through its own forward(), without fused layers or CUDA graphs, "
             f"which is slower: {reason}"
@@ -184,9 +190,12 @@ def _warn_of_lacking_tokens(cache: EngineCache) -> None:
         )
 
 
-def _check_context(draft: DraftModel, config: EngineConfig, request: Request) -> None:
-    lookahead = config.draft_policy.lookahead
-    if min(lookahead, request.max_new_tokens) >= draft.context:
+def _check(model: Any, draft: DraftModel | None, request: Request) -> None:
+    """What can be refused before any model runs."""
+    options, device = request.options, device_of(model)
+    backends.choose_attention(options.attention, backends.choose(options.backend, device), device)
+    if draft is not None and min(options.max_lookahead, request.max_new_tokens) >= draft.context:
         raise ValueError(
-            f"max_lookahead={lookahead} leaves no room for text in the drafter's {draft.context} positions"
+            f"max_lookahead={options.max_lookahead} leaves no room for text "
+            f"in the drafter's {draft.context} positions"
         )

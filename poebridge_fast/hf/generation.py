@@ -42,6 +42,7 @@ def fast_generate(
     seed: int | None = Options.seed,
     backend: str = Options.backend,
     attention: str = Options.attention,
+    reuse_prefix: bool = Options.reuse_prefix,
     trace: Callable[[Round], Any] | None = None,
     streamer: Any = None,
     tokenizer: Any = None,
@@ -70,6 +71,8 @@ def fast_generate(
         seed: None takes one from torch's global generator.
         backend: "auto", "triton" or "torch".
         attention: "auto", "triton", "sdpa" or "flash".
+        reuse_prefix: Keep the caches after the call, so that the next such call on these models reads only
+            what follows the longest common prefix. A weight that changes through `.data` goes unseen.
         trace: Called with a `Round` for every round of every sequence.
         streamer: As in `generate()`. It is ended even if the call fails.
         tokenizer: The target's; by default the one saved with the model.
@@ -77,7 +80,7 @@ def fast_generate(
 
     Returns:
         Prompts and new tokens [batch, length]; with `return_dict_in_generate=True`, an object with
-        `.sequences` and `.stats`.
+        `.sequences` and `.stats`, and with `.scores` and `.logits` if they were asked for.
     """
     with call.ending(streamer):
         options = Options(
@@ -94,6 +97,7 @@ def fast_generate(
             seed=seed,
             backend=backend,
             attention=attention,
+            reuse_prefix=reuse_prefix,
         )
         generate_kwargs["generation_config"] = generation_config
         return call.generate(
@@ -128,7 +132,9 @@ def warm_up(
     model, tokenizer, inputs = call.read(kind, model, draft_model, input_ids, tokenizer, options, arguments)
     with (
         call.explaining_memory(model, inputs.request),
-        engine_cache.engine_for(kind, model, draft_model, tokenizer, inputs.request) as engine,
+        engine_cache.opened(kind, model, draft_model, tokenizer, inputs.request) as cache,
+        cache.lend(kind, inputs.request) as engine,
+        cache.devices(),
     ):
         engine.begin(inputs.request)
         if engine.device.type == "cuda":
@@ -144,7 +150,7 @@ def poe_bridge(
 ) -> Callable[..., Any]:
     """A decoding method for `model.generate(..., custom_generate=poe_bridge(draft, mixture_weight=0.3))`.
 
-    `options` are the arguments of `fast_generate` from `mixture_weight` to `attention`.
+    `options` are the arguments of `fast_generate` from `mixture_weight` to `reuse_prefix`.
     """
     call.check_draft(draft_model)
     if unknown := sorted(options.keys() - {f.name for f in fields(Options)}):

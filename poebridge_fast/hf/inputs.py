@@ -19,6 +19,7 @@ from ..models import families
 from ..models.drafters.checkpoint import DraftModel
 from . import arguments as supported
 from .processors import PaddedProcessors, as_penalties
+from .scores import Wanted
 
 # What generate() adds to the model's arguments by itself.
 _PREPARED = ("attention_mask", "position_ids", "cache_position", "use_cache", "logits_to_keep")
@@ -34,6 +35,8 @@ class Inputs:
     criteria: transformers.StoppingCriteriaList  # those beyond the budget and the stop ids
     pad_id: int | None  # follows a finished sequence; None keeps it going until all have finished
     return_dict: bool
+    outputs: Wanted | None
+    model_arguments: dict[str, Any]  # as generate() prepared them for its first step
 
 
 def unwrap(model: Any) -> Any:
@@ -50,7 +53,11 @@ def unwrap(model: Any) -> Any:
 def read_call(
     model: Any, input_ids: Any, tokenizer: Any, options: Options, arguments: dict[str, Any]
 ) -> Inputs:
-    arguments = {name: x.item() if isinstance(x, np.generic) else x for name, x in arguments.items()}
+    arguments = {
+        name: x.item() if isinstance(x, np.generic) else x
+        for name, x in arguments.items()
+        if not supported.says_nothing(model, name, x)
+    }
     if input_ids is None:
         input_ids = arguments.pop("inputs", None)
     supported.check_arguments(arguments)
@@ -107,7 +114,7 @@ def read_prepared(
     ids = input_ids.to("cpu", torch.int64)
     mask = torch.ones_like(ids) if mask is None else mask.to(ids)
     lengths, width = mask.sum(1), ids.shape[1]
-    _check_model_arguments(model_kwargs, mask)
+    _check_model_arguments(model, model_kwargs, mask)
 
     limit = min(
         (int(c.max_length) for c in stopping_criteria if type(c) is transformers.MaxLengthCriteria),
@@ -131,9 +138,11 @@ def read_prepared(
     min_p = config.min_p if sampled else None
     # generate() ends the list with these, each if it is on. The kernels take their place.
     warpers = (sampled and temperature != 1) + (top_k != 0) + (top_p < 1) + (min_p is not None)
-    processors = list(logits_processor)[
-        : len(logits_processor) - warpers - (config.renormalize_logits is True)
-    ]
+    first_warper = len(logits_processor) - warpers - (config.renormalize_logits is True)
+    processors, outputs = list(logits_processor)[:first_warper], None
+    if config.return_dict_in_generate and (config.output_scores or config.output_logits):
+        last = transformers.LogitsProcessorList(logits_processor[first_warper:])
+        outputs = Wanted(bool(config.output_scores), bool(config.output_logits), last)
     penalties = as_penalties(processors, width, width - lengths, config.repetition_penalty)
 
     stops = [c for c in stopping_criteria if type(c) is transformers.EosTokenCriteria]
@@ -158,9 +167,11 @@ def read_prepared(
         stop_ids=stop_ids,
         penalties=penalties or Penalties(),
         processors=uncaptured,
+        keeps_logits=outputs is not None,
     )
     criteria = transformers.StoppingCriteriaList(others)
-    return Inputs(request, ids, input_ids.device, criteria, pad_id, bool(config.return_dict_in_generate))
+    return_dict = bool(config.return_dict_in_generate)
+    return Inputs(request, ids, input_ids.device, criteria, pad_id, return_dict, outputs, model_kwargs)
 
 
 def _check_batch(size: int) -> None:
@@ -198,14 +209,15 @@ def _check_prompts(model: Any, ids: Any, mask: Any) -> None:
         )
 
 
-def _check_model_arguments(arguments: dict[str, Any], mask: Tensor) -> None:
+def _check_model_arguments(model: Any, arguments: dict[str, Any], mask: Tensor) -> None:
     for name, value in arguments.items():
         if isinstance(value, transformers.Cache):
             unsupported = compat.is_callers_cache(value)
         elif name == "position_ids" and value is not None:
             unsupported = value.shape[-2:] == mask.shape and ((value.cpu() - mask.cumsum(1) + 1) * mask).any()
         else:
-            unsupported = name not in _PREPARED and value is not None
+            unsupported = not (
+                name in _PREPARED or value is None or supported.says_nothing(model, name, value)
+            )
         if unsupported:
-            shown = "cache (past_key_values)" if name == "cache" else name
-            raise ValueError(f"{shown} is not supported by PoE-Bridge decoding")
+            raise supported.refusal(name)

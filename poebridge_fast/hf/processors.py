@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..engine.request import Penalties
 from ..engine.state import DeviceState
+from . import stateful
 
 
 class _Scored(NamedTuple):
@@ -21,7 +22,11 @@ class _Scored(NamedTuple):
     processed: set[tuple[int, int]]
 
 
-@dataclass(frozen=True)
+class KeepsStateError(Exception):
+    """A processor changed in its very first call, so the call can start again, one token a round."""
+
+
+@dataclass
 class PaddedProcessors:
     """The engine's `Processors`. Each is called as generate() calls it: with the padded batch, at one length.
 
@@ -33,6 +38,9 @@ class PaddedProcessors:
     input_ids: Tensor  # on the device where the caller had them
     pad_id: int
     stop_ids: tuple[int, ...]
+    in_order: bool = False  # every round has one row, so the calls are exactly generate()'s
+    _states: list[Any] | None = None  # each processor's, from before its first call
+    _replay: Tensor | None = None  # that call's result, after a `KeepsStateError`
 
     def __call__(
         self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor, processed: set[tuple[int, int]]
@@ -47,7 +55,39 @@ class PaddedProcessors:
             rows = {b: [row for row in path if row >= 0] for b, path in enumerate(candidate) if path[0] >= 0}
             if any((b, path[-1]) not in processed for b, path in rows.items()):
                 self._follow(texts.clone(), scored, rows)
+        if not self.in_order and (name := self._changed()):
+            raise ValueError(
+                f"the logits processor {name} keeps state, but drafts call it out of order: "
+                "pass tree_size=1, which calls it once for each token"
+            )
         return len(processed) > before
+
+    def _process(self, texts: Tensor, scores: Tensor) -> Tensor:
+        if self._replay is not None:
+            out, self._replay = self._replay, None
+            return out
+        is_first = self._states is None and not self.in_order
+        if is_first:
+            self._states = list(map(stateful.snapshot, self.processors))
+        try:
+            out = self.processors(texts, scores)
+        except Exception as error:
+            if not self.in_order:
+                names = ", ".join(map(stateful.name_of, self.processors))
+                error.add_note(
+                    f"Drafts call the logits processors ({names}) out of order; tree_size=1 does not."
+                )
+            raise
+        if not isinstance(out, Tensor) or out.shape != scores.shape:
+            raise ValueError(f"logits_processor must return scores of shape {list(scores.shape)}")
+        if is_first and (name := self._changed()):
+            self._replay = out
+            raise KeepsStateError(f"the logits processor {name} keeps state")
+        return out
+
+    def _changed(self) -> str | None:
+        pairs = zip(self.processors, self._states or (), strict=False)
+        return next((stateful.name_of(p) for p, state in pairs if stateful.snapshot(p) != state), None)
 
     def _follow(self, texts: Tensor, scored: _Scored, paths: dict[int, list[int]]) -> None:
         """Process one path of each unfinished sequence, extending `texts` as generate() would."""
@@ -59,9 +99,7 @@ class PaddedProcessors:
             sequences, rows = list(raw), list(raw.values())
             scores = logits.new_zeros(len(texts), logits.shape[-1])
             scores[sequences] = logits[sequences, rows]
-            out = self.processors(texts[:, : width + step], scores.to(texts.device))
-            if not isinstance(out, Tensor) or out.shape != scores.shape:
-                raise ValueError(f"logits_processor must return scores of shape {list(scores.shape)}")
+            out = self._process(texts[:, : width + step], scores.to(texts.device))
             logits[sequences, rows] = out[sequences].to(logits)
             processed.update(raw.items())
             for b in [b for b in paths if made[b] <= step]:

@@ -1,7 +1,10 @@
 """The decoder's keys and values."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from ..engine.prefixes import Saved
 from .layers import Weights
 
 
@@ -20,6 +23,12 @@ class KVCache:
         """[(keys, values), B, capacity, key heads, head size]."""
         return self.entries[index % len(self.entries)]
 
-    def clear(self) -> None:
-        """A NaN from an earlier request would spread even through a masked slot."""
+    def save(self, b: int, length: int) -> Saved:
+        return Saved(self.entries[:, :, b, :length].clone(), length)
+
+    def restore(self, saved: Sequence[Saved]) -> None:
+        """All else is cleared: a NaN from an earlier request would spread even through a masked slot."""
         self.entries.zero_()
+        for b, (entries, length) in enumerate(saved):
+            if length:
+                self.entries[:, :, b, :length] = entries[:, :, :length]

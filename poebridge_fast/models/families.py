@@ -1,15 +1,12 @@
-"""Which models our decoder can stand in for, and what the others' own `forward` can be asked to do."""
+"""What a model's own `forward` can be asked to do."""
 
 import inspect
 from typing import Any
 
-import torch
-from torch import nn
 from transformers import DynamicCache
 
 from .. import compat
 
-FAMILIES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 # Model types whose own forward takes every position from `position_ids`, and all that a token sees from a 4-D
 # `attention_mask`. The tests hold each to it.
 TREE_FAMILIES = (
@@ -31,47 +28,13 @@ TREE_FAMILIES = (
     "stablelm",
     "starcoder2",
 )
-OTHER_ARCHITECTURE = "it is not a Llama, Qwen2 or Qwen3"
-_STATIC_ROPES = ("default", "linear", "llama3", "yarn")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+_PHI_3 = ("phi3", "phimoe", "phi4_multimodal")  # their generate() drops its cache at the original length
 
 
-def unsupported_reason(model: Any) -> str | None:
-    """Why our decoder cannot stand in for this model's `forward`; None if it can."""
-    if hasattr(model, "peft_config"):
-        return "it has PEFT adapters"
-    if getattr(model, "hf_quantizer", None) is not None:
-        return "it is quantised"
-    if len({p.device for p in model.parameters()}) > 1 or compat.has_device_map_hook(model):
-        return "a device_map splits or offloads it"
-    if type(model).__name__ not in FAMILIES or not _stock(type(model)):
-        return OTHER_ARCHITECTURE
-    for name, module in model.named_modules():
-        if not _stock(type(module)):
-            return f"{name} is a {type(module).__name__}, not a stock layer"
-        hooks = compat.forward_hooks(module)
-        # transformers leaves hooks of its own behind after output_hidden_states; they change nothing.
-        if "forward" in vars(module) or not all(_stock(hook) for hook in hooks):
-            return f"{name or 'it'} has a hook or a replaced forward"
-    parameters = list(model.parameters())
-    if any(type(p) is not nn.Parameter or not p.is_contiguous() for p in parameters):
-        return "its weights are quantised, sharded or not contiguous"
-    if len({p.dtype for p in parameters}) > 1 or parameters[0].dtype not in _DTYPES:
-        return "its weights are not all float32, all bfloat16 or all float16"
-    config = model.config
-    if config.hidden_act != "silu":
-        return f"its activation is {config.hidden_act}"
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        return "it uses sliding-window attention"
-    if config.rope_parameters["rope_type"] not in _STATIC_ROPES:
-        return f"its rotary embedding is of type {config.rope_parameters['rope_type']}"
-    return None
-
-
-def _stock(thing: Any) -> bool:
-    origin = getattr(thing, "__module__", None) or ""
-    return origin.startswith(
-        ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.utils.")
+def is_stock_class(cls: type) -> bool:
+    return cls.__module__.startswith(
+        ("torch.nn.modules.", "transformers.models.", "transformers.activations")
     )
 
 
@@ -83,11 +46,14 @@ def base_of(model: Any) -> Any:
 def cache_argument(model: Any) -> str | None:
     """The argument of its `forward` that takes a cache; None if it has no cache that can be rolled back."""
     base = base_of(model)
-    # A learned prompt is put before every input.
-    learns_prompt = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+    # A learned prompt is put before every input, and an activated LoRA looks for its invocation there.
+    adapter = getattr(model, "active_peft_config", None)
+    needs_text = any(
+        getattr(adapter, name, None) for name in ("is_prompt_learning", "alora_invocation_tokens")
+    )
     layers = DynamicCache(config=base.config).layers
     plain = all(type(layer).__name__ in ("DynamicLayer", "DynamicSlidingWindowLayer") for layer in layers)
-    if learns_prompt or compat.is_recurrent(base) or not plain:
+    if needs_text or compat.is_recurrent(base) or not plain:
         return None
     parameters = inspect.signature(base.forward).parameters
     return next((name for name in ("cache", "past_key_values") if name in parameters), None)
@@ -97,10 +63,10 @@ def no_tree_reason(model: Any) -> str | None:
     """Why this model's own `forward` is not known to score a whole tree rightly; None if it is."""
     base = base_of(model)
     config = base.config
-    if config.model_type not in TREE_FAMILIES or not _stock(type(base)):
+    if config.model_type not in TREE_FAMILIES or not is_stock_class(type(base)):
         return f"{type(base).__name__} is not known to take a tree's mask and positions"
     for name, module in base.named_modules():
-        if "Attention" in type(module).__name__ and not _stock(type(module)):
+        if "Attention" in type(module).__name__ and not is_stock_class(type(module)):
             return f"{name} is a {type(module).__name__}, not a stock layer"
     if (attention := compat.attention_implementation(config)) not in ("sdpa", "eager"):
         return f"its attention is {attention}; a tree's mask needs attn_implementation='sdpa' or 'eager'"
@@ -108,10 +74,24 @@ def no_tree_reason(model: Any) -> str | None:
         return "it has no cache that can be rolled back"
     if getattr(config, "sliding_window", None) is not None:
         return "it uses sliding-window attention"
-    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if rope_type not in _STATIC_ROPES:
-        return f"its rotary embedding is of type {rope_type}, which changes with the length"
     return None
+
+
+def switch_lengths(model: Any) -> list[tuple[int, bool]]:
+    """The lengths past which the model computes otherwise, each with whether it then keeps changing."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    found = []
+    if config.model_type in _PHI_3 and (length := getattr(config, "original_max_position_embeddings", None)):
+        found.append((length, False))
+    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    for each in by_layer_type or [rope]:
+        kind = each.get("rope_type") or "default"
+        if kind == "longrope" or (config.model_type == "phimoe" and kind != "default"):
+            found.append((each["original_max_position_embeddings"], False))
+        elif "dynamic" in kind:
+            found.append((config.max_position_embeddings, True))
+    return found
 
 
 def position_limit(model: Any) -> int | None:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,31 +12,64 @@ from transformers import DynamicCache
 
 from poebridge_kernels.layout import CausalLayout, TreeLayout, WindowLayout
 
+from ..engine.prefixes import Saved
 from ..engine.state import DeviceState
 from . import families
 
 
+class ForwardPasses:
+    """A model's `forward`, called on unpadded ids. It does not keep the model alive."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.dtype = weakref.ref(model), model.dtype
+        self._keeps_logits = "logits_to_keep" in inspect.signature(families.base_of(model).forward).parameters
+        self._cache_argument = families.cache_argument(model)
+
+    def new_cache(self) -> Any:
+        """None for a model that rereads its text."""
+        # Made without a config, a cache keeps every entry, so that even a sliding window can be rolled back.
+        return DynamicCache() if self._cache_argument else None
+
+    def __call__(self, ids: Tensor, cache: Any, rows: int, **arguments: Any) -> Tensor:
+        """The logits after the last `rows` of ids."""
+        model: Any = self._model()
+        if cache is not None and self._cache_argument:
+            arguments[self._cache_argument] = cache
+        if self._keeps_logits:
+            arguments["logits_to_keep"] = rows
+        seen = ids.shape[1] + (0 if cache is None else cache.get_seq_length())
+        arguments.setdefault("attention_mask", ids.new_ones(len(ids), seen))
+        logits = model(input_ids=ids, use_cache=cache is not None, return_dict=True, **arguments).logits
+        return logits[:, -rows:].to(ids.device, torch.float32)
+
+
 class ForwardTarget:
-    """It runs one sequence at a time: windows as a batch, and a tree as one row with a mask."""
+    """It runs one sequence at a time: windows as a batch, and a tree as one row with a mask.
+
+    A NaN spreads through a mask, so one token that overflows spoils its whole pass. Such a pass is made again
+    a row at a time, which leaves the NaN to the rows that see that token.
+    """
 
     capturable = False
 
     def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)
-        self._keeps_logits = "logits_to_keep" in inspect.signature(families.base_of(model).forward).parameters
-        self._cache_argument = families.cache_argument(model)
+        self._forward = ForwardPasses(model)
         self._caches: list[Any] = []  # for each sequence; None for a model that rereads its text
         self._scored: dict[int, Any] = {}  # the caches that hold the last round's rows
 
-    def prefill(self, state: DeviceState, longest: int) -> None:
-        # Made without a config, a cache keeps every entry, so that even a sliding window can be rolled back.
-        self._caches = [DynamicCache() if self._cache_argument else None for _ in state.token_ids]
-        for ids, length, cache in zip(state.token_ids, state.length.tolist(), self._caches, strict=True):
-            if cache is not None and length > 1:
-                self._forward(ids[None, : length - 1], cache, 1)
+    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
+        self._caches = []
+        for ids, length, (kept, start) in zip(state.token_ids, lengths, saved, strict=True):
+            cache = _cropped(copy.deepcopy(kept), start) if start else self._forward.new_cache()
+            if cache is not None and length - 1 > start:
+                self._forward(ids[None, start : length - 1], cache, 1)
+            self._caches.append(cache)
 
-    def compile_prefill(self, state: DeviceState, longest: int) -> None:
+    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         """It launches none of our kernels."""
+
+    def save(self, b: int, length: int) -> Saved:
+        return Saved(self._caches[b], 0 if self._caches[b] is None else length)
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
         out, self._scored = None, {}
@@ -47,8 +81,10 @@ class ForwardTarget:
                 rows = torch.arange(int(layout.query_len[b]), device=ids.device)[None]
             if isinstance(layout, TreeLayout) and layout.branches:
                 logits = self._score_tree(b, ids[b, rows], layout)
+            elif self._caches[b] is None:
+                logits = self._reread(state.token_ids[b, : int(state.length[b]) - 1], ids[b, rows])
             else:
-                logits = self._score_paths(state, b, ids[b, rows])
+                logits = self._score_paths(b, ids[b, rows])
             if out is None:
                 out = logits.new_zeros(*ids.shape, logits.shape[-1])
             out[b, rows] = logits
@@ -61,44 +97,64 @@ class ForwardTarget:
             if isinstance(layout, WindowLayout) and layout.branches:
                 cache.batch_select_indices([int(state.winner[b])])
             elif layout.branches:
-                for entries in (x for layer in cache.layers for x in (layer.keys, layer.values)):
+                for entries in _entries(cache):
                     path = prefix_len + paths[b, :kept].to(entries.device)
                     entries[:, :, prefix_len : prefix_len + kept] = entries[:, :, path]
-            if extra := cache.get_seq_length() - (prefix_len + kept):
-                cache.crop(-extra)
-            self._caches[b] = cache
+            self._caches[b] = _cropped(cache, prefix_len + kept)
         self._scored = {}
 
-    def _score_paths(self, state: DeviceState, b: int, paths: Tensor) -> Tensor:
+    def _reread(self, text: Tensor, paths: Tensor) -> Tensor:
+        count, size = paths.shape
+        ids = torch.cat([text.expand(count, -1), paths], 1)
+        logits = self._forward(ids, None, size)
+        if _has_nan(logits):
+            return torch.cat([self._forward(ids[:, : len(text) + i + 1], None, 1) for i in range(size)], 1)
+        return logits
+
+    def _score_paths(self, b: int, paths: Tensor) -> Tensor:
         """Each of paths [K, n] is a row of the batch, so several need a copy of the cache each."""
         (count, size), cache = paths.shape, self._caches[b]
-        if cache is None:
-            text = state.token_ids[b, : int(state.length[b]) - 1]
-            return self._forward(torch.cat([text.expand(count, -1), paths], 1), None, size)
         if count > 1:
             cache = copy.deepcopy(cache)
             cache.batch_repeat_interleave(count)
         self._scored[b] = cache
-        return self._forward(paths, cache, size)
+        logits = self._forward(paths, cache, size)
+        if _has_nan(logits):
+            cache.crop(-size)
+            return torch.cat([self._forward(column, cache, 1) for column in paths.split(1, 1)], 1)
+        return logits
 
     def _score_tree(self, b: int, ids: Tensor, layout: TreeLayout) -> Tensor:
         """All the nodes [1, n] in one pass, over the sequence's one cache."""
-        model: Any = self._model()
         size, prefix_len = ids.shape[1], int(layout.prefix_len[b])
-        mask = torch.zeros(1, 1, size, prefix_len + size, dtype=model.dtype, device=ids.device)
+        mask = torch.zeros(1, 1, size, prefix_len + size, dtype=self._forward.dtype, device=ids.device)
         mask[..., prefix_len:].masked_fill_(~layout.ancestors(b)[:size, :size], torch.finfo(mask.dtype).min)
         positions = prefix_len + layout.depths()[b, None, :size]
-        self._scored[b] = self._caches[b]
-        return self._forward(ids, self._caches[b], size, attention_mask=mask, position_ids=positions)
+        cache = self._scored[b] = self._caches[b]
 
-    def _forward(self, ids: Tensor, cache: Any, rows: int, **arguments: Any) -> Tensor:
-        """The logits after the last `rows` of ids."""
-        model: Any = self._model()
-        if cache is not None and self._cache_argument:
-            arguments[self._cache_argument] = cache
-        if self._keeps_logits:
-            arguments["logits_to_keep"] = rows
-        seen = ids.shape[1] + (0 if cache is None else cache.get_seq_length())
-        arguments.setdefault("attention_mask", ids.new_ones(len(ids), seen))
-        logits = model(input_ids=ids, use_cache=cache is not None, **arguments).logits
-        return logits[:, -rows:].to(ids.device, torch.float32)
+        def score(first: int, end: int) -> Tensor:
+            seen, at = mask[:, :, first:end, : prefix_len + end], positions[:, first:end]
+            return self._forward(ids[:, first:end], cache, end - first, attention_mask=seen, position_ids=at)
+
+        logits = score(0, size)
+        if _has_nan(logits):
+            cache.crop(-size)
+            for node in range(size):
+                logits[:, node : node + 1] = score(node, node + 1)
+                for entries in _entries(cache):  # a walk that reaches a broken node ends there
+                    entries[:, :, -1].nan_to_num_(0, 0, 0)
+        return logits
+
+
+def _has_nan(logits: Tensor) -> bool:
+    return bool(logits.amax().isnan())
+
+
+def _entries(cache: Any) -> list[Tensor]:
+    return [x for layer in cache.layers for x in (layer.keys, layer.values)]
+
+
+def _cropped(cache: Any, length: int) -> Any:
+    if extra := cache.get_seq_length() - length:
+        cache.crop(-extra)
+    return cache

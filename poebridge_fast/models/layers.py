@@ -51,9 +51,9 @@ class Weights:
     head_size: int
 
 
-def weights_key(model: nn.Module) -> tuple[Any, ...]:
-    """Changes when a weight is replaced or moved. A change in place needs none: graphs read it as it is."""
-    return tuple((id(p), p.data_ptr(), p.dtype, p.device, p.shape) for p in model.parameters())
+def device_of(model: Any) -> torch.device:
+    """Where a model computes. Offloaded weights lie on the meta device."""
+    return next((p.device for p in model.parameters() if p.device.type != "meta"), torch.device("cpu"))
 
 
 def _groups(layer: Any) -> tuple[list[nn.Linear], list[nn.Linear]]:

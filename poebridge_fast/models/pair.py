@@ -3,24 +3,18 @@
 import weakref
 from typing import Any
 
-import torch
-
 from .. import backends
 from ..backends import Backend
 from ..engine.interfaces import Drafter, EngineConfig, Head, Target
-from . import families, layers
+from . import layers, route
 from .cache import KVCache
 from .decoder import Decoder
 from .drafters.checkpoint import DraftModel
 from .drafters.masked import DecoderDrafter, ForwardDrafter
 from .forward_target import ForwardTarget
+from .layers import device_of
 from .target import DecoderTarget
 from .vocabulary import Aligner, Vocabulary
-
-
-def device_of(model: Any) -> torch.device:
-    """Where a model computes. Offloaded weights lie on the meta device."""
-    return next((p.device for p in model.parameters() if p.device.type != "meta"), torch.device("cpu"))
 
 
 class Pair:
@@ -34,19 +28,16 @@ class Pair:
     ) -> None:
         self.device = device_of(model)
         self.head = Head(vocabulary.size, vocabulary.width, vocabulary.unused_ids)
-        # Why each runs through its own forward; None where our decoder stands in for it.
-        self.target_reason = families.unsupported_reason(model)
-        self.drafter_reason = None if draft is None else families.unsupported_reason(draft.model)
-        # Why the target can score only one path of a tree; None if it can score all.
-        self.tree_reason = None if self.target_reason is None else families.no_tree_reason(model)
-        self.scores_trees = self.tree_reason is None
+        self.target_route = route.read(model).route
+        self.drafter_route = route.Route() if draft is None else route.read(draft.model, causal=False).route
+        self.scores_trees = self.target_route.best_path is None
         self._model = weakref.ref(model)
         self._drafting = None if draft is None else (weakref.ref(draft), Aligner(vocabulary, end_ids, draft))
         self.lacking = () if self._drafting is None else self._drafting[1].lacking
 
     def target(self, config: EngineConfig, capacity: int, backend: Backend) -> Target:
         attention = backends.choose_attention(config.attention, backend, self.device)
-        if self.target_reason is not None:
+        if self.target_route.own_forward is not None:
             return ForwardTarget(self._model())
         return DecoderTarget(_decoder(self._model(), backend, config.batch, capacity, True), attention)
 
@@ -54,11 +45,9 @@ class Pair:
         assert self._drafting is not None, "this pair has no drafter"
         draft, aligner, policy = self._drafting[0](), self._drafting[1], config.draft_policy
         assert draft is not None, "the drafter has been deleted"
-        if self.drafter_reason is not None:
+        if (reason := self.drafter_route.own_forward) is not None:
             if policy.kv_window is not None:
-                raise ValueError(
-                    f"kv_window needs a drafter that runs on the built-in decoder, but {self.drafter_reason}"
-                )
+                raise ValueError(f"kv_window needs a drafter that runs on the built-in decoder, but {reason}")
             return ForwardDrafter(draft, aligner, policy, config.batch)
         if draft.device != self.device:
             backend = backends.choose(config.backend, draft.device)

@@ -1,11 +1,16 @@
 """The `Target` on our decoder."""
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import CausalLayout, WindowLayout
 
 from ..backends import Attention
+from ..backends.interface import Attend
+from ..engine.prefixes import Saved
 from ..engine.state import DeviceState
 from .decoder import Decoder
 
@@ -22,30 +27,48 @@ class DecoderTarget:
         self._grain = 32 if self.capturable else 1  # so that few sizes occur; capacities are multiples of it
         self._step = max(1, PREFILL_TOKENS // len(self._zeros) // 32) * 32
 
-    def prefill(self, state: DeviceState, longest: int) -> None:
-        self.decoder.cache.clear()
-        for start in range(0, longest - 1, self._step):
-            rows = min(self._step, longest - 1 - start)
-            self._read(state, start, rows + -rows % self._grain, state.length - 1 - start)
+    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
+        self.decoder.cache.restore(saved)
+        starts = [each.length for each in saved]
+        unread = max(length - 1 - start for length, start in zip(lengths, starts, strict=True))
+        # After a prefix, padding rows can lie past the cache's end, which flash-attn would read.
+        attend = self._attention.candidates if any(starts) else self._attention.text
+        first = self._zeros.new_tensor(starts)
+        for done in range(0, unread, self._step):
+            rows = min(self._step, unread - done)
+            rows += -rows % self._grain
+            self._read(state, first + done, rows, state.length - 1, max(starts) + done + rows, attend)
 
-    def compile_prefill(self, state: DeviceState, longest: int) -> None:
+    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         if not self.capturable:
             return
         for start in range(0, min(longest, 3 * PREFILL_TOKENS), self._step):
             most = min(self._step, longest - start + self._grain - 1)
             for rows in range(self._grain, most + 1, self._grain):
-                self._read(state, start, rows, self._zeros)
+                self._read(state, self._zeros + start, rows, self._zeros, start + rows, self._attention.text)
+        if resumes:  # few rows after a long text, which attention splits in other ways
+            for rows, end in itertools.product((32, 64, 128, 256, 512), (512, 1024, 2048, 4096)):
+                self._read(state, self._zeros, rows, self._zeros, end, self._attention.candidates)
 
-    def _read(self, state: DeviceState, start: int, rows: int, unread: Tensor) -> None:
-        ids = state.token_ids[:, start : start + rows]
-        layout = WindowLayout(
-            rows, self._zeros, self._zeros + start, unread.clamp(0, rows), start + rows, rows
-        )
-        self.decoder.hidden(ids, layout, self._attention.text, keep=ids[:, :0])
+    def save(self, b: int, length: int) -> Saved:
+        return self.decoder.cache.save(b, length)
+
+    def _read(
+        self, state: DeviceState, start: Tensor, rows: int, end: Tensor, max_kv_len: int, attend: Attend
+    ) -> None:
+        """Each sequence reads up to `rows` tokens from its `start` on, and none from its `end` on."""
+        capacity = self.decoder.cache.capacity
+        positions = start[:, None] + torch.arange(rows, device=start.device)
+        ids = state.token_ids.gather(1, positions.clamp(max=capacity - 1))
+        query_len = (end - start).clamp(0, rows)
+        layout = WindowLayout(rows, self._zeros, start, query_len, min(max_kv_len, capacity), rows)
+        self.decoder.hidden(ids, layout, attend, keep=ids[:, :0])
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
-        hidden = self.decoder.hidden(ids, layout, self._attention.candidates, fork=self.capturable)
-        return self.decoder.logits(hidden)
+        attend = self._attention.candidates
+        return self.decoder.logits(
+            self.decoder.hidden(ids, layout, attend, fork=self.capturable, drafts=True)
+        )
 
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
         if layout.branches:  # a lone path is already in place

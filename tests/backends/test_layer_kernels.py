@@ -94,6 +94,21 @@ def test_rotary_and_cache_write(run, device, dtype, head, normed, on_tree):
     assert_close(cache, wanted)
 
 
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("part", [1, 2], ids=["key", "value"])
+def test_an_isolated_row_spoils_only_its_own_query(run, device, dtype, part, value):
+    qkv = list(torch.randn(1, 3, 8 * 24, device=device, dtype=dtype).split([4 * 24, 2 * 24, 2 * 24], -1))
+    table, caches = torch.rand(8, 2, 12, device=device), qkv[0].new_zeros(2, 2, 1, 8, 2, 24)
+    layout = WindowLayout(3, *torch.tensor([[0], [2], [3]], device=device), 8, window=3)
+    sound = run.rotate_and_store(*qkv, None, 1e-6, table, caches[0], layout, True)
+    qkv[part][0, 1, -1] = value
+    out = run.rotate_and_store(*qkv, None, 1e-6, table, caches[1], layout, True)
+    assert out[0, 1].isnan().any() and torch.equal(out[0, ::2], sound[0, ::2]) and sound.isfinite().all()
+    assert caches.isfinite().all() and torch.equal(caches[0, :, 0, 2::2], caches[1, :, 0, 2::2])
+    run.rotate_and_store(*qkv, None, 1e-6, table, caches[1], layout)
+    assert not caches[1].isfinite().all()
+
+
 # tokens, window, head size, max_kv_len, then each sequence's (first, base, count)
 ATTENTION = {
     "candidates": (20, 5, 16, 128, [(0, 70, 20), (0, 0, 20), (0, 3, 0)]),

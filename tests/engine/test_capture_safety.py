@@ -154,6 +154,8 @@ EVERYTHING = {
     "min_new_tokens": (1, 2),
     "suppress_tokens": ([1], [2, 3]),
     "attention": "sdpa",
+    "output_scores": True,
+    "return_dict_in_generate": True,
 }
 
 

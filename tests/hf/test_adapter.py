@@ -45,14 +45,14 @@ def test_stop_strings_go_in_as_a_criterion():
 
 
 @pytest.mark.parametrize(
-    "name", ["num_beams", "typical_p", "output_scores", "past_key_values", "position_ids", "assistant_model",
+    "name", ["num_beams", "typical_p", "output_attentions", "past_key_values", "position_ids", "assistant_model",
              "inputs_embeds", "attention_mask"],
 )  # fmt: skip
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_what_is_unsupported_raises_by_name_and_ends_the_streamer(name):
     target, streamer = tiny_target(), Recorder()
     value = {
-        "num_beams": 2, "typical_p": 0.5, "output_scores": True, "past_key_values": DynamicCache(),
+        "num_beams": 2, "typical_p": 0.5, "output_attentions": True, "past_key_values": DynamicCache(),
         "position_ids": torch.tensor([[4, 5, 6]]), "assistant_model": target,
         "inputs_embeds": torch.zeros(1, 3, 32), "attention_mask": torch.tensor([[1, 1, 0]]),
     }[name]  # fmt: skip

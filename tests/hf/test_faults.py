@@ -182,6 +182,14 @@ def test_threads_get_what_they_get_alone():
     assert found == [fresh(**arguments) for arguments in CALLS] * 2
 
 
+def test_a_streamer_that_waits_holds_up_no_call_on_other_models():
+    streamer, found = Recorder(), []
+    with ThreadPoolExecutor(1) as pool:
+        streamer.put = lambda _: found.append(pool.submit(fresh, max_new_tokens=3).result(60))
+        fresh(streamer=streamer, max_new_tokens=3)
+    assert found == [fresh(max_new_tokens=3)] * 4
+
+
 def test_a_call_from_inside_a_call():
     pair, inner = (tiny_target(), tiny_drafter()), []
     assert call(*pair, trace=lambda _: inner.append(call(*pair, seed=2, max_new_tokens=2))) == fresh()

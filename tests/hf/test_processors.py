@@ -9,12 +9,14 @@ from poebridge_fast.hf import arguments as supported
 
 from ..engines import request_for
 from ..factory import (
+    Recorder,
     assert_same_as_generate,
     counting_pair,
     padded,
     scripted_drafter,
     tiny_drafter,
     tiny_target,
+    warns_once,
 )
 
 # The pad id is in each prompt too: versions of transformers differ on whether padding is penalised.
@@ -126,3 +128,41 @@ def test_a_processor_that_returns_nothing_is_named():
         fast_generate(
             tiny_target(), **INPUTS, draft_model=tiny_drafter(), logits_processor=[lambda ids, x: None]
         )
+
+
+class Grammar:
+    """Like xgrammar's processor, it takes each call to bring one new token. It allows steps of 1 and 2."""
+
+    def __init__(self):
+        self.texts = []
+
+    def __call__(self, ids, scores):
+        assert not self.texts or ids[:, :-1].tolist() == self.texts[-1]
+        self.texts.append(ids.tolist())
+        steps = (torch.arange(scores.shape[1]) - ids[:, -1:]) % 12
+        return scores.masked_fill((steps < 1) | (steps > 2), -torch.inf)
+
+
+@BOTH
+def test_a_processor_that_keeps_state_gets_the_calls_that_generate_makes(tree_size):
+    target, draft, ours, theirs = tiny_target(), tiny_drafter(), Grammar(), Grammar()
+    expected, streamer = target.generate(**INPUTS, logits_processor=[theirs]), Recorder()
+    arguments = INPUTS | {"draft_model": draft, "tree_size": tree_size}
+    with warns_once("Grammar keeps state", "each round makes one token"):
+        out = fast_generate(target, **arguments, mixture_weight=0, logits_processor=[ours], streamer=streamer)
+        sampled = fast_generate(target, **arguments, do_sample=True, logits_processor=[grammar := Grammar()])
+    assert out.tolist() == expected.tolist() and ours.texts == theirs.texts
+    assert streamer.calls[1:-1] == expected[:, 5:].T.tolist()
+    assert grammar.texts[-1] == sampled[:, :-1].tolist()
+
+
+@BOTH
+def test_a_processor_whose_state_changes_later_is_named_and_the_advice_works(tree_size):
+    def late(grammar):
+        return [lambda ids, scores: grammar(ids, scores) if ids.shape[1] > 5 else scores]
+
+    target, arguments = tiny_target(), INPUTS | {"draft_model": tiny_drafter(), "mixture_weight": 0}
+    with pytest.raises((ValueError, AssertionError), match=r"(?s)late.*out of order.*tree_size=1"):
+        fast_generate(target, **arguments, tree_size=tree_size, logits_processor=late(Grammar()))
+    out = fast_generate(target, **arguments, tree_size=1, logits_processor=late(Grammar()))
+    assert out.tolist() == target.generate(**INPUTS, logits_processor=late(Grammar())).tolist()

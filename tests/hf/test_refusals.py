@@ -54,6 +54,7 @@ BAD_VALUES = {
     "seed": [-1, 2**64, 0.5],
     "backend": ["cuda"],
     "attention": ["eager", "triton"],
+    "reuse_prefix": [None, "yes"],
     "trace": [[], True],
     "streamer": [print],
     "tokenizer": ["gpt2"],
@@ -79,7 +80,7 @@ BAD_VALUES = {
 }
 UNSUPPORTED = {
     "num_beams": 2, "penalty_alpha": 0.6, "typical_p": 0.5, "top_h": 0.4, "epsilon_cutoff": 0.1,
-    "guidance_scale": 2.0, "output_scores": True, "output_logits": True, "output_hidden_states": True,
+    "guidance_scale": 2.0, "output_hidden_states": True,
     "cache_implementation": "static", "prompt_lookup_num_tokens": 3, "token_healing": True,
 }  # fmt: skip
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_model
 
 from poebridge_fast import backends, fast_generate, load_draft_model
 from poebridge_fast.backends import pytorch
-from poebridge_fast.models import families, layers
+from poebridge_fast.models import coverage, layers, route
 from poebridge_fast.models.cache import KVCache
 from poebridge_fast.models.decoder import Decoder
 from poebridge_kernels.layout import Layout, WindowLayout
@@ -32,7 +32,7 @@ def our_logits(model, ids, backend, causal):
 @pytest.mark.parametrize("family", factory.FAMILIES)
 def test_logits_match_transformers(backend, device, family):
     model, ids = factory.full_target(family, device), factory.random_prompts(9, 9, device=device)["input_ids"]
-    assert families.unsupported_reason(model) is None
+    assert coverage.unsupported_reason(model) is None
     torch.testing.assert_close(our_logits(model, ids, backend, True), model(ids).logits, atol=1e-4, rtol=1e-4)
 
 
@@ -81,9 +81,9 @@ def test_real_llama_weights():
 def test_the_target_is_borrowed_and_left_as_it_was(tmp_path):
     model, draft = factory.full_target(), factory.full_drafter()
     inputs = factory.random_prompts(4)
-    before, fingerprint = model.generate(**inputs, max_new_tokens=5), layers.weights_key(model)
+    before, fingerprint = model.generate(**inputs, max_new_tokens=5), route.read(model)
     fast_generate(model, **inputs, draft_model=draft, max_new_tokens=5)
-    assert layers.weights_key(model) == fingerprint
+    assert route.read(model) == fingerprint
     assert (
         layers.borrow(model).layers[1].qkv.linears[1].weight is model.model.layers[1].self_attn.k_proj.weight
     )

@@ -33,7 +33,12 @@ def _rotate(
     return low * cos - high * sin, high * cos + low * sin
 
 
-@triton.jit(do_not_specialize=["tokens", "window"])
+@triton.jit
+def _is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x.to(tl.float32)) < float("inf")
+
+
+@triton.jit(do_not_specialize=["tokens", "window", "isolates"])
 def rotary_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -54,6 +59,7 @@ def rotary_kernel(
     tokens: tl.tensor,
     window: tl.tensor,
     eps: tl.tensor,
+    isolates: tl.tensor,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,
@@ -69,23 +75,26 @@ def rotary_kernel(
     angles = table_ptr + (prefix_len + depth) * (2 * HALF) + cols
     cos, sin = tl.load(angles, mask=live, other=0.0), tl.load(angles + HALF, mask=live, other=0.0)
 
+    places = head * (2 * HALF) + cols
+    slot = b * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
+    low, high = _rotate(k_ptr + row * k_row_stride + places, live, k_norm_ptr, cos, sin, cols, eps, HALF)
+    low, high = low.to(keys_ptr.dtype.element_ty), high.to(keys_ptr.dtype.element_ty)
+    value = v_ptr + row * v_row_stride + places
+    value_low, value_high = tl.load(value, mask=live), tl.load(value + HALF, mask=live)
+    finite = _is_finite(low) & _is_finite(high) & _is_finite(value_low) & _is_finite(value_high)
+    isolated = (isolates != 0) & (tl.max((live & ~finite).to(tl.int32)) > 0)
+    tl.store(keys_ptr + slot, tl.where(isolated, 0.0, low), mask=live)
+    tl.store(keys_ptr + HALF + slot, tl.where(isolated, 0.0, high), mask=live)
+    tl.store(values_ptr + slot, tl.where(isolated, 0.0, value_low), mask=live)
+    tl.store(values_ptr + HALF + slot, tl.where(isolated, 0.0, value_high), mask=live)
+
     members = tl.arange(0, GROUP_BLOCK)[:, None]
     places = (head * GROUP + members) * (2 * HALF) + cols
     real = (members < GROUP) & (cols < HALF)
     low, high = _rotate(q_ptr + row * q_row_stride + places, real, q_norm_ptr, cos, sin, cols, eps, HALF)
     out_ptr += row * (KEY_HEADS * GROUP * 2 * HALF)
-    tl.store(out_ptr + places, low, mask=real)
+    tl.store(out_ptr + places, tl.where(isolated, float("nan"), low), mask=real)
     tl.store(out_ptr + HALF + places, high, mask=real)
-
-    places = head * (2 * HALF) + cols
-    slot = b * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
-    low, high = _rotate(k_ptr + row * k_row_stride + places, live, k_norm_ptr, cos, sin, cols, eps, HALF)
-    value = v_ptr + row * v_row_stride + places
-    value_low, value_high = tl.load(value, mask=live), tl.load(value + HALF, mask=live)
-    tl.store(keys_ptr + slot, low, mask=live)
-    tl.store(keys_ptr + HALF + slot, high, mask=live)
-    tl.store(values_ptr + slot, value_low, mask=live)
-    tl.store(values_ptr + HALF + slot, value_high, mask=live)
 
 
 def rotate_and_store(
@@ -97,8 +106,13 @@ def rotate_and_store(
     table: torch.Tensor,  # [positions, (cos, sin), head size / 2], float32
     cache: torch.Tensor,  # [2, B, capacity, key heads, head size]
     layout: Layout,
+    isolates: bool = False,
 ) -> torch.Tensor:
-    """Return the rotated queries [B, T, heads, head size]; those past `query_len` are zero."""
+    """Return the rotated queries [B, T, heads, head size]; those past `query_len` are zero.
+
+    A NaN or an infinity in the cache spreads even to rows that mask it. With `isolates`, a row whose key or
+    value has one stores zeros instead, and gets NaN in its query, so that only its own logits are lost.
+    """
     batch, tokens, _ = q.shape
     window = layout.window if isinstance(layout, WindowLayout) else tokens
     key_heads, head_size = cache.shape[-2:]
@@ -124,6 +138,7 @@ def rotate_and_store(
         tokens,
         window,
         eps,
+        int(isolates),
         KEY_HEADS=key_heads,
         GROUP=group,
         HALF=head_size // 2,

@@ -1,5 +1,7 @@
 """The decoder's layer functions in PyTorch. None reads from the device, so a graph can hold them."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,6 +31,7 @@ def rotate_and_store(
     table: Tensor,
     cache: Tensor,
     layout: Layout,
+    isolates: bool = False,
 ) -> Tensor:
     q, k, v = (x.unflatten(-1, (-1, cache.shape[-1])) for x in (q, k, v))
     if norms is not None:
@@ -44,8 +47,12 @@ def rotate_and_store(
     # Tokens past `query_len` write zeros to the last slot, which no sequence uses.
     slots = torch.where(live, layout.prefix_len[:, None] + i, cache.shape[2] - 1)
     rows = torch.arange(len(q), device=q.device)[:, None]
-    cache[:, rows, slots] = torch.where(live[..., None, None], torch.stack([rotate(k), v]), 0)
-    return rotate(q)
+    q, entries, stored = rotate(q), torch.stack([rotate(k), v]), live[..., None, None]
+    if isolates:
+        sound = entries.abs().amax((0, 3, 4))[..., None, None] < math.inf
+        q, stored = torch.where(sound, q, math.nan), stored & sound
+    cache[:, rows, slots] = torch.where(stored, entries, 0)
+    return q
 
 
 def attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ...backends import Attention
 from ...config import DraftPolicy
 from ...engine import buckets
 from ...engine.interfaces import DraftPlan
+from ...engine.prefixes import Saved
 from ...engine.state import Array, DeviceState, Snapshot, State
 from ..decoder import Decoder
 from ..vocabulary import Aligner
@@ -35,7 +36,10 @@ class MaskedDrafter(ABC):
         self._outputs = outputs  # [B, lookahead, features]: each sequence's current pass
 
     @abstractmethod
-    def reset(self) -> None: ...
+    def reset(self, saved: Sequence[Saved]) -> None: ...
+
+    @abstractmethod
+    def save(self, b: int, length: int) -> Saved: ...
 
     @abstractmethod
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None: ...
@@ -118,8 +122,11 @@ class DecoderDrafter(MaskedDrafter):
         self.capturable = decoder.backend.capturable
         self.working_bytes = decoder.working_bytes(cache.batch * min(cache.capacity, draft.context))
 
-    def reset(self) -> None:
-        self.decoder.cache.clear()
+    def reset(self, saved: Sequence[Saved]) -> None:
+        self.decoder.cache.restore(saved)
+
+    def save(self, b: int, length: int) -> Saved:
+        return Saved() if self._kv_window is None else self.decoder.cache.save(b, length)
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         oldest, begin, count = self._extent(state, wanted)
@@ -146,8 +153,11 @@ class ForwardDrafter(MaskedDrafter):
         )
         self._draft = weakref.ref(draft)
 
-    def reset(self) -> None:
+    def reset(self, saved: Sequence[Saved]) -> None:
         """It has no cache."""
+
+    def save(self, b: int, length: int) -> Saved:
+        return Saved()
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         draft: Any = self._draft()

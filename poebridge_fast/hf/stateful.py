@@ -1,0 +1,42 @@
+"""Noticing logits processors that keep state. They are right only if called once for each token, in order."""
+
+import inspect
+from collections import deque
+from typing import Any
+
+import torch
+import transformers
+
+# generate() builds these from its settings. Some fill a cache on their first call, which changes no result.
+_STATELESS = (
+    transformers.PrefixConstrainedLogitsProcessor,
+    transformers.NoBadWordsLogitsProcessor,
+    transformers.SequenceBiasLogitsProcessor,
+)
+DEPTH, BREADTH = 3, 32  # how far a snapshot looks, so that it stays cheap beside a tokenizer or a model
+
+
+def name_of(processor: Any) -> str:
+    return getattr(processor, "__qualname__", type(processor).__name__)
+
+
+def snapshot(processor: Any) -> Any:
+    """Differs from an earlier one if the processor has changed its attributes, or what it closes over."""
+    return None if type(processor) in _STATELESS else _snapshot(processor, DEPTH)
+
+
+def _snapshot(x: Any, depth: int) -> Any:
+    if x is None or isinstance(x, int | float | str):
+        return repr(x)
+    if isinstance(x, torch.Tensor):
+        return x.shape, x.numel() <= BREADTH and repr(x.tolist())
+    if inspect.ismethod(x):
+        return _snapshot(x.__self__, depth)
+    if inspect.isfunction(x):
+        parts: Any = inspect.getclosurevars(x).nonlocals.values()
+    elif isinstance(x, dict | list | tuple | set | deque):
+        parts = x.values() if isinstance(x, dict) else x
+    else:
+        parts = getattr(x, "__dict__", {}).values()
+    looks = depth > 0 and (depth == DEPTH or len(parts) <= BREADTH)
+    return type(x), len(parts), looks and [_snapshot(part, depth - 1) for part in parts]

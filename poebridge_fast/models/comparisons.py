@@ -1,0 +1,89 @@
+"""Two short comparisons that back the tables: what we would compute, against what the model itself does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poebridge_kernels.layout import Layout, WindowLayout
+
+from .. import compat
+from ..backends import pytorch
+from . import families, layers
+from .cache import KVCache
+from .decoder import Decoder
+from .forward_target import ForwardPasses
+from .layers import device_of
+
+PROMPT, STEPS = 4, 4  # tokens
+# A row's error, as a share of its spread. Rounding gives up to 1e-5 in float32, and 0.03 in bfloat16.
+TIGHT, LOOSE = 1e-3, 0.15
+
+
+def decoder_differs(model: Any, causal: bool) -> bool:
+    """Whether our decoder's logits for a few tokens are not those of the model's `forward`."""
+    if next(model.parameters()).is_meta:
+        return False
+    with _undisturbed(model):
+        weights, ids = layers.borrow(model), _some_ids(model, PROMPT + STEPS)
+        rows, zero = ids.shape[1], ids.new_zeros(1)
+        extent = (rows, zero, zero, zero + rows, rows)
+        decoder = Decoder(weights, pytorch, KVCache(weights, 1, rows + 1, persistent=False))
+        layout = WindowLayout(*extent, rows) if causal else Layout(*extent)
+        ours = decoder.logits(decoder.hidden(ids, layout, pytorch.attend))
+        mask = None if causal else ours.new_zeros(1, 1, rows, rows)
+        # Through the class, so that a forward under torch.compile is not compiled for this.
+        theirs = type(model).forward(model, ids, attention_mask=mask, use_cache=False, return_dict=True)
+    return _differ(model, ours[0], theirs.logits[0])
+
+
+def passes_differ(model: Any) -> bool:
+    """Whether several rows in one pass, after a rollback, fail to give the logits of `generate()`'s steps."""
+    own = {name: compat.GENERATION_DEFAULTS.get(name) for name in model.generation_config.to_diff_dict()}
+    settings = {name: value for name, value in own.items() if name in compat.GENERATION_SETTINGS}
+    settings.update(max_new_tokens=STEPS, use_cache=True, output_logits=True, return_dict_in_generate=True)
+    settings.update(eos_token_id=None, pad_token_id=0)
+    with _undisturbed(model):
+        prompt, passes = _some_ids(model, PROMPT), ForwardPasses(model)
+        try:
+            theirs = type(model).generate(
+                model, input_ids=prompt, attention_mask=torch.ones_like(prompt), **settings
+            )
+            ids, cache = theirs.sequences[:, :-1], passes.new_cache()
+            if cache is not None:
+                passes(torch.cat([ids[:, : PROMPT - 1], prompt[:, :2]], 1), cache, 1)
+                cache.crop(-2)
+                ids = ids[:, PROMPT - 1 :]
+            return _differ(model, passes(ids, cache, STEPS)[0], torch.cat(theirs.logits))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # if it is generate() that fails, its own steps will raise this again
+            return True
+
+
+@contextmanager
+def _undisturbed(model: Any) -> Iterator[None]:
+    """In the model's own precision, and leaving the random generators as they are."""
+    device = device_of(model)
+    generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), generators:
+        yield
+
+
+def _some_ids(model: Any, count: int) -> Tensor:
+    """From the middle of the vocabulary: special tokens lie at its ends."""
+    size = families.base_of(model).config.get_text_config().vocab_size
+    return torch.linspace(size / 8, size / 2, count, device=device_of(model)).long()[None]
+
+
+def _differ(model: Any, ours: Tensor, theirs: Tensor) -> bool:
+    """By the median row, since rounding can send a single one to other experts."""
+    ours, theirs = ours.float(), theirs.float()
+    sound = theirs.isfinite() & ours.isfinite()  # broken logits are reported when a token needs them
+    error, theirs = torch.where(sound, ours - theirs, 0), torch.where(sound, theirs, 0)
+    spread = (theirs - theirs.mean(-1, keepdim=True)).norm(dim=-1)
+    wide = all(p.dtype in (torch.float32, torch.float64) for p in model.parameters())
+    tolerance = TIGHT if wide and not ours.is_cuda else LOOSE  # a GPU may multiply float32 as TF32
+    return bool((error.norm(dim=-1) - tolerance * spread).median() > 0)

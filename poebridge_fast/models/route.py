@@ -1,0 +1,87 @@
+"""Which way a model runs. That is decided once, and again whenever something that decided it has changed."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .. import compat
+from . import comparisons, coverage, families
+from .layers import device_of
+
+
+@dataclass(frozen=True)
+class Route:
+    """Each field is the reason for a slower way, or None."""
+
+    own_forward: str | None = None  # our decoder cannot stand in for the model
+    best_path: str | None = None  # nor can its forward score a tree that branches
+    one_token: str | None = None  # nor any draft: it must take generate()'s own steps
+
+
+class Reading(NamedTuple):
+    route: Route
+    borrowed: Any  # changes with anything that an engine holds of the model
+    state: Any  # changes with anything that the route was decided from
+
+
+_readings: weakref.WeakKeyDictionary[Any, Reading] = weakref.WeakKeyDictionary()
+
+
+def read(model: Any, causal: bool = True) -> Reading:
+    """Every call does this, so it walks the modules only once. A drafter is not `causal`."""
+    modules, states = compat.module_states(model)
+    classes = list(map(type, modules))
+    # A change in place needs no entry: graphs read a weight as it is.
+    weights = [
+        (p.data_ptr(), p.dtype, p.shape, p.is_contiguous()) if type(p) is nn.Parameter else type(p)
+        for p in compat.parameters(states)
+    ]
+    state = (
+        (causal, classes, weights, [each["training"] for each in states]),
+        (compat.hook_ids(states), compat.global_forward_hooks()),
+        [(i, id(each["forward"])) for i, each in enumerate(states) if "forward" in each],
+        [id(getattr(each, "forward", None)) for each in dict.fromkeys(classes)],
+        list(map(id, coverage.called_functions(model).values())),
+        [_plain(each[name]) for each in states for name in each.keys() & coverage.SETTINGS],
+        repr(vars(model.config.get_text_config())),
+    )
+    last = _readings.get(model)
+    route = last.route if last is not None and last.state == state else _decide(model, causal)
+    if route.own_forward is None:
+        rotary, eps = model.model.rotary_emb, model.model.norm.variance_epsilon
+        frequencies = None if rotary.inv_freq.is_meta else rotary.inv_freq.tolist()
+        borrowed: Any = (
+            weights,
+            frequencies,
+            _plain(rotary.attention_scaling),
+            eps,
+            model.config.num_hidden_layers,
+        )
+    else:  # no weights, which offloading moves
+        borrowed = (device_of(model), next(model.parameters()).dtype)
+    _readings[model] = Reading(route, borrowed, state)
+    return _readings[model]
+
+
+def _plain(setting: Any) -> Any:
+    """Other families keep tensors under these names, which cannot be compared."""
+    return setting if setting is None or isinstance(setting, int | float | str) else id(setting)
+
+
+def _decide(model: Any, causal: bool) -> Route:
+    reason = coverage.unsupported_reason(model, causal)
+    if reason is None and comparisons.decoder_differs(model, causal):
+        reason = (
+            "its logits differ from the decoder's, so something that it calls is patched; undo that patch"
+        )
+    if reason is None or not causal:
+        return Route(reason)
+    one_token = None
+    if not getattr(model.config.get_text_config(), "is_causal", True):
+        one_token = "its config has is_causal=False"
+    elif comparisons.passes_differ(model):
+        hint = "; it is in train mode, so try eval()" if model.training else ""
+        one_token = f"several tokens in one pass do not give the logits of its generate(){hint}"
+    return Route(reason, families.no_tree_reason(model), one_token)
