@@ -12,7 +12,6 @@ from ..engine.engine import Engine
 from ..engine.plain import PlainEngine
 from ..engine.request import Penalties, Request
 from ..engine.tree import TreeEngine
-from ..models import families
 from ..models.drafters.checkpoint import DraftModel
 from ..models.route import Route
 from ..results import Round
@@ -93,7 +92,7 @@ def run(
             single, request = _one_token_a_round(kind, request, traced=trace is not None)
             return decode(cache, single, replace(inputs, request=request), streamer, trace)
 
-        if kind.uses_target and (reason := _why_stepped(model, cache.pair.target_route, inputs)):
+        if kind.uses_target and (reason := _why_stepped(cache.pair.target_route, inputs)):
             steps = GenerateSteps(model, inputs.input_ids.to(inputs.device), inputs.model_arguments)
             output = one_token_a_round(reason, replace(request, steps=steps))
         else:
@@ -104,15 +103,13 @@ def run(
     return output if inputs.return_dict else output.sequences
 
 
-def _why_stepped(model: Any, route: Route, inputs: Inputs) -> str | None:
+def _why_stepped(route: Route, inputs: Inputs) -> str | None:
     """Why the target must take generate()'s own steps in this call; None if it can score drafts."""
     request = inputs.request
     prefill, end = min(map(len, request.prompts)) - 1, inputs.input_ids.shape[1] + request.max_new_tokens
-    for length, keeps_changing in families.switch_lengths(model) if route.own_forward else ():
+    for what, length, keeps_changing in route.switches:
         if end > length and (keeps_changing or prefill <= length):
-            return (
-                f"the target's rotary scaling changes past {length} tokens; keep the text within that length"
-            )
+            return f"the target's {what} past {length} tokens; keep the text within that length"
     return route.one_token and f"the target cannot score drafts, since {route.one_token}"
 
 

@@ -18,7 +18,7 @@ from ..engine.engine import Engine
 from ..engine.interfaces import EngineConfig
 from ..engine.prefixes import Prefix
 from ..engine.request import Request
-from ..models import coverage, families, route
+from ..models import coverage, route
 from ..models.drafters.checkpoint import DraftModel
 from ..models.layers import device_of
 from ..models.loading import find_tokenizer
@@ -164,7 +164,7 @@ def _cache_for(
         cache = kept.caches[owner] = EngineCache(Pair(model, draft, vocabulary, ends), signature, devices)
     if request.options.reuse_prefix:
         # Past a length that changes the rotary scaling, the same tokens have other keys.
-        passed = [request.max_length > length for length, _ in families.switch_lengths(model)]
+        passed = [request.max_length > switch.length for switch in readings[0].route.switches]
         prefix_signature = (readings[0].state, compat.edits(model), passed)
         if cache.prefix_signature != prefix_signature:
             cache.prefixes, cache.prefix_signature = [], prefix_signature

@@ -1,7 +1,9 @@
 """What a model's own `forward` can be asked to do."""
 
 import inspect
-from typing import Any
+import math
+import sys
+from typing import Any, NamedTuple
 
 from transformers import DynamicCache
 
@@ -30,6 +32,16 @@ TREE_FAMILIES = (
 )
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 _PHI_3 = ("phi3", "phimoe", "phi4_multimodal")  # their generate() drops its cache at the original length
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+_NO_LIMIT = (0, math.inf)
+
+
+class Switch(NamedTuple):
+    """A length past which a model's generate() computes otherwise."""
+
+    what: str
+    length: int
+    keeps_changing: bool  # or else only once
 
 
 def is_stock_class(cls: type) -> bool:
@@ -51,7 +63,7 @@ def cache_argument(model: Any) -> str | None:
     needs_text = any(
         getattr(adapter, name, None) for name in ("is_prompt_learning", "alora_invocation_tokens")
     )
-    layers = DynamicCache(config=base.config).layers
+    layers = _cache_layers(model)
     plain = all(type(layer).__name__ in ("DynamicLayer", "DynamicSlidingWindowLayer") for layer in layers)
     if needs_text or compat.is_recurrent(base) or not plain:
         return None
@@ -77,21 +89,39 @@ def no_tree_reason(model: Any) -> str | None:
     return None
 
 
-def switch_lengths(model: Any) -> list[tuple[int, bool]]:
-    """The lengths past which the model computes otherwise, each with whether it then keeps changing."""
+def no_draft_reason(model: Any) -> str | None:
+    """What is known to make a pass over several tokens differ from generate()'s steps, however seldom."""
+    if not getattr(model.config.get_text_config(), "is_causal", True):
+        return "its config has is_causal=False"
+    for name, module in model.named_modules():
+        if tuple(getattr(module, "time_step_limit", None) or _NO_LIMIT) != _NO_LIMIT:
+            return f"{name} has a time_step_limit, which a single step ignores"
+    return None
+
+
+def switches(model: Any) -> tuple[Switch, ...]:
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
-    found = []
+    found, rotary = [], "rotary scaling changes"
     if config.model_type in _PHI_3 and (length := getattr(config, "original_max_position_embeddings", None)):
-        found.append((length, False))
+        found.append(Switch(rotary, length, False))
     by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
     for each in by_layer_type or [rope]:
         kind = each.get("rope_type") or "default"
         if kind == "longrope" or (config.model_type == "phimoe" and kind != "default"):
-            found.append((each["original_max_position_embeddings"], False))
+            found.append(Switch(rotary, each["original_max_position_embeddings"], False))
         elif "dynamic" in kind:
-            found.append((config.max_position_embeddings, True))
-    return found
+            found.append(Switch(rotary, config.max_position_embeddings, True))
+    # generate()'s cache drops old tokens by the config alone, even for a model whose mask does not.
+    files = {sys.modules.get(type(module).__module__) for module in model.modules()}
+    if not any(hasattr(file, name) for file in files for name in _WINDOW_MASKS):
+        windows = {getattr(layer, "sliding_window", None) for layer in _cache_layers(model)}
+        found += [Switch("cache drops tokens", window, True) for window in windows if window]
+    return tuple(found)
+
+
+def _cache_layers(model: Any) -> list[Any]:
+    return DynamicCache(config=base_of(model).config).layers
 
 
 def position_limit(model: Any) -> int | None:
@@ -103,4 +133,4 @@ def position_limit(model: Any) -> int | None:
     if positions is not None and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
         stretched = (rope.get("factor") or 1) * rope.get("original_max_position_embeddings", positions)
         return max(positions, int(stretched))
-    return positions
+    return positions if positions and positions > 0 else None  # XLNet says -1

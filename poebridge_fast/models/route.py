@@ -13,11 +13,12 @@ from .layers import device_of
 
 @dataclass(frozen=True)
 class Route:
-    """Each field is the reason for a slower way, or None."""
+    """Each string is the reason for a slower way, or None."""
 
     own_forward: str | None = None  # our decoder cannot stand in for the model
     best_path: str | None = None  # nor can its forward score a tree that branches
     one_token: str | None = None  # nor any draft: it must take generate()'s own steps
+    switches: tuple[families.Switch, ...] = ()  # where a long text forces those steps
 
 
 class Reading(NamedTuple):
@@ -78,10 +79,8 @@ def _decide(model: Any, causal: bool) -> Route:
         )
     if reason is None or not causal:
         return Route(reason)
-    one_token = None
-    if not getattr(model.config.get_text_config(), "is_causal", True):
-        one_token = "its config has is_causal=False"
-    elif comparisons.passes_differ(model):
+    one_token = families.no_draft_reason(model)
+    if one_token is None and comparisons.passes_differ(model):
         hint = "; it is in train mode, so try eval()" if model.training else ""
         one_token = f"several tokens in one pass do not give the logits of its generate(){hint}"
-    return Route(reason, families.no_tree_reason(model), one_token)
+    return Route(reason, families.no_tree_reason(model), one_token, families.switches(model))

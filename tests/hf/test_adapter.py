@@ -45,8 +45,8 @@ def test_stop_strings_go_in_as_a_criterion():
 
 
 @pytest.mark.parametrize(
-    "name", ["num_beams", "typical_p", "output_attentions", "past_key_values", "position_ids", "assistant_model",
-             "inputs_embeds", "attention_mask"],
+    "name", ["num_beams", "typical_p", "output_attentions", "past_key_values", "position_ids",
+             "assistant_model", "inputs_embeds", "attention_mask"],
 )  # fmt: skip
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_what_is_unsupported_raises_by_name_and_ends_the_streamer(name):
