@@ -38,8 +38,11 @@ def has_device_map_hook(model: Any) -> bool:
     return hasattr(model, "_hf_hook")
 
 
-def forward_hooks(module: Any) -> tuple[Any, ...]:
-    return (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+def has_users_hook(module: Any) -> bool:
+    """Those that transformers leaves for output_hidden_states and checkpointing change nothing."""
+    harmless = ("transformers.utils.", "transformers.modeling_utils")
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return not all((getattr(hook, "__module__", None) or "").startswith(harmless) for hook in hooks)
 
 
 def global_forward_hooks() -> tuple[int, ...]:
@@ -89,7 +92,12 @@ def edits(model: Any) -> list[Any]:
         for s in states
         if "_disable_adapters" in s
     ]
-    return adapters + [p._version for p in parameters(states) if not (p.is_inference() or p.is_meta)]
+    return adapters + [version(p) for p in parameters(states) if not p.is_meta]
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """It rises with most changes in place. A tensor made in inference mode has none."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def next_model_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:

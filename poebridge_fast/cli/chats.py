@@ -15,15 +15,22 @@ _SHAREGPT_ROLES = {
 }
 
 
+def is_chat(value: Any) -> bool:
+    match value:
+        case [{"role": _, "content": _} | {"from": _, "value": _}, *_]:
+            return True
+    return False
+
+
 def read_messages(items: list[Any], origin: str, last_assistant: str | None) -> list[Message]:
     """Checked, and with the fields that they came with, since an answer repeats them."""
     messages = [_message(item, f"{origin}: message {number}") for number, item in enumerate(items, 1)]
-    if messages[-1]["role"] == "assistant" and last_assistant is None:
+    if role_of(messages[-1]) == "assistant" and last_assistant is None:
         raise ValueError(
             f"{origin} ends on the assistant's message: pass --last-assistant drop to answer in its place, "
             "or --last-assistant continue to write on from it"
         )
-    while last_assistant == "drop" and messages[-1]["role"] == "assistant":
+    while last_assistant == "drop" and role_of(messages[-1]) == "assistant":
         messages.pop()
         if not messages:
             raise ValueError(f"{origin} has no message but the assistant's")
@@ -35,11 +42,17 @@ def for_template(messages: list[Message], system: str | None) -> list[Message]:
     if system is not None:
         rest = messages[1:] if own_system(messages) is not None else messages
         messages = [{"role": "system", "content": system}, *rest] if system else rest
-    return [message | {"content": _text(message)} | _tool_calls(message) for message in messages]
+    return [m | {"role": role_of(m), "content": _text(m)} | _tool_calls(m) for m in messages]
+
+
+def role_of(message: Message) -> str:
+    """As templates spell it."""
+    role: str = message["role"]
+    return _SHAREGPT_ROLES.get(role.lower(), role)
 
 
 def own_system(messages: list[Message]) -> str | None:
-    return _text(messages[0]) if messages[0]["role"] in ("system", "developer") else None
+    return _text(messages[0]) if role_of(messages[0]) in ("system", "developer") else None
 
 
 def _message(item: Any, origin: str) -> Message:

@@ -46,7 +46,7 @@ class Encoder:
 
     def __call__(self, prompt: Prompt) -> Encoded:
         settings = self._settings | prompt.settings
-        continues = not self._chat or prompt.messages[-1]["role"] == "assistant"
+        continues = not self._chat or chats.role_of(prompt.messages[-1]) == "assistant"
         text = self._rendered(prompt, continues) if self._chat else _plain(prompt)
         self._refuse_huge(text, prompt.origin)
         ids, budget = self._ids(text), settings["max_new_tokens"]
@@ -131,4 +131,4 @@ def _outline(name: str) -> tuple[Any, Any] | None:
         return None
     outline = SimpleNamespace(name_or_path=name, config=config)
     tokenizer = find_tokenizer(outline)
-    return None if tokenizer is None else (outline, tokenizer)
+    return None if tokenizer is None or tokenizer.chat_template == "" else (outline, tokenizer)

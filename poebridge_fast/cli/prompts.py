@@ -120,7 +120,7 @@ def _content(
             raise ValueError(f'{origin}: "{others[0]}" must be a string, to be joined with other fields')
         return "\n\n".join(value for value in values.values() if value.strip()), ()
     ((name, value),) = values.items()
-    if name in _CHAT_FIELDS:
+    if name in _CHAT_FIELDS or chats.is_chat(parsed(value)):
         value = parsed(value)
     elif isinstance(value, str):
         if not value.strip():

@@ -55,6 +55,8 @@ def read_records(source: str, fields: Sequence[str]) -> list[Record]:
     suffix = Path(source.lower().removesuffix(".gz")).suffix
     if suffix in PACKED_SUFFIXES:
         raise ValueError(f"{name} is compressed or binary: unpack it, or export it as JSON Lines or CSV")
+    if suffix in (".yaml", ".yml"):
+        raise ValueError(f"{name} is YAML: export it as JSON Lines or CSV")
     lines = _split(_read_bytes(source), name)
     filled = {number: text for number, line in enumerate(lines, 1) if (text := line.strip())}
     if not filled:
@@ -75,6 +77,12 @@ def read_records(source: str, fields: Sequence[str]) -> list[Record]:
         return list(_table(lines, name, fields))
     if objects:
         warnings.warn(f"{name} is read as plain text, though line {objects[0]} looks like JSON", stacklevel=1)
+    elif _looks_like_table(list(itertools.islice(filled.values(), 5))):
+        warnings.warn(
+            f"{name} is read as plain text, a prompt a line, though it looks like a table: "
+            "if it is one, name a column with --prompt-field",
+            stacklevel=1,
+        )
     return [(f"{name} line {number}", {"prompt": text}) for number, text in filled.items()]
 
 
@@ -119,6 +127,19 @@ def _is_header(line: str) -> bool:
     familiar = names & {*PROMPT_NAMES, *ID_NAMES}
     shape = r"[\w.-]*" if ", " in line or "; " in line else r"[\w .-]*"  # a sentence lists words too
     return len(names) > 1 and bool(familiar) and all(re.fullmatch(shape, name) for name in names)
+
+
+def _looks_like_table(lines: list[str]) -> bool:
+    """Whether the first holds only short titles, and another has as many cells."""
+    for separator in SEPARATORS:
+        titles, *rows = (next(csv.reader([line[:10_000]], delimiter=separator)) for line in lines)
+        if (
+            len(titles) > 1
+            and all(len(title.split()) <= 3 for title in titles)
+            and len(titles) in map(len, rows)
+        ):
+            return True
+    return False
 
 
 def _json(text: str, name: str) -> Iterator[Record]:

@@ -207,6 +207,7 @@ class Engine(ABC, Generic[Key]):
         for b, length in enumerate(host.length.tolist()):
             drafter = Saved() if self._drafter is None else self._drafter.model.save(b, int(drafted[b]))
             prefixes.append(Prefix(texts[b, :length].copy(), self._target.model.save(b, length - 1), drafter))
+        self._wait()  # the next call may be on another stream
         return prefixes
 
     def finish(self) -> None:
@@ -246,8 +247,9 @@ class Engine(ABC, Generic[Key]):
         return self.graphs.run(self._round, key, self._round_is_capturable)
 
     def _wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        for device in {self.device, self.device if self._drafter is None else self._drafter.model.device}:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
 
     @property
     def _sampling_key(self) -> SamplingKey:

@@ -94,7 +94,9 @@ class TargetRunner:
             logits = (
                 self.model.score(self._state, ids, layout) if request.steps is None else request.steps(ids)
             )
-        kept = logits.clone() if key.keeps_logits else None
+        kept = logits if key.keeps_logits else None
+        if kept is not None and (key.penalties.repetition or request.processors is not None):
+            kept = kept.clone()
         return Scored(logits if request.processors is None else logits.float(), kept)
 
     def penalise(self, key: ScoreKey, ids: Tensor, layout: CausalLayout, logits: Tensor) -> Tensor:

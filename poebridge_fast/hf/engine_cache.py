@@ -18,7 +18,7 @@ from ..engine.engine import Engine
 from ..engine.interfaces import EngineConfig
 from ..engine.prefixes import Prefix
 from ..engine.request import Request
-from ..models import coverage, route
+from ..models import comparisons, coverage, route
 from ..models.drafters.checkpoint import DraftModel
 from ..models.layers import device_of
 from ..models.loading import find_tokenizer
@@ -104,6 +104,7 @@ def release(model: Any = None) -> None:
     for target, kept in list(_kept.items()):
         if model is None or model is target:
             kept.caches.clear()
+            route.forget(target)
         else:
             kept.caches.pop(model, None)
     if torch.cuda.is_initialized():
@@ -142,6 +143,11 @@ def opened(
             _warn_of_own_forward(cache, "drafter", draft, cache.pair.drafter_route.own_forward)
         if kind.uses_target:
             _warn_of_own_forward(cache, "target", model, cache.pair.target_route.own_forward)
+            if cache.pair.target_route.hooked and cache.pair.target_route.one_token is None:
+                cache.warn_once(
+                    "the target's hooks see drafts, several tokens in a pass. A hook that treats tokens by "
+                    "their place in a pass gives other output than under generate()"
+                )
             _warn_of_lacking_tokens(cache)
         yield cache
 
@@ -165,7 +171,9 @@ def _cache_for(
     if request.options.reuse_prefix:
         # Past a length that changes the rotary scaling, the same tokens have other keys.
         passed = [request.max_length > switch.length for switch in readings[0].route.switches]
-        prefix_signature = (readings[0].state, compat.edits(model), passed)
+        with _holding(devices):
+            sample = comparisons.fingerprint(model, on_decoder=readings[0].route.own_forward is None)
+        prefix_signature = (readings[0].state, compat.edits(model), sample, passed)
         if cache.prefix_signature != prefix_signature:
             cache.prefixes, cache.prefix_signature = [], prefix_signature
     return cache

@@ -72,7 +72,7 @@ def fast_generate(
         backend: "auto", "triton" or "torch".
         attention: "auto", "triton", "sdpa" or "flash".
         reuse_prefix: Keep the caches after the call, so that the next such call on these models reads only
-            what follows the longest common prefix. A weight that changes through `.data` goes unseen.
+            what follows the longest common prefix. A small edit through a weight's `.data` goes unseen.
         trace: Called with a `Round` for every round of every sequence.
         streamer: As in `generate()`. It is ended even if the call fails.
         tokenizer: The target's; by default the one saved with the model.

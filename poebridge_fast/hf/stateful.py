@@ -1,19 +1,21 @@
 """Noticing logits processors that keep state. They are right only if called once for each token, in order."""
 
+import functools
 import inspect
+import itertools
 from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
+from .. import compat
+
 # generate() builds these from its settings. Some fill a cache on their first call, which changes no result.
-_STATELESS = (
-    transformers.PrefixConstrainedLogitsProcessor,
-    transformers.NoBadWordsLogitsProcessor,
-    transformers.SequenceBiasLogitsProcessor,
-)
+_STATELESS = (transformers.NoBadWordsLogitsProcessor, transformers.SequenceBiasLogitsProcessor)
 DEPTH, BREADTH = 3, 32  # how far a snapshot looks, so that it stays cheap beside a tokenizer or a model
+MOST_ENTRIES = 2**20  # of an array whose values are compared
 
 
 def name_of(processor: Any) -> str:
@@ -26,17 +28,31 @@ def snapshot(processor: Any) -> Any:
 
 
 def _snapshot(x: Any, depth: int) -> Any:
-    if x is None or isinstance(x, int | float | str):
+    if x is None or isinstance(x, int | float | str | np.generic | itertools.count):
         return repr(x)
     if isinstance(x, torch.Tensor):
-        return x.shape, x.numel() <= BREADTH and repr(x.tolist())
+        version = compat.version(x)
+        return (
+            x.shape,
+            version,
+            x.numel() <= (MOST_ENTRIES if version is None else BREADTH) and repr(x.tolist()),
+        )
+    if isinstance(x, np.ndarray):
+        return x.shape, x.size <= MOST_ENTRIES and x.tobytes()
     if inspect.ismethod(x):
         return _snapshot(x.__self__, depth)
     if inspect.isfunction(x):
         parts: Any = inspect.getclosurevars(x).nonlocals.values()
+    elif isinstance(x, functools.partial):
+        parts = (x.func, *x.args, *x.keywords.values())
     elif isinstance(x, dict | list | tuple | set | deque):
         parts = x.values() if isinstance(x, dict) else x
     else:
-        parts = getattr(x, "__dict__", {}).values()
+        state: Any = object.__getstate__(x)  # its attributes, and beside them any slots
+        parts = [
+            part
+            for group in (state if isinstance(state, tuple) else [state])
+            for part in (group or {}).values()
+        ]
     looks = depth > 0 and (depth == DEPTH or len(parts) <= BREADTH)
     return type(x), len(parts), looks and [_snapshot(part, depth - 1) for part in parts]

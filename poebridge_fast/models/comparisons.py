@@ -9,7 +9,7 @@ from torch import Tensor
 
 from poebridge_kernels.layout import Layout, WindowLayout
 
-from .. import compat
+from .. import backends, compat
 from ..backends import pytorch
 from . import families, layers
 from .cache import KVCache
@@ -18,8 +18,8 @@ from .forward_target import ForwardPasses
 from .layers import device_of
 
 PROMPT, STEPS = 4, 4  # tokens
-# A row's error, as a share of its spread. Rounding gives up to 1e-5 in float32, and 0.03 in bfloat16.
-TIGHT, LOOSE = 1e-3, 0.15
+# A row's error, as a share of its spread. In bfloat16, rounding alone gives SmolLM2 0.07 and GPT-2 0.11.
+TIGHT, LOOSE = 1e-3, 0.2
 
 
 def decoder_differs(model: Any, causal: bool) -> bool:
@@ -63,12 +63,28 @@ def passes_differ(model: Any) -> bool:
             return True
 
 
+def fingerprint(model: Any, on_decoder: bool) -> bytes:
+    """Changes with edits that leave no other trace, such as a fused optimiser's step or a hook's setting.
+
+    It is a few values of every weight, which is all that our decoder reads, or else a short pass's logits.
+    """
+    with _undisturbed(model):
+        if on_decoder:
+            weights = compat.parameters(compat.module_states(model)[1])
+            values = torch.cat([p.as_strided((min(len(p), 8),), (1,)) for p in weights])
+        else:
+            values = ForwardPasses(model)(_some_ids(model, PROMPT + STEPS), None, 1)
+    return values.float().cpu().numpy().tobytes()
+
+
 @contextmanager
 def _undisturbed(model: Any) -> Iterator[None]:
-    """In the model's own precision, and leaving the random generators as they are."""
+    """In the model's own precision, on its own device, and leaving the random generators as they are."""
     device = device_of(model)
-    generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), generators:
+    # Only dropout draws from them. Putting them back would also undo the seeds that other threads drew.
+    draws = any(module.training for module in model.modules())
+    generators = torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws)
+    with backends.on(device), torch.no_grad(), torch.autocast(device.type, enabled=False), generators:
         yield
 
 
@@ -83,7 +99,8 @@ def _differ(model: Any, ours: Tensor, theirs: Tensor) -> bool:
     ours, theirs = ours.float(), theirs.float()
     sound = theirs.isfinite() & ours.isfinite()  # broken logits are reported when a token needs them
     error, theirs = torch.where(sound, ours - theirs, 0), torch.where(sound, theirs, 0)
-    spread = (theirs - theirs.mean(-1, keepdim=True)).norm(dim=-1)
+    # A shift of a whole row changes no probability.
+    distance, spread = ((x - x.mean(-1, keepdim=True)).norm(dim=-1) for x in (error, theirs))
     wide = all(p.dtype in (torch.float32, torch.float64) for p in model.parameters())
     tolerance = TIGHT if wide and not ours.is_cuda else LOOSE  # a GPU may multiply float32 as TF32
-    return bool((error.norm(dim=-1) - tolerance * spread).median() > 0)
+    return bool((distance - tolerance * spread).median() > 0)

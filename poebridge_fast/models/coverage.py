@@ -131,9 +131,7 @@ def _of_modules(model: Any) -> Iterator[str]:
     for name, module, classes in _modules(model):
         if type(module).__name__ not in classes or not is_stock_class(type(module)):
             yield f"{name} is a {type(module).__name__}, not a stock {classes[0]}; {_RELOAD}"
-        # transformers leaves hooks of its own behind after output_hidden_states; they change nothing.
-        origins = (getattr(hook, "__module__", None) or "" for hook in compat.forward_hooks(module))
-        if not all(origin.startswith("transformers.utils.") for origin in origins):
+        if compat.has_users_hook(module):
             yield f"{name} has a hook; remove it"
         if not (_has_stock_forward(module) or compat.runs_default_hub_kernel(model, module)):
             yield f"{name} has a replaced forward; {_RELOAD}"

@@ -135,11 +135,17 @@ class Checkpoint:
         try:
             compat.optional_file(self.name, file)
             with safe_open(self.folder / file, "pt") as weights:
-                return set(weights.keys())
+                kinds = {key: weights.get_slice(key).get_dtype() for key in weights.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise ValueError(
                 f"the {file} of {self.name} is missing or truncated: {first_line(error)}"
             ) from error
+        whole = {key for key, kind in kinds.items() if key.endswith(".weight") and "F" not in kind}
+        if whole and "quantization_config" not in self.settings:
+            raise self.damaged(
+                file, f"it stores {_some(whole)} as integers, but the config has no quantisation"
+            )
+        return set(kinds)
 
     def check_tensors(self, model: Any, report: Mapping[str, Any], stored: set[str]) -> None:
         """Every weight of `model` must come from one stored tensor, and every stored tensor must be used."""
@@ -165,10 +171,17 @@ class Checkpoint:
 
     def check_values(self, model: Any) -> None:
         floats = (torch.float32, torch.bfloat16, torch.float16)
-        weights = ((key, p) for key, p in model.named_parameters() if p.dtype in floats and p.numel())
+        weights = {key: p.detach() for key, p in model.named_parameters() if p.dtype in floats and p.numel()}
         # A NaN or an infinity shows in the extremes, which take no copy of the weight to find.
-        if bad := [key for key, p in weights if not torch.stack(p.detach().aminmax()).isfinite().all()]:
+        extremes = {key: torch.stack(p.aminmax()) for key, p in weights.items()}
+        if bad := [key for key, ends in extremes.items() if not ends.isfinite().all()]:
             raise ValueError(f"{self.name}, loaded as {model.dtype}, has NaN or infinity in {_some(bad)}")
+        # Not refused, since models that were made deeper can have such layers on purpose.
+        matrices = (key for key, p in weights.items() if p.ndim > 1 and min(p.shape) > 2)
+        if blank := [key for key in matrices if not extremes[key].any()]:
+            warnings.warn(
+                f"{self.name} has only zeros in {_some(blank)}: was its download cut short?", stacklevel=2
+            )
 
 
 def first_line(error: Exception) -> str:

@@ -18,6 +18,7 @@ class Route:
     own_forward: str | None = None  # our decoder cannot stand in for the model
     best_path: str | None = None  # nor can its forward score a tree that branches
     one_token: str | None = None  # nor any draft: it must take generate()'s own steps
+    hooked: bool = False  # so its passes may depend on their sizes
     switches: tuple[families.Switch, ...] = ()  # where a long text forces those steps
 
 
@@ -66,6 +67,10 @@ def read(model: Any, causal: bool = True) -> Reading:
     return _readings[model]
 
 
+def forget(model: Any) -> None:
+    _readings.pop(model, None)
+
+
 def _plain(setting: Any) -> Any:
     """Other families keep tensors under these names, which cannot be compared."""
     return setting if setting is None or isinstance(setting, int | float | str) else id(setting)
@@ -83,4 +88,5 @@ def _decide(model: Any, causal: bool) -> Route:
     if one_token is None and comparisons.passes_differ(model):
         hint = "; it is in train mode, so try eval()" if model.training else ""
         one_token = f"several tokens in one pass do not give the logits of its generate(){hint}"
-    return Route(reason, families.no_tree_reason(model), one_token, families.switches(model))
+    hooked = bool(compat.global_forward_hooks()) or any(map(compat.has_users_hook, model.modules()))
+    return Route(reason, families.no_tree_reason(model), one_token, hooked, families.switches(model))

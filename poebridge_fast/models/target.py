@@ -47,7 +47,8 @@ class DecoderTarget:
             for rows in range(self._grain, most + 1, self._grain):
                 self._read(state, self._zeros + start, rows, self._zeros, start + rows, self._attention.text)
         if resumes:  # few rows after a long text, which attention splits in other ways
-            for rows, end in itertools.product((32, 64, 128, 256, 512), (512, 1024, 2048, 4096)):
+            sizes = {min(rows, self._step) for rows in (32, 64, 128, 256, 512)}
+            for rows, end in itertools.product(sizes, (512, 1024, 2048, 4096)):
                 self._read(state, self._zeros, rows, self._zeros, end, self._attention.candidates)
 
     def save(self, b: int, length: int) -> Saved:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..engine import graphs
 from ..hf.engine_cache import kept_engines
 from ..hf.generation import fast_generate
+from ..models import route
 from ..models.drafters.checkpoint import DraftModel
 from ..reference import Cuts
 from .tolerance import Disagreement
@@ -71,6 +72,8 @@ def greedy(device: torch.device, backend: str) -> None:
     """The whole loop at w=0 against transformers' generate()."""
     model, arguments = _pair(device, torch.float32)
     budget, rows = (32, 64) if device.type == "cuda" else (4, 3)
+    if (reason := route.read(model).route.own_forward) is not None:
+        raise Disagreement(f"a stock model does not get the built-in decoder: {reason}")
     wanted = model.generate(arguments["input_ids"], max_new_tokens=budget)
     arguments |= {"mixture_weight": 0, "max_new_tokens": budget, "max_lookahead": 4, "backend": backend}
     for tree_size in (0, rows):

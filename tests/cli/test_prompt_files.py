@@ -219,6 +219,23 @@ def test_a_line_that_the_first_release_left_torn_is_answered_again(generate, tmp
     assert stored(tmp_path)[2:] == [want[0], want[3], want[4]]
 
 
+def test_answers_under_other_ids_belong_to_other_input(tmp_path):
+    path = tmp_path / "out.jsonl"
+    path.write_text('{"index": 0, "prompt": "Hi", "completion": "a", "id": 1, "models": {}}\n')
+    with (
+        pytest.raises(ValueError, match="its id is not"),
+        open_answers(path, [Prompt("Hi", "line 1", id=11)]),
+    ):
+        pass
+
+
+def test_a_chat_that_the_first_release_took_for_a_text_resumes(tmp_path):
+    path, chat = tmp_path / "out.jsonl", [{"role": "user", "content": "Hi"}]
+    path.write_text(json.dumps({"index": 0, "prompt": json.dumps(chat), "completion": "a"}) + "\n")
+    with open_answers(path, [Prompt(chat, "line 1")]) as answers:
+        assert answers.done == {0}
+
+
 def test_a_line_torn_among_its_later_fields_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     path, prompts = tmp_path / "out.jsonl", [Prompt("Hi", "line 1", id="é")]

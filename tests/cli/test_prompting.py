@@ -98,8 +98,8 @@ def test_what_the_template_passes_over_is_named(rendered, record, fault):
 
 
 def test_a_role_that_the_template_does_not_know_is_named(rendered):
-    with pytest.warns(UserWarning, match='no use for "Human"'):
-        assert rendered({"messages": [{"role": "Human", "content": "a"}]}) == "[Human]a;[assistant]"
+    with pytest.warns(UserWarning, match='no use for "Player"'):
+        assert rendered({"messages": [{"role": "Player", "content": "a"}]}) == "[Player]a;[assistant]"
 
 
 @pytest.mark.parametrize(

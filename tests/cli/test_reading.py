@@ -251,3 +251,22 @@ def test_a_tables_cells_can_hold_settings_and_chats(read):
 def test_an_unclear_table_is_refused(read, text, cause):
     with refused(cause):
         read("a.csv", text)
+
+
+@pytest.mark.parametrize("text", ["input,output\nWhat is 2+2?,4", "Question Text\tAnswer (gold)\nWhy?\tSo."])
+def test_plain_text_that_may_be_a_table_brings_a_warning(read, text):
+    with pytest.warns(UserWarning, match="looks like a table.*--prompt-field"):
+        assert contents(read("part1", text)) == text.splitlines()
+
+
+def test_yaml_is_named(read):
+    with refused("is YAML"):
+        read("a.yaml", "- prompt: Hi\n  answer: Hello\n")
+
+
+@pytest.mark.parametrize("role", ["assistant", "Assistant", "gpt"])
+def test_a_chat_in_any_cell_is_a_chat_and_its_answer_is_not_sent(read, role):
+    cell = json.dumps([user("Hi"), {"role": role, "content": "Hello"}]).replace('"', '""')
+    with refused("ends on the assistant"):
+        read("a.csv", f'chat\n"{cell}"\n', "chat")
+    assert contents(read("a.csv", f'prompt\n"{cell}"\n', last_assistant="drop")) == [[user("Hi")]]

@@ -33,7 +33,8 @@ def turn(pair, prompts, **options):
 @pytest.mark.parametrize("options", [{}, {"tree_size": 9}, {"kv_window": 2}], ids=str)
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "mistral"])
 def test_a_chat(family, options):
-    target = full_target() if family == "qwen2" else tiny_target(FULL_VOCAB, family, sliding_window=5)
+    settings = {"sliding_window": 5} if family == "mistral" else {}
+    target = full_target() if family == "qwen2" else tiny_target(FULL_VOCAB, family, **settings)
     pair, text = (target, full_drafter()), []
     for size in (9, 1, 70, 3):  # the third needs a larger engine
         (longer,), reused = turn(pair, [text + words(size)], **SAMPLED | options)
@@ -73,21 +74,34 @@ def edited(target, _):
         target.model.layers[0].self_attn.v_proj.weight.mul_(2)
 
 
+def trained(target, _):
+    target(torch.tensor([words(5)])).logits.sum().backward()
+    torch.optim.AdamW(target.parameters(), lr=0.1, fused=True).step()  # it leaves the version counters alone
+
+
 @pytest.mark.parametrize(
     "change",
     [
         edited,
+        trained,
         lambda target, _: target.load_state_dict(full_target().state_dict()),
         lambda target, _: target.model.layers[0].register_forward_hook(lambda m, x, y: -y),
         lambda target, _: target.model.rotary_emb.inv_freq.mul_(3),
         lambda target, draft: release(draft),
     ],
-    ids=["in place", "loaded", "hook", "rotary", "released"],
+    ids=["in place", "trained", "loaded", "hook", "rotary", "released"],
 )
 def test_a_change_of_the_target_drops_the_prefix(change):
     pair = full_target(), full_drafter()
     (text,), _ = turn(pair, [words(9)])
     change(*pair)
+    assert turn(pair, [text + words(2)])[1] == 0
+
+
+def test_a_setting_that_only_the_targets_own_forward_reads_drops_the_prefix():
+    pair = tiny_target(FULL_VOCAB, "granite", num_hidden_layers=2), full_drafter()
+    (text,), _ = turn(pair, [words(9)])
+    pair[0].model.embedding_multiplier = 0.3
     assert turn(pair, [text + words(2)])[1] == 0
 
 

@@ -1,5 +1,9 @@
 """Penalties and logits processors: generate()'s results, in the graph where they can be."""
 
+import functools
+import itertools
+
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -166,3 +170,45 @@ def test_a_processor_whose_state_changes_later_is_named_and_the_advice_works(tre
         fast_generate(target, **arguments, tree_size=tree_size, logits_processor=late(Grammar()))
     out = fast_generate(target, **arguments, tree_size=1, logits_processor=late(Grammar()))
     assert out.tolist() == target.generate(**INPUTS, logits_processor=late(Grammar())).tolist()
+
+
+class Slotted:
+    __slots__ = ("counts",)
+
+    def __init__(self, counts):
+        self.counts = counts
+
+    def __call__(self, ids, scores):
+        return count_and_penalise(self.counts, ids, scores)
+
+
+def count_and_penalise(counts, ids, scores):
+    counts[ids[0, -1]] += 4
+    return scores - torch.as_tensor(counts[:12], dtype=scores.dtype)
+
+
+def each_once():
+    seen = set()
+    return lambda row, ids: seen.add(int(ids[-1])) or [x for x in range(12) if x not in seen] or [0]
+
+
+def by_turns(turns):
+    return lambda ids, scores: scores.roll(next(turns), -1)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda: {"logits_processor": [Slotted(torch.zeros(400))]},
+        lambda: {"logits_processor": [Slotted(np.zeros(400))]},
+        lambda: {"logits_processor": [functools.partial(count_and_penalise, torch.zeros(400))]},
+        lambda: {"logits_processor": [by_turns(itertools.count())]},
+        lambda: {"prefix_allowed_tokens_fn": each_once()},
+    ],
+    ids=["tensor", "array", "partial", "count", "prefix function"],
+)
+def test_state_is_seen_wherever_it_is_usually_kept(arguments):
+    target = tiny_target()
+    with warns_once("keeps state", "each round makes one token"):
+        out = fast_generate(target, **INPUTS, draft_model=tiny_drafter(), mixture_weight=0, **arguments())
+    assert out.tolist() == target.generate(**INPUTS, **arguments()).tolist()

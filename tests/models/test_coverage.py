@@ -11,7 +11,7 @@ from torch import nn
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from transformers.models.llama import modeling_llama as llama
 
-from poebridge_fast import fast_generate
+from poebridge_fast import fast_generate, release
 from poebridge_fast.hf.engine_cache import kept_engines
 from poebridge_fast.models import comparisons, route
 
@@ -221,3 +221,25 @@ def test_rounding_on_real_weights_is_not_taken_for_a_difference(dtype):
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(hub.require("HuggingFaceTB/SmolLM2-135M-Instruct"), dtype=dtype)
     assert route.read(model).route == route.Route() and not comparisons.passes_differ(model)
+
+
+def test_hooks_bring_a_warning_and_release_makes_the_comparison_again():
+    target, draft, strength = full_target(), full_drafter(), [0.0]
+
+    def steer_last(module, inputs, output):
+        output[:, -1] += strength[0] * torch.arange(32.0)
+
+    target.model.layers[0].register_forward_hook(steer_last)
+    with warns_once("place in a pass", "hooks see drafts"):
+        assert_same_as_generate(target, draft, **INPUTS)
+    strength[0] = 3.0
+    release(target)
+    with warns_once("several tokens in one pass", "each round makes one token"):
+        assert_same_as_generate(target, draft, **INPUTS)
+
+
+def test_a_comparison_does_not_undo_the_draws_of_other_threads():
+    target, draws = full_target(), []
+    target.model.norm.register_forward_hook(lambda *_: draws.append(float(torch.rand(()))))
+    comparisons.decoder_differs(target, causal=True)
+    assert len(draws) == 1 and float(torch.rand(())) != draws[0]

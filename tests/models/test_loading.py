@@ -174,6 +174,7 @@ DAMAGE = {
     "a tied head that differs": (configured(tie_word_embeddings=True), "lm_head.weight to model.embed_"),
     "a NaN": (stored("model.norm.weight", torch.arange(-1.0, 111).sqrt()), "infinity in model.norm.weight"),
     "an infinity": (stored("model.norm.weight", torch.arange(112.0).log()), "infinity in model.norm.weight"),
+    "integers": (stored("model.norm.weight", torch.ones(112, dtype=torch.int8)), "norm.weight as integers"),
     "a shard lost": (sharded(lambda f: (f / SECOND).unlink()), SECOND),
     "a shard cut short": (sharded(cut(SECOND, -1)), SECOND),
     "an unlisted tensor": (sharded(add_to_shard("extra", FIRST)), "not list extra"),
@@ -240,6 +241,13 @@ def test_a_weight_that_overflows_the_dtype_is_refused(tmp_path):
     assert load_target(folder, "cpu")[0].model.norm.weight[0] == 1e5
     with pytest.raises(ValueError, match=r"float16, has NaN or infinity in model\.norm\.weight"):
         load_target(folder, "cpu", "float16")
+
+
+def test_a_matrix_of_zeros_is_named(tmp_path):
+    folder, name = copied("target", tmp_path), "model.layers.1.self_attn.o_proj.weight"
+    stored(name, torch.zeros(112, 112))(folder)
+    with pytest.warns(UserWarning, match=f"only zeros in {name}"):
+        load_target(folder, "cpu")
 
 
 def test_a_second_copy_of_the_weights_is_not_skipped_in_silence(tmp_path):

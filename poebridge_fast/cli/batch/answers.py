@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..prompts import Prompt
-from ..records import STANDARD_STREAM
+from ..records import STANDARD_STREAM, parsed
 
 # JSON allows these raw, but terminals obey some, and some readers end a line at others.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -85,6 +85,8 @@ class Answers:
             )
         elif not _is_answer_to(self._prompts[index], fields):
             problem = f"belongs to other input: its prompt is not that of {self._prompts[index].origin}"
+        elif "models" in fields and fields.get("id") not in (None, self._prompts[index].id):
+            problem = f"belongs to other input: its id is not that of {self._prompts[index].origin}"
         else:
             return index
         raise ValueError(f"{self.name} line {number} {problem}. The file is unchanged; name another --output")
@@ -100,7 +102,10 @@ def _is_answer_to(prompt: Prompt, fields: dict[str, Any]) -> bool:
     asked = (
         [turn.get("prompt") for turn in later if isinstance(turn, dict)] if isinstance(later, list) else []
     )
-    return fields.get(prompt.key) == prompt.content and asked == list(prompt.later_turns)
+    # The first release took a chat in a string of JSON for a text.
+    return prompt.content in (fields.get(prompt.key), parsed(fields.get("prompt"))) and asked == list(
+        prompt.later_turns
+    )
 
 
 @contextlib.contextmanager
