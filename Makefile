@@ -11,7 +11,7 @@ SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-slow test-oldest lint bench-toy bench gpu-test gpu-bench
 
-.venv/.base: pyproject.toml
+.venv/.base: pyproject.toml $(wildcard kernels/poebridge_kernels/cpu/*.c)
 	@echo "Installing into .venv; this takes a few minutes, once."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .

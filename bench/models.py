@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from poebridge_fast.models import layers
-from poebridge_fast.models.drafters.checkpoint import DraftModel
+from poebridge_fast.models.drafters.checkpoint import MaskedDraftModel
 
 SHAPES = {
     "7b": {
@@ -51,12 +51,14 @@ def _random_model(shape: dict[str, int], device: torch.device, dtype: torch.dtyp
     return model
 
 
-def random_pair(size: str, device: torch.device, **overrides: int) -> tuple[Any, DraftModel, NumberTokenizer]:
+def random_pair(
+    size: str, device: torch.device, **overrides: int
+) -> tuple[Any, MaskedDraftModel, NumberTokenizer]:
     """Target, drafter and the target's tokenizer. As in Dream, the drafter has two more tokens."""
     shape = SHAPES[size] | overrides
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     tokens = shape["vocab_size"] - PADDING
     body = _random_model(shape, device, dtype)
-    layers.pack(body)
-    draft = DraftModel(body, NumberTokenizer(tokens + 2, tokens - 22), tokens + 1, 2048, True, True)
+    layers.pack(body.model)
+    draft = MaskedDraftModel(body, NumberTokenizer(tokens + 2, tokens - 22), tokens + 1, 2048, True, True)
     return _random_model(shape, device, dtype), draft, NumberTokenizer(tokens, tokens - 20)

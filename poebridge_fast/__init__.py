@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .hf.engine_cache import release
     from .hf.generation import fast_generate, poe_bridge, warm_up
-    from .models.loading import load_draft_model
+    from .models.drafters.loading import load_draft_model
     from .results import Candidate, Round, Stats
 
 __version__ = "0.1.0"
@@ -30,7 +30,7 @@ _HOMES = {
     "poe_bridge": "hf.generation",
     "warm_up": "hf.generation",
     "release": "hf.engine_cache",
-    "load_draft_model": "models.loading",
+    "load_draft_model": "models.drafters.loading",
     "Candidate": "results",
     "Round": "results",
     "Stats": "results",

@@ -54,6 +54,8 @@ def diffusion_generate(
     It fills blocks of `max_lookahead` masks. `model` never runs: it gives the token ids and the settings.
     """
     with call.ending(streamer):
+        if (kind := call.checked_draft(draft_model, model).kind) != "masked":
+            raise ValueError(f"only a masked drafter can decode alone, but draft_model is a {kind} drafter")
         checks.integer("tokens_per_step", tokens_per_step, 1, MAX_WINDOW)
         options = Options(
             mixture_weight=0,

@@ -16,6 +16,13 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def from_config(loader: Any, config: Any, dtype: Any) -> Any:
+    """A model with new weights, from an auto class or a model's own."""
+    if hasattr(loader, "from_config"):
+        return loader.from_config(config, dtype=dtype, attn_implementation=None, trust_remote_code=False)
+    return loader._from_config(config, dtype=dtype, attn_implementation=None)
+
+
 def pad_id(config: GenerationConfig) -> int | None:
     """The one that generate() has settled on."""
     return None if config._pad_token_tensor is None else int(config._pad_token_tensor)

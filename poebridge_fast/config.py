@@ -29,6 +29,22 @@ BOUNDS = {
 }
 
 
+# Where a kind of drafter departs from the paper's settings: on a CPU, and on a GPU, where more rows are free.
+DRAFTER_DEFAULTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "masked": ({}, {}),
+    "block": ({"mixture_weight": 0.0, "tree_size": 16}, {"mixture_weight": 0.0, "tree_size": 64}),
+    "causal": (
+        {"mixture_weight": 0.0, "tree_size": 4, "verify_window_size": 3},
+        {"mixture_weight": 0.0, "tree_size": 64, "verify_window_size": 6},
+    ),
+}
+BY_DRAFTER = ("mixture_weight", "verify_window_size", "tree_size")  # None leaves these to the drafter's kind
+
+
+def drafter_defaults(kind: str, device: str) -> dict[str, Any]:
+    return dict(DRAFTER_DEFAULTS[kind][device.startswith("cuda")])
+
+
 def check_settings(**values: Any) -> None:
     """Hold each to its `BOUNDS`. Like all errors in this file, the message begins with the setting's name."""
     for name, value in values.items():
@@ -48,7 +64,7 @@ class DraftPolicy:
 
 @dataclass(frozen=True)
 class Options:
-    """See `fast_generate`."""
+    """See `fast_generate`. The defaults are the paper's, which are a masked drafter's."""
 
     mixture_weight: float = 0.3
     n_parallel_samples: int = 4
@@ -62,7 +78,7 @@ class Options:
     seed: int | None = None
     backend: str = "auto"
     attention: str = "auto"
-    tree_size: int | None = None  # None is the drafter's default, which for a masked one is 0: windows
+    tree_size: int | None = None  # None is 0: windows
     reuse_prefix: bool = False
 
     def __post_init__(self) -> None:

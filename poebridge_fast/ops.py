@@ -158,6 +158,7 @@ def walk(
         _checked("tree.ends", tree.ends, tokens.shape, (torch.int64,), device),
         _checked("tree.sizes", tree.sizes, (batch,), (torch.int64,), device),
         _checked("tree.broken", tree.broken, (batch, positions), (torch.bool,), device),
+        _checked("tree.draft_rows", tree.draft_rows, tokens.shape, (torch.int64,), device),
     )
     target_logits = _logits("target_logits", target_logits, (*tokens.shape, vocab), device)
     uniforms = _checked(

@@ -5,7 +5,8 @@ from typing import Any
 
 from . import toy
 
-TOY = "toy"  # names either of the bundled models
+TOY = "toy"  # names the bundled target, or its masked drafter
+TOY_BLOCK = "toy-block"
 DREAM = "Dream-org/Dream-v0-Instruct-7B"
 QWEN_MATH = "Qwen/Qwen2.5-Math-7B-Instruct"
 QWEN_CODER = "Qwen/Qwen2.5-Coder-7B-Instruct"
@@ -14,6 +15,7 @@ QWEN_CODER = "Qwen/Qwen2.5-Coder-7B-Instruct"
 PAPER = (DREAM, QWEN_MATH)
 SMALL = ("FacebookAI/roberta-base", "openai-community/gpt2")
 WEIGHT_BYTES = {PAPER[0]: 15.2e9, PAPER[1]: 15.2e9, SMALL[0]: 0.5e9, SMALL[1]: 0.55e9}
+WORKING_BYTES = 3e9  # an allowance on a GPU, beside the weights: caches, logits and graphs
 
 # The paper's. Every cut and penalty is named, so that no checkpoint's own default slips in.
 SAMPLING: dict[str, Any] = {
@@ -32,8 +34,19 @@ MATHS_PROMPT = "Work through the problem step by step, then write the final answ
 CODE_PROMPT = "You write correct Python."
 
 
+# For `poebridge compare`: maths, code and chat, in turn.
+PROMPTS = (
+    "A train covers 180 km in 2 hours and 15 minutes. How far does it go in 4 hours? Show your working.",
+    "Write a Python function that merges two sorted lists into one sorted list.",
+    "What should I think about before I adopt a dog?",
+    "A jacket costs $80. It is marked down by 25%, and then 8% tax is added. What is the final price?",
+    "Write a Python class for a stack with push, pop and peek methods.",
+    "Explain why the sky is blue to a ten-year-old.",
+)
+
+
 def draft_path(name: str) -> str:
-    return toy.DRAFT if name == TOY else name
+    return {TOY: toy.DRAFT, TOY_BLOCK: toy.BLOCK_DRAFT}.get(name, name)
 
 
 def target_path(name: str) -> str:

@@ -14,9 +14,10 @@ from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 
-def request_for(target, input_ids, **arguments):
+def request_for(target, input_ids, draft=None, **arguments):
     """What fast_generate makes of these arguments."""
-    options = Options(**{f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments})
+    given = {f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments}
+    options = Options(**given) if draft is None else draft.options(**given)
     return replace(read_call(target, input_ids, None, options, arguments).request, seed=options.seed or 0)
 
 

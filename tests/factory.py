@@ -13,7 +13,7 @@ import transformers
 
 from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.models import layers
-from poebridge_fast.models.drafters.checkpoint import DraftModel
+from poebridge_fast.models.drafters.checkpoint import MaskedDraftModel
 from poebridge_fast.models.loading import load_target
 
 ROOT = Path(__file__).parents[1]
@@ -79,7 +79,7 @@ def tiny_target(vocab=12, family="qwen2", seed=0, spread=1.0, **settings):
 def tiny_drafter(vocab=12, seed=1, spread=1.0, tokenizer=None, context=2048, **settings):
     """A Dream for `vocab` tokens; its mask is one more."""
     model = tiny_target(vocab + 1, "qwen2", seed, spread, **settings)
-    return DraftModel(model, tokenizer, vocab, context, shifted=True, causal_class=True).eval()
+    return MaskedDraftModel(model, tokenizer, vocab, context, shifted=True, causal_class=True).eval()
 
 
 def full_target(family="qwen2", device="cpu", dtype=torch.float32, layers=2):
@@ -94,8 +94,8 @@ def full_target(family="qwen2", device="cpu", dtype=torch.float32, layers=2):
 def full_drafter(*args, context=2048, shifted=True, **settings):
     """A `full_target` as a drafter with merged projections. Its mask is the last token."""
     model = full_target(*args, **settings)
-    layers.pack(model)
-    return DraftModel(model, None, FULL_VOCAB - 1, context, shifted, causal_class=True)
+    layers.pack(model.model)
+    return MaskedDraftModel(model, None, FULL_VOCAB - 1, context, shifted, causal_class=True)
 
 
 def tabular(model, table):
@@ -123,7 +123,7 @@ class _Script(torch.nn.Module):
 
 def scripted_drafter(text, vocab=12):
     """Drafts text[i] at position i, prompt included. Its logits are `.model.table`."""
-    return DraftModel(_Script(text, vocab), None, vocab, 2048)
+    return MaskedDraftModel(_Script(text, vocab), None, vocab, 2048)
 
 
 def counting_pair(vocab=12):

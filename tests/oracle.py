@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from scipy import special, stats
 
+from .drafters import block_logits
+
 SIGNIFICANCE = 1e-4
 
 
@@ -47,7 +49,8 @@ class Case:
 class Oracle:
     def __init__(self, target, draft, prompt, case, drop_out_share=0.1):
         self.target, self.draft, self.prompt, self.case = target, draft, tuple(prompt), case
-        self.lacking, self.drop_out_share = range(draft.mask_id, target.config.vocab_size), drop_out_share
+        vocab = target.config.vocab_size
+        self.lacking, self.drop_out_share = range(getattr(draft, "mask_id", vocab), vocab), drop_out_share
         self.a, self.d = functools.cache(self._a), functools.cache(self._d)
 
     @torch.no_grad()
@@ -157,6 +160,53 @@ class Oracle:
                 goes_on = elastic and not corrected and len(rows) > self.case.verify_window_size
                 states[longer, origin if goes_on else len(longer)] += mass * chance
         return dict(found)
+
+
+class BlockOracle(Oracle):
+    """A pass serves one round. A window must cover the block, and then holds one position more."""
+
+    def _d(self, new):
+        d = block_logits(self.target, self.draft, self.prompt + new).double().numpy()
+        return d if self.case.tree_size else np.vstack([d, d[-1:]])
+
+    def _bridge_and_target(self, new, rows, t):
+        return super()._bridge_and_target(new, rows if self.case.tree_size else rows[:-1], t)
+
+
+class CausalOracle(Oracle):
+    """The drafter reads trees of the given sizes in turn. It has rows for the nodes of the last alone."""
+
+    def __init__(self, target, draft, prompt, case, sizes):
+        super().__init__(target, draft, prompt, case)
+        self.sizes = sizes
+
+    @torch.no_grad()
+    def _d(self, new):
+        return self.draft.model(torch.tensor([self.prompt + new])).logits[0, -1:].double().numpy()
+
+    def _best(self, root, read, size, deepest, stops=()):
+        """The root and the likeliest children of nodes that were read, each scored from the root."""
+
+        def score(x):
+            return sum(special.log_softmax(self.d(x[:i])[0])[x[i]] for i in range(len(root), len(x)))
+
+        children = [
+            (*node, x)
+            for node in read
+            for x in np.argsort(-self.d(node)[0])[: size - 1].tolist()
+            if len(node) - len(root) < deepest and not {x, *node[len(root) :]} & set(stops)
+        ]
+        return {root, *sorted(children, key=score, reverse=True)[: size - 1]}
+
+    def _tree(self, new, rows):
+        case, self.read = self.case, {new}
+        deepest = min(len(self.sizes), case.max_new_tokens - len(new) - 1)
+        for size in self.sizes[1:]:
+            self.read = self._best(new, self.read, size, deepest)
+        return self._best(new, self.read, case.tree_size, deepest, case.eos_token_id or ()) - {new}
+
+    def _bridge_and_target(self, new, rows, t):
+        return super()._bridge_and_target(new, self.d(new) if new in self.read else [], t)
 
 
 def p_value(samples, exact):

@@ -12,6 +12,7 @@ from poebridge_fast.reference import Cuts
 from poebridge_fast.selfcheck.tree import check_tree, check_walk
 from poebridge_fast.selfcheck.windows import check_round
 
+from .drafters import tiny_block, tiny_causal
 from .factory import assert_same_as_generate, padded, scripted_drafter, tiny_drafter, tiny_target
 
 VOCAB = 12
@@ -88,6 +89,29 @@ def test_greedy_at_weight_zero_equals_generate(tree_sizes):
             text = target.generate(**arguments)[0, int(arguments["attention_mask"][0].argmax()) :].tolist()
             draft = scripted_drafter([(x + (i in mistakes)) % VOCAB for i, x in enumerate(text + [0] * 30)])
         assert_same_as_generate(target, draft, options, **arguments)
+
+    check()
+
+
+@functools.cache
+def small_pair(device, family, kind):
+    """A causal drafter with the target's seed is the target itself, and so is always right."""
+    target = tiny_target(VOCAB, family, num_hidden_layers=2)
+    if kind == "block":
+        return target.to(device), tiny_block(target).to(device)
+    own_family, seed = (family, 0) if kind == "twin" else (kind, 1)
+    return target.to(device), tiny_causal(VOCAB, own_family, seed, num_hidden_layers=2).to(device)
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length constraints", "ignore:.*swapped", "ignore:.*best path")
+@pytest.mark.parametrize("kind", ["block", "twin", "llama", "gptj"])
+def test_greedy_with_a_small_drafter_equals_generate(kind):
+    tree_sizes = st.integers(0 if kind == "block" else 1, 12) | st.integers(13, 100)
+
+    @examples(30)
+    @given(calls(3, 12, st.integers(1, 16), tree_sizes), st.sampled_from(["qwen2", "gpt2"]))
+    def check(call, family):
+        assert_same_as_generate(*small_pair("cpu", family, kind), call[1], **call[0])
 
     check()
 

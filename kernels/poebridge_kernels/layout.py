@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -69,16 +70,24 @@ class SamplingParams(NamedTuple):
     settings: Tensor  # float32, by `Setting`
     truncates: bool  # whether top-k, top-p or min-p is on, which takes other kernels
     lacking: Tensor | None = None  # int64: the ids of the target's tokens that the drafter lacks
+    drafted: int | None = None  # a window's positions from here on have no logits of the drafter's own
 
-    def drop_outs(self, target_logits: Tensor) -> Tensor | None:
-        """For rows [..., V]: whether a token that the drafter lacks is a tenth as likely as the best one.
+    def drop_outs(self, target_logits: Tensor, positions: Tensor | None = None) -> Tensor | None:
+        """Which of the rows [..., V], at these `positions` of a window, have w = 0; None if none can.
 
-        The drafter has no say in those rows: their w is 0. None if it lacks no token.
+        The drafter has no say past its own rows, nor where a token that it lacks is a tenth as likely as the
+        target's best.
         """
-        if self.lacking is None:
-            return None
-        best_lacking = target_logits.index_select(-1, self.lacking).amax(-1)
-        return (target_logits.amax(-1).float() - best_lacking).contiguous() <= DROP_OUT_GAP
+        found = None
+        if self.lacking is not None:
+            best_lacking = target_logits.index_select(-1, self.lacking).amax(-1)
+            found = target_logits.amax(-1).float() - best_lacking <= DROP_OUT_GAP
+        if self.drafted is not None:
+            if positions is None:
+                positions = torch.arange(target_logits.shape[-2], device=target_logits.device)
+            past = (positions >= self.drafted).expand(target_logits.shape[:-1])
+            found = past if found is None else found | past
+        return None if found is None else found.contiguous()
 
 
 class RowStats(NamedTuple):
@@ -116,6 +125,32 @@ class Layout:
     def sees(self, others: Tensor) -> Tensor:
         """Whether each row sees the rows `others` [B or 1, 1, n]: broadcasts to [B, rows, n]."""
         return torch.ones_like(others, dtype=torch.bool)
+
+    # What the PyTorch layers need. All the layers of a pass share it.
+
+    @cached_property
+    def is_real(self) -> Tensor:
+        """[B, rows]."""
+        return self._row_numbers() < self.query_len[:, None]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[B, rows]; 0 for padding."""
+        return (self.prefix_len[:, None] + self.depths()) * self.is_real
+
+    @cached_property
+    def slots(self) -> tuple[Tensor, Tensor]:
+        """Indices [B, rows] of sequence and slot. Padding gets the last slot, which no sequence uses."""
+        sequences = torch.arange(len(self.prefix_len), device=self.prefix_len.device)[:, None]
+        return sequences, torch.where(self.is_real, self.prefix_len[:, None] + self._row_numbers(), -1)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """[B, 1, rows or 1, max_kv_len]: the slots that each row sees."""
+        slots = torch.arange(self.max_kv_len, device=self.prefix_len.device)
+        others = slots - self.prefix_len[:, None, None]  # as rows of this pass; the prefix is negative
+        written = (slots >= self.kv_start[:, None, None]) & (others < self.query_len[:, None, None])
+        return (written & ((others < 0) | self.sees(others)))[:, None]
 
     def _row_numbers(self) -> Tensor:
         return torch.arange(self.rows, device=self.prefix_len.device)

@@ -47,6 +47,14 @@ class Tree(NamedTuple):
     ends: Tensor  # [B, N]: the row after the node's last descendant; 0 for padding
     sizes: Tensor  # [B]: the nodes. Rows from here on are padding
     broken: Tensor  # [B, R] bool: the drafter's rows that hold NaN, +inf or nothing finite
+    draft_rows: Tensor  # [B, N]: the drafter's row for the token after the node, or R if it has none
+
+
+class Expanded(NamedTuple):
+    """The nodes of a `Tree` that a causal drafter has read. Its row r holds the logits after node r."""
+
+    tokens: Tensor  # [B, R], like the next
+    parents: Tensor
 
 
 class Walk(NamedTuple):

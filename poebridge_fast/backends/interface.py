@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from poebridge_kernels.layout import Layout, SamplingParams
-from poebridge_kernels.outputs import Chunks, Draft, Tree, Uniforms, Verdict, Walk
+from poebridge_kernels.outputs import Chunks, Draft, Expanded, Tree, Uniforms, Verdict, Walk
 
 Attend = Callable[[Tensor, Tensor, Layout], Tensor]  # queries, one layer's cache, layout
 
@@ -40,7 +40,15 @@ class Backend(Protocol):
         params: SamplingParams,
     ) -> Verdict: ...
 
-    def build_tree(self, logits: Tensor, rows: int, children: int, limits: Tensor, stops: Tensor) -> Tree: ...
+    def build_tree(
+        self,
+        logits: Tensor,
+        rows: int,
+        children: int,
+        limits: Tensor,
+        stops: Tensor,
+        expanded: Expanded | None = None,
+    ) -> Tree: ...
 
     def walk(
         self,

@@ -1,11 +1,15 @@
 """The flags that subcommands share. Each defaults to None, which means "not given"."""
 
 import argparse
+import os
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from ..config import ATTENTIONS, BACKENDS, BOUNDS, SELECTIONS, Options, check_settings
-from ..presets import TOY
+from ..presets import TOY, TOY_BLOCK
+from . import chats
+from .records import parsed
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 OPTIONS = tuple(field.name for field in fields(Options))
@@ -14,7 +18,11 @@ SETTINGS = tuple(name for name in BOUNDS if name not in OPTIONS)
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models").add_argument
-    add("--draft", metavar="NAME", help=f"the drafter: a hub name, a folder, or '{TOY}' for the bundled one")
+    add(
+        "--draft",
+        metavar="NAME",
+        help=f"the drafter: a hub name, a folder, or the bundled '{TOY}' or '{TOY_BLOCK}'",
+    )
     add("--target", metavar="NAME", help=f"the target: a hub name, a folder, or '{TOY}' for the bundled one")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--draft-device", metavar="DEVICE", help="the drafter's (default: as --device)")
@@ -22,8 +30,49 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--draft-dtype", choices=DTYPES, help="the drafter's (default: as --dtype)")
 
 
+def add_prompting_arguments(parser: argparse.ArgumentParser) -> Any:
+    """Returns their group."""
+    add = (group := parser.add_argument_group("prompting")).add_argument
+    add("--no-chat-template", action="store_true", help="give the target the prompt as it is")
+    add("--system-prompt", metavar="TEXT", help="the system message of every chat")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="""the chat template's arguments, such as '{"enable_thinking": false}'""",
+    )
+    return group
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> Any:
+    """Returns their group."""
+    add = (group := parser.add_argument_group("prompt files")).add_argument
+    add("--input", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt a line; - is stdin")
+    add(
+        "--prompt-field",
+        action="append",
+        metavar="NAME",
+        help='the field or column to send, if not "prompt" or "messages"; repeat it to join several',
+    )
+    add(
+        "--last-assistant", choices=chats.LAST_ASSISTANT, help="what to do where a chat ends on the assistant"
+    )
+    return group
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := parsed(text), dict):
+        raise argparse.ArgumentTypeError(
+            f"""{text} is not a JSON object such as '{{"enable_thinking": false}}'"""
+        )
+    return value
+
+
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("PoE-Bridge", "The paper's settings are in brackets.").add_argument
+    about = (
+        "The paper's settings are in brackets. With a block or causal drafter, the default is an exact tree."
+    )
+    add = parser.add_argument_group("PoE-Bridge", about).add_argument
     add(
         "--mixture-weight",
         type=float,
@@ -66,6 +115,22 @@ def window(text: str) -> int | str:
 def given(args: argparse.Namespace, names: tuple[str, ...] = OPTIONS + SETTINGS) -> dict[str, Any]:
     """The decoding flags that were given, as keyword arguments of `fast_generate`."""
     return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+
+
+def as_flags(options: dict[str, Any]) -> str:
+    """The reverse of `given`."""
+    flags = []
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        flags.append(f"--{'' if value else 'no-'}{flag}" if isinstance(value, bool) else f"--{flag} {value}")
+    return " ".join(flags)
+
+
+def check_new_file(path: Path) -> None:
+    if path.exists():
+        raise ValueError(f"{path} exists already; remove it or choose another --output")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"{path} cannot be written: {path.parent} is not a writable folder")
 
 
 def check(arguments: dict[str, Any]) -> None:

@@ -5,13 +5,20 @@ import platform
 from importlib import metadata
 from typing import Any
 
-from .. import __version__
+from .. import __version__, presets
 from ..config import BACKENDS
+from . import terminal
+from .arguments import DTYPES
 
 
 def add_parser(subparsers: Any) -> None:
     about = "print versions and the path that will run, and check it against the reference"
     parser = subparsers.add_parser("doctor", help=about, description=about)
+    parser.add_argument(
+        "--draft", metavar="NAME", help="with --target: check that pair instead, without weights"
+    )
+    parser.add_argument("--target", metavar="NAME")
+    parser.add_argument("--dtype", choices=DTYPES, help="of that pair (default: as in `poebridge generate`)")
     parser.add_argument("--device", help="default: the first GPU, else the CPU")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.set_defaults(run=run)
@@ -25,7 +32,13 @@ def _version(package: str) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
+    if (args.draft is None) != (args.target is None):
+        raise ValueError("--draft and --target go together")
+    if args.dtype is not None and args.draft is None:
+        raise ValueError("--dtype needs --draft and --target")
     import torch
+
+    from poebridge_kernels.cpu import linear
 
     from .. import backends
     from ..models.loading import placement
@@ -34,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"{'poebridge_fast':<16}{__version__}\n{'python':<16}{platform.python_version()}")
     for package in ("torch", "triton", "transformers", "flash-attn"):
         print(f"{package:<16}{_version(package)}")
-    device = placement(args.device, None)[0]
+    device, dtype = placement(args.device, args.dtype)
     on_gpu = device.type == "cuda"
     described = f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}" if on_gpu else str(device)
     print(f"{'device':<16}{described}")
@@ -47,7 +60,18 @@ def run(args: argparse.Namespace) -> int:
         if backend == "triton"
         else "PyTorch"
     )
+    if backend == "torch" and not on_gpu and linear.IS_WANTED:
+        path += ", with AVX2 products" if linear.IS_BUILT else "; for AVX2 products, install with gcc at hand"
     print(f"{'path':<16}{path}\n", flush=True)
+
+    if args.draft is not None:
+        from ..selfcheck.pair import describe
+
+        terminal.quiet_libraries()
+        names = presets.draft_path(args.draft), presets.target_path(args.target)
+        lines, fits = describe(*names, device, dtype, captures)
+        print(terminal.printable("\n".join(f"{topic:<16}{text}" for topic, text in lines)))
+        return int(not fits)
 
     failed = False
     for name, check, applies in (

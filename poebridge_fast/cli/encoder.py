@@ -32,11 +32,13 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, target: str, settings: Settings, chat_template: bool) -> None:
+    def __init__(self, target: str, settings: Settings, chat_template: bool, thinks: bool = True) -> None:
+        """Unless it `thinks`, a template's `enable_thinking` is off by default."""
         # Where there is no outline, the loader names the cause, and does so before it reads any weights.
         outline, self._tokenizer = _outline(target) or load_target(target, "cpu")
         self._positions, self._settings = position_limit(outline), settings
         self._chat = chat_template and self._tokenizer.chat_template is not None
+        self._thinks = thinks
         self._losses: dict[str, str] = {}  # what the template dropped, and the first prompt that lost it
         if self._positions is not None and settings["max_new_tokens"] >= self._positions:
             raise ValueError(
@@ -84,6 +86,8 @@ class Encoder:
         arguments = prompt.settings.get("chat_template_kwargs", {})
         try:
             template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+            if not self._thinks and "enable_thinking" in template:
+                arguments = {"enable_thinking": False} | arguments
             text = self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=template,
@@ -127,7 +131,7 @@ def _outline(name: str) -> tuple[Any, Any] | None:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception:
         return None
-    if any(architecture.endswith("MaskedLM") for architecture in config.architectures or ()):
+    if hasattr(config, "dflash_config") or any(a.endswith("MaskedLM") for a in config.architectures or ()):
         return None
     outline = SimpleNamespace(name_or_path=name, config=config)
     tokenizer = find_tokenizer(outline)

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import Any
 from .. import checks
 from ..config import Options
 from ..evaluation import report
-from ..evaluation.methods import METHODS, Method
-from ..presets import PRESETS, SAMPLING, TOY, Setup
+from ..evaluation.methods import METHODS, Method, tree_defaults
+from ..presets import PRESETS, SAMPLING, TOY, TOY_BLOCK, Setup
 from . import arguments, terminal
 
 
@@ -28,9 +27,8 @@ def add_parser(subparsers: Any) -> None:
         "--methods",
         nargs="+",
         choices=METHODS,
-        default=METHODS,
         metavar="NAME",
-        help=f"any of {', '.join(METHODS)} (default: all)",
+        help=f"any of {', '.join(METHODS)} (default: all that the drafter can do)",
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="a new JSON file for the results")
     add_shared_arguments(parser)
@@ -59,9 +57,27 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     arguments.check(arguments.given(args))
-    options = Options(**arguments.given(args, arguments.OPTIONS))
-    methods = [Method.named(name, options, args.tokens_per_step) for name in args.methods]
-    return compare(args, methods)
+    kind, defaults = drafter_of(args)
+    options = Options(**defaults | arguments.given(args, arguments.OPTIONS))
+    names = runnable(args.methods, METHODS, kind)
+    return compare(args, [Method.named(name, options, args.tokens_per_step) for name in names])
+
+
+def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
+    """Its kind, and that kind's `tree_defaults`."""
+    if args.draft is None:  # every preset's is masked
+        return "masked", {}
+    from .placement import default_device
+    from .plan import kind_of
+
+    kind = kind_of(args.draft)
+    return kind, tree_defaults(kind, args.draft_device or args.device or default_device())
+
+
+def runnable(named: Sequence[str] | None, default: Sequence[str], kind: str) -> Sequence[str]:
+    if kind != "masked" and "drafter" in (named or ()):
+        raise ValueError(f"the method 'drafter' needs a masked drafter, but --draft is a {kind} one")
+    return [name for name in default if kind == "masked" or name != "drafter"] if named is None else named
 
 
 def compare(
@@ -75,10 +91,11 @@ def compare(
     sampling = {**SAMPLING, **arguments.given(args, arguments.SETTINGS)}
     sampling.pop("max_new_tokens", None)  # the setup holds it
     if args.output is not None:
-        check_new_file(args.output)
+        arguments.check_new_file(args.output)
     require("lm_eval", "accelerate")
 
     from ..evaluation import runner, tasks
+    from ..evaluation.environment import environment
     from ..evaluation.harness import PoeBridgeLM
 
     terminal.quiet_libraries()
@@ -100,7 +117,7 @@ def compare(
             f"--limit {setup.limit} leaves some of the {lm.world_size} processes with no problem"
         )
 
-    machine = runner.environment(lm)
+    machine = environment(lm.model, "lm-eval") | {"processes": lm.world_size}
     record = {"setup": asdict(setup), "sampling": sampling, "environment": machine}
     results: list[report.Result] = []
     try:
@@ -126,13 +143,6 @@ def compare(
     return 0
 
 
-def check_new_file(path: Path) -> None:
-    if path.exists():
-        raise ValueError(f"{path} exists already; remove it or choose another --output")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"{path} cannot be written: {path.parent} is not a writable folder")
-
-
 def require(*modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
@@ -149,7 +159,7 @@ def _setup(args: argparse.Namespace, methods: Sequence[Method]) -> Setup:
     for name, low in (("limit", 1), ("batch_size", 1), ("num_fewshot", 0)):
         if (value := getattr(setup, name)) is not None:
             checks.integer(f"--{name.replace('_', '-')}", value, low)
-    if args.task is None and args.preset is None and {setup.draft, setup.target} != {TOY}:
+    if args.task is None and args.preset is None and {setup.draft, setup.target} - {TOY, TOY_BLOCK}:
         terminal.note(
             "warning: no --task or --preset was given, so these models are scored on the toy pair's "
             f"problems, with up to {setup.max_new_tokens} new tokens"

@@ -7,12 +7,12 @@ from typing import Any
 
 from .. import checks
 from ..config import MAX_BATCH
-from . import arguments, chats, settings, terminal, torchrun
+from . import arguments, settings, terminal, torchrun
 from .batch import provenance
 from .batch.answers import open_answers
 from .batch.work_queue import WorkQueue
 from .prompts import Prompt, read_prompts
-from .records import STANDARD_STREAM, parsed
+from .records import STANDARD_STREAM
 
 BATCH_SIZE = 8
 
@@ -27,40 +27,14 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed to stdout")
     parser.add_argument("--trace", action="store_true", help="show every round's candidates")
-    add = parser.add_argument_group("prompting").add_argument
-    add("--no-chat-template", action="store_true", help="give the target the prompt as it is")
-    add("--system-prompt", metavar="TEXT", help="the system message of every chat")
-    add(
-        "--chat-template-kwargs",
-        type=_json_object,
-        metavar="JSON",
-        help="""the chat template's arguments, such as '{"enable_thinking": false}'""",
-    )
+    add = arguments.add_prompting_arguments(parser).add_argument
     add("--stop", action="append", metavar="TEXT", help="end an answer before this text; may be repeated")
-    add = parser.add_argument_group("prompt files").add_argument
-    add("--input", metavar="FILE", help="JSON Lines, a JSON array, CSV, or a prompt a line; - is stdin")
+    add = arguments.add_input_arguments(parser).add_argument
     add("--output", metavar="FILE", help="JSON Lines; a rerun adds the answers that it lacks; - is stdout")
-    add(
-        "--prompt-field",
-        action="append",
-        metavar="NAME",
-        help='the field or column to send, if not "prompt" or "messages"; repeat it to join several',
-    )
-    add(
-        "--last-assistant", choices=chats.LAST_ASSISTANT, help="what to do where a chat ends on the assistant"
-    )
     add("--batch-size", type=int, metavar="N", help=f"prompts at a time in a process (default: {BATCH_SIZE})")
     arguments.add_model_arguments(parser)
     arguments.add_decoding_arguments(parser)
     parser.set_defaults(run=run)
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := parsed(text), dict):
-        raise argparse.ArgumentTypeError(
-            f"""{text} is not a JSON object such as '{{"enable_thinking": false}}'"""
-        )
-    return value
 
 
 def run(args: argparse.Namespace) -> int:

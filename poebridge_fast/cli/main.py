@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import doctor, evaluate, generate, sweep, terminal
+from . import compare, doctor, evaluate, generate, sweep, terminal
 
-COMMANDS = (generate, evaluate, sweep, doctor)
+COMMANDS = (generate, compare, evaluate, sweep, doctor)
 FAILED, BAD_USAGE = 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
@@ -27,7 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="poebridge", description="PoE-Bridge decoding: a diffusion drafter and an autoregressive target."
+        prog="poebridge", description="Speculative decoding with a diffusion or a small causal drafter."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

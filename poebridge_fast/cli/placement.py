@@ -7,14 +7,16 @@ import torch
 
 from .. import presets
 
-WORKING_BYTES = 3e9  # beside the weights of the paper's pair: caches, logits and graphs
-
 
 @dataclass(frozen=True)
 class Placed:
     name: str
     device: str
     dtype: str | None
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.device_count() else "cpu"
 
 
 def place(
@@ -58,7 +60,7 @@ def _devices(flag: str, given: str | None, gpus: list[str]) -> list[str]:
 
 
 def _fits(pair: tuple[Placed, Placed]) -> bool:
-    needed = {model.device: WORKING_BYTES for model in pair}
+    needed = {model.device: presets.WORKING_BYTES for model in pair}
     for model in pair:
         needed[model.device] += presets.WEIGHT_BYTES[model.name] * (2 if model.dtype == "float32" else 1)
     return all(d.startswith("cuda") and size <= torch.cuda.mem_get_info(d)[0] for d, size in needed.items())

@@ -4,9 +4,19 @@ import argparse
 from functools import cached_property
 
 from .. import presets
+from ..config import BY_DRAFTER, Options, drafter_defaults
+from ..models.drafters.loading import drafter_kind
+from ..models.integrity import Checkpoint
 from . import arguments, downloads, placement, settings, terminal, torchrun
 from .encoder import Encoder
 from .runner import Runner
+
+
+def kind_of(draft: str) -> str:
+    """From its config alone."""
+    if draft in (presets.PAPER[0], presets.SMALL[0]):  # nothing may download before the notice
+        return "masked"
+    return drafter_kind(Checkpoint(presets.draft_path(draft)))
 
 
 class Plan:
@@ -17,9 +27,13 @@ class Plan:
             args, names, torchrun.local_rank(), torchrun.local_world_size()
         )
         self.names = (self._draft.name, self._target.name)
-        self._settings = presets.settings(*self.names) | arguments.given(args)
+        self._kind = kind_of(self._draft.name)
+        defaults = drafter_defaults(self._kind, self._draft.device)
+        self._settings = defaults | presets.settings(*self.names) | arguments.given(args)
         self._chat_template = not args.no_chat_template
         self.provenance = settings.of_run(args, self.names)
+        by_drafter = {name: defaults.get(name, getattr(Options, name)) for name in BY_DRAFTER}
+        self.provenance["settings"] = by_drafter | self.provenance["settings"]
         for name, model in (("draft_dtype", self._draft), ("dtype", self._target)):
             self.provenance["settings"][name] = model.dtype or (
                 "float32" if model.device == "cpu" else "auto"
@@ -34,7 +48,9 @@ class Plan:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(presets.target_path(self._target.name), self._settings, self._chat_template)
+        path = presets.target_path(self._target.name)
+        # DFlash's drafters are trained on answers without thoughts, and accept far less of others.
+        return Encoder(path, self._settings, self._chat_template, thinks=self._kind != "block")
 
     def load(self) -> Runner:
         return Runner(self._draft, self._target)

@@ -7,7 +7,8 @@ import torch
 
 from .. import presets
 from ..hf.generation import fast_generate
-from ..models.loading import load_draft_model, load_target
+from ..models.drafters.loading import load_draft_model
+from ..models.loading import load_target
 from . import settings
 from .completion import Completion
 from .encoder import Encoded
@@ -31,11 +32,11 @@ class Tally:
 
 class Runner:
     def __init__(self, draft: Placed, target: Placed) -> None:
-        self._draft = load_draft_model(presets.draft_path(draft.name), draft.device, draft.dtype)
-        self._model, self.tokenizer = load_target(
+        self.draft = load_draft_model(presets.draft_path(draft.name), draft.device, draft.dtype)
+        self.model, self.tokenizer = load_target(
             presets.target_path(target.name), target.device, target.dtype
         )
-        ends = self._model.generation_config.eos_token_id
+        ends = self.model.generation_config.eos_token_id
         self._end_ids: list[int] = [] if ends is None else torch.tensor(ends).flatten().tolist()
 
     def completion(self, prompt: Encoded) -> Completion:
@@ -46,15 +47,15 @@ class Runner:
         """The prompts must agree on their decoding settings."""
         rows = [prompt.ids for prompt in prompts]
         width = max(map(len, rows))
-        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=self._model.device)
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=self.model.device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=ids.device)
         if any(prompt.settings.get("stop") for prompt in prompts):  # only then must each round wait for us
             more["stopping_criteria"] = [_AtStopString([self.completion(prompt) for prompt in prompts])]
         out = fast_generate(
-            self._model,
+            self.model,
             ids,
             attention_mask=mask,
-            draft_model=self._draft,
+            draft_model=self.draft,
             tokenizer=self.tokenizer,
             num_return_sequences=1,
             return_dict_in_generate=True,

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from .. import presets
-from ..config import BOUNDS, Options, check_settings
+from ..config import BOUNDS, BY_DRAFTER, Options, check_settings
 from . import arguments
 from .records import parsed
 
@@ -54,13 +54,18 @@ def of_run(args: argparse.Namespace, names: tuple[str, str] | None) -> dict[str,
     """The "models" and "settings" that an answer records, before its prompt's are laid over them.
 
     Defaults are spelt out, so that naming one is no change. Some need the pair, and are absent without it.
+    Those that go by the drafter's kind are always absent.
     """
-    common = asdict(Options()) | dict.fromkeys(PROMPTING) | {"chat_template": not args.no_chat_template}
+    common = {name: value for name, value in asdict(Options()).items() if name not in BY_DRAFTER}
+    common |= dict.fromkeys(PROMPTING) | {"chat_template": not args.no_chat_template}
     dtypes = {"dtype": args.dtype, "draft_dtype": args.draft_dtype or args.dtype}
     common |= {name: dtype for name, dtype in dtypes.items() if dtype}  # unless given, the device decides
     if names is None:
         return {"models": {}, "settings": common}
-    draft, target = (os.path.abspath(n) if n != presets.TOY and os.path.isdir(n) else n for n in names)
+    draft, target = (
+        os.path.abspath(n) if n not in (presets.TOY, presets.TOY_BLOCK) and os.path.isdir(n) else n
+        for n in names
+    )
     defaults = dict.fromkeys(arguments.SETTINGS) | presets.settings(*names)
     del defaults["do_sample"]  # always on: a temperature of 0 is greedy
     return {"models": {"draft": draft, "target": target}, "settings": common | defaults}

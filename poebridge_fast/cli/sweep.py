@@ -30,12 +30,17 @@ def add_parser(subparsers: Any) -> None:
         metavar="FILE",
         help="a new JSON file for the results; the plot goes beside it as .png (default: %(default)s)",
     )
-    group = parser.add_argument_group("grid", "Each takes several values. The defaults are in brackets.")
+    group = parser.add_argument_group(
+        "grid", "Each takes several values. The defaults, for a masked drafter, are in brackets."
+    )
     evaluate.add_shared_arguments(parser)
 
     def add(flag: str, default: Sequence[Any], meaning: str, **options: Any) -> None:
         text = f"{meaning} [{' '.join(map(str, default))}]"
-        group.add_argument(flag, default=default, help=text, **{"nargs": "+", **options})
+        by_drafter = flag in ("--verify-window-size", "--tree-size", "--baselines")
+        group.add_argument(
+            flag, default=None if by_drafter else default, help=text, **{"nargs": "+", **options}
+        )
 
     add("--mixture-weight", (0.3, 0.6, 0.9), "the drafter's share in the bridge", type=float, metavar="w")
     add("--n-parallel-samples", (1, 4), "candidates in a round", type=int, metavar="K")
@@ -51,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     picture = args.output.with_suffix(".png")
     if picture == args.output:
         raise ValueError("--output names the JSON file; the plot goes beside it")
-    evaluate.check_new_file(picture)
+    arguments.check_new_file(picture)
     evaluate.require("matplotlib")
 
     def draw(results: Sequence[Result], title: str) -> None:
@@ -63,7 +68,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def methods(args: argparse.Namespace) -> list[Method]:
-    given = arguments.given(args)
+    kind, defaults = evaluate.drafter_of(args)
+    windows = args.verify_window_size or [defaults.get("verify_window_size", Options.verify_window_size)]
+    tree_sizes = args.tree_size or [defaults.get("tree_size", 0)]
+    given = arguments.given(args) | {"verify_window_size": windows, "tree_size": tree_sizes}
     for values in itertools.product(*(given[name] for name in SWEPT)):
         arguments.check({**given, **dict(zip(SWEPT, values, strict=True)), "n_low_temp_samples": 1})
     fixed = arguments.given(args, tuple(name for name in arguments.OPTIONS if name not in SWEPT))
@@ -74,8 +82,8 @@ def methods(args: argparse.Namespace) -> list[Method]:
         base,
         weights=args.mixture_weight,
         candidates=args.n_parallel_samples,
-        windows=args.verify_window_size,
-        tree_sizes=args.tree_size,
+        windows=windows,
+        tree_sizes=tree_sizes,
         ladders=args.ladder,
         selections=args.selection,
         greedy=args.temperature == 0,
@@ -84,7 +92,8 @@ def methods(args: argparse.Namespace) -> list[Method]:
         base,
         n_parallel_samples=1,
         n_low_temp_samples=1,
-        verify_window_size=args.verify_window_size[0],
-        tree_size=args.tree_size[0],
+        verify_window_size=windows[0],
+        tree_size=tree_sizes[0],
     )
-    return [*(Method.named(name, alone, args.tokens_per_step) for name in args.baselines), *points]
+    baselines = evaluate.runnable(args.baselines, BASELINES, kind)
+    return [*(Method.named(name, alone, args.tokens_per_step) for name in baselines), *points]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
@@ -18,7 +17,7 @@ from ..backends import Backend
 from ..backends.params import sampling_params
 from . import buckets
 from .graphs import GraphFactory, Graphs
-from .interfaces import EngineConfig, Models
+from .interfaces import EngineConfig, Models, Observer
 from .penalties import mark
 from .prefixes import Prefix, Saved, longest_match
 from .request import Request
@@ -136,13 +135,16 @@ class Engine(ABC, Generic[Key]):
     def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
         """Load a request's prompts and settings into the buffers, and prefill what `prefixes` do not hold."""
         self.request, self._launched = request, None
-        policy, matches = self.config.draft_policy, [longest_match(ids, prefixes) for ids in request.prompts]
-        self.reused_tokens = sum(match.target.length for match in matches)
-        # A masked drafter's keys depend on what came after them, so old ones give other drafts.
-        resumes = policy.kv_window is not None and request.ignores_drafter
+        matches = [longest_match(ids, prefixes) for ids in request.prompts]
+        resumes = self._drafter is not None and self._drafter.model.resumes(request)
         drafted = [match.drafter if resumes else Saved() for match in matches]
+        read = [match.target for match in matches]
+        if self._observer is not None:  # the drafter gets only what the target reads
+            read = [each.up_to(seen.length) for each, seen in zip(read, drafted, strict=True)]
+        self.reused_tokens = sum(each.length for each in read)
+        lookahead = self.config.draft_policy.lookahead
         self.snapshot = self.state.load(
-            request.prompts, request.max_new_tokens, policy.lookahead, [each.length for each in drafted]
+            request.prompts, request.max_new_tokens, lookahead, [each.length for each in drafted]
         )
         self._seed.fill_(request.seed - 2**64 if request.seed >= 2**63 else request.seed)
         mark(self._stops, request.stop_ids)
@@ -151,9 +153,9 @@ class Engine(ABC, Generic[Key]):
         self._params.settings.copy_(params.settings)
         self._params = self._params._replace(truncates=params.truncates)
         if self._drafter is not None:
-            self._drafter.begin(drafted)
+            self._drafter.begin(request, drafted)
         if self._target is not None:
-            self._target.begin(request, [match.target for match in matches])
+            self._target.begin(request, read)
         self._wait()  # so that a caller's clock can tell the prefill from the rounds
 
     def launch(self) -> Outcome:
@@ -188,7 +190,7 @@ class Engine(ABC, Generic[Key]):
         """After `begin`: run every graph that shorter requests can need too. It ends the request."""
         self.halt(list(range(self.config.batch)))
         if self._drafter is not None:
-            self._drafter.capture_passes(self.request.max_length)
+            self._drafter.capture_passes(self.request)
         if self._target is not None:
             self._target.compile_prefill(self.request)
         if self._round_is_capturable:
@@ -202,10 +204,8 @@ class Engine(ABC, Generic[Key]):
         assert self._target is not None and self.request.steps is None, "there is no cache to save"
         host, prefixes = self.snapshot, []
         texts = self.state.token_ids[:, : host.length.max()].cpu().numpy()
-        # Where the drafter's last pass began. A halted sequence may have been waiting for the next.
-        drafted = np.where(host.draft_start < host.length, host.draft_start, host.previous_draft_start)
         for b, length in enumerate(host.length.tolist()):
-            drafter = Saved() if self._drafter is None else self._drafter.model.save(b, int(drafted[b]))
+            drafter = Saved() if self._drafter is None else self._drafter.model.save(b, host)
             prefixes.append(Prefix(texts[b, :length].copy(), self._target.model.save(b, length - 1), drafter))
         self._wait()  # the next call may be on another stream
         return prefixes
@@ -215,7 +215,8 @@ class Engine(ABC, Generic[Key]):
         self.request = replace(self.request, processors=None, steps=None)
 
     def _add_target(self, models: Models) -> TargetRunner:
-        model = models.target(self.config, self.capacity, self.backend)
+        """After `_add_drafter`, if there is a drafter."""
+        model = models.target(self.config, self.capacity, self.backend, self._observer)
         self._target = TargetRunner(model, models.head, self.state, bucketed=self.backend.capturable)
         return self._target
 
@@ -225,6 +226,10 @@ class Engine(ABC, Generic[Key]):
         model = models.drafter(self.config, self.capacity, self.backend)
         self._drafter = DraftRunner(model, models.head, self.state, max_positions, runtime.graphs, canvas)
         return self._drafter
+
+    @property
+    def _observer(self) -> Observer | None:
+        return None if self._drafter is None else self._drafter.model.observer
 
     def _slots_for(self, request: Request) -> int:
         return request.max_length + self.config.max_rows + 1  # the last slot takes the writes of padding rows

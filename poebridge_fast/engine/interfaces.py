@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import CausalLayout
+from poebridge_kernels.outputs import Expanded
 
 from ..backends import Backend
 from ..config import DraftPolicy
@@ -37,8 +38,20 @@ class EngineConfig:
         return cls(batch, candidates, max_chunk, max_rows, draft_policy, options.backend, options.attention)
 
 
+class Observer(Protocol):
+    """A drafter that reads the target's hidden states."""
+
+    layers: tuple[int, ...]  # layer i stands for transformers' `hidden_states[i + 1]`
+
+    def observe(self, states: Tensor, start: Tensor, count: Tensor) -> None:
+        """Take in the first `count` [B] of states [B, n, layers * width], from position `start` [B] on."""
+
+
 class Target(Protocol):
-    """The autoregressive model. Between rounds, its cache holds every token of each text but the last."""
+    """The autoregressive model. Between rounds, its cache holds every token of each text but the last.
+
+    If it was given an `Observer`, that sees every token that enters the cache, and no other.
+    """
 
     capturable: bool
 
@@ -52,7 +65,7 @@ class Target(Protocol):
         """The cache for the first tokens of text b. Later requests leave it as it is."""
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
-        """Read ids [B, rows], and return the logits [B, rows, width] after each."""
+        """Read ids [B, rows], in place of all that follows the layout's prefix. Return the logits of each."""
 
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
         """After a commit, keep the first `state.chunk_len` rows of paths [B, n], and forget the others."""
@@ -64,6 +77,7 @@ class DraftPlan:
 
     rows: int
     max_kv_len: int
+    recurs: bool = True  # or else its graph would seldom be used again
 
 
 class Drafter(Protocol):
@@ -73,12 +87,21 @@ class Drafter(Protocol):
     dtype: torch.dtype  # of its logits
     capturable: bool
     working_bytes: int  # for the longest pass that a graph may hold
+    observer: Observer | None
+    positions: int | None  # if it has logits for only so many; a window's later positions repeat the last
+    expanded: Expanded | None  # if its rows belong to nodes, not to positions; each pass refills it
 
-    def reset(self, saved: Sequence[Saved]) -> None:
+    def resumes(self, request: Request) -> bool:
+        """Whether saved parts of its cache would leave this request's tokens as they are."""
+
+    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
         """Forget the last request, and take up each prompt's saved part."""
 
-    def save(self, b: int, length: int) -> Saved:
-        """As for a `Target`, if it has a cache."""
+    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
+        """As for a `Target`."""
+
+    def save(self, b: int, host: Snapshot) -> Saved:
+        """Its cache, if it has one, for as much of text b as that holds."""
 
     def pass_length(self, host: Snapshot, wanted: np.ndarray) -> int:
         """The most positions that a pass would compute for one of the `wanted` sequences."""
@@ -93,7 +116,7 @@ class Drafter(Protocol):
         """Make a new pass for the `wanted` sequences. Tokens in canvas [B, lookahead] replace its masks."""
 
     def propose(self, state: DeviceState, positions: int) -> Tensor:
-        """Logits [B, positions, V] over the target's tokens, for the positions after each text."""
+        """Logits [B, positions, V] over the target's tokens, after each text or after its nodes."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +136,8 @@ class Models(Protocol):
     lacking: tuple[int, ...]  # the target's tokens that the drafter does not have
     scores_trees: bool  # whether the target takes a `TreeLayout` that branches
 
-    def target(self, config: EngineConfig, capacity: int, backend: Backend) -> Target: ...
+    def target(
+        self, config: EngineConfig, capacity: int, backend: Backend, observer: Observer | None
+    ) -> Target: ...
 
     def drafter(self, config: EngineConfig, capacity: int, backend: Backend) -> Drafter: ...

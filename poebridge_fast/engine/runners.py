@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from poebridge_kernels.layout import CausalLayout, WindowLayout
+from poebridge_kernels.outputs import Expanded
 
 from .. import backends
 from . import buckets
@@ -129,19 +130,27 @@ class DraftRunner:
         self.model = model
         self.graphs = graphs(model.device, model.working_bytes)
         self.passes = 0  # since `begin`
-        self._resumes = False
+        self.expanded = None
+        if model.expanded is not None:
+            self.expanded = Expanded._make(x.to(state.device) for x in model.expanded)
+            max_positions = self.expanded.tokens.shape[1]
         padded = (len(state.length), max_positions, head.size + -head.size % 64)  # for wide loads
         self.logits = torch.zeros(padded, dtype=model.dtype, device=state.device)[..., : head.size]
         self._state, self._own_state = state, state.on(model.device)
         self._canvas, self._own_canvas = canvas, None if canvas is None else canvas.to(model.device)
 
-    def begin(self, saved: Sequence[Saved]) -> None:
-        self.passes, self._resumes = 0, any(each.length for each in saved)
-        self.model.reset(saved)
-
-    def capture_passes(self, max_length: int) -> None:
+    def begin(self, request: Request, saved: Sequence[Saved]) -> None:
+        self.passes = 0
         self._share_state()
-        for plan in self.model.plans(max_length):
+        with backends.on(self.model.device), record_function("poebridge.drafter_prefill"):
+            self.model.prefill(self._own_state, list(map(len, request.prompts)), saved)
+
+    def capture_passes(self, request: Request) -> None:
+        self._share_state()
+        with backends.on(self.model.device):
+            longest = max(map(len, request.prompts))
+            self.model.compile_prefill(self._own_state, longest, request.options.reuse_prefix)
+        for plan in self.model.plans(request.max_length):
             self.graphs.run(self._pass, plan, self.model.capturable)
 
     def update(self, host: Snapshot) -> None:
@@ -149,15 +158,17 @@ class DraftRunner:
         self._share_state()
         wanted = host.needs_draft if self._canvas is None else host.active
         if wanted.any():
-            # The first pass after a saved part can have any size, so its graph would seldom be used again.
-            capturable = self.model.capturable and not (self._resumes and self.passes == 0)
-            self.graphs.run(self._pass, self.model.plan(host, wanted), capturable)
+            plan = self.model.plan(host, wanted)
+            self.graphs.run(self._pass, plan, self.model.capturable and plan.recurs)
             self.passes += 1
 
     def propose(self, positions: int) -> None:
         """Fill the first `positions` rows of `logits`."""
         found = self.graphs.run(self._propose, ProposalKey(positions), self.model.capturable)
         self.logits[:, :positions].copy_(found)
+        for ours, theirs in zip(self.expanded or (), self.model.expanded or (), strict=True):
+            if ours is not theirs:
+                ours.copy_(theirs)
 
     def _share_state(self) -> None:
         self._own_state.copy_from(self._state)

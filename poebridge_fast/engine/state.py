@@ -39,6 +39,12 @@ class State(Generic[Array]):
         return (self.draft_start == self.length) & self.active
 
     @property
+    def last_draft_start(self) -> Array:
+        """Where the last pass that has run began. A sequence may be waiting for its next."""
+        waits = self.draft_start == self.length
+        return self.draft_start + waits * (self.previous_draft_start - self.draft_start)
+
+    @property
     def new_tokens(self) -> Array:
         return self.length - self.prompt_len
 

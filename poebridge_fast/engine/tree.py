@@ -26,10 +26,10 @@ class TreeEngine(Engine[TreeKey]):
     def __init__(self, models: Models, request: Request, runtime: Runtime = DEFAULT_RUNTIME) -> None:
         super().__init__(models, request, runtime)
         config = self.config
-        self._positions = min(config.max_chunk, config.draft_policy.lookahead)
         most = min(config.max_rows - 1, models.head.size) if models.scores_trees else 1
         self._max_children = max(1, most)
-        self.drafter = self._add_drafter(models, runtime, self._positions)
+        positions = min(config.max_chunk, config.draft_policy.lookahead)
+        self.drafter = self._add_drafter(models, runtime, positions)
         self.target = self._add_target(models)
 
     @classmethod
@@ -49,7 +49,9 @@ class TreeEngine(Engine[TreeKey]):
 
         with record_function("poebridge.build_tree"):
             limits = (state.max_length - state.length).clamp(max=config.max_chunk) * state.active
-            tree = self.backend.build_tree(d, config.max_rows, self._max_children, limits, self._stops)
+            tree = self.backend.build_tree(
+                d, config.max_rows, self._max_children, limits, self._stops, self.drafter.expanded
+            )
         ids = torch.where(tree.tokens < 0, state.last_tokens(), tree.tokens)
         layout = TreeLayout(
             config.max_rows,
@@ -85,4 +87,5 @@ class TreeEngine(Engine[TreeKey]):
         return Outcome(chunks, rows=scored.rows(a, paths))
 
     def _keys(self, length: int) -> list[TreeKey]:
-        return [TreeKey(self._sampling_key, self._positions, self.target.key(length, self.config.max_rows))]
+        score = self.target.key(length, self.config.max_rows)
+        return [TreeKey(self._sampling_key, self.drafter.logits.shape[1], score)]

@@ -44,6 +44,8 @@ class WindowsEngine(Engine[WindowsKey]):
 
     def _round(self, key: WindowsKey) -> Outcome:
         state, params = self.state, self._params_for(key)
+        if key.positions > (drafted_positions := self.drafter.model.positions or key.positions):
+            params = params._replace(drafted=drafted_positions)
         u = self._uniforms(state.passes, key.positions)
         d = self.drafter.logits[:, : key.positions]
 

@@ -20,9 +20,10 @@ from .. import presets
 from ..baselines import autoregressive_generate, diffusion_generate
 from ..config import Options
 from ..hf.generation import fast_generate
-from ..models.loading import load_draft_model, load_target
+from ..models.drafters.loading import load_draft_model
+from ..models.loading import load_target
 from ..results import Stats
-from .methods import Method
+from .methods import Method, tree_defaults
 
 
 class _StopString(MultiTokenEOSCriteria):
@@ -75,12 +76,21 @@ class PoeBridgeLM(HFLM):
         if draft is not None:
             path = presets.draft_path(draft)
             self.draft_model = load_draft_model(path, draft_device or device, draft_dtype or dtype)
+            defaults = tree_defaults(self.draft_model.kind, self.draft_model.device.type)
+            chosen = Method.named(method, Options(**defaults | options), tokens_per_step)
+        template = {"enable_thinking": False} if self.draft_model and self.draft_model.kind == "block" else {}
 
         # Given a loaded model, HFLM warns that it leaves the processes to us.
         logger = logging.getLogger(HFLM.__module__)
         was_disabled, logger.disabled = logger.disabled, True
         try:
-            super().__init__(model, tokenizer=tokenizer, batch_size=batch_size, max_length=max_length)
+            super().__init__(
+                model,
+                tokenizer=tokenizer,
+                batch_size=batch_size,
+                max_length=max_length,
+                chat_template_args=template,
+            )
         finally:
             logger.disabled = was_disabled
         if accelerator.num_processes > 1:

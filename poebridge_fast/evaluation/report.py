@@ -38,7 +38,6 @@ class Result:
 
 
 def table(results: Sequence[Result]) -> str:
-    """In Markdown, padded so that it also reads well in a terminal."""
     shares = all(result.right_or_wrong for result in results)
     target = next((result.accuracy for result in results if result.method.name == "target"), None)
 
@@ -53,17 +52,26 @@ def table(results: Sequence[Result]) -> str:
         "tokens/round": [f"{r.tokens_per_round:.2f}" for r in results],
         "tokens/s": [f"{r.tokens_per_second:.0f}" for r in results],
     }
-    padded = []
+    return markdown(columns)
+
+
+def markdown(columns: Mapping[str, Sequence[str]]) -> str:
+    """Padded, so that it also reads well in a terminal. All columns but the first hold numbers."""
+    padded: list[list[str]] = []
     for heading, cells in columns.items():
         width = max(map(len, (heading, *cells)))
-        pad, rule = (str.ljust, "-" * width) if heading == "method" else (str.rjust, ":".rjust(width, "-"))
+        pad, rule = (str.rjust, ":".rjust(width, "-")) if padded else (str.ljust, "-" * width)
         padded.append([pad(heading, width), rule, *(pad(cell, width) for cell in cells)])
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*padded, strict=True))
 
 
 def save(path: Path, run: Mapping[str, Any], results: Sequence[Result]) -> None:
-    """Replace `path` in one step, so that an interrupted run leaves whole results."""
     rows = [{"label": r.method.label, **asdict(r), "interval": r.interval} for r in results]
+    write_json(path, {**run, "results": rows})
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Replace `path` in one step, so that an interrupted run leaves whole results."""
     unfinished = path.with_name(f".{path.name}.partial")
-    unfinished.write_text(json.dumps({**run, "results": rows}, indent=1) + "\n", encoding="utf-8")
+    unfinished.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     unfinished.replace(path)

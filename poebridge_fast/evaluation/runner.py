@@ -1,18 +1,13 @@
 """Scoring a method on a loaded task, through lm-eval."""
 
 import itertools
-import platform
 import warnings
 from collections.abc import Mapping
-from importlib.metadata import version
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
-import torch
 from lm_eval.evaluator import evaluate
 
-from .. import __version__
 from ..presets import Setup
 from .harness import PoeBridgeLM
 from .methods import Method
@@ -83,23 +78,3 @@ def _headline(scores: Mapping[str, float], wanted: str | None) -> str:
     if not found:
         warnings.warn(f"the task has no metric {wanted!r}, only {metrics}; showing the first", stacklevel=2)
     return (found or metrics)[0]
-
-
-def environment(lm: PoeBridgeLM) -> dict[str, Any]:
-    """What the speeds were measured on."""
-    on_gpu = lm.device.type == "cuda"
-    packages = {name: version(name) for name in ("torch", "transformers", "lm-eval")}
-    return {
-        "device": torch.cuda.get_device_name(lm.device) if on_gpu else _processor(),
-        "dtype": str(lm.model.dtype).removeprefix("torch."),
-        "processes": lm.world_size,
-        "threads": torch.get_num_threads(),
-        "versions": {"poebridge-fast": __version__, **packages},
-    }
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or "CPU")

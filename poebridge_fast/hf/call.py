@@ -22,9 +22,12 @@ from .processors import KeepsStateError
 from .steps import GenerateSteps
 
 
-def check_draft(draft_model: Any) -> None:
+def checked_draft(draft_model: Any, model: Any = None) -> DraftModel:
+    if isinstance(model, DraftModel):
+        unwrap(model)  # which says that they are swapped
     if not isinstance(draft_model, DraftModel):
         raise TypeError(f"draft_model must come from load_draft_model(), but is {type(draft_model).__name__}")
+    return draft_model
 
 
 @contextlib.contextmanager
@@ -93,6 +96,10 @@ def run(
             return decode(cache, single, replace(inputs, request=request), streamer, trace)
 
         if kind.uses_target and (reason := _why_stepped(cache.pair.target_route, inputs)):
+            if draft is not None and draft.kind == "block" and request.options.mixture_weight > 0:
+                raise ValueError(
+                    f"a block drafter gets no hidden states, so mixture_weight must be 0: {reason}"
+                )
             steps = GenerateSteps(model, inputs.input_ids.to(inputs.device), inputs.model_arguments)
             output = one_token_a_round(reason, replace(request, steps=steps))
         else:
@@ -132,7 +139,7 @@ def generate(
     trace: Callable[[Round], Any] | None = None,
 ) -> Any:
     """Read a call in generate()'s terms, and run it."""
-    model, tokenizer, inputs = read(kind, model, draft, input_ids, tokenizer, options, arguments)
+    model, tokenizer, inputs = read(kind, model, input_ids, tokenizer, options, arguments)
     if streamer is not None:
         streamer.put(inputs.input_ids.clone())
     return run(kind, model, draft, tokenizer, inputs, streamer, trace)
@@ -141,15 +148,12 @@ def generate(
 def read(
     kind: type[Engine],
     model: Any,
-    draft: Any,
     input_ids: Any,
     tokenizer: Any,
     options: Options,
     arguments: dict[str, Any],
 ) -> tuple[Any, Any, Inputs]:
     model = unwrap(model)
-    if kind.uses_drafter:
-        check_draft(draft)
     tokenizer = engine_cache.tokenizer_of(model, tokenizer)
     inputs = read_call(model, input_ids, tokenizer, options, arguments)
     request = inputs.request

@@ -19,10 +19,10 @@ from ..engine.interfaces import EngineConfig
 from ..engine.prefixes import Prefix
 from ..engine.request import Request
 from ..models import comparisons, coverage, route
-from ..models.drafters.checkpoint import DraftModel
+from ..models.drafters.checkpoint import CausalDraftModel, DraftModel
 from ..models.layers import device_of
 from ..models.loading import find_tokenizer
-from ..models.pair import Pair
+from ..models.pair import Pair, check_pair, read_drafter
 from ..models.vocabulary import Vocabulary, end_ids
 
 MAX_ENGINES = 4  # for one pair; the least recently used goes first
@@ -162,18 +162,20 @@ def _cache_for(
     with _holding(devices):  # a new route runs the model
         readings = [route.read(model)]
         if draft is not None:
-            readings.append(route.read(draft.model, causal=False))
-            signature += (end_ids(draft.model, draft.tokenizer), draft.context)
+            readings.append(read_drafter(draft))
     signature += tuple((reading.route, reading.borrowed) for reading in readings)
     cache = kept.caches.get(owner)
     if cache is None or cache.signature != signature:
         cache = kept.caches[owner] = EngineCache(Pair(model, draft, vocabulary, ends), signature, devices)
+        if isinstance(draft, CausalDraftModel):
+            _warn_of_swap(cache, model, draft)
     if request.options.reuse_prefix:
         # Past a length that changes the rotary scaling, the same tokens have other keys.
         passed = [request.max_length > switch.length for switch in readings[0].route.switches]
         with _holding(devices):
             sample = comparisons.fingerprint(model, on_decoder=readings[0].route.own_forward is None)
-        prefix_signature = (readings[0].state, compat.edits(model), sample, passed)
+        edits = [compat.edits(each) for each in (model, draft) if each is not None]
+        prefix_signature = ([reading.state for reading in readings], edits, sample, passed)
         if cache.prefix_signature != prefix_signature:
             cache.prefixes, cache.prefix_signature = [], prefix_signature
     return cache
@@ -185,6 +187,14 @@ def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str 
         cache.warn_once(
             f"the {role} runs through its own forward(), without fused layers or CUDA graphs, "
             f"which is slower: {reason}"
+        )
+
+
+def _warn_of_swap(cache: EngineCache, model: Any, draft: CausalDraftModel) -> None:
+    ours, theirs = draft.model.num_parameters(), model.num_parameters()
+    if ours > theirs:
+        cache.warn_once(
+            f"the drafter has more parameters than the target ({ours:,} to {theirs:,}): are they swapped?"
         )
 
 
@@ -202,8 +212,5 @@ def _check(model: Any, draft: DraftModel | None, request: Request) -> None:
     """What can be refused before any model runs."""
     options, device = request.options, device_of(model)
     backends.choose_attention(options.attention, backends.choose(options.backend, device), device)
-    if draft is not None and min(options.max_lookahead, request.max_new_tokens) >= draft.context:
-        raise ValueError(
-            f"max_lookahead={options.max_lookahead} leaves no room for text "
-            f"in the drafter's {draft.context} positions"
-        )
+    if draft is not None:
+        check_pair(model, draft, request)

@@ -29,10 +29,10 @@ def fast_generate(
     generation_config: Any = None,
     *,
     draft_model: DraftModel,
-    mixture_weight: float = Options.mixture_weight,
+    mixture_weight: float | None = None,
     n_parallel_samples: int = Options.n_parallel_samples,
-    verify_window_size: int | str = Options.verify_window_size,
-    tree_size: int | None = Options.tree_size,
+    verify_window_size: int | str | None = None,
+    tree_size: int | None = None,
     max_lookahead: int = Options.max_lookahead,
     high_temperature: float | None = Options.high_temperature,
     n_low_temp_samples: int = Options.n_low_temp_samples,
@@ -54,19 +54,20 @@ def fast_generate(
         model: The target, a transformers causal LM.
         input_ids: Prompts [batch, length], left-padded.
         generation_config: As in `generate()`. The arguments below are keywords, and not read from it.
-        draft_model: From `load_draft_model`.
+        draft_model: From `load_draft_model`. Its kind decides `mixture_weight`, `verify_window_size` and
+            `tree_size`, where they are None: the paper's settings for a masked drafter, else an exact tree.
         mixture_weight: w, the drafter's share in the bridge. At 0 the output follows the target exactly;
             above 0 it is approximate, and chunks are longer.
         n_parallel_samples: K, the candidates in a round. One runs at w=0 and under greedy decoding.
         verify_window_size: W, the positions that a round covers, or "auto". On a tree, its greatest depth.
         tree_size: N makes the target read one tree of N rows a round, which all candidates share. 0 is the
-            paper's K windows, and so is None.
+            paper's K windows.
         max_lookahead: The most masks in a drafter pass.
         high_temperature: The last candidate's temperature; None keeps all at `temperature`.
         n_low_temp_samples: How many candidates use `temperature`.
         anneal_temp: Whether the others rise evenly to `high_temperature`, or all sit there.
-        kv_window: None rereads the whole text in every drafter pass. A number caches it, and recomputes
-            only that many tokens before the new ones; this changes the output at w>0.
+        kv_window: None rereads the whole text in every pass of a masked drafter. A number caches it, and
+            recomputes only that many tokens before the new ones; this changes the output at w>0.
         selection: "resample", or "logit_gap" to reproduce the released code.
         seed: None takes one from torch's global generator.
         backend: "auto", "triton" or "torch".
@@ -83,7 +84,7 @@ def fast_generate(
         `.sequences` and `.stats`, and with `.scores` and `.logits` if they were asked for.
     """
     with call.ending(streamer):
-        options = Options(
+        options = call.checked_draft(draft_model, model).options(
             mixture_weight=mixture_weight,
             n_parallel_samples=n_parallel_samples,
             verify_window_size=verify_window_size,
@@ -127,9 +128,10 @@ def warm_up(
     """
     for unused in ("streamer", "trace"):
         arguments.pop(unused, None)
-    options = Options(**{f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments})
+    given = {f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments}
+    options = call.checked_draft(draft_model, model).options(**given)
     kind = engine_kind(options)
-    model, tokenizer, inputs = call.read(kind, model, draft_model, input_ids, tokenizer, options, arguments)
+    model, tokenizer, inputs = call.read(kind, model, input_ids, tokenizer, options, arguments)
     with (
         call.explaining_memory(model, inputs.request),
         engine_cache.opened(kind, model, draft_model, tokenizer, inputs.request) as cache,
@@ -152,12 +154,12 @@ def poe_bridge(
 
     `options` are the arguments of `fast_generate` from `mixture_weight` to `reuse_prefix`.
     """
-    call.check_draft(draft_model)
+    call.checked_draft(draft_model)
     if unknown := sorted(options.keys() - {f.name for f in fields(Options)}):
         raise TypeError(
             f"poe_bridge() has no argument {unknown[0]!r}; generate()'s settings go to generate()"
         )
-    checked = Options(**options)
+    checked = draft_model.options(**options)
 
     def method(
         model: Any,

@@ -15,7 +15,7 @@ class KVCache:
         """Unless it is `persistent`, nothing outlives a pass, so the layers take turns in one buffer."""
         self.batch, self.capacity = batch, capacity
         layers = len(weights.layers) if persistent else 1
-        self.entries = weights.embedding.new_zeros(
+        self.entries = weights.norm.new_zeros(
             layers, 2, batch, capacity, weights.key_heads, weights.head_size
         )
 

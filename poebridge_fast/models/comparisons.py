@@ -24,7 +24,7 @@ TIGHT, LOOSE = 1e-3, 0.2
 
 def decoder_differs(model: Any, causal: bool) -> bool:
     """Whether our decoder's logits for a few tokens are not those of the model's `forward`."""
-    if next(model.parameters()).is_meta:
+    if _is_outline(model):
         return False
     with _undisturbed(model):
         weights, ids = layers.borrow(model), _some_ids(model, PROMPT + STEPS)
@@ -41,6 +41,8 @@ def decoder_differs(model: Any, causal: bool) -> bool:
 
 def passes_differ(model: Any) -> bool:
     """Whether several rows in one pass, after a rollback, fail to give the logits of `generate()`'s steps."""
+    if _is_outline(model):
+        return False
     own = {name: compat.GENERATION_DEFAULTS.get(name) for name in model.generation_config.to_diff_dict()}
     settings = {name: value for name, value in own.items() if name in compat.GENERATION_SETTINGS}
     settings.update(max_new_tokens=STEPS, use_cache=True, output_logits=True, return_dict_in_generate=True)
@@ -75,6 +77,11 @@ def fingerprint(model: Any, on_decoder: bool) -> bytes:
         else:
             values = ForwardPasses(model)(_some_ids(model, PROMPT + STEPS), None, 1)
     return values.float().cpu().numpy().tobytes()
+
+
+def _is_outline(model: Any) -> bool:
+    """Whether it has no weights to run. An offloaded model's are on the meta device too."""
+    return next(model.parameters()).is_meta and not compat.has_device_map_hook(model)
 
 
 @contextmanager

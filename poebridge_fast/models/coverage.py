@@ -70,11 +70,11 @@ _RELOAD = "load it afresh, without that change"
 def unsupported_reason(model: Any, causal: bool = True) -> str | None:
     """Why our decoder cannot stand in for this model's `forward`; None if it can.
 
-    A drafter is not `causal`: its mask is ours, whatever its config says.
+    A masked drafter is not `causal`: its mask is ours, whatever its config says.
     """
     if hasattr(model, "peft_config"):
         return "it has PEFT adapters; merge them with merge_and_unload()"
-    if getattr(model, "hf_quantizer", None) is not None:
+    if getattr(model, "hf_quantizer", None) or getattr(model.config, "quantization_config", None):
         return "it is quantised; load it in bfloat16 or float16"
     if len({p.device for p in model.parameters()}) > 1 or compat.has_device_map_hook(model):
         return "a device_map splits or offloads it; put it on one device"

@@ -12,16 +12,19 @@ from transformers import DynamicCache
 
 from poebridge_kernels.layout import CausalLayout, TreeLayout, WindowLayout
 
+from ..engine.interfaces import Observer
 from ..engine.prefixes import Saved
 from ..engine.state import DeviceState
 from . import families
+from .target import PREFILL_TOKENS
 
 
 class ForwardPasses:
     """A model's `forward`, called on unpadded ids. It does not keep the model alive."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self.dtype = weakref.ref(model), model.dtype
+    def __init__(self, model: Any, layers: tuple[int, ...] = ()) -> None:
+        self._model, self.dtype, self._layers = weakref.ref(model), model.dtype, layers
+        self.states_width = len(layers) * model.config.get_text_config().hidden_size if layers else 0
         self._keeps_logits = "logits_to_keep" in inspect.signature(families.base_of(model).forward).parameters
         self._cache_argument = families.cache_argument(model)
 
@@ -31,16 +34,31 @@ class ForwardPasses:
         return DynamicCache() if self._cache_argument else None
 
     def __call__(self, ids: Tensor, cache: Any, rows: int, **arguments: Any) -> Tensor:
-        """The logits after the last `rows` of ids."""
+        """For the last `rows` of ids: the hidden states of the `layers`, if any, and then the logits."""
+        outputs = self._run(ids, cache, rows, **arguments)
+        logits = outputs.logits[:, -rows:].to(ids.device, torch.float32)
+        return torch.cat([self._states(outputs, ids[:, -rows:]), logits], -1) if self._layers else logits
+
+    def states(self, ids: Tensor, cache: Any) -> Tensor:
+        """The hidden states alone, for all of ids."""
+        return self._states(self._run(ids, cache, 1), ids)
+
+    def _states(self, outputs: Any, ids: Tensor) -> Tensor:
+        return torch.cat(
+            [outputs.hidden_states[i + 1][:, -ids.shape[1] :].to(ids.device) for i in self._layers], -1
+        )
+
+    def _run(self, ids: Tensor, cache: Any, rows: int, **arguments: Any) -> Any:
         model: Any = self._model()
+        if self._layers:
+            arguments["output_hidden_states"] = True
         if cache is not None and self._cache_argument:
             arguments[self._cache_argument] = cache
         if self._keeps_logits:
             arguments["logits_to_keep"] = rows
         seen = ids.shape[1] + (0 if cache is None else cache.get_seq_length())
         arguments.setdefault("attention_mask", ids.new_ones(len(ids), seen))
-        logits = model(input_ids=ids, use_cache=cache is not None, return_dict=True, **arguments).logits
-        return logits[:, -rows:].to(ids.device, torch.float32)
+        return model(input_ids=ids, use_cache=cache is not None, return_dict=True, **arguments)
 
 
 class ForwardTarget:
@@ -52,18 +70,29 @@ class ForwardTarget:
 
     capturable = False
 
-    def __init__(self, model: Any) -> None:
-        self._forward = ForwardPasses(model)
+    def __init__(self, model: Any, observer: Observer | None = None) -> None:
+        self._forward = ForwardPasses(model, () if observer is None else observer.layers)
+        self._observer = observer
+        self._states: Tensor | None = None  # of the last round's rows, for the observer
         self._caches: list[Any] = []  # for each sequence; None for a model that rereads its text
         self._scored: dict[int, Any] = {}  # the caches that hold the last round's rows
 
     def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
         self._caches = []
-        for ids, length, (kept, start) in zip(state.token_ids, lengths, saved, strict=True):
+        for b, (length, (kept, start)) in enumerate(zip(lengths, saved, strict=True)):
             cache = _cropped(copy.deepcopy(kept), start) if start else self._forward.new_cache()
-            if cache is not None and length - 1 > start:
-                self._forward(ids[None, start : length - 1], cache, 1)
             self._caches.append(cache)
+            if self._observer is not None:
+                self._read_observed(self._observer, state, b, start, length - 1)
+            elif cache is not None and length - 1 > start:
+                self._forward(state.token_ids[b, None, start : length - 1], cache, 1)
+
+    def _read_observed(self, observer: Observer, state: DeviceState, b: int, start: int, end: int) -> None:
+        """In chunks, since transformers returns the states of every layer."""
+        cache, is_own = self._caches[b], torch.arange(len(state.length), device=state.device) == b
+        for first in range(start, end, step := PREFILL_TOKENS if cache is not None else end + 1):
+            states = self._forward.states(state.token_ids[b, None, first : min(first + step, end)], cache)
+            observer.observe(states.expand(len(is_own), -1, -1), is_own * first, is_own * states.shape[1])
 
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         """It launches none of our kernels."""
@@ -74,22 +103,27 @@ class ForwardTarget:
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
         out, self._scored = None, {}
         for b in state.active.nonzero()[:, 0].tolist():
+            prefix_len = int(layout.prefix_len[b])
+            if self._caches[b] is not None:
+                _cropped(self._caches[b], prefix_len)
             if isinstance(layout, WindowLayout):
-                size = min(layout.window, int(state.draft_left[b]))  # more may lie past the model's positions
+                # More rows may lie past the model's positions.
+                size = min(layout.window, int(layout.query_len[b]), int(state.max_length[b]) - 1 - prefix_len)
                 rows = layout.paths(torch.arange(layout.rows // layout.window, device=ids.device))[:, :size]
             else:
                 rows = torch.arange(int(layout.query_len[b]), device=ids.device)[None]
             if isinstance(layout, TreeLayout) and layout.branches:
                 logits = self._score_tree(b, ids[b, rows], layout)
             elif self._caches[b] is None:
-                logits = self._reread(state.token_ids[b, : int(state.length[b]) - 1], ids[b, rows])
+                logits = self._reread(state.token_ids[b, :prefix_len], ids[b, rows])
             else:
                 logits = self._score_paths(b, ids[b, rows])
             if out is None:
                 out = logits.new_zeros(*ids.shape, logits.shape[-1])
             out[b, rows] = logits
         assert out is not None, "a round needs an active sequence"
-        return out
+        self._states = out[..., : self._forward.states_width]
+        return out[..., self._forward.states_width :]
 
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
         for b, cache in self._scored.items():
@@ -101,7 +135,10 @@ class ForwardTarget:
                     path = prefix_len + paths[b, :kept].to(entries.device)
                     entries[:, :, prefix_len : prefix_len + kept] = entries[:, :, path]
             self._caches[b] = _cropped(cache, prefix_len + kept)
-        self._scored = {}
+        if self._observer is not None and self._states is not None:
+            states = self._states.take_along_dim(paths.clamp(min=0)[..., None], 1)
+            self._observer.observe(states, layout.prefix_len, state.chunk_len)
+        self._scored, self._states = {}, None
 
     def _reread(self, text: Tensor, paths: Tensor) -> Tensor:
         count, size = paths.shape

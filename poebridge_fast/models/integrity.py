@@ -48,7 +48,9 @@ class Checkpoint:
         except ValueError as error:
             raise ValueError(f"{name} is no checkpoint: its config.json is not JSON: {error}") from error
         if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
-            raise ValueError(f"{name} is not a checkpoint: its config.json names no model_type")
+            named = settings.get("architectures") if isinstance(settings, dict) else None
+            hint = f", and its architectures, {named}, are unknown" if named else ""
+            raise ValueError(f"{name} is not a checkpoint: its config.json names no model_type{hint}")
         self.name, self.folder, self.settings = name, config.parent, settings
         self.architectures = names = settings.get("architectures") or []
         if not isinstance(names, list) or not all(isinstance(each, str) for each in names):

@@ -1,12 +1,15 @@
 """Borrowing a loaded Llama, Qwen2 or Qwen3's weights for our own decoder. Nothing is copied."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from poebridge_kernels.cpu.linear import linear
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class Linear:
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 class Projections(NamedTuple):
@@ -23,6 +26,20 @@ class Projections(NamedTuple):
 
     linears: tuple[Linear, ...]
     sizes: tuple[int, ...]
+
+    def without_first(self) -> "Projections":
+        if len(self.linears) > 1:
+            return Projections(self.linears[1:], self.sizes[1:])
+        (merged,), start = self.linears, self.sizes[0]
+        bias = None if merged.bias is None else merged.bias[start:]
+        return Projections((Linear(merged.weight[start:], bias),), self.sizes[1:])
+
+
+class Ends(NamedTuple):
+    """A model's way in from tokens, and its way out to logits."""
+
+    embed: Callable[[Tensor], Tensor]  # gives a new tensor
+    head: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,10 +57,9 @@ class Layer:
 class Weights:
     """The model's own parameters. It holds no module, so it does not keep the model alive."""
 
-    embedding: Tensor
+    ends: Ends
     layers: tuple[Layer, ...]
     norm: Tensor
-    head: Linear
     inverse_frequencies: Tensor
     rotary_scale: float
     eps: float
@@ -61,13 +77,13 @@ def _groups(layer: Any) -> tuple[list[nn.Linear], list[nn.Linear]]:
     return [attention.q_proj, attention.k_proj, attention.v_proj], [layer.mlp.gate_proj, layer.mlp.up_proj]
 
 
-def pack(model: Any) -> None:
+def pack(body: Any) -> None:
     """Lay projections that share an input side by side, so that `borrow` can merge their products.
 
     Only for models that we loaded. Tools that save a model drop or refuse tensors that share storage,
     so a user's target is left as it is.
     """
-    for layer in model.model.layers:
+    for layer in body.layers:
         for group in _groups(layer):
             for parts in ([m.weight for m in group], [m.bias for m in group if m.bias is not None]):
                 if parts:
@@ -99,9 +115,16 @@ def _projections(group: Sequence[nn.Linear]) -> Projections:
     return Projections((Linear(weight, bias),), sizes)
 
 
-def borrow(model: Any) -> Weights:
-    body = model.model
+def ends_of(model: Any) -> Ends:
+    embed = partial(F.embedding, weight=model.model.embed_tokens.weight)
+    return Ends(embed, Linear(model.lm_head.weight, model.lm_head.bias))
 
+
+def borrow(model: Any) -> Weights:
+    return borrow_body(model.model, ends_of(model))
+
+
+def borrow_body(body: Any, ends: Ends) -> Weights:
     def layer_of(layer: Any) -> Layer:
         attention, (qkv, gate_up) = layer.self_attn, _groups(layer)
         return Layer(
@@ -117,13 +140,12 @@ def borrow(model: Any) -> Weights:
         )
 
     return Weights(
-        embedding=body.embed_tokens.weight,
-        layers=tuple(layer_of(layer) for layer in body.layers[: model.config.num_hidden_layers]),
+        ends=ends,
+        layers=tuple(layer_of(layer) for layer in body.layers[: body.config.num_hidden_layers]),
         norm=body.norm.weight,
-        head=Linear(model.lm_head.weight, model.lm_head.bias),
         inverse_frequencies=body.rotary_emb.inv_freq,
         rotary_scale=body.rotary_emb.attention_scaling,
         eps=body.norm.variance_epsilon,
-        key_heads=model.config.num_key_value_heads,
+        key_heads=body.config.num_key_value_heads,
         head_size=body.layers[0].self_attn.head_dim,
     )

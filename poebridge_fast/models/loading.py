@@ -1,20 +1,20 @@
-"""Loading checkpoints. Only safetensors are read, and no code from a checkpoint ever runs."""
+"""Loading a target, and the steps that drafters share.
+
+Only safetensors are read, and no code from a checkpoint ever runs.
+"""
 
 import os
-import warnings
 from typing import Any
 
 import jinja2
 import torch
 import transformers
 
-from . import layers
-from .drafters.checkpoint import DraftModel
+from .. import compat
 from .integrity import Checkpoint, first_line
 
-DREAM_CONTEXT = 2048  # what Dream was trained on; its config claims far more
 # model_type -> the stock architecture that it is, and whether output i-1 predicts position i
-_DIFFUSION_TYPES = {
+DIFFUSION_TYPES = {
     "Dream": ("qwen2", True),
     "a2d-qwen2": ("qwen2", False),
     "a2d-qwen3": ("qwen3", False),
@@ -26,58 +26,26 @@ Device = torch.device | str | int | None
 Dtype = torch.dtype | str | None
 
 
-def load_draft_model(name_or_path: Name, device: Device = None, dtype: Dtype = None) -> DraftModel:
-    """Load a drafter: Dream and its descendants, a dllm-hub checkpoint, or any transformers masked LM.
-
-    By default it goes to the GPU in the checkpoint's dtype, or without one to the CPU in float32.
-    """
-    device, dtype = placement(device, dtype)
-    checkpoint = Checkpoint(os.fspath(name_or_path))
-    name, kind = checkpoint.name, checkpoint.settings["model_type"]
-    if kind in _DIFFUSION_TYPES:
-        return _load_diffusion(checkpoint, device, dtype)
-    causal = any(a.endswith(("CausalLM", "LMHeadModel")) for a in checkpoint.architectures)
-    if causal or not _supports(transformers.MODEL_FOR_MASKED_LM_MAPPING, kind):
-        hint = (
-            " It is a causal LM: are the drafter and the target swapped?"
-            if _supports(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, kind)
-            else ""
-        )
-        raise ValueError(
-            f"{name} cannot be a drafter: its model_type is {kind!r}, not Dream, a2d-qwen2, a2d-qwen3, "
-            f"a2d-llama or a masked LM.{hint}"
-        )
-    tokenizer = _stock_tokenizer(checkpoint)
-    mask_id = _mask_id(checkpoint, tokenizer)
-    model = _load_model(transformers.AutoModelForMaskedLM, checkpoint, device, dtype)
-    sample = tokenizer("a", return_special_tokens_mask=True)
-    text = [i for i, special in enumerate(sample.special_tokens_mask) if not special]
-    frame = sample.input_ids[: text[0]], sample.input_ids[text[-1] + 1 :]
-    positions = getattr(model.config, "max_position_embeddings", DREAM_CONTEXT)
-    embeddings = getattr(model.base_model, "embeddings", None)
-    if (
-        padding := getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-    ) is not None:
-        positions -= padding + 1  # RoBERTa's positions begin after its padding id
-    return DraftModel(model, tokenizer, mask_id, positions - sum(map(len, frame)), frame=frame).eval()
-
-
 def load_target(name_or_path: Name, device: Device = None, dtype: Dtype = None) -> tuple[Any, Any]:
     """Load a causal LM and its tokenizer, placed as `load_draft_model` would.
 
     Its generation config gains the end ids that it lacks: the chat's, and config.json's if it names none.
     """
     device, dtype = placement(device, dtype)
-    checkpoint = Checkpoint(os.fspath(name_or_path))
+    return target_from(Checkpoint(os.fspath(name_or_path)), device, dtype)
+
+
+def target_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> tuple[Any, Any]:
     name, kind = checkpoint.name, checkpoint.settings["model_type"]
-    if kind in _DIFFUSION_TYPES or any(a.endswith("MaskedLM") for a in checkpoint.architectures):
+    is_masked = kind in DIFFUSION_TYPES or any(a.endswith("MaskedLM") for a in checkpoint.architectures)
+    if is_masked or "dflash_config" in checkpoint.settings:
         raise ValueError(f"{name} is a drafter, not a causal LM: are the drafter and the target swapped?")
-    if not _supports(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, kind):
+    if not supports(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, kind):
         raise ValueError(f"{name} cannot be a target: transformers has no causal LM of model_type {kind!r}")
-    tokenizer = _stock_tokenizer(checkpoint)
+    tokenizer = stock_tokenizer(checkpoint)
     _check_generation_config(checkpoint)
     turn_ends = _turn_ends(checkpoint, tokenizer)
-    model = _load_model(transformers.AutoModelForCausalLM, checkpoint, device, dtype)
+    model = load_model(transformers.AutoModelForCausalLM, checkpoint, device, dtype)
     own = _as_list(model.generation_config.eos_token_id)
     ends = own or _as_list(getattr(model.config.get_text_config(), "eos_token_id", None))
     if (ends := list(dict.fromkeys(ends + turn_ends))) != own:
@@ -90,7 +58,7 @@ def find_tokenizer(model: Any) -> Any:
     if name := getattr(model, "name_or_path", None):
         for local in (True, False):
             try:
-                return _load_tokenizer(transformers.AutoTokenizer, name, local_files_only=local)
+                return load_tokenizer(transformers.AutoTokenizer, name, local_files_only=local)
             except ValueError:
                 continue
     return None
@@ -115,61 +83,8 @@ def placement(device: Device, dtype: Dtype) -> tuple[torch.device, torch.dtype |
     return device, found
 
 
-def _supports(mapping: Any, kind: str | None) -> bool:
+def supports(mapping: Any, kind: str | None) -> bool:
     return kind in transformers.CONFIG_MAPPING and transformers.CONFIG_MAPPING[kind] in mapping
-
-
-def _load_diffusion(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
-    name, settings = checkpoint.name, checkpoint.settings
-    architecture, shifted = _DIFFUSION_TYPES[settings["model_type"]]
-    # Only a name tells these from the bidirectional ones, whose model types they share.
-    if "bd3lm" in f"{checkpoint.folder.resolve()} {settings.get('_name_or_path')}".lower():
-        warnings.warn(
-            f"{name} looks like a bd3lm checkpoint, which is trained with block-causal attention. It runs "
-            "bidirectionally here, so its drafts will be worse: use the mdlm one",
-            stacklevel=3,
-        )
-    stock = {
-        key: value
-        for key, value in settings.items()
-        if key not in ("model_type", "auto_map", "architectures")
-    }
-    try:
-        config = transformers.AutoConfig.for_model(architecture, **stock)
-    except Exception as error:  # its validation errors share no narrower class
-        raise checkpoint.damaged("config.json", error) from error
-    # Dream's tokenizer class is remote code, but it is Qwen2's byte BPE.
-    loader = (
-        transformers.Qwen2Tokenizer if architecture.startswith("qwen") else transformers.TokenizersBackend
-    )
-    tokenizer = _load_tokenizer(loader, name, config=config)
-    tokenizer.init_kwargs.pop("config", None)  # or it could not be saved
-    checkpoint.check_merges(tokenizer.get_added_vocab())
-    mask_id = _mask_id(checkpoint, tokenizer)
-    # Its generation config is for its own sampler, and need not be valid for transformers.
-    model = _load_model(
-        transformers.AutoModelForCausalLM,
-        checkpoint,
-        device,
-        dtype,
-        config=config,
-        generation_config=transformers.GenerationConfig(),
-    )
-    layers.pack(model)
-    context = (
-        min(config.max_position_embeddings, DREAM_CONTEXT) if shifted else config.max_position_embeddings
-    )
-    return DraftModel(model, tokenizer, mask_id, context, shifted, causal_class=True).eval()
-
-
-def _mask_id(checkpoint: Checkpoint, tokenizer: Any) -> int:
-    name, settings = checkpoint.name, checkpoint.settings
-    mask_id = settings.get("mask_token_id") if tokenizer.mask_token_id is None else tokenizer.mask_token_id
-    if not isinstance(mask_id, int) or not 0 <= mask_id < settings.get("vocab_size", mask_id + 1):
-        raise ValueError(
-            f"{name} cannot be a drafter: its tokenizer and config name no mask token that it embeds"
-        )
-    return mask_id
 
 
 def _check_generation_config(checkpoint: Checkpoint) -> None:
@@ -206,17 +121,17 @@ def _as_list(ids: Any) -> list[int]:
     return [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
 
 
-def _stock_tokenizer(checkpoint: Checkpoint) -> Any:
+def stock_tokenizer(checkpoint: Checkpoint) -> Any:
     try:  # AutoTokenizer reads the config too, and would take the blame for it
         transformers.AutoConfig.from_pretrained(checkpoint.name, trust_remote_code=False)
     except Exception as error:  # its validation errors share no narrower class
         raise checkpoint.damaged("config.json", error) from error
-    tokenizer = _load_tokenizer(transformers.AutoTokenizer, checkpoint.name)
+    tokenizer = load_tokenizer(transformers.AutoTokenizer, checkpoint.name)
     checkpoint.check_merges(tokenizer.get_added_vocab())
     return tokenizer
 
 
-def _load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
+def load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
     try:
         tokenizer = loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the tokenizers library raises plain Exceptions
@@ -226,9 +141,16 @@ def _load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
     return tokenizer
 
 
-def _load_model(
+def load_model(
     loader: Any, checkpoint: Checkpoint, device: torch.device, dtype: Dtype, **options: Any
 ) -> Any:
+    """On the meta device it is an outline: it has the model's modules and sizes, and no weight is read."""
+    if device.type == "meta":
+        config = options.get("config") or transformers.AutoConfig.from_pretrained(
+            checkpoint.name, trust_remote_code=False
+        )
+        with device:
+            return compat.from_config(loader, config, config.dtype if dtype == "auto" else dtype).eval()
     stored = checkpoint.stored_tensors()
     try:
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.

@@ -1,6 +1,7 @@
 """Which way a model runs. That is decided once, and again whenever something that decided it has changed."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,14 +33,10 @@ _readings: weakref.WeakKeyDictionary[Any, Reading] = weakref.WeakKeyDictionary()
 
 
 def read(model: Any, causal: bool = True) -> Reading:
-    """Every call does this, so it walks the modules only once. A drafter is not `causal`."""
+    """Every call does this, so it walks the modules only once. A masked drafter is not `causal`."""
     modules, states = compat.module_states(model)
     classes = list(map(type, modules))
-    # A change in place needs no entry: graphs read a weight as it is.
-    weights = [
-        (p.data_ptr(), p.dtype, p.shape, p.is_contiguous()) if type(p) is nn.Parameter else type(p)
-        for p in compat.parameters(states)
-    ]
+    weights = places(compat.parameters(states))
     state = (
         (causal, classes, weights, [each["training"] for each in states]),
         (compat.hook_ids(states), compat.global_forward_hooks()),
@@ -65,6 +62,14 @@ def read(model: Any, causal: bool = True) -> Reading:
         borrowed = (device_of(model), next(model.parameters()).dtype)
     _readings[model] = Reading(route, borrowed, state)
     return _readings[model]
+
+
+def places(weights: Iterable[Any]) -> list[Any]:
+    """Changes when one is replaced or moved. A change in place needs no entry: graphs read it as it is."""
+    return [
+        (p.data_ptr(), p.dtype, p.shape, p.is_contiguous()) if type(p) is nn.Parameter else type(p)
+        for p in weights
+    ]
 
 
 def forget(model: Any) -> None:

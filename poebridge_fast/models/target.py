@@ -10,9 +10,10 @@ from poebridge_kernels.layout import CausalLayout, WindowLayout
 
 from ..backends import Attention
 from ..backends.interface import Attend
+from ..engine.interfaces import Observer
 from ..engine.prefixes import Saved
 from ..engine.state import DeviceState
-from .decoder import Decoder
+from .decoder import Decoder, Taps
 
 PREFILL_TOKENS = 2048  # at a time, over the batch, so that a long prompt needs no more working memory
 
@@ -20,8 +21,9 @@ PREFILL_TOKENS = 2048  # at a time, over the batch, so that a long prompt needs 
 class DecoderTarget:
     """A round's rows are written to the slots after the text, and the winner's are then moved up to it."""
 
-    def __init__(self, decoder: Decoder, attention: Attention) -> None:
-        self.decoder, self._attention = decoder, attention
+    def __init__(self, decoder: Decoder, attention: Attention, observer: Observer | None = None) -> None:
+        self.decoder, self._attention, self._observer = decoder, attention, observer
+        self._scored: Taps | None = None  # the last round's rows, until they are accepted
         self.capturable = decoder.backend.capturable
         self._zeros = torch.zeros(decoder.cache.batch, dtype=torch.int64, device=decoder.device)
         self._grain = 32 if self.capturable else 1  # so that few sizes occur; capacities are multiples of it
@@ -63,12 +65,22 @@ class DecoderTarget:
         ids = state.token_ids.gather(1, positions.clamp(max=capacity - 1))
         query_len = (end - start).clamp(0, rows)
         layout = WindowLayout(rows, self._zeros, start, query_len, min(max_kv_len, capacity), rows)
-        self.decoder.hidden(ids, layout, attend, keep=ids[:, :0])
+        taps = self._taps(ids)
+        needs_last_layer = taps is not None and len(self.decoder.weights.layers) - 1 in taps.layers
+        self.decoder.hidden(ids, layout, attend, keep=None if needs_last_layer else ids[:, :0], taps=taps)
+        if self._observer is not None and taps is not None:
+            self._observer.observe(taps.states.flatten(2), start, query_len)
+
+    def _taps(self, ids: Tensor) -> Taps | None:
+        if self._observer is None:
+            return None
+        layers, norm = self._observer.layers, self.decoder.weights.norm
+        return Taps(layers, norm.new_empty(*ids.shape, len(layers), len(norm)))
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
-        attend = self._attention.candidates
+        attend, self._scored = self._attention.candidates, self._taps(ids)
         return self.decoder.logits(
-            self.decoder.hidden(ids, layout, attend, fork=self.capturable, drafts=True)
+            self.decoder.hidden(ids, layout, attend, fork=self.capturable, drafts=True, taps=self._scored)
         )
 
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
@@ -76,3 +88,7 @@ class DecoderTarget:
             self.decoder.backend.keep_path(
                 self.decoder.cache.entries, layout.prefix_len, paths, state.chunk_len
             )
+        if self._observer is not None and self._scored is not None:
+            kept = self._scored.states.flatten(2).take_along_dim(paths.clamp(min=0)[..., None], 1)
+            self._observer.observe(kept, layout.prefix_len, state.chunk_len)
+            self._scored = None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .drafters.checkpoint import DraftModel
+from .drafters.checkpoint import TokenDraftModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ def end_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(found)
 
 
-def _match(vocabulary: Vocabulary, draft: DraftModel) -> list[int]:
+def _match(vocabulary: Vocabulary, draft: TokenDraftModel) -> list[int]:
     """For each of the target's ids, the drafter's id of the same token, or -1."""
     theirs = Vocabulary.of(draft.model, draft.tokenizer)
     if vocabulary.tokens is None or theirs.tokens is None:
@@ -58,22 +58,20 @@ def _match(vocabulary: Vocabulary, draft: DraftModel) -> list[int]:
 class Aligner:
     """Turns the drafter's logits into logits over the target's tokens. It lives on the drafter's device."""
 
-    def __init__(self, vocabulary: Vocabulary, target_ends: frozenset[int], draft: DraftModel) -> None:
+    def __init__(self, vocabulary: Vocabulary, target_ends: frozenset[int], draft: TokenDraftModel) -> None:
         size, source = vocabulary.size, _match(vocabulary, draft)
-        draft_ends = {
-            i for i in end_ids(draft.model, draft.tokenizer) if 0 <= i < draft.model.config.vocab_size
-        }
+        width = draft.model.config.get_text_config().vocab_size
+        draft_ends = {i for i in end_ids(draft.model, draft.tokenizer) if 0 <= i < width}
         ends = {i for i in range(size) if i in target_ends or source[i] in draft_ends}
         by_id = vocabulary.tokens is None or draft.tokenizer is None
-        banned = {*vocabulary.unused_ids, *([draft.mask_id] if by_id and draft.mask_id < size else [])}
+        is_mask = by_id and draft.kind == "masked" and draft.filler_id < size
+        banned = {*vocabulary.unused_ids, *([draft.filler_id] if is_mask else [])}
 
         def indices(values: Any) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=draft.device)
 
-        # In the drafter's input, a token that it lacks is a mask.
-        self.to_draft = indices(
-            [draft.mask_id if i < 0 else i for i in source] + [draft.mask_id] * (vocabulary.width - size)
-        )
+        padded = source + [-1] * (vocabulary.width - size)
+        self.to_draft = indices([draft.filler_id if i < 0 else i for i in padded])
         self._size = size
         self._ends, self._banned = indices(sorted(ends)), indices(sorted(banned))
         self._end_sources = indices(sorted(draft_ends | {source[i] for i in ends} - {-1}))

@@ -11,7 +11,7 @@ from ..engine import graphs
 from ..hf.engine_cache import kept_engines
 from ..hf.generation import fast_generate
 from ..models import route
-from ..models.drafters.checkpoint import DraftModel
+from ..models.drafters.checkpoint import MaskedDraftModel
 from ..reference import Cuts
 from .tolerance import Disagreement
 from .tree import check_tree, check_walk
@@ -65,7 +65,10 @@ def _pair(device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]
     torch.manual_seed(0)
     model, body = (transformers.Qwen2ForCausalLM(config).to(device, dtype).eval() for _ in range(2))
     ids = torch.randint(_VOCAB - 1, (1, 12)).to(device)
-    return model, {"input_ids": ids, "draft_model": DraftModel(body, None, _VOCAB - 1, 2048, True, True)}
+    return model, {
+        "input_ids": ids,
+        "draft_model": MaskedDraftModel(body, None, _VOCAB - 1, 2048, True, True),
+    }
 
 
 def greedy(device: torch.device, backend: str) -> None:

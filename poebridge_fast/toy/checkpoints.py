@@ -64,7 +64,7 @@ def new_model(tokenizer: Tokenizer) -> Qwen2ForCausalLM:
 def save_target(folder: Path, model: Qwen2ForCausalLM, tokenizer: Tokenizer) -> None:
     end_of_text, turn_end = special_id(tokenizer, END_OF_TEXT), special_id(tokenizer, TURN_END)
     config = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "eos_token_id": turn_end}
-    _save_model(folder, model, {**config, "bos_token_id": end_of_text})
+    save_model(folder, model, config | {"bos_token_id": end_of_text} | ARCHITECTURE, model.config.vocab_size)
     roles = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": TURN_END}
     _save_tokenizer(folder, tokenizer, SPECIAL_TOKENS[:-1], roles)
     paper_settings = {"do_sample": True, "temperature": 0.2, "top_p": 0.95, "top_k": 0}
@@ -77,17 +77,17 @@ def save_target(folder: Path, model: Qwen2ForCausalLM, tokenizer: Tokenizer) -> 
 def save_drafter(folder: Path, model: Qwen2ForCausalLM, tokenizer: Tokenizer) -> None:
     config = {"architectures": ["DreamModel"], "model_type": "Dream"}
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), special_id(tokenizer, END_OF_TEXT))
-    _save_model(folder, model, {**config, **ids, "mask_token_id": special_id(tokenizer, MASK)})
+    ids["mask_token_id"] = special_id(tokenizer, MASK)
+    save_model(folder, model, config | ids | ARCHITECTURE, model.config.vocab_size)
     roles = {"tokenizer_class": "DreamTokenizer", "eos_token": END_OF_TEXT, "mask_token": MASK}
     _save_tokenizer(folder, tokenizer, SPECIAL_TOKENS, roles)
 
 
-def _save_model(folder: Path, model: Qwen2ForCausalLM, config: dict[str, Any]) -> None:
+def save_model(folder: Path, model: torch.nn.Module, config: dict[str, Any], width: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: tensor.to(torch.bfloat16) for name, tensor in model.state_dict().items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    shape = {**ARCHITECTURE, "vocab_size": model.config.vocab_size, "torch_dtype": "bfloat16"}
-    _write_json(folder / "config.json", {**config, **shape})
+    _write_json(folder / "config.json", config | {"vocab_size": width, "torch_dtype": "bfloat16"})
 
 
 def _save_tokenizer(

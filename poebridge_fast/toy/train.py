@@ -1,28 +1,32 @@
-"""Train the toy pair on one core: `python -m poebridge_fast.toy.train OUTPUT`.
+"""Train the toy models on one core: `python -m poebridge_fast.toy.train OUTPUT`.
 
 The target learns next-token prediction. The drafter starts from the target's weights, as Dream starts from
-Qwen2.5's, and learns to fill in masks with bidirectional attention.
+Qwen2.5's, and learns to fill in masks with bidirectional attention. The block drafter learns the frozen
+target's own answers from its hidden states.
 """
 
 import argparse
 import random
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer
-from transformers import Qwen2ForCausalLM, get_wsd_schedule
+from transformers import AutoTokenizer, Qwen2ForCausalLM, get_wsd_schedule
 
-from poebridge_fast.toy import MAX_NEW_TOKENS, checkpoints
+from poebridge_fast.toy import MAX_NEW_TOKENS, TARGET, checkpoints
+from poebridge_fast.toy.block_network import BlockNetwork
 from poebridge_fast.toy.muon import Muon
 from poebridge_fast.toy.problems import training_problem
 
 BATCH_SIZE = 16
 TARGET_STEPS = 3000
 DRAFTER_STEPS = 3600
+BLOCK_STEPS = 3000
+EPOCHS = 6  # of the block drafter, over the target's answers
 LEARNING_RATE = 3e-3
 IGNORED = -100
 
@@ -82,9 +86,20 @@ def loss_on(model: Qwen2ForCausalLM, batch: Batch, *, causal: bool) -> torch.Ten
     return F.cross_entropy(model.lm_head(states[:, :-1][scored]), labels[:, 1:][scored])
 
 
-def fit(model: Qwen2ForCausalLM, next_batch: Callable[[], Batch], steps: int, *, causal: bool) -> None:
+def answers_of(target: Any, tokenizer: Any, rng: random.Random, count: int) -> list[tuple[list[int], int]]:
+    """Fresh problems as the target answers them: each whole text, and the length of its prompt."""
+    found = []
+    for _ in range(0, count, 256):
+        prompts = [checkpoints.chat_prompt(training_problem(rng).question) for _ in range(256)]
+        inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
+        for text, real in zip(target.generate(**inputs), inputs.attention_mask, strict=True):
+            found.append((text[text != tokenizer.pad_token_id].tolist(), int(real.sum())))
+    return found
+
+
+def fit(model: torch.nn.Module, next_loss: Callable[[], torch.Tensor], steps: int) -> None:
     """Muon for the layers' matrices and AdamW for the rest."""
-    matrices = [p for p in model.model.layers.parameters() if p.ndim == 2]
+    matrices = [p for name, p in model.named_parameters() if "layers." in name and p.ndim == 2]
     others = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
     optimizers = [
         Muon(matrices, lr=LEARNING_RATE, weight_decay=0.1),
@@ -96,7 +111,7 @@ def fit(model: Qwen2ForCausalLM, next_batch: Callable[[], Batch], steps: int, *,
     ]
     started = time.perf_counter()
     for step in range(1, steps + 1):
-        loss = loss_on(model, next_batch(), causal=causal)
+        loss = next_loss()
         model.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -117,12 +132,25 @@ def train(output: Path, seed: int, target_steps: int, drafter_steps: int) -> Non
     model = checkpoints.new_model(tokenizer)
 
     print("target", flush=True)
-    fit(model, partial(target_batch, tokenizer, rng), target_steps, causal=True)
+    fit(model, lambda: loss_on(model, target_batch(tokenizer, rng), causal=True), target_steps)
     checkpoints.save_target(output / "target", model, tokenizer)
 
     print("drafter", flush=True)
-    fit(model, partial(drafter_batch, tokenizer, rng), drafter_steps, causal=False)
+    fit(model, lambda: loss_on(model, drafter_batch(tokenizer, rng), causal=False), drafter_steps)
     checkpoints.save_drafter(output / "draft", model, tokenizer)
+
+
+def train_block(output: Path, target_folder: Path, seed: int, steps: int) -> None:
+    """Write `output/block`, a block drafter for the saved target."""
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    print("block drafter", flush=True)
+    tokenizer = AutoTokenizer.from_pretrained(target_folder)
+    target = Qwen2ForCausalLM.from_pretrained(target_folder, dtype=torch.float32).requires_grad_(False)
+    answers = answers_of(target, tokenizer, rng, steps * BATCH_SIZE // EPOCHS)
+    network = BlockNetwork(mask_id=len(tokenizer))  # the first padding row of the target's embedding
+    fit(network, lambda: network.loss(target, rng.sample(answers, BATCH_SIZE)), steps)
+    network.save(output / "block", target)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -132,16 +160,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         type=Path,
         nargs="?",
         default=Path("toy-pair"),
-        help="folder for draft/ and target/ (default: %(default)s)",
+        help="folder for draft/, block/ and target/ (default: %(default)s)",
     )
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--block-only", action="store_true", help="train only block/, for the bundled target")
     args = parser.parse_args(argv)
-    for name in ("draft", "target"):
+    for name in ("block",) if args.block_only else ("draft", "block", "target"):
         if (args.output / name).exists():
             parser.error(f"{args.output / name} exists already; remove it or name another folder")
     args.output.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)  # sums then have one order, so a seed fixes the weights on a given machine
-    train(args.output, args.seed, TARGET_STEPS, DRAFTER_STEPS)
+    if not args.block_only:
+        train(args.output, args.seed, TARGET_STEPS, DRAFTER_STEPS)
+    target = Path(TARGET) if args.block_only else args.output / "target"
+    train_block(args.output, target, args.seed, BLOCK_STEPS)
 
 
 if __name__ == "__main__":

@@ -172,7 +172,6 @@ def test_a_target_with_no_chat_template_gets_the_prompt_as_it_is(generate, calls
         (["x", "--target", "/no/such/folder"], "/no/such/folder"),
         (["x", "--draft", "/no/such/folder"], "/no/such/folder"),
         (["x", "--draft", TARGET, "--target", DRAFT], "swapped"),
-        (["x", "--draft", TARGET], "swapped"),
         (["x", "--input", "a", "--output", "b"], "either"),
         (["--input", "a"], "--output"),
         (["x", "--stop", ""], "--stop is empty"),

@@ -14,7 +14,7 @@ from poebridge_fast.engine.plain import PlainEngine
 from poebridge_fast.engine.tree import TreeEngine
 from poebridge_fast.engine.windows import WindowsEngine
 
-from .. import engines, factory
+from .. import drafters, engines, factory
 
 pytestmark = [
     pytest.mark.kernels,
@@ -130,7 +130,7 @@ def assert_replayable(kind, draft, keys, backend=None, **arguments):
         own = {"seed": n, "temperature": 0.5 + n, "max_new_tokens": 2 + n, "eos_token_id": [[5], [6, 7]][n]}
         own |= {name: value[n] if isinstance(value, tuple) else value for name, value in arguments.items()}
         request = engines.request_for(
-            model, **factory.random_prompts(*lengths), do_sample=True, backend="triton", **own
+            model, **factory.random_prompts(*lengths), draft=draft, do_sample=True, backend="triton", **own
         )
         engine = engine or engines.engine_for(
             model, draft, request, kind, backend=backend, graphs=lambda *_: graphs
@@ -188,6 +188,18 @@ def test_steps_with_a_drafter_that_lacks_tokens(kind, tree_size):
     assert "amax" in assert_replayable(kind, draft, [*DRAFTER, key], tree_size=tree_size, top_k=0, **BRIDGE)
 
 
+@pytest.mark.parametrize(("kind", "tree_size"), [(WindowsEngine, 0), (TreeEngine, 3)])
+def test_steps_with_a_block_drafter(kind, tree_size):
+    draft = drafters.tiny_block(factory.full_target(layers=1), block_size=2, num_hidden_layers=1)
+    keys = [*DRAFTER, "TreeKey" if tree_size else "WindowsKey"]
+    assert "commit_kernel" in assert_replayable(kind, draft, keys, tree_size=tree_size, top_k=0, **BRIDGE)
+
+
+def test_steps_with_a_causal_drafter():
+    draft, options = drafters.tiny_causal(30), BRIDGE | {"n_parallel_samples": 1, "tree_size": 3, "top_k": 0}
+    assert "build_tree_kernel" in assert_replayable(TreeEngine, draft, [*DRAFTER, "TreeKey"], **options)
+
+
 def test_plain_step():
     assert "keep_path_kernel" not in assert_replayable(PlainEngine, None, ["PlainKey"], mixture_weight=0)
 
@@ -230,15 +242,24 @@ class KeysOnly(set):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"kv_window": 4, "verify_window_size": "auto"}, {"tree_size": 200}], ids=str
+    ("kind", "options"),
+    [
+        ("masked", {}),
+        ("masked", {"kv_window": 4, "verify_window_size": "auto"}),
+        ("masked", {"tree_size": 200}),
+        ("block", {}),
+        ("causal", {}),
+    ],
+    ids=str,
 )
 @torch.no_grad()
-def test_warm_up_meets_the_keys_that_later_calls_ask_for(monkeypatch, options):
+def test_warm_up_meets_the_keys_that_later_calls_ask_for(monkeypatch, kind, options):
     from triton.runtime.interpreter import InterpretedFunction
 
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
-    keys, model, draft = KeysOnly(), factory.full_target(layers=1), factory.full_drafter(layers=1)
-    arguments = {"backend": "triton", "max_lookahead": 24, "max_new_tokens": 90, **options}
+    keys, model = KeysOnly(), factory.full_target(layers=1)
+    draft = drafters.full(kind, model)
+    arguments = {"draft": draft, "backend": "triton", "max_lookahead": 24, "max_new_tokens": 90, **options}
     requests = [
         engines.request_for(model, **factory.random_prompts(n), **arguments) for n in (600, 1, 17, 300, 499)
     ]

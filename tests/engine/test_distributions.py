@@ -13,9 +13,9 @@ from poebridge_fast import fast_generate, reference
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine.plain import PlainEngine
 
-from .. import engines
+from .. import drafters, engines
 from ..factory import Letters, padded, tabular, tiny_drafter, tiny_target
-from ..oracle import SIGNIFICANCE, Case, Oracle, p_value, total_variation
+from ..oracle import SIGNIFICANCE, BlockOracle, Case, CausalOracle, Oracle, p_value, total_variation
 
 PROMPT = [1, 0, 1]
 PAD = 99
@@ -74,7 +74,9 @@ def call_for(case, where, n):
 def sample(pair, case, where="cpu", n=4096, bias=None, **kind):
     """`bias` is the purpose and the power of skewed uniforms."""
     target, draft = (model and copy.deepcopy(model).to(where) for model in pair)
-    request = engines.request_for(target, **call_for(case, where, n if where == "cpu" else 4 * n))
+    request = engines.request_for(
+        target, draft=draft, **call_for(case, where, n if where == "cpu" else 4 * n)
+    )
     engine = engines.engine_for(target, draft, request, backend=bias and skewed(where, *bias), **kind)
     samples = engines.new_tokens(engine, request)
     assert where == "cpu" or (len(engine.graphs) and (draft is None or len(engine.drafter.graphs)))
@@ -137,6 +139,53 @@ def test_tokens_that_the_drafter_lacks_are_left_to_the_target(case, where):
     samples = sample(pair, case, where, tokenizer=Letters("abcx"))
     for share in (0.1, 0.08, 0.12):
         judge(samples, Oracle(*pair, PROMPT, case, share).bridged(), planted=share != 0.1)
+
+
+@WHERE
+@PLANTED
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(Case(0.8, 1, 3, 3), id="a window"),
+        pytest.param(Case(0.8, 2, 3, 3, 3, 0.7, 1.5), id="two windows"),
+        pytest.param(Case(0.8, 1, 3, 3, **CUTS, tree_size=7), id="tree, cuts"),
+        pytest.param(Case(0.8, 3, 3, 3, 3, 0.7, 1.5, **ENDS, tree_size=5), id="three on a tree, end id"),
+        pytest.param(Case(0, 1, 3, 3), id="exact window"),
+        pytest.param(Case(0, 1, 3, 3, **CUTS, tree_size=6), id="exact tree"),
+    ],
+)
+def test_a_block_drafter_keeps_the_promises(case, planted, where):
+    target = tiny_target(4, spread=0.8)
+    pair = target, drafters.tiny_block(target, block_size=3)
+    oracle, bias = BlockOracle(*pair, PROMPT, case), ("draft", 2.5) if planted else None
+    exact = oracle.bridged() if case.mixture_weight else oracle.target_alone()
+    judge(sample(pair, case, where, SAMPLES[planted], bias), exact, planted)
+
+
+@WHERE
+@PLANTED
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [
+        pytest.param(Case(0.8, 1, 3, tree_size=7), (1, 3, 5), id="no cuts"),
+        pytest.param(Case(0.7, 1, 2, **CUTS | ENDS, tree_size=6), (1, 3), id="cuts, penalty, end id"),
+        pytest.param(Case(0.8, 3, 2, 4, 3, 0.7, 1.5, tree_size=5), (1, 3), id="three candidates"),
+        pytest.param(Case(0, 1, 3, **CUTS, tree_size=7), (1, 3, 5), id="exact"),
+    ],
+)
+def test_a_causal_drafter_keeps_the_promises(case, sizes, planted, where):
+    pair = tiny_target(4, spread=0.8), drafters.tiny_causal(4, spread=1.5)
+    oracle, bias = CausalOracle(*pair, PROMPT, case, sizes), ("draft", 1.6) if planted else None
+    exact = oracle.bridged() if case.mixture_weight else oracle.target_alone()
+    judge(sample(pair, case, where, SAMPLES[planted], bias), exact, planted)
+
+
+def test_the_test_tells_which_nodes_a_causal_drafter_has_read():
+    pair, case = (
+        (tiny_target(4, spread=0.8), drafters.tiny_causal(4, spread=1.5)),
+        Case(0.8, 1, 3, tree_size=7),
+    )
+    judge(sample(pair, case), CausalOracle(*pair, PROMPT, case, (1, 2, 3)).bridged(), planted=True)
 
 
 def test_the_test_tells_one_tree_from_another():

@@ -13,7 +13,7 @@ from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 from poebridge_fast.engine import graphs
 from poebridge_fast.hf import engine_cache
 
-from .. import engines, factory
+from .. import drafters, engines, factory
 
 pytestmark = pytest.mark.gpu
 SAMPLED = {
@@ -82,6 +82,18 @@ def test_graphs_equal_eager(pair, device, case):
         350, 1, 30, device=device
     )  # the first sequence crosses into the next bucket
     assert_graphs_equal_eager(fast_generate, pair[0], draft_model=pair[1], **inputs, **SAMPLED | CASES[case])
+
+
+@pytest.mark.parametrize("weight", [0, 0.8])
+@pytest.mark.parametrize(("kind", "tree_size"), [("block", 0), ("block", None), ("causal", None)])
+def test_graphs_with_a_small_drafter_equal_eager(pair, device, kind, tree_size, weight):
+    arguments = factory.random_prompts(450, 1, 30, device=device) | SAMPLED
+    arguments |= {
+        "draft_model": drafters.full(kind, pair[0]),
+        "tree_size": tree_size,
+        "mixture_weight": weight,
+    }
+    assert_graphs_equal_eager(fast_generate, pair[0], **arguments)
 
 
 def test_baselines_equal_eager(pair, device):

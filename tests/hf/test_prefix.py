@@ -8,6 +8,7 @@ import torch
 from poebridge_fast import fast_generate, poe_bridge, release
 from poebridge_fast.models.decoder import Decoder
 
+from .. import drafters
 from ..factory import FULL_VOCAB, full_drafter, full_target, padded, tiny_target, warns_once
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*own forward", "ignore:.*best path")
@@ -42,6 +43,33 @@ def test_a_chat(family, options):
         text = longer
     assert turn(pair, [text[:20]], **SAMPLED | options)[1] == 19  # an answer made again
     assert turn(pair, [[*text[:6], 0, *text[7:20]]], **SAMPLED | options)[1] == 6  # a turn edited
+
+
+@pytest.mark.parametrize("options", [{"tree_size": 7}, {"tree_size": 7, "mixture_weight": 0.9}], ids=str)
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("kind", ["block", "causal"])
+def test_a_chat_with_a_small_drafter(monkeypatch, kind, family, options):
+    target = full_target() if family == "qwen2" else tiny_target(FULL_VOCAB, family, num_hidden_layers=2)
+    pair, text, options = (target, drafters.full(kind, target)), [], SAMPLED | options | {"temperature": 0.3}
+    for size in (9, 1, 70, 3):
+        (longer, _), reused = turn(pair, [text + words(size), [0]], **options)
+        assert reused == max(0, len(text) - 1)
+        text = longer
+    assert turn(pair, [[*text[:60], 0, *text[61:]]], **options)[1] == 60
+    read, hidden = [], Decoder.hidden
+    monkeypatch.setattr(Decoder, "hidden", lambda *a, **k: read.append(a[1].shape[1]) or hidden(*a, **k))
+    fast_generate(
+        target, **padded([text[:64]]), draft_model=pair[1], reuse_prefix=True, max_new_tokens=2, **options
+    )
+    assert max(read) <= 7
+
+
+def test_a_block_drafter_after_a_turn_that_left_it_out_has_the_target_read_again():
+    target, counts = full_target(), []
+    pair, stateful = (target, drafters.full("block", target)), [lambda _, x: counts.append(1) or x]
+    with warns_once("keeps state", "each round"):
+        (text,), _ = turn(pair, [words(9)], logits_processor=stateful)
+    assert turn(pair, [text + words(2)], mixture_weight=0.9)[1] == 0
 
 
 def test_each_row_of_a_batch_takes_its_own_longest_prefix(backend, device):

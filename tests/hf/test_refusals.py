@@ -41,9 +41,9 @@ def refuses(pair):
 
 
 BAD_VALUES = {
-    "mixture_weight": [-0.1, 1.1, math.nan, "0.3", None, True],
+    "mixture_weight": [-0.1, 1.1, math.nan, "0.3", True],
     "n_parallel_samples": [0, 2.0, config.MAX_CANDIDATES + 1],
-    "verify_window_size": [0, None, "wide", config.MAX_WINDOW + 1],
+    "verify_window_size": [0, "wide", config.MAX_WINDOW + 1],
     "tree_size": [-1, 8.0, "auto", True, config.MAX_TREE_SIZE + 1],
     "max_lookahead": [0, None, config.MAX_LOOKAHEAD + 1],
     "high_temperature": [-1, math.nan, math.inf],

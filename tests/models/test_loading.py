@@ -339,7 +339,6 @@ def test_a_drafter_needs_a_mask_token(tmp_path):
 def test_swapped_checkpoints(tmp_path):
     masked_lm("bert", tmp_path, "ab")
     for load, folder in (
-        (load_draft_model, MINI / "target"),
         (load_target, MINI / "draft"),
         (load_target, tmp_path),
     ):

@@ -179,7 +179,7 @@ def sweep(
     drop_outs: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return tile statistics [B, K, W, (b, p), (max, sum), tiles]."""
-    temperatures, settings, truncates, _ = params
+    temperatures, settings, truncates, *_ = params
     batch, candidates, window, vocab = target_logits.shape
     tiles = rows.tiling(vocab, truncates)
     tile_stats = settings.new_empty(batch, candidates, window, 2, 2, tiles.tiles)
@@ -208,7 +208,7 @@ def bridge(
     params: SamplingParams,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the drafts' (log b, log p) [B, K, W, 2] and the `RowStats` of b and p [B, K, W, 2, 5]."""
-    temperatures, settings, truncates, _ = params
+    temperatures, settings, truncates, *_ = params
     drop_outs = params.drop_outs(target_logits)
     tile_stats = sweep(draft_logits, target_logits, params, drop_outs)
     scores = settings.new_empty(*tokens.shape, 2)

@@ -111,7 +111,7 @@ def draft(
     uniforms: torch.Tensor,  # [B, K, W]
     params: SamplingParams,
 ) -> Draft:
-    temperatures, settings, truncates, _ = params
+    temperatures, settings, truncates, *_ = params
     shape, vocab = uniforms.shape, logits.shape[-1]
     tiles = rows.tiling(vocab, truncates)
     tile_stats = sweep(logits, temperatures, tiles)

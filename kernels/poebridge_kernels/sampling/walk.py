@@ -1,6 +1,6 @@
 """walk: each candidate draws from the bridge at a node, and goes on for as long as the tree holds its draws.
 
-b[n,k] = S(w*d[depth of n] + (1-w)*a[n], t[k])      p[n] = S(a[n], temperature)
+b[n,k] = S(w*d[draft row of n] + (1-w)*a[n], t[k])      p[n] = S(a[n], temperature)
 
 A uniform belongs to a candidate and a depth, so every node can draw at once, before any walk reaches it. A
 walk then only follows pointers. Each node has K + 1 slots: one for each candidate's bridge, and one for p.
@@ -30,10 +30,14 @@ def _target_slot(settings_ptr: tl.tensor, temperatures_ptr: tl.tensor, candidate
 
 @triton.jit
 def _draft_weight(
-    settings_ptr: tl.tensor, drop_outs_ptr: tl.tensor, n: tl.tensor, depth: tl.tensor, positions: tl.tensor
+    settings_ptr: tl.tensor,
+    drop_outs_ptr: tl.tensor,
+    n: tl.tensor,
+    draft_row: tl.tensor,
+    positions: tl.tensor,
 ) -> tl.tensor:
-    """0 past the drafter's last row, and where it drops out. Then no row of the drafter's is read."""
-    weight = tl.where(depth < positions, tl.load(settings_ptr + MIXTURE_WEIGHT), 0.0)
+    """0 where the drafter has no row, and where it drops out. Then no row of the drafter's is read."""
+    weight = tl.where(draft_row < positions, tl.load(settings_ptr + MIXTURE_WEIGHT), 0.0)
     return tl.where(rows.drops_out(drop_outs_ptr, n), 0.0, weight)
 
 
@@ -44,7 +48,7 @@ def walk_sweep_kernel(
     temperatures_ptr: tl.tensor,
     settings_ptr: tl.tensor,
     drop_outs_ptr: tl.tensor,  # or None
-    depths_ptr: tl.tensor,
+    draft_rows_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     d_batch_stride: tl.tensor,
@@ -64,11 +68,11 @@ def walk_sweep_kernel(
     b, node = n // nodes, n % nodes
     if node >= tl.load(sizes_ptr + b):
         return
-    depth = tl.load(depths_ptr + n)
-    weight = _draft_weight(settings_ptr, drop_outs_ptr, n, depth, positions)
+    draft_row = tl.load(draft_rows_ptr + n)
+    weight = _draft_weight(settings_ptr, drop_outs_ptr, n, draft_row, positions)
     tiles, cols = rows.group_columns(tl.program_id(1), TILE, GROUP)
     a = rows.load_logits(a_ptr + b * a_batch_stride + node * a_row_stride, cols, vocab, width)
-    share = rows.load_share(d_ptr + b * d_batch_stride + depth * d_row_stride, weight, cols, width)
+    share = rows.load_share(d_ptr + b * d_batch_stride + draft_row * d_row_stride, weight, cols, width)
     mixed = rows.mix(a, share, weight, False)
 
     tiles_ptr += n * (candidates + 1) * (2 * TILES)
@@ -87,9 +91,10 @@ def walk_draw_kernel(
     temperatures_ptr: tl.tensor,
     settings_ptr: tl.tensor,
     drop_outs_ptr: tl.tensor,  # or None
-    depths_ptr: tl.tensor,
+    draft_rows_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
+    depths_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     uniforms_ptr: tl.tensor,
     draws_ptr: tl.tensor,
@@ -117,11 +122,12 @@ def walk_draw_kernel(
     is_needed = is_bridge | (k == _target_slot(settings_ptr, temperatures_ptr, candidates))
     if (node >= tl.load(sizes_ptr + b)) | (depth >= steps) | ~is_needed:
         return
-    weight = tl.where(is_bridge, _draft_weight(settings_ptr, drop_outs_ptr, n, depth, positions), 0.0)
+    draft_row = tl.load(draft_rows_ptr + n)
+    weight = tl.where(is_bridge, _draft_weight(settings_ptr, drop_outs_ptr, n, draft_row, positions), 0.0)
     own_temperature = tl.load(temperatures_ptr + k, mask=is_bridge, other=0.0)
     temperature = tl.where(is_bridge, own_temperature, tl.load(settings_ptr + TEMPERATURE))
     a_ptr += b * a_batch_stride + node * a_row_stride
-    d_ptr += b * d_batch_stride + depth * d_row_stride
+    d_ptr += b * d_batch_stride + draft_row * d_row_stride
 
     stats, masses = finalize_bridge(
         Row(a_ptr, d_ptr, weight, vocab, width),
@@ -154,6 +160,7 @@ def walk_follow_kernel(
     parents_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
     broken_rows_ptr: tl.tensor,
+    draft_rows_ptr: tl.tensor,
     draws_ptr: tl.tensor,
     draws_log_b_ptr: tl.tensor,
     stats_ptr: tl.tensor,
@@ -186,9 +193,8 @@ def walk_follow_kernel(
     node = tl.where(tl.load(sizes_ptr + b) > 0, 0, -1)
     while node >= 0:
         token = tl.load(draws_ptr + (b * nodes + node) * (candidates + 1) + k)
-        drafter_broke = (
-            tl.load(broken_rows_ptr + b * positions + length, mask=length < positions, other=0) != 0
-        )
+        row = tl.load(draft_rows_ptr + b * nodes + node)
+        drafter_broke = tl.load(broken_rows_ptr + b * positions + row, mask=row < positions, other=0) != 0
         broken = tl.where(drafter_broke, BROKEN_DRAFTER, tl.where(token < 0, BROKEN_TARGET, SOUND))
         token = tl.where(broken == SOUND, token, -1)
         path = tl.where(depths == length, node, path)
@@ -226,7 +232,7 @@ def walk(
     stops: torch.Tensor,  # [V] bool
     params: SamplingParams,
 ) -> Walk:
-    temperatures, settings, truncates, _ = params
+    temperatures, settings, truncates, *_ = params
     batch, nodes, vocab = target_logits.shape
     shape = _, candidates, steps = uniforms.shape
     slots, tiles = (batch, nodes, candidates + 1), rows.tiling(vocab, truncates)
@@ -236,7 +242,7 @@ def walk(
 
     tile_stats = settings.new_empty(*slots, 2, tiles.tiles)
     sampling = (temperatures, settings, params.drop_outs(target_logits))
-    inputs = (draft_logits, target_logits, *sampling, tree.depths, tree.sizes, tile_stats)
+    inputs = (draft_logits, target_logits, *sampling, tree.draft_rows, tree.sizes, tile_stats)
     walk_sweep_kernel[(batch * nodes, tiles.programs)](
         *inputs,
         *geometry,
@@ -251,6 +257,7 @@ def walk(
     stats = settings.new_empty(*slots, STATS.value)
     walk_draw_kernel[(draws.numel(),)](
         *inputs,
+        tree.depths,
         scratch_for(tile_stats, truncates),
         uniforms,
         draws,
@@ -281,6 +288,7 @@ def walk(
         tree.parents,
         tree.sizes,
         tree.broken,
+        tree.draft_rows,
         draws,
         log_b,
         stats,

@@ -23,14 +23,14 @@ def mix(d: Tensor, a: Tensor, weight: Tensor) -> Tensor:
 
 
 def finalize_bridge(
-    d: Tensor | None, a: Tensor, t: Tensor, params: SamplingParams
+    d: Tensor | None, a: Tensor, t: Tensor, params: SamplingParams, positions: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For rows d and a [R, V] at temperatures t [R]: the tiled mixture, its stats and its kept masses.
 
-    Without d, the drafter drops out of every row.
+    Without d, the drafter drops out of every row. A window's rows come with their `positions` [R].
     """
     truncation, weight = Truncation.of(params), params.settings[Setting.MIXTURE_WEIGHT] * (d is not None)
-    if (drop_outs := params.drop_outs(a)) is not None:
+    if (drop_outs := params.drop_outs(a, positions)) is not None:
         weight = (weight * ~drop_outs)[:, None, None]
     z = a = tiled(a)
     if d is not None and weight.any():

@@ -36,34 +36,23 @@ def rotate_and_store(
     q, k, v = (x.unflatten(-1, (-1, cache.shape[-1])) for x in (q, k, v))
     if norms is not None:
         q, k = _rms_norm(q, norms[0], eps), _rms_norm(k, norms[1], eps)
-    i = torch.arange(q.shape[1], device=q.device)
-    live = i < layout.query_len[:, None]
-    cos, sin = table[(layout.prefix_len[:, None] + layout.depths()) * live, None].unbind(-2)
-
-    def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
-
-    # Tokens past `query_len` write zeros to the last slot, which no sequence uses.
-    slots = torch.where(live, layout.prefix_len[:, None] + i, cache.shape[2] - 1)
-    rows = torch.arange(len(q), device=q.device)[:, None]
-    q, entries, stored = rotate(q), torch.stack([rotate(k), v]), live[..., None, None]
+    cos, sin = table[layout.positions, None].unbind(-2)
+    low, high = torch.cat([q, k], 2).float().chunk(2, -1)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(q.dtype)
+    q, k = rotated.split([q.shape[2], k.shape[2]], 2)
+    entries, stored = torch.stack([k, v]), layout.is_real[..., None, None]
     if isolates:
         sound = entries.abs().amax((0, 3, 4))[..., None, None] < math.inf
         q, stored = torch.where(sound, q, math.nan), stored & sound
-    cache[:, rows, slots] = torch.where(stored, entries, 0)
-    return q
+    cache[:, *layout.slots] = torch.where(stored, entries, 0)
+    return q.contiguous()
 
 
 def attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     keys, values = cache[:, :, : layout.max_kv_len].transpose(2, 3)
-    slots = torch.arange(keys.shape[2], device=q.device)
-    others = slots - layout.prefix_len[:, None, None]  # as rows of this pass; the prefix is negative
-    written = (slots >= layout.kv_start[:, None, None]) & (others < layout.query_len[:, None, None])
-    seen = written & ((others < 0) | layout.sees(others))
     if q.is_cuda:  # the fused kernel that takes a mask does not take grouped heads
         keys, values = (x.repeat_interleave(q.shape[2] // x.shape[1], 1) for x in (keys, values))
     out = F.scaled_dot_product_attention(
-        q.transpose(1, 2), keys, values, seen[:, None], enable_gqa=not q.is_cuda
+        q.transpose(1, 2), keys, values, layout.mask[..., : keys.shape[2]], enable_gqa=not q.is_cuda
     )
     return out.transpose(1, 2).contiguous()

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import Broken, SamplingParams, Setting
-from poebridge_kernels.outputs import Tree, Walk
+from poebridge_kernels.outputs import Expanded, Tree, Walk
 
 from .bridge import finalize_bridge, gather, target_log_probabilities
 from .rows import draw, fields, log_probability, rows_at_a_time, tiled
 
 
-def build_tree(logits: Tensor, rows: int, children: int, limits: Tensor, stops: Tensor) -> Tree:
+def build_tree(
+    logits: Tensor, rows: int, children: int, limits: Tensor, stops: Tensor, expanded: Expanded | None = None
+) -> Tree:
     blocks = logits.flatten(0, 1).split(rows_at_a_time(logits, 1))
     parts = zip(*(_top_tokens(tiled(d), children) for d in blocks), strict=True)
     tokens, log_q = (torch.cat(part).unflatten(0, logits.shape[:2]) for part in parts)
@@ -22,12 +24,13 @@ def build_tree(logits: Tensor, rows: int, children: int, limits: Tensor, stops: 
     order = offered.byte().argsort(dim=-1, descending=True, stable=True)  # closes the gaps of stop ids
     tokens, log_q = tokens.gather(-1, order), log_q.masked_fill(~offered, -math.inf).gather(-1, order)
 
-    sequences = zip(tokens.tolist(), log_q.tolist(), limits.tolist(), strict=True)
+    nodes = [None] * len(limits) if expanded is None else torch.stack(expanded, -1).tolist()
+    sequences = zip(tokens.tolist(), log_q.tolist(), limits.tolist(), nodes, strict=True)
     trees = [_grow(*sequence, rows) for sequence in sequences]
-    padding = (-1, -1, 0, 0)
+    padding = (-1, -1, 0, 0, 0)
     table = torch.tensor([tree + [padding] * (rows - len(tree)) for tree in trees], device=logits.device)
-    tokens, parents, depths, ends = table.permute(2, 0, 1).contiguous()
-    return Tree(tokens, parents, depths, ends, ends[:, 0].clone(), broken)
+    tokens, parents, depths, ends, draft_rows = table.permute(2, 0, 1).contiguous()
+    return Tree(tokens, parents, depths, ends, ends[:, 0].clone(), broken, draft_rows)
 
 
 def _top_tokens(d: Tensor, n: int) -> tuple[Tensor, Tensor]:
@@ -48,24 +51,28 @@ def _top(x: Tensor, ids: Tensor, n: int) -> Tensor:
     return ids.expand_as(x).gather(1, (in_order * 2**32 - ids).topk(n).indices)
 
 
-def _grow(tokens: list[list[int]], log_q: list[list[float]], limit: int, rows: int) -> list[tuple[int, ...]]:
-    """One sequence's rows: token, parent, depth and end. A heap holds each node's next child."""
+def _grow(
+    tokens: list[list[int]], log_q: list[list[float]], limit: int, expanded: list[list[int]] | None, rows: int
+) -> list[tuple[int, ...]]:
+    """One sequence's rows: token, parent, depth, end and draft row. A heap holds each node's next child."""
     if limit <= 0:
         return []
-    deepest = min(limit - 1, len(tokens))
+    row_after = {(x, parent): row for row, (x, parent) in enumerate(expanded or ())}
     token, depth, score, parent = [-1], [0], [0.0], [-1]  # in the order in which nodes are added
+    draft_row = [0]
     heap: list[tuple[float, int, int]] = []
 
     def offer(node: int, rank: int) -> None:
-        i = depth[node]
-        if i < deepest and rank < len(log_q[i]) and log_q[i][rank] > -math.inf:
+        i = draft_row[node]
+        if depth[node] + 1 < limit and i < len(log_q) and rank < len(log_q[i]) and log_q[i][rank] > -math.inf:
             heapq.heappush(heap, (-score[node] - log_q[i][rank], node, rank))
 
     offer(0, 0)
     while heap and len(token) < rows:
         cost, node, rank = heapq.heappop(heap)
-        token.append(tokens[depth[node]][rank])
+        token.append(tokens[draft_row[node]][rank])
         depth.append(depth[node] + 1)
+        draft_row.append(row_after.get((token[-1], draft_row[node]), len(log_q)) if expanded else depth[-1])
         score.append(-cost)
         parent.append(node)
         offer(node, rank + 1)
@@ -75,12 +82,13 @@ def _grow(tokens: list[list[int]], log_q: list[list[float]], limit: int, rows: i
     for node in range(len(token) - 1, 0, -1):
         size[parent[node]] += size[node]
     row, next_free = [0], [1]  # each node's row, and the row for its next child
-    laid_out = [(-1, -1, 0, size[0])] * len(token)
+    laid_out = [(-1, -1, 0, size[0], 0)] * len(token)
     for node in range(1, len(token)):
         row.append(next_free[parent[node]])
         next_free.append(row[node] + 1)
         next_free[parent[node]] += size[node]
-        laid_out[row[node]] = (token[node], row[parent[node]], depth[node], row[node] + size[node])
+        end = row[node] + size[node]
+        laid_out[row[node]] = (token[node], row[parent[node]], depth[node], end, draft_row[node])
     return list(laid_out)
 
 
@@ -98,17 +106,18 @@ def walk(
     broken = tokens.new_zeros(uniforms.shape[:2])
     paths[tree.sizes > 0, :, 0] = 0
 
-    def step(b: Tensor, k: Tensor, depth: int) -> None:
+    def step(b: Tensor, k: Tensor, depth: int, has_row: bool) -> None:
         """These candidates draw at the node that they have reached, and move on if they can."""
-        nodes, t, has_row = paths[b, k, depth], params.temperatures[k], depth < draft_logits.shape[1]
+        nodes, t = paths[b, k, depth], params.temperatures[k]
+        rows = tree.draft_rows[b, nodes]
         a = gather(target_logits, torch.stack([b, nodes], 1))
-        d = gather(draft_logits[:, depth], b[:, None]) if has_row and weight > 0 else None
+        d = gather(draft_logits, torch.stack([b, rows], 1)) if has_row and weight > 0 else None
         z, stats, masses = finalize_bridge(d, a, t, params)
         x = draw(z, stats[:, None], masses[:, None], t[:, None], uniforms[b, k, depth, None])[:, 0]
         log_b[b, k, depth] = log_probability(stats, z.flatten(1).gather(1, x[:, None])[:, 0], x, t)
 
         fault = torch.where(fields(stats).sum_exp > 0, Broken.NEITHER, Broken.TARGET)
-        broken[b, k] = fault = fault.masked_fill(tree.broken[b, depth], Broken.DRAFTER) if has_row else fault
+        broken[b, k] = fault = fault.masked_fill(tree.broken[b, rows], Broken.DRAFTER) if has_row else fault
         tokens[b, k, depth] = x = torch.where(fault == Broken.NEITHER, x, -1)
         if depth + 1 < uniforms.shape[-1]:
             held, child = ((tree.parents[b] == nodes[:, None]) & (tree.tokens[b] == x[:, None])).max(1)
@@ -118,8 +127,11 @@ def walk(
         walking = (paths[..., depth] >= 0).nonzero()
         if len(walking) == 0:
             break
-        for part in walking.split(rows_at_a_time(target_logits, 1)):
-            step(part[:, 0], part[:, 1], depth)
+        b, k = walking.unbind(1)
+        drafted = tree.draft_rows[b, paths[b, k, depth]] < draft_logits.shape[1]
+        for has_row in drafted.unique().tolist():
+            for part in walking[drafted == has_row].split(rows_at_a_time(target_logits, 1)):
+                step(part[:, 0], part[:, 1], depth, has_row)
 
     log_b.masked_fill_(tokens < 0, 0)
     b, k, i = (tokens >= 0).nonzero(as_tuple=True)

@@ -1,28 +1,26 @@
 """A loaded drafter: the network, and what is needed to read it."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from ...config import BY_DRAFTER, Options, drafter_defaults
+
+
+def logits_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float64 else dtype
+
 
 class DraftModel(nn.Module):
-    """What `load_draft_model` returns. Public: `tokenizer`, `device`, `dtype` and `to()`."""
+    """What `load_draft_model` returns. Public: `kind`, `tokenizer`, `device`, `dtype` and `to()`."""
 
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,  # None matches tokens by id
-        mask_id: int,
-        context: int,  # the most tokens, masks included, that one pass may read
-        shifted: bool = False,  # output i-1 predicts position i
-        causal_class: bool = False,  # `model` is a causal LM class, which must be told to look both ways
-        frame: tuple[list[int], list[int]] = ([], []),  # special tokens before and after the input
-    ) -> None:
+    kind: ClassVar[str]
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
         self.model, self.tokenizer = model, tokenizer
-        self.mask_id, self.context, self.shifted = mask_id, context, shifted
-        self.causal_class, self.frame = causal_class, frame
 
     @property
     def device(self) -> torch.device:
@@ -31,6 +29,74 @@ class DraftModel(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    def options(self, **given: Any) -> Options:
+        """A call's options: those given, over this kind's defaults, and within what it can draft."""
+        given = {name: value for name, value in given.items() if value is not None or name not in BY_DRAFTER}
+        if self.kind != "masked" and given.get("kv_window") is not None:
+            raise ValueError(f"kv_window has no meaning for a {self.kind} drafter, which caches all its text")
+        return self._fitted(Options(**drafter_defaults(self.kind, self.device.type) | given))
+
+    def _fitted(self, options: Options) -> Options:
+        return options
+
+
+class BlockDraftModel(DraftModel):
+    """One pass drafts a block, from the target's hidden states. `model` is a `DFlashModel`."""
+
+    kind = "block"
+
+    def _fitted(self, options: Options) -> Options:
+        block, window = self.model.shape.block_size, options.verify_window_size
+        if options.tree_size:
+            return replace(options, max_lookahead=min(options.max_lookahead, block - 1))
+        # A pass is cheap, so each serves one window. The position after its block is the target's alone.
+        window = min(options.max_lookahead, block, block if isinstance(window, str) else window)
+        return replace(options, verify_window_size=window, max_lookahead=window)
+
+
+class TokenDraftModel(DraftModel):
+    """It reads tokens, which are matched to the target's by string; without a tokenizer, by id."""
+
+    @property
+    def filler_id(self) -> int:
+        """Stands in its input for a token that it lacks."""
+        return getattr(self.tokenizer, "unk_token_id", None) or 0
+
+
+class CausalDraftModel(TokenDraftModel):
+    """A small causal LM, which takes one pass for each depth of a tree."""
+
+    kind = "causal"
+
+    def _fitted(self, options: Options) -> Options:
+        if not options.tree_size:
+            raise ValueError("tree_size must be at least 1 for a causal drafter, which drafts no windows")
+        return options
+
+
+class MaskedDraftModel(TokenDraftModel):
+    """A masked diffusion LM: one pass over the text and some masks gives logits for all of them."""
+
+    kind = "masked"
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        mask_id: int,
+        context: int,  # the most tokens, masks included, that one pass may read
+        shifted: bool = False,  # output i-1 predicts position i
+        causal_class: bool = False,  # `model` is a causal LM class, which must be told to look both ways
+        frame: tuple[list[int], list[int]] = ([], []),  # special tokens before and after the input
+    ) -> None:
+        super().__init__(model, tokenizer)
+        self.context, self.shifted, self.causal_class, self.frame = context, shifted, causal_class, frame
+        self.mask_id = mask_id
+
+    @property
+    def filler_id(self) -> int:
+        return self.mask_id
 
     def forward(self, ids: Tensor) -> Tensor:
         """The network's own logits [B, T, width] for ids [B, T], unshifted."""

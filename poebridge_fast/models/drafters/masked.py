@@ -3,6 +3,7 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,18 @@ import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import Layout
+from poebridge_kernels.outputs import Expanded
 
 from ...backends import Attention
 from ...config import DraftPolicy
 from ...engine import buckets
-from ...engine.interfaces import DraftPlan
+from ...engine.interfaces import DraftPlan, Observer
 from ...engine.prefixes import Saved
+from ...engine.request import Request
 from ...engine.state import Array, DeviceState, Snapshot, State
 from ..decoder import Decoder
 from ..vocabulary import Aligner
-from .checkpoint import DraftModel
+from .checkpoint import MaskedDraftModel, logits_dtype
 
 
 class MaskedDrafter(ABC):
@@ -27,19 +30,24 @@ class MaskedDrafter(ABC):
 
     capturable = False
     working_bytes = 0
+    observer: Observer | None = None
+    positions: int | None = None
+    expanded: Expanded | None = None
 
-    def __init__(self, draft: DraftModel, aligner: Aligner, policy: DraftPolicy, outputs: Tensor) -> None:
-        self.device, self.dtype = draft.device, logits_dtype(draft)
+    def __init__(
+        self, draft: MaskedDraftModel, aligner: Aligner, policy: DraftPolicy, outputs: Tensor
+    ) -> None:
+        self.device, self.dtype = draft.device, logits_dtype(draft.dtype)
         self._aligner, self._context = aligner, draft.context
         self._lookahead, self._kv_window = policy.lookahead, policy.kv_window
         self._mask_id, self._shift = draft.mask_id, int(draft.shifted)
         self._outputs = outputs  # [B, lookahead, features]: each sequence's current pass
 
     @abstractmethod
-    def reset(self, saved: Sequence[Saved]) -> None: ...
+    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None: ...
 
     @abstractmethod
-    def save(self, b: int, length: int) -> Saved: ...
+    def save(self, b: int, host: Snapshot) -> Saved: ...
 
     @abstractmethod
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None: ...
@@ -48,13 +56,22 @@ class MaskedDrafter(ABC):
     def _head(self, outputs: Tensor) -> Tensor:
         """From rows of `_outputs` to logits over the drafter's tokens."""
 
+    def resumes(self, request: Request) -> bool:
+        """Its keys depend on what came after them, so old ones give other drafts."""
+        return self._kv_window is not None and request.ignores_drafter
+
+    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:  # noqa: B027
+        """Its first pass reads the prompts."""
+
     def pass_length(self, host: Snapshot, wanted: np.ndarray) -> int:
         _, _, count = self._extent(host, wanted)
         return int(count.max())
 
     def plan(self, host: Snapshot, wanted: np.ndarray) -> DraftPlan:
-        return self._plan(
-            self.pass_length(host, wanted), int(((host.length + host.draft_left) * wanted).max())
+        end = int(((host.length + host.draft_left) * wanted).max())
+        follows_saved = (host.passes == 0) & (host.previous_draft_start > 0)  # so it can have any size
+        return replace(
+            self._plan(self.pass_length(host, wanted), end), recurs=not (follows_saved & wanted).any()
         )
 
     def plans(self, max_length: int) -> Iterator[DraftPlan]:
@@ -106,15 +123,16 @@ class MaskedDrafter(ABC):
         return torch.where(ids < 0, self._mask_id, self._aligner.to_draft[ids])
 
 
-def logits_dtype(draft: DraftModel) -> torch.dtype:
-    return torch.float32 if draft.dtype == torch.float64 else draft.dtype
-
-
 class DecoderDrafter(MaskedDrafter):
     """On our decoder. It keeps final states, so that the head runs only on the rows that a round needs."""
 
     def __init__(
-        self, draft: DraftModel, aligner: Aligner, policy: DraftPolicy, decoder: Decoder, attention: Attention
+        self,
+        draft: MaskedDraftModel,
+        aligner: Aligner,
+        policy: DraftPolicy,
+        decoder: Decoder,
+        attention: Attention,
     ) -> None:
         cache, norm = decoder.cache, decoder.weights.norm
         super().__init__(draft, aligner, policy, norm.new_zeros(cache.batch, policy.lookahead, len(norm)))
@@ -122,11 +140,13 @@ class DecoderDrafter(MaskedDrafter):
         self.capturable = decoder.backend.capturable
         self.working_bytes = decoder.working_bytes(cache.batch * min(cache.capacity, draft.context))
 
-    def reset(self, saved: Sequence[Saved]) -> None:
+    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
         self.decoder.cache.restore(saved)
 
-    def save(self, b: int, length: int) -> Saved:
-        return Saved() if self._kv_window is None else self.decoder.cache.save(b, length)
+    def save(self, b: int, host: Snapshot) -> Saved:
+        return (
+            Saved() if self._kv_window is None else self.decoder.cache.save(b, int(host.last_draft_start[b]))
+        )
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         oldest, begin, count = self._extent(state, wanted)
@@ -146,17 +166,17 @@ class DecoderDrafter(MaskedDrafter):
 class ForwardDrafter(MaskedDrafter):
     """Through the model's own `forward`. Sequences whose inputs are equally long share a batch."""
 
-    def __init__(self, draft: DraftModel, aligner: Aligner, policy: DraftPolicy, batch: int) -> None:
+    def __init__(self, draft: MaskedDraftModel, aligner: Aligner, policy: DraftPolicy, batch: int) -> None:
         shape = (batch, policy.lookahead, draft.model.config.vocab_size)
         super().__init__(
-            draft, aligner, policy, torch.zeros(shape, dtype=logits_dtype(draft), device=draft.device)
+            draft, aligner, policy, torch.zeros(shape, dtype=logits_dtype(draft.dtype), device=draft.device)
         )
         self._draft = weakref.ref(draft)
 
-    def reset(self, saved: Sequence[Saved]) -> None:
+    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
         """It has no cache."""
 
-    def save(self, b: int, length: int) -> Saved:
+    def save(self, b: int, host: Snapshot) -> Saved:
         return Saved()
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:

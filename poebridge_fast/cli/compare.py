@@ -1,0 +1,79 @@
+"""`poebridge compare`: is a drafter worth it on these prompts? Its flags, and what needs no model."""
+
+import argparse
+import itertools
+from pathlib import Path
+from typing import Any
+
+from .. import checks, presets
+from ..toy.problems import held_out_problems
+from . import arguments, settings
+from .prompts import Prompt, read_prompts
+
+SWEPT = ("tree_size", "mixture_weight")
+MAX_NEW_TOKENS = 128
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "compare",
+        help="time generate(), assisted generation, exact decoding and the bridge on your prompts",
+        description="Time generate(), transformers' assisted generation, plain decoding on this engine, "
+        "exact decoding and the bridge, one prompt at a time. Decoding is greedy unless --temperature is given.",
+        conflict_handler="resolve",  # the lists replace the shared flags that take one value
+    )
+    add = arguments.add_input_arguments(parser).add_argument
+    add(
+        "--limit",
+        type=int,
+        metavar="N",
+        help="use the first N prompts; without --input, of six built-in ones",
+    )
+    add("--output", type=Path, metavar="FILE", help="a new JSON file for the figures and the completions")
+    arguments.add_prompting_arguments(parser)
+    arguments.add_model_arguments(parser)
+    arguments.add_decoding_arguments(parser)
+    add = parser.add_argument_group("settings to compare", "Each takes several values.").add_argument
+    add(
+        "--tree-size", type=int, nargs="+", metavar="N", help="rows of one tree; 0 is windows [the drafter's]"
+    )
+    add("--mixture-weight", type=float, nargs="+", metavar="w", help="beside 0, which always runs [0.3]")
+    parser.set_defaults(run=run, seed=0)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.draft is None or args.target is None:
+        raise ValueError("compare needs --draft and --target; docs/models.md lists pairs")
+    weights = list(dict.fromkeys([0.0, *(args.mixture_weight or [0.3])]))
+    sizes = list(dict.fromkeys(args.tree_size or [None]))
+    fixed = argparse.Namespace(**vars(args) | dict.fromkeys(SWEPT))
+    grid = [dict(zip(SWEPT, (size, w), strict=True)) for w, size in itertools.product(weights, sizes)]
+    for point in grid:
+        arguments.check(arguments.given(fixed) | point)
+    if args.output is not None:
+        arguments.check_new_file(args.output)
+    prompts = _prompts(fixed)
+
+    from .comparing import compare
+
+    budget = {} if args.target == presets.TOY else {"max_new_tokens": MAX_NEW_TOKENS}
+    for name, default in ({"temperature": 0.0} | budget).items():  # now, so that a record's own lie over them
+        if getattr(fixed, name) is None:
+            setattr(fixed, name, default)
+    compare(fixed, prompts, grid)
+    return 0
+
+
+def _prompts(args: argparse.Namespace) -> list[Prompt]:
+    flags = settings.from_flags(args)
+    if args.limit is not None:
+        checks.integer("--limit", args.limit, 1)
+    if args.input is not None:
+        return read_prompts(args.input, args.prompt_field or (), args.last_assistant, flags)[: args.limit]
+    for name in ("prompt_field", "last_assistant"):
+        if getattr(args, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} needs --input")
+    texts = list(presets.PROMPTS)
+    if args.target == presets.TOY:  # it knows only its own problems
+        texts = [problem.question for problem in held_out_problems()[: args.limit or len(texts)]]
+    return [Prompt(text, f"built-in prompt {n}", flags) for n, text in enumerate(texts[: args.limit], 1)]

@@ -1,0 +1,84 @@
+"""Tiny block and causal drafters, and a block drafter's pass in plain PyTorch."""
+
+import torch
+import transformers
+from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
+
+from poebridge_fast.models import layers
+from poebridge_fast.models.dflash import DFlashModel
+from poebridge_fast.models.drafters.checkpoint import BlockDraftModel, CausalDraftModel
+
+from . import factory
+
+MINI_DFLASH = factory.ROOT / "tests" / "data" / "mini-dflash"
+
+
+def tiny_block(target, block_size=4, target_layers=None, **settings):
+    """By default it reads every layer of the target, the last one too."""
+    theirs = target.config
+    sizes = {"intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    own = {"mask_token_id": 0, "target_layer_ids": target_layers or list(range(theirs.num_hidden_layers))}
+    config = transformers.Qwen3Config(
+        vocab_size=theirs.vocab_size, hidden_size=theirs.hidden_size, block_size=block_size,
+        dflash_config=own, num_target_layers=theirs.num_hidden_layers, **sizes | settings,
+    )  # fmt: skip
+    network, generator = factory.randomised(DFlashModel(config), 2), torch.Generator().manual_seed(3)
+    for p in network.parameters():
+        p.data += torch.randn(p.shape, generator=generator) * 0.2 * (p.ndim == 1)
+    layers.pack(network)
+    return BlockDraftModel(network, None)
+
+
+def tiny_causal(vocab=12, family="qwen2", seed=1, spread=1.0, tokenizer=None, **settings):
+    settings |= {"rotary_dim": 8} if family == "gptj" else {}
+    return CausalDraftModel(factory.tiny_target(vocab, family, seed, spread, **settings), tokenizer)
+
+
+def full(kind, target):
+    """A drafter for a `full_target`, on its device and in its dtype."""
+    if kind == "block":
+        return tiny_block(target).to(target.device, target.dtype)
+    if kind == "causal":
+        return CausalDraftModel(factory.full_target("qwen3", target.device, target.dtype, layers=1), None)
+    return factory.full_drafter(device=target.device, dtype=target.dtype, layers=1)
+
+
+def _keys_and_values(network, layer, x, start):
+    attention = layer.self_attn
+    k, v = (p(x).unflatten(-1, (-1, attention.head_dim)) for p in (attention.k_proj, attention.v_proj))
+    return torch.stack([_rotated(network, attention.k_norm(k), start), v])
+
+
+def _rotated(network, x, start):
+    positions = torch.arange(start, start + len(x), device=x.device)[None]
+    return apply_rotary_pos_emb(x[None], x[None], *network.rotary_emb(x, positions), unsqueeze_dim=2)[0][0]
+
+
+@torch.no_grad()
+def block_context(target, draft, text):
+    """[layers, (keys, values), tokens, heads, head size] for all of the text but its last token."""
+    network, ids = draft.model, torch.as_tensor(text, device=draft.device)[None]
+    states = target(input_ids=ids, output_hidden_states=True).hidden_states
+    joined = torch.cat([states[i + 1][0, :-1] for i in network.shape.target_layers], -1)
+    context = network.hidden_norm(network.fc(joined))
+    return torch.stack([_keys_and_values(network, layer, context, 0) for layer in network.layers])
+
+
+@torch.no_grad()
+def block_logits(target, draft, text):
+    """[block size - 1, V] for the positions after the text."""
+    network, start = draft.model, len(text) - 1
+    block = [int(text[-1])] + [network.shape.mask_id] * (network.shape.block_size - 1)
+    x = target.get_input_embeddings()(torch.tensor(block, device=draft.device))
+    for layer, context in zip(network.layers, block_context(target, draft, text), strict=True):
+        attention, normed = layer.self_attn, layer.input_layernorm(x)
+        q = attention.q_norm(attention.q_proj(normed).unflatten(-1, (-1, attention.head_dim)))
+        entries = torch.cat([context, _keys_and_values(network, layer, normed, start)], 1)
+        k, v = entries.repeat_interleave(attention.num_key_value_groups, 2)
+        weights = (torch.einsum("qhd,khd->hqk", _rotated(network, q, start), k) * attention.scaling).softmax(
+            -1
+        )
+        x = x + attention.o_proj(torch.einsum("hqk,khd->qhd", weights, v).flatten(1))
+        x = x + layer.mlp(layer.post_attention_layernorm(x))
+    return target.get_output_embeddings()(network.norm(x))[1:]
