@@ -30,6 +30,8 @@ $(OLDEST)/.done: .venv/.dev
 demo: .venv/.base
 	@echo "== The bundled toy pair (offline; it knows only its own word problems)"
 	@$(BIN)/poebridge generate --draft toy --target toy --seed 0 "$$($(BIN)/python -c 'from poebridge_fast.toy import EXAMPLE; print(EXAMPLE)')"
+	@echo "== The same with the bundled block drafter, which is exact by default"
+	@$(BIN)/poebridge generate --draft toy-block --target toy --seed 0 "$$($(BIN)/python -c 'from poebridge_fast.toy import EXAMPLE; print(EXAMPLE)')"
 	@echo "== roberta-base drafts a tree for gpt2 (a 1 GB download; it shows correctness, not speed)"
 	@$(BIN)/poebridge generate --draft FacebookAI/roberta-base --target openai-community/gpt2 --tree-size 16 --seed 0 --repetition-penalty 1.2 --max-new-tokens 48 "The history of the city begins"
 
@@ -56,6 +58,7 @@ bench-toy: .venv/.dev
 	$(BIN)/python -m bench.rounds --toy
 	$(BIN)/python -m bench.rounds --toy --draft tests/data/mini-pair/draft --target tests/data/mini-pair/target
 	$(BIN)/python -m bench.rows toy $(BENCH_RESULTS)/rows.json --limit 1
+	$(BIN)/python -m bench.block $(BENCH_RESULTS)/block.json --limit 1
 	$(BIN)/python -m bench.memory --toy
 	$(BIN)/python -m bench.report
 

@@ -1,12 +1,19 @@
-"""The paper's pair at its true shapes, with random weights made on the device."""
+"""The paper's pair, and Qwen3-8B with its drafters, at their true shapes and with random weights."""
 
 from typing import Any
 
 import torch
 import transformers
 
+from poebridge_fast import compat
 from poebridge_fast.models import layers
-from poebridge_fast.models.drafters.checkpoint import MaskedDraftModel
+from poebridge_fast.models.dflash import DFlashModel
+from poebridge_fast.models.drafters.checkpoint import (
+    BlockDraftModel,
+    CausalDraftModel,
+    DraftModel,
+    MaskedDraftModel,
+)
 
 SHAPES = {
     "7b": {
@@ -26,6 +33,16 @@ SHAPES = {
         "vocab_size": 1024,
     },
 }
+QWEN3 = {"head_dim": 128, "num_key_value_heads": 8, "vocab_size": 151936}
+QWEN3_SHAPES = {
+    "8b": QWEN3
+    | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
+    "0.6b": QWEN3
+    | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16},
+    "toy": SHAPES["toy"] | {"head_dim": 16},
+}
+QWEN3_PADDING = 267
+DFLASH_LAYERS, DFLASH_BLOCK = 5, 16
 PADDING = 399  # the target's padding rows: 152,064 - 151,665
 LOGIT_SPREAD = 4.0  # peaked enough that a cut keeps tens of tokens, not most of the vocabulary
 
@@ -43,10 +60,16 @@ class NumberTokenizer:
         return {str(i): i for i in range(self._size)}
 
 
-def _random_model(shape: dict[str, int], device: torch.device, dtype: torch.dtype) -> Any:
-    config = transformers.Qwen2Config(**shape, max_position_embeddings=32768, tie_word_embeddings=False)
+def _dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def _random_model(shape: dict[str, int], device: torch.device, family: str = "qwen2") -> Any:
+    config = transformers.AutoConfig.for_model(
+        family, **shape, max_position_embeddings=32768, tie_word_embeddings=False
+    )
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=_dtype(device)).eval()
     model.lm_head.weight.data.normal_(std=LOGIT_SPREAD / config.hidden_size**0.5)
     return model
 
@@ -56,9 +79,31 @@ def random_pair(
 ) -> tuple[Any, MaskedDraftModel, NumberTokenizer]:
     """Target, drafter and the target's tokenizer. As in Dream, the drafter has two more tokens."""
     shape = SHAPES[size] | overrides
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     tokens = shape["vocab_size"] - PADDING
-    body = _random_model(shape, device, dtype)
+    body = _random_model(shape, device)
     layers.pack(body.model)
     draft = MaskedDraftModel(body, NumberTokenizer(tokens + 2, tokens - 22), tokens + 1, 2048, True, True)
-    return _random_model(shape, device, dtype), draft, NumberTokenizer(tokens, tokens - 20)
+    return _random_model(shape, device), draft, NumberTokenizer(tokens, tokens - 20)
+
+
+def random_qwen3_pair(
+    size: str, kind: str, device: torch.device, **overrides: int
+) -> tuple[Any, DraftModel, NumberTokenizer]:
+    """The same for Qwen3-8B, with its DFlash drafter if the kind is "block", or else with Qwen3-0.6B."""
+    shape = QWEN3_SHAPES[size] | overrides
+    tokens, depth = shape["vocab_size"] - QWEN3_PADDING, shape["num_hidden_layers"]
+    model, tokenizer = _random_model(shape, device, "qwen3"), NumberTokenizer(tokens, tokens - 24)
+    if kind == "causal":
+        small = _random_model(QWEN3_SHAPES["toy" if size == "toy" else "0.6b"] | overrides, device, "qwen3")
+        layers.pack(small.model)
+        return model, CausalDraftModel(small, tokenizer), tokenizer
+    read = [(1 + 8 * i) % depth for i in range(DFLASH_LAYERS)]
+    config = transformers.AutoConfig.for_model(
+        "qwen3",
+        **shape | {"num_hidden_layers": min(DFLASH_LAYERS, depth)},
+        dflash_config={"block_size": DFLASH_BLOCK, "mask_token_id": tokens, "target_layer_ids": read},
+    )
+    with device:
+        network = compat.from_config(DFlashModel, config, _dtype(device)).eval()
+    layers.pack(network)
+    return model, BlockDraftModel(network, None), tokenizer

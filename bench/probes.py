@@ -51,17 +51,18 @@ class _TimedRunner:
 
 
 class SamplingTap:
-    """A backend that keeps the first call of each sampling step, so that they can be timed alone."""
+    """A backend that keeps the last call of each sampling step while it is `on`, to be timed alone."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self.on = backend, True
         self.calls: dict[str, Callable[[], Any]] = {}
 
     def __getattr__(self, name: str) -> Any:
         function = getattr(self._backend, name)
 
         def tapped(*arguments: Any) -> Any:
-            self.calls.setdefault(name, partial(function, *arguments))
+            if self.on:
+                self.calls[name] = partial(function, *arguments)
             return function(*arguments)
 
         return tapped if name in SAMPLING_STEPS else function

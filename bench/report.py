@@ -31,7 +31,7 @@ def _by_case(rows: Rows) -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def _setting(row: dict[str, Any]) -> str:
-    words = [f"prefix {row['prefix']:,}"]
+    words = [f"{row['drafter']} drafter", f"prefix {row['prefix']:,}"]
     words += [f"tree of {row['tree_size']}"] * (row["tree_size"] > 0)
     words += [f"batch {row['batch']}"] * (row["batch"] > 1)
     words += [f"kv_window {row['kv_window']}, lookahead {row['lookahead']}"] * (row["kv_window"] is not None)

@@ -1,8 +1,9 @@
 """The whole round, beside its floor and plain decoding: `python -m bench.rounds`.
 
-By default the models are the paper's pair at its true shapes, with random weights. Those say nothing about
-acceptance, so this reports time per round and the chunk length needed to break even. With --draft and
---target it runs real checkpoints, and also measures tokens per round and per second on a few prompts.
+By default the models are Qwen3-8B with its DFlash drafter, the same with Qwen3-0.6B, and the paper's pair, at
+their true shapes and with random weights. Those say nothing about acceptance, so this reports time per round
+and the chunk length needed to break even. With --draft and --target it
+runs real checkpoints, and also measures tokens per round and per second on a few prompts.
 """
 
 import argparse
@@ -16,18 +17,19 @@ import torch
 
 from poebridge_fast import backends, fast_generate, load_draft_model, release
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.config import Options
+from poebridge_fast.engine import graphs
 from poebridge_fast.engine.engine import Engine, Runtime
 from poebridge_fast.engine.interfaces import DraftPlan
 from poebridge_fast.engine.request import Request
 from poebridge_fast.engine.runners import ProposalKey
 from poebridge_fast.hf.generation import engine_kind
+from poebridge_fast.models.drafters.causal import step_sizes
 from poebridge_fast.models.loading import load_target
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 from . import timing
-from .models import random_pair
+from .models import random_pair, random_qwen3_pair
 from .probes import SamplingTap, TimedGraphs
 from .records import Records
 
@@ -77,11 +79,22 @@ TOY = (
     Setting(20, batch=2, lookahead=40, kv_window=4),
     Setting(20, lookahead=40, tree_size=16),
 )
+TREES = (
+    Setting(400, tree_size=64),
+    Setting(400, tree_size=128),
+    Setting(2000, tree_size=64),
+    Setting(400, 8, tree_size=64),
+)
+# For each kind of drafter: the settings, and those of a smoke test.
+SETTINGS = {
+    "block": ((*TREES, Setting(400)), TOY[::2]),
+    "causal": (TREES[:2], TOY[2:]),
+    "masked": (FULL, TOY),
+}
 
 
-def _floor_ms(model: Any, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
+def _floor_ms(model: Any, head: torch.Tensor, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
     """Matrix products only: for layers and head, the longer of the arithmetic and of reading the weights."""
-    head = model.get_output_embeddings().weight
     body = sum(
         m.weight.numel()
         for m in model.base_model.modules()
@@ -90,6 +103,25 @@ def _floor_ms(model: Any, rows: int, head_rows: int, ceilings: dict[str, float])
     read = head.element_size() / ceilings["copy_bytes_per_second"]
     return 1e3 * sum(
         n * max(2 * r / ceilings["flops"], read) for n, r in ((body, rows), (head.numel(), head_rows))
+    )
+
+
+def _drafter_floor_ms(
+    model: Any, draft: Any, setting: Setting, engine: Engine, ceilings: dict[str, float]
+) -> float:
+    head, window = (
+        (model if draft.kind == "block" else draft.model).get_output_embeddings().weight,
+        engine.config.max_chunk,
+    )
+    if draft.kind == "causal":
+        passes = [(rows, rows) for rows in step_sizes(engine.config.max_rows, window - 1)]
+    elif draft.kind == "block":
+        passes = [(draft.model.shape.block_size, window)]
+    else:
+        read = setting.prefix if setting.kv_window is None else setting.kv_window + 1
+        passes = [(min(read + setting.lookahead, draft.context), window)]
+    return sum(
+        _floor_ms(draft.model, head, setting.batch * a, setting.batch * b, ceilings) for a, b in passes
     )
 
 
@@ -105,11 +137,11 @@ def round_ms(engine: Engine, request: Request, count: int) -> float:
     return 1e3 * statistics.mean(times[2:] or times)
 
 
-def parts_ms(engine: Engine, graphs: TimedGraphs, request: Request, count: int) -> dict[str, float]:
+def parts_ms(engine: Engine, timed: TimedGraphs, request: Request, count: int) -> dict[str, float]:
     """The device's time in each step of the same rounds."""
-    graphs.spans = []
+    timed.spans = []
     round_ms(engine, request, count)
-    spans, graphs.spans = graphs.spans, None
+    spans, timed.spans = timed.spans, None
     timing.synchronize()
     parts: dict[str, list[float]] = {}
     for key, start, end in spans:
@@ -120,7 +152,9 @@ def parts_ms(engine: Engine, graphs: TimedGraphs, request: Request, count: int) 
 def sampling_ms(engine: Engine, tap: SamplingTap, request: Request) -> float:
     """The sampling steps alone, on the logits of a new engine's first round."""
     engine.begin(request)
-    engine.step()
+    with graphs.eager():  # a capture's tensors hold nothing yet
+        engine.step()
+    tap.on = False
     return 1e3 * timing.seconds_per_call([lambda: [call() for call in tap.calls.values()]] * 8, 3)
 
 
@@ -144,7 +178,7 @@ def measure(
         prompts=torch.randint(len(tokenizer) // 2, (setting.batch, setting.prefix)).tolist(),
         max_new_tokens=setting.lookahead
         * (1 if setting.kv_window is None else 2),  # keeps a cached pass full
-        options=Options(
+        options=draft.options(
             max_lookahead=setting.lookahead,
             kv_window=setting.kv_window,
             attention=setting.attention,
@@ -154,13 +188,13 @@ def measure(
         top_p=SAMPLED["top_p"],
     )
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
-    graphs = TimedGraphs()
+    timed = TimedGraphs()
     tap: Any = SamplingTap(backends.choose("auto", pair.device))
-    engine = engine_kind(request.options)(pair, request, Runtime(tap, graphs))
+    engine = engine_kind(request.options)(pair, request, Runtime(tap, timed))
     row = {"sampling_ms": sampling_ms(engine, tap, request)}
     round_ms(engine, request, count)  # compiles and captures
     trials = [
-        {"round_ms": round_ms(engine, request, count), **parts_ms(engine, graphs, request, count)}
+        {"round_ms": round_ms(engine, request, count), **parts_ms(engine, timed, request, count)}
         for _ in range(3)
     ]
     row |= {name: statistics.median(trial[name] for trial in trials) for name in trials[0]}
@@ -169,12 +203,9 @@ def measure(
     )
     row["target_pass_ms"] = row.pop("round_graph_ms") - row["sampling_ms"]
 
-    read = setting.prefix if setting.kv_window is None else setting.kv_window + 1
-    tokens, window = min(read + setting.lookahead, draft.context), engine.config.max_chunk
     scored = setting.batch * engine.config.max_rows
-    row["floor_ms"] = _floor_ms(
-        draft.model, setting.batch * tokens, setting.batch * window, ceilings
-    ) + _floor_ms(model, scored, scored, ceilings)
+    row["floor_ms"] = _floor_ms(model, model.get_output_embeddings().weight, scored, scored, ceilings)
+    row["floor_ms"] += _drafter_floor_ms(model, draft, setting, engine, ceilings)
     del engine, tap
     release()
     return row
@@ -218,6 +249,17 @@ def real_text(model: Any, draft: Any, tokenizer: Any, lookahead: int, tree_size:
     }
 
 
+def measure_all(model: Any, draft: Any, tokenizer: Any, records: Records, toy: bool) -> None:
+    plain: dict[tuple[int, int], dict[str, float]] = {}
+    for setting in SETTINGS[draft.kind][toy]:
+        count = 3 if toy or setting.batch > 1 else 12 if setting.prefix > 400 else 30
+        row = measure(model, draft, tokenizer, setting, records.ceilings, count)
+        size = setting.batch, setting.prefix
+        plain[size] = plain.get(size) or plain_decoding(model, tokenizer, *size, 4 if toy else 32)
+        even = {f"break_even_{name[:-3]}": row["round_ms"] / ms for name, ms in plain[size].items()}
+        records.add(drafter=draft.kind, **asdict(setting), **row, **plain[size], **even)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="tiny models and settings, as a smoke test")
@@ -230,22 +272,18 @@ def main() -> None:
         parser.error("the full benchmark needs a CUDA device; --toy runs anywhere")
 
     torch.manual_seed(0)
-    records = Records("rounds-checkpoints" if args.draft else "rounds")
     if args.draft:
+        records = Records("rounds-checkpoints")
         (model, tokenizer), draft = load_target(args.target), load_draft_model(args.draft)
-        for tree_size in (0, 128):
+        for tree_size in (64, 128) if draft.kind == "causal" else (0, 128):
             found = real_text(model, draft, tokenizer, 16 if args.toy else 256, tree_size)
             records.add(draft=args.draft, target=args.target, tree_size=tree_size, **found)
-    else:
-        model, draft, tokenizer = random_pair("toy" if args.toy else "7b", timing.DEVICE)
-    plain: dict[tuple[int, int], dict[str, float]] = {}
-    for setting in TOY if args.toy else FULL:
-        count = 3 if args.toy or setting.batch > 1 else 12 if setting.prefix > 400 else 30
-        row = measure(model, draft, tokenizer, setting, records.ceilings, count)
-        size = setting.batch, setting.prefix
-        plain[size] = plain.get(size) or plain_decoding(model, tokenizer, *size, 4 if args.toy else 32)
-        even = {f"break_even_{name[:-3]}": row["round_ms"] / ms for name, ms in plain[size].items()}
-        records.add(**asdict(setting), **row, **plain[size], **even)
+        measure_all(model, draft, tokenizer, records, args.toy)
+        return
+    for kind in ("block", "causal"):
+        records = Records(f"rounds-qwen3-{kind}")
+        measure_all(*random_qwen3_pair("toy" if args.toy else "8b", kind, timing.DEVICE), records, args.toy)
+    measure_all(*random_pair("toy" if args.toy else "7b", timing.DEVICE), Records("rounds"), args.toy)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compiles what the paper's pair launches, with no GPU: `python -m tests.offline_compile 90`.
+"""Compiles what the benchmarks' pairs launch, with no GPU: `python -m tests.offline_compile 90`.
 
 The real engines run on meta tensors of the true shapes, where any read of a value would fail. Triton
 specialises each launch as it would on a GPU, and compiles it in place of running it. One JSON line
@@ -19,9 +19,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.models import random_pair
+from bench.models import random_pair, random_qwen3_pair
 from poebridge_fast.backends import triton as triton_backend
-from poebridge_fast.config import Options
 from poebridge_fast.engine.engine import Runtime
 from poebridge_fast.engine.plain import PlainEngine
 from poebridge_fast.engine.request import Request
@@ -42,22 +41,42 @@ LAUNCHES = [
     (PlainEngine, 1, (400, 3000), {"mixture_weight": 0}),
 ]
 WITH_LACKING_TOKENS = [(WindowsEngine, 1, (400,), {}), (TreeEngine, 1, (400,), {"tree_size": 128})]
+WITH_QWEN3 = {
+    "block": [
+        (TreeEngine, 1, (400, 2000), {"tree_size": 64}),
+        (WindowsEngine, 1, (400,), {"tree_size": 0, "mixture_weight": 0.3}),
+    ],
+    "causal": [
+        (TreeEngine, 1, (400,), {"tree_size": 64, "verify_window_size": 6}),
+        (TreeEngine, 1, (400,), {"tree_size": 1024, "verify_window_size": 3}),
+    ],
+}
+
+
+def launch(models, launches, lacking=()):
+    model, draft, tokenizer = models
+    pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
+    pair.device, pair.lacking = (
+        draft.device,
+        lacking,
+    )  # it takes weights on the meta device for offloaded ones
+    for kind, batch, lengths, options in launches:
+        for length, top_p in itertools.product(lengths, (1.0, 0.95)):
+            request = Request(
+                [[0] * length] * batch, 256, draft.options(**options), temperature=0.2, top_p=top_p
+            )
+            engine = kind(pair, request, Runtime(triton_backend))
+            engine.begin(request)
+            engine.launch()
 
 
 def launch_everything():
-    model, draft, tokenizer = random_pair("7b", torch.device("meta"), num_hidden_layers=2)
-    pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
-    pair.device = draft.device  # it takes weights on the meta device for offloaded ones
-    for lacking, launches in (((), LAUNCHES), ((5, 6), WITH_LACKING_TOKENS)):
-        pair.lacking = lacking
-        for kind, batch, lengths, options in launches:
-            for length, top_p in itertools.product(lengths, (1.0, 0.95)):
-                request = Request(
-                    [[0] * length] * batch, 256, Options(**options), temperature=0.2, top_p=top_p
-                )
-                engine = kind(pair, request, Runtime(triton_backend))
-                engine.begin(request)
-                engine.launch()
+    meta = torch.device("meta")
+    for kind, launches in WITH_QWEN3.items():
+        launch(random_qwen3_pair("8b", kind, meta, num_hidden_layers=2), launches)
+    papers = random_pair("7b", meta, num_hidden_layers=2)
+    launch(papers, LAUNCHES)
+    launch(papers, WITH_LACKING_TOKENS, lacking=(5, 6))
 
 
 def describe(kernel):

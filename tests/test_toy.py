@@ -7,13 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
+from poebridge_fast.evaluation.contenders import dflash_assistant
 from poebridge_fast.models.loading import load_target
 from poebridge_fast.toy import checkpoints, train
 from poebridge_fast.toy.muon import orthogonalise
 from poebridge_fast.toy.problems import held_out_problems, training_problem
+
+from .factory import Recorder
 
 PROBLEMS = held_out_problems()
 
@@ -111,6 +115,7 @@ def test_a_seed_fixes_what_training_writes_and_it_loads(tmp_path):
 
     for name in ("first", "second"):
         train.train(tmp_path / name, seed=0, target_steps=2, drafter_steps=2)
+        train.train_block(tmp_path / name, Path(toy.TARGET), seed=0, steps=2)
     written = files(tmp_path / "first")
     assert written == files(tmp_path / "second")
     for name, content in written.items():
@@ -118,9 +123,11 @@ def test_a_seed_fixes_what_training_writes_and_it_loads(tmp_path):
             assert content == (Path(toy.DRAFT).parent / name).read_bytes(), name
 
     model, _ = load_target(tmp_path / "first/target", "cpu")
-    draft = load_draft_model(tmp_path / "first/draft", "cpu")
-    out = fast_generate(model, torch.tensor([[1, 2]]), draft_model=draft, min_new_tokens=3, max_new_tokens=3)
-    assert out.shape == (1, 5)
+    for draft in (load_draft_model(tmp_path / "first" / name, "cpu") for name in ("draft", "block")):
+        out = fast_generate(
+            model, torch.tensor([[1, 2]]), draft_model=draft, min_new_tokens=3, max_new_tokens=3
+        )
+        assert out.shape == (1, 5)
 
 
 def test_training_does_not_overwrite_a_pair(tmp_path, capsys):
@@ -154,3 +161,26 @@ def test_a_tree_gets_more_tokens_from_the_papers_rows_at_the_same_accuracy(pair)
     )
     windows, tree = (solve(pair, generate, 60, tree_size=rows) for rows in (0, 128))
     assert tree[0] == windows[0] == 1 and tree[1] >= 1.17 * windows[1]
+
+
+def test_the_block_drafter_is_small_and_drafts_well(pair):
+    assert sum(file.stat().st_size for file in Path(toy.BLOCK_DRAFT).iterdir()) < 1e6
+    accuracy, tokens_per_round = solve(
+        pair, fast_generate, 40, draft_model=load_draft_model(toy.BLOCK_DRAFT, "cpu")
+    )
+    assert accuracy == 1 and tokens_per_round > 8
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers, "MuseGlimmerAssistantModel"), reason="needs transformers' DFlash"
+)
+def test_a_window_gives_the_chunks_of_transformers_own_dflash_decoding(pair):
+    model, tokenizer, _ = pair
+    draft = load_draft_model(toy.BLOCK_DRAFT, "cpu")
+    assisted = {"assistant_model": dflash_assistant(draft), "speculation_type": "dflash"}
+    for problem in PROBLEMS[:8]:
+        ids = tokenizer(checkpoints.chat_prompt(problem.question), return_tensors="pt").input_ids
+        text = model.generate(ids, do_sample=False, streamer=(theirs := Recorder()), **assisted)
+        rounds, begun = [], text[:, : ids.shape[1] + 1]  # its prefill makes the first token
+        fast_generate(model, begun, draft_model=draft, do_sample=False, tree_size=0, trace=rounds.append)
+        assert [r.delivered for r in rounds] == [len(chunk[0]) for chunk in theirs.calls[2:-1]]

@@ -19,7 +19,7 @@ def add_parser(subparsers: Any) -> None:
         "compare",
         help="time generate(), assisted generation, exact decoding and the bridge on your prompts",
         description="Time generate(), transformers' assisted generation, plain decoding on this engine, "
-        "exact decoding and the bridge, one prompt at a time. Decoding is greedy unless --temperature is given.",
+        "exact decoding and the bridge, one prompt at a time. It is greedy unless --temperature is given.",
         conflict_handler="resolve",  # the lists replace the shared flags that take one value
     )
     add = arguments.add_input_arguments(parser).add_argument

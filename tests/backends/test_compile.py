@@ -1,4 +1,4 @@
-"""Every kernel, as the paper's pair launches it, compiles well for A100 and H100. No GPU is needed."""
+"""Every kernel, as 7B and 8B pairs launch it, compiles well for A100 and H100. No GPU is needed."""
 
 import json
 import os
