@@ -117,13 +117,11 @@ def main() -> None:
         "rounds": rounds_table,
         "memory": memory_table,
     }
-    sections, plotted = (
-        [
-            "# Benchmark results\n\nWritten by `python -m bench.report` from the JSON files here.",
-            "![The main figures below](speed.png)",
-        ],
-        {},
-    )
+    sections = [
+        "# Benchmark results\n\nWritten by `python -m bench.report` from the JSON files here.",
+        "![The main figures below](speed.png)",
+    ]
+    plotted: dict[str, Any] = {}
     for kind, table in tables.items():
         for path in sorted(RESULTS.glob(f"{kind}-*.json"), key=lambda p: (p.stem.endswith("-cpu"), p)):
             found = json.loads(path.read_text())
@@ -134,7 +132,11 @@ def main() -> None:
             ceilings = f"{speed:,.0f} GB/s copying, {flops:.3g} TFLOP/s"
             sections += [f"## {kind.capitalize()}: {found['device']}", f"{versions}. Measured: {ceilings}."]
             sections.append(table(found["rows"]))
-            if "checkpoints" not in path.name and (kind not in plotted or "H100" in found["device"]):
+            if "checkpoints" in path.name:
+                continue
+            if kind in plotted and plotted[kind]["device"] == found["device"]:  # another pair's rounds
+                plotted[kind]["rows"] += found["rows"]
+            elif kind not in plotted or "H100" in found["device"]:
                 plotted[kind] = found
     (RESULTS / "README.md").write_text("\n\n".join(sections) + "\n")
 

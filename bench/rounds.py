@@ -226,7 +226,10 @@ def real_text(model: Any, draft: Any, tokenizer: Any, lookahead: int, tree_size:
     for question in QUESTIONS:
         if tokenizer.chat_template:
             question = tokenizer.apply_chat_template(
-                [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
+                [{"role": "user", "content": question}],
+                add_generation_prompt=True,
+                tokenize=False,
+                enable_thinking=draft.kind != "block",
             )
         call = partial(
             fast_generate,

@@ -13,6 +13,7 @@ from .config import MAX_WINDOW, Options
 from .engine.diffusion import DiffusionEngine
 from .engine.plain import PlainEngine
 from .hf import call
+from .hf.inputs import unwrap
 from .models.drafters.checkpoint import DraftModel
 
 __all__ = ["autoregressive_generate", "diffusion_generate"]
@@ -54,7 +55,8 @@ def diffusion_generate(
     It fills blocks of `max_lookahead` masks. `model` never runs: it gives the token ids and the settings.
     """
     with call.ending(streamer):
-        if (kind := call.checked_draft(draft_model, model).kind) != "masked":
+        model = unwrap(model)
+        if (kind := call.checked_draft(draft_model).kind) != "masked":
             raise ValueError(f"only a masked drafter can decode alone, but draft_model is a {kind} drafter")
         checks.integer("tokens_per_step", tokens_per_step, 1, MAX_WINDOW)
         options = Options(

@@ -37,11 +37,15 @@ def tiny_causal(vocab=12, family="qwen2", seed=1, spread=1.0, tokenizer=None, **
 
 def full(kind, target):
     """A drafter for a `full_target`, on its device and in its dtype."""
-    if kind == "block":
-        return tiny_block(target).to(target.device, target.dtype)
-    if kind == "causal":
-        return CausalDraftModel(factory.full_target("qwen3", target.device, target.dtype, layers=1), None)
-    return factory.full_drafter(device=target.device, dtype=target.dtype, layers=1)
+    if kind == "masked":
+        return factory.full_drafter(device=target.device, dtype=target.dtype, layers=1)
+    draft = (
+        tiny_block(target)
+        if kind == "block"
+        else CausalDraftModel(factory.full_target("qwen3", layers=1), None)
+    )
+    layers.pack(draft.to(target.device, target.dtype).model.base_model)
+    return draft
 
 
 def _keys_and_values(network, layer, x, start):

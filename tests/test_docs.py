@@ -6,9 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from poebridge_fast import toy
 from poebridge_fast.cli.main import main
 
 ROOT = Path(__file__).parents[1]
+STAND_INS = {
+    "z-lab/Qwen3-8B-DFlash-b16": toy.BLOCK_DRAFT,
+    "Qwen/Qwen3-8B": toy.TARGET,
+    "How many primes lie below 100?": toy.EXAMPLE,
+}
 
 
 def blocks(page, language):
@@ -18,6 +24,8 @@ def blocks(page, language):
 def test_python_examples(capsys):
     names = {}
     (example,) = blocks("README.md", "python")
+    for theirs, ours in STAND_INS.items():
+        example = example.replace(f'"{theirs}"', repr(ours))
     exec(example, names)
     assert "\\boxed{8}" in capsys.readouterr().out
     for example in blocks("docs/api.md", "python"):
@@ -28,7 +36,7 @@ def test_python_examples(capsys):
 def test_command_examples(capsys):
     commands = [shlex.split(line) for block in blocks("README.md", "sh") for line in block.splitlines()]
     ours = [command[1:] for command in commands if command[0] == "poebridge"]
-    assert [main(arguments) for arguments in ours] == [0, 0]
+    assert [main(arguments) for arguments in ours] == [0, 0, 0]
     assert "\\boxed{8}" in capsys.readouterr().out
     assert all(
         f"\n{command[1]}:" in (ROOT / "Makefile").read_text() for command in commands if command[0] == "make"

@@ -32,7 +32,7 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
     }
     points = [fixed | point for point in grid]
     for point in points:
-        point["tree_size"] = runner.draft.options(**point).tree_size or 0
+        point["tree_size"] = runner.draft.options(runner.model.device, **point).tree_size or 0
 
     cases = [
         (each.ids, {name: x for name, x in each.settings.items() if name in _SAMPLING}) for each in encoded

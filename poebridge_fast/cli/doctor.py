@@ -61,7 +61,9 @@ def run(args: argparse.Namespace) -> int:
         else "PyTorch"
     )
     if backend == "torch" and not on_gpu and linear.IS_WANTED:
-        path += ", with AVX2 products" if linear.IS_BUILT else "; for AVX2 products, install with gcc at hand"
+        path += (
+            ", with AVX2 products" if linear.IS_LOADED else "; for AVX2 products, install with gcc at hand"
+        )
     print(f"{'path':<16}{path}\n", flush=True)
 
     if args.draft is not None:

@@ -71,7 +71,7 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     from .plan import kind_of
 
     kind = kind_of(args.draft)
-    return kind, tree_defaults(kind, args.draft_device or args.device or default_device())
+    return kind, tree_defaults(kind, args.device or default_device())
 
 
 def runnable(named: Sequence[str] | None, default: Sequence[str], kind: str) -> Sequence[str]:

@@ -28,7 +28,7 @@ class Plan:
         )
         self.names = (self._draft.name, self._target.name)
         self._kind = kind_of(self._draft.name)
-        defaults = drafter_defaults(self._kind, self._draft.device)
+        defaults = drafter_defaults(self._kind, self._target.device)
         self._settings = defaults | presets.settings(*self.names) | arguments.given(args)
         self._chat_template = not args.no_chat_template
         self.provenance = settings.of_run(args, self.names)

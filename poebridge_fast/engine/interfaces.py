@@ -110,7 +110,7 @@ class Drafter(Protocol):
         """The pass that serves the `wanted` sequences."""
 
     def plans(self, max_length: int) -> Iterable[DraftPlan]:
-        """All that `plan` can return for texts up to this length, if passes can be captured."""
+        """All that `plan` can return for texts up to this length, if its sizes are bucketed."""
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         """Make a new pass for the `wanted` sequences. Tokens in canvas [B, lookahead] replace its masks."""

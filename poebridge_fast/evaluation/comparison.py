@@ -59,8 +59,10 @@ class Comparison:
         return contender.answer(torch.tensor([ids], device=self._model.device), sampling, seed)
 
     def _warm_up(self, contender: Contender) -> None:
-        if contender.is_ours and self._model.device.type == "cuda":  # meet every kernel and graph
-            for index in range(len(self._cases)):
+        if self._model.device.type == "cuda":
+            # Meet every kernel and graph. The longest goes first: a larger engine starts with no graphs.
+            lengths = [len(ids) + sampling["max_new_tokens"] for ids, sampling in self._cases]
+            for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
                 self._answer(contender, index)
         else:
             ids, sampling = self._cases[0]

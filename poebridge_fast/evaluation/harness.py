@@ -76,7 +76,7 @@ class PoeBridgeLM(HFLM):
         if draft is not None:
             path = presets.draft_path(draft)
             self.draft_model = load_draft_model(path, draft_device or device, draft_dtype or dtype)
-            defaults = tree_defaults(self.draft_model.kind, self.draft_model.device.type)
+            defaults = tree_defaults(self.draft_model.kind, model.device.type)
             chosen = Method.named(method, Options(**defaults | options), tokens_per_step)
         template = {"enable_thinking": False} if self.draft_model and self.draft_model.kind == "block" else {}
 

@@ -13,6 +13,7 @@ from ..engine.plain import PlainEngine
 from ..engine.request import Penalties, Request
 from ..engine.tree import TreeEngine
 from ..models.drafters.checkpoint import DraftModel
+from ..models.layers import device_of
 from ..models.route import Route
 from ..results import Round
 from . import engine_cache
@@ -22,12 +23,15 @@ from .processors import KeepsStateError
 from .steps import GenerateSteps
 
 
-def checked_draft(draft_model: Any, model: Any = None) -> DraftModel:
-    if isinstance(model, DraftModel):
-        unwrap(model)  # which says that they are swapped
+def checked_draft(draft_model: Any) -> DraftModel:
     if not isinstance(draft_model, DraftModel):
         raise TypeError(f"draft_model must come from load_draft_model(), but is {type(draft_model).__name__}")
     return draft_model
+
+
+def options_for(model: Any, draft_model: Any, **given: Any) -> Options:
+    device = device_of(unwrap(model))
+    return checked_draft(draft_model).options(device, **given)
 
 
 @contextlib.contextmanager

@@ -84,7 +84,9 @@ def fast_generate(
         `.sequences` and `.stats`, and with `.scores` and `.logits` if they were asked for.
     """
     with call.ending(streamer):
-        options = call.checked_draft(draft_model, model).options(
+        options = call.options_for(
+            model,
+            draft_model,
             mixture_weight=mixture_weight,
             n_parallel_samples=n_parallel_samples,
             verify_window_size=verify_window_size,
@@ -129,7 +131,7 @@ def warm_up(
     for unused in ("streamer", "trace"):
         arguments.pop(unused, None)
     given = {f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments}
-    options = call.checked_draft(draft_model, model).options(**given)
+    options = call.options_for(model, draft_model, **given)
     kind = engine_kind(options)
     model, tokenizer, inputs = call.read(kind, model, input_ids, tokenizer, options, arguments)
     with (
@@ -159,7 +161,7 @@ def poe_bridge(
         raise TypeError(
             f"poe_bridge() has no argument {unknown[0]!r}; generate()'s settings go to generate()"
         )
-    checked = draft_model.options(**options)
+    draft_model.options(**options)  # so that a bad one is refused now
 
     def method(
         model: Any,
@@ -174,6 +176,7 @@ def poe_bridge(
         withheld = compat.withheld_arguments(inspect.currentframe())
         with call.ending(streamer := withheld.get("streamer")):
             check_arguments({name: withheld.get(name) for name in ("assistant_model", "synced_gpus")})
+            checked = call.options_for(model, draft_model, **options)
             inputs = read_prepared(
                 model,
                 input_ids,

@@ -10,9 +10,7 @@ from poebridge_kernels.cpu import linear as cpu
 
 from .. import factory
 
-pytestmark = pytest.mark.skipif(
-    not (cpu.IS_WANTED and cpu.IS_BUILT), reason="needs the extension, on an AVX2 CPU"
-)
+pytestmark = pytest.mark.skipif(not cpu.IS_LOADED, reason="needs the extension, on an AVX2 CPU")
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 
 

@@ -10,9 +10,8 @@
 #include <immintrin.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 
-#define INLINE static inline __attribute__((always_inline, target("avx2,fma")))
+#define INLINE static inline __attribute__((always_inline))
 
 enum {
     ROWS = 3,          /* of the weight, in a tile */
@@ -113,7 +112,7 @@ INLINE void tiles(const Product *p, const float *x, Py_ssize_t row, Py_ssize_t f
 }
 
 /* `x` gets the tokens as float32, with their columns in `load_half`'s order. */
-__attribute__((target("avx2,fma"))) static void multiply(const Product *p, float *x, int threads) {
+static void multiply(const Product *p, float *x, int threads) {
     for (Py_ssize_t i = 0; i < p->tokens * p->width; i += STEP)
         for (int half = 0; half < 2; half++)
             _mm256_store_ps(x + i + 8 * half, load_half(p->x, i, half, p->is_bf16));

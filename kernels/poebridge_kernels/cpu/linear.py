@@ -4,8 +4,8 @@ PyTorch's take time in proportion to the tokens there, so a round would cost as 
 one. The extension is optional: an install without a C compiler or OpenMP leaves it out.
 """
 
+import contextlib
 import importlib
-import importlib.util
 from typing import Any
 
 import torch
@@ -16,10 +16,12 @@ STEP = 16  # as in avx2_linear.c
 LEAST_WEIGHTS = 2**16  # a smaller product is over before the threads start
 MOST_TOKENS = {torch.bfloat16: 2**31, torch.float32: 64}  # in float32, PyTorch's is good with more
 
-_EXTENSION = f"{__package__}.avx2_linear"
 IS_WANTED = torch.backends.cpu.get_cpu_capability() == "AVX2"
-IS_BUILT = importlib.util.find_spec(_EXTENSION) is not None
-_kernel: Any = importlib.import_module(_EXTENSION).linear if IS_WANTED and IS_BUILT else None
+_kernel: Any = None
+if IS_WANTED:  # elsewhere, even importing it could run an instruction that the CPU lacks
+    with contextlib.suppress(ImportError):
+        _kernel = importlib.import_module(f"{__package__}.avx2_linear").linear
+IS_LOADED = _kernel is not None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

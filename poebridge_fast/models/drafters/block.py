@@ -72,7 +72,7 @@ class BlockDrafter:
         self.observer: Observer | None = Context(network, self.decoder)
         self.positions: int | None = self._block - 1
         self.device, self.dtype = draft.device, logits_dtype(target.dtype)
-        self.capturable = backend.capturable and on_decoder
+        self._bucketed, self.capturable = backend.capturable, backend.capturable and on_decoder
         self.working_bytes = self.decoder.working_bytes(batch * self._block)
         self._masks = torch.full((batch, self._block - 1), network.shape.mask_id, device=self.device)
         self._kv_start = self._masks.new_zeros(batch)
@@ -97,11 +97,11 @@ class BlockDrafter:
         return self._plan(int((host.length * wanted).max()))
 
     def plans(self, max_length: int) -> Iterable[DraftPlan]:
-        return dict.fromkeys(map(self._plan, range(1, max_length + 1))) if self.capturable else ()
+        return dict.fromkeys(map(self._plan, range(1, max_length + 1))) if self._bucketed else ()
 
     def _plan(self, length: int) -> DraftPlan:
         end = length - 1 + self._block
-        return DraftPlan(self._block, buckets.slots(end) if self.capturable else end)
+        return DraftPlan(self._block, buckets.slots(end) if self._bucketed else end)
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         """Every round ends its pass, so a sequence that is not `wanted` is done."""

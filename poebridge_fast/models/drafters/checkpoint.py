@@ -30,12 +30,15 @@ class DraftModel(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
-    def options(self, **given: Any) -> Options:
-        """A call's options: those given, over this kind's defaults, and within what it can draft."""
+    def options(self, device: torch.device | None = None, /, **given: Any) -> Options:
+        """A call's options: those given, over this kind's defaults, and within what it can draft.
+
+        `device` is the target's, which pays for a tree's rows; by default, the drafter's own.
+        """
         given = {name: value for name, value in given.items() if value is not None or name not in BY_DRAFTER}
         if self.kind != "masked" and given.get("kv_window") is not None:
             raise ValueError(f"kv_window has no meaning for a {self.kind} drafter, which caches all its text")
-        return self._fitted(Options(**drafter_defaults(self.kind, self.device.type) | given))
+        return self._fitted(Options(**drafter_defaults(self.kind, (device or self.device).type) | given))
 
     def _fitted(self, options: Options) -> Options:
         return options
