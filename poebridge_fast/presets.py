@@ -50,7 +50,7 @@ def draft_path(name: str) -> str:
 
 
 def target_path(name: str) -> str:
-    return toy.TARGET if name == TOY else name
+    return toy.TARGET if name == TOY else draft_path(name)  # a drafter is then refused as one
 
 
 def settings(draft: str, target: str) -> dict[str, Any]:

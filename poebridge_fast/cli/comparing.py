@@ -6,10 +6,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..engine.request import Request
 from ..evaluation import report
 from ..evaluation.comparison import Comparison
 from ..evaluation.contenders import contenders
 from ..evaluation.environment import environment
+from ..models.pair import check_pair
 from . import arguments, terminal
 from .plan import Plan
 from .prompts import Prompt
@@ -32,7 +34,12 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
     }
     points = [fixed | point for point in grid]
     for point in points:
-        point["tree_size"] = runner.draft.options(runner.model.device, **point).tree_size or 0
+        options = runner.draft.options(runner.model.device, **point)
+        point["tree_size"] = options.tree_size or 0
+        for each in encoded:  # now, and not after the baselines have run
+            check_pair(
+                runner.model, runner.draft, Request([each.ids], each.settings["max_new_tokens"], options)
+            )
 
     cases = [
         (each.ids, {name: x for name, x in each.settings.items() if name in _SAMPLING}) for each in encoded
@@ -53,12 +60,13 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
                 except Exception as error:  # transformers turns down many pairs, each in its own way
                     if contender.is_ours or number == 1:
                         raise
+                    bar.close()
                     terminal.note(f"warning: {contender.label} is left out, since it fails: {error}")
             if args.output is not None:
                 report.write_json(args.output, record | {"results": _results(comparison, runner)})
     finally:
         if comparison.results:
-            print(f"{len(cases)} prompts, one at a time; {machine['device']}, {machine['dtype']}\n")
+            print(f"prompts: {len(cases)}, one at a time; {machine['device']}, {machine['dtype']}\n")
             print(comparison.table())
     print(f"\n{_advice(comparison)}")
 

@@ -68,10 +68,10 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     if args.draft is None:  # every preset's is masked
         return "masked", {}
     from .placement import default_device
-    from .plan import kind_of
+    from .plan import kind_and_defaults
 
-    kind = kind_of(args.draft)
-    return kind, tree_defaults(kind, args.device or default_device())
+    kind, defaults = kind_and_defaults(args.draft, args.device or default_device())
+    return kind, tree_defaults(defaults)
 
 
 def runnable(named: Sequence[str] | None, default: Sequence[str], kind: str) -> Sequence[str]:

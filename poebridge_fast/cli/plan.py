@@ -2,9 +2,11 @@
 
 import argparse
 from functools import cached_property
+from typing import Any
 
 from .. import presets
 from ..config import BY_DRAFTER, Options, drafter_defaults
+from ..models.dflash import BlockShape
 from ..models.drafters.loading import drafter_kind
 from ..models.integrity import Checkpoint
 from . import arguments, downloads, placement, settings, terminal, torchrun
@@ -12,11 +14,13 @@ from .encoder import Encoder
 from .runner import Runner
 
 
-def kind_of(draft: str) -> str:
-    """From its config alone."""
+def kind_and_defaults(draft: str, device: str) -> tuple[str, dict[str, Any]]:
+    """A drafter's, from its config alone."""
     if draft in (presets.PAPER[0], presets.SMALL[0]):  # nothing may download before the notice
-        return "masked"
-    return drafter_kind(Checkpoint(presets.draft_path(draft)))
+        return "masked", {}
+    kind = drafter_kind(checkpoint := Checkpoint(presets.draft_path(draft)))
+    block = {"verify_window_size": BlockShape.of(checkpoint.settings).block_size} if kind == "block" else {}
+    return kind, drafter_defaults(kind, device) | block
 
 
 class Plan:
@@ -27,8 +31,7 @@ class Plan:
             args, names, torchrun.local_rank(), torchrun.local_world_size()
         )
         self.names = (self._draft.name, self._target.name)
-        self._kind = kind_of(self._draft.name)
-        defaults = drafter_defaults(self._kind, self._target.device)
+        self._kind, defaults = kind_and_defaults(self._draft.name, self._target.device)
         self._settings = defaults | presets.settings(*self.names) | arguments.given(args)
         self._chat_template = not args.no_chat_template
         self.provenance = settings.of_run(args, self.names)

@@ -59,15 +59,11 @@ class Comparison:
         return contender.answer(torch.tensor([ids], device=self._model.device), sampling, seed)
 
     def _warm_up(self, contender: Contender) -> None:
-        if self._model.device.type == "cuda":
-            # Meet every kernel and graph. The longest goes first: a larger engine starts with no graphs.
-            lengths = [len(ids) + sampling["max_new_tokens"] for ids, sampling in self._cases]
-            for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-                self._answer(contender, index)
-        else:
-            ids, sampling = self._cases[0]
-            short = sampling | {"max_new_tokens": min(4, sampling["max_new_tokens"]), "min_new_tokens": 0}
-            contender.answer(torch.tensor([ids[-2:]], device=self._model.device), short, self._seed)
+        """A GPU must meet every graph. The longest goes first, since a larger engine starts with none."""
+        lengths = [len(ids) + sampling["max_new_tokens"] for ids, sampling in self._cases]
+        order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        for index in order if self._model.device.type == "cuda" else order[-1:]:
+            self._answer(contender, index)
 
     def _row(self, contender: Contender, answers: list[Answer]) -> Row:
         tokens, decoded = sum(len(a.tokens) for a in answers), sum(a.decoded for a in answers)

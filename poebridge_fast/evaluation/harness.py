@@ -18,7 +18,7 @@ from transformers import StoppingCriteriaList
 
 from .. import presets
 from ..baselines import autoregressive_generate, diffusion_generate
-from ..config import Options
+from ..config import Options, drafter_defaults
 from ..hf.generation import fast_generate
 from ..models.drafters.loading import load_draft_model
 from ..models.loading import load_target
@@ -76,7 +76,7 @@ class PoeBridgeLM(HFLM):
         if draft is not None:
             path = presets.draft_path(draft)
             self.draft_model = load_draft_model(path, draft_device or device, draft_dtype or dtype)
-            defaults = tree_defaults(self.draft_model.kind, model.device.type)
+            defaults = tree_defaults(drafter_defaults(self.draft_model.kind, model.device.type))
             chosen = Method.named(method, Options(**defaults | options), tokens_per_step)
         template = {"enable_thinking": False} if self.draft_model and self.draft_model.kind == "block" else {}
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import checks
-from ..config import MAX_WINDOW, Options, drafter_defaults
+from ..config import MAX_WINDOW, Options
 
 BASELINES = ("drafter", "target", "speculative")
 METHODS = (*BASELINES, "bridge-k1", "bridge")
 LADDERS = ("mixed", "uniform")
 
 
-def tree_defaults(kind: str, device: str) -> dict[str, Any]:
+def tree_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
     """A kind of drafter's own settings, but for w: the bridge is to be compared with exact decoding."""
-    return {name: x for name, x in drafter_defaults(kind, device).items() if name != "mixture_weight"}
+    return {name: x for name, x in defaults.items() if name != "mixture_weight"}
 
 
 @dataclass(frozen=True)

@@ -80,9 +80,9 @@ def _departures(settings: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name}={value!r}"
 
 
-def misfit(config: Any, target_config: Any) -> str | None:
+def misfit(config: Any, model: Any) -> str | None:
     """How this target differs from the one that the drafter was made for; None if in nothing known."""
-    shape, target = BlockShape.of(vars(config)), target_config.get_text_config()
+    shape, target = BlockShape.of(vars(config)), model.config.get_text_config()
     for ours, theirs in (
         ("hidden_size", "hidden_size"),
         ("num_target_layers", "num_hidden_layers"),
@@ -90,6 +90,10 @@ def misfit(config: Any, target_config: Any) -> str | None:
     ):
         if (expected := getattr(config, ours, None)) not in (None, found := getattr(target, theirs, None)):
             return f"it expects {theirs}={expected}, but the target has {found}"
+    if (
+        width := getattr(model.get_output_embeddings(), "in_features", config.hidden_size)
+    ) != config.hidden_size:
+        return f"it expects a head of width {config.hidden_size}, but the target's is {width}"
     if max(shape.target_layers) >= target.num_hidden_layers:
         return f"it reads layer {max(shape.target_layers)}, but the target has {target.num_hidden_layers}"
     if shape.mask_id >= target.vocab_size:

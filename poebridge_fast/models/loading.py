@@ -135,7 +135,9 @@ def load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
     try:
         tokenizer = loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise ValueError(f"the tokenizer of {name} does not load: {first_line(error)}") from error
+        raise ValueError(
+            f"the tokenizer of {name} is missing or does not load: {first_line(error)}"
+        ) from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one from no files
         raise ValueError(f"{name} has no tokenizer files")
     return tokenizer

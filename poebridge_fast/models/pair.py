@@ -36,7 +36,7 @@ def check_pair(model: Any, draft: DraftModel, request: Request) -> None:
                 f"in the drafter's {draft.context} positions"
             )
     elif isinstance(draft, BlockDraftModel):
-        if (reason := dflash.misfit(draft.model.config, model.config)) is not None:
+        if (reason := dflash.misfit(draft.model.config, model)) is not None:
             raise ValueError(f"this block drafter was made for another target: {reason}")
         if draft.device != device_of(model):
             raise ValueError(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..config import BY_DRAFTER, Options, drafter_defaults
+from ..config import BY_DRAFTER
 from ..models import dflash
 from ..models.drafters.loading import drafter_from
 from ..models.integrity import Checkpoint
@@ -24,7 +24,7 @@ def describe(
     """Lines of topic and text, and whether the weights fit. A pair that cannot run raises."""
     model, tokenizer = target_from(Checkpoint(target_name), _OUTLINE, dtype)
     draft = drafter_from(Checkpoint(draft_name), _OUTLINE, dtype)
-    if draft.kind == "block" and (reason := dflash.misfit(draft.model.config, model.config)) is not None:
+    if draft.kind == "block" and (reason := dflash.misfit(draft.model.config, model)) is not None:
         raise ValueError(f"{draft_name} was made for another target: {reason}")
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
     sizes = [sum(p.numel() for p in each.parameters()) for each in (model, draft)]
@@ -44,10 +44,8 @@ def describe(
         lines.append(("", "it is larger than the target: are they swapped?"))
     tokens = pair.head.size - len(pair.head.unused_ids)
     lines.append(("tokens", f"the drafter lacks {len(pair.lacking):,} of the target's {tokens:,}"))
-    defaults = {name: getattr(Options, name) or 0 for name in BY_DRAFTER} | drafter_defaults(
-        draft.kind, device.type
-    )
-    lines.append(("defaults", ", ".join(f"{name}={value:g}" for name, value in defaults.items())))
+    defaults = vars(draft.options(device))
+    lines.append(("defaults", ", ".join(f"{name}={defaults[name] or 0:g}" for name in BY_DRAFTER)))
     memory, fits = _memory(model, draft, device)
     return [*lines, ("memory", memory)], fits
 

@@ -130,7 +130,7 @@ def test_the_log_probability_is_the_targets(family):
         ([*BLOCK, "--prompt-field", "a"], "--prompt-field needs --input"),
         ([*BLOCK, "--input", "no-such-file"], "no-such-file"),
         ([*BLOCK, "--output", __file__], "exists already"),
-        (["--draft", "toy", "--target", toy.BLOCK_DRAFT], "swapped"),
+        (["--draft", "toy", "--target", "toy-block"], "swapped"),
     ],
 )
 def test_bad_input_is_one_line_before_any_weights_load(compare, no_weights, argv, cause):  # noqa: F811
@@ -153,6 +153,10 @@ def test_thinking_is_off_by_default_with_a_block_drafter(generate, calls, tmp_pa
         each.save_pretrained(tmp_path)
     assert generate("Hi", "--draft", draft, "--target", tmp_path, "--max-new-tokens", 2, *flags)[0] == 0
     assert tokenizer.decode(calls[0]["input_ids"][0]) == ("Hi?" if thinks else "Hi!")
+
+
+def test_a_drafter_for_another_target_is_refused_before_anything_is_timed(compare):
+    assert_refused(compare("--draft", MINI_DFLASH / "draft", "--target", "toy"), "made for another target")
 
 
 def test_answers_record_a_drafters_own_defaults(generate, tmp_path):  # noqa: F811
@@ -178,4 +182,4 @@ def test_eval_and_sweep_take_a_drafters_tree_and_leave_out_the_drafter_alone(cap
     pytest.importorskip("lm_eval")
     assert main(["eval", *BLOCK, "--device", "cpu", "--limit", "2"]) == 0
     out = capsys.readouterr().out
-    assert "bridge, w=0.3 K=4 W=32 tree=16" in out and "drafter alone" not in out
+    assert "bridge, w=0.3 K=4 W=16 tree=16" in out and "drafter alone" not in out

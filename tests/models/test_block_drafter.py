@@ -255,6 +255,10 @@ def test_switches_that_are_off_pass_and_the_inner_block_size_wins(tmp_path):
     [
         ({"hidden_size": 32}, "hidden_size=64, but the target has 32"),
         ({"num_hidden_layers": 5}, "num_hidden_layers=6, but the target has 5"),
+        (
+            {"family": "opt", "word_embed_proj_dim": 32, "ffn_dim": 8},
+            "a head of width 64, but the target's is 32",
+        ),
         ({"vocab": 320}, "vocab_size=304, but the target has 320"),
     ],
     ids=str,

@@ -51,10 +51,13 @@ class BlockDraftModel(DraftModel):
 
     def _fitted(self, options: Options) -> Options:
         block, window = self.model.shape.block_size, options.verify_window_size
+        window = block if isinstance(window, str) else min(window, block)
         if options.tree_size:
-            return replace(options, max_lookahead=min(options.max_lookahead, block - 1))
+            return replace(
+                options, verify_window_size=window, max_lookahead=min(options.max_lookahead, block - 1)
+            )
         # A pass is cheap, so each serves one window. The position after its block is the target's alone.
-        window = min(options.max_lookahead, block, block if isinstance(window, str) else window)
+        window = min(options.max_lookahead, window)
         return replace(options, verify_window_size=window, max_lookahead=window)
 
 
