@@ -1,7 +1,7 @@
 """The toy block drafter's tokens a round, here and in transformers: `python -m bench.block OUTPUT`.
 
-transformers makes an answer's first token in its prefill, which is left out. So our rounds begin after a
-first token too, drawn from the target alone.
+transformers makes an answer's first token in its prefill, which is left out, and we make it in a round. So
+ours are counted twice: as a call runs them, and from a first token that the target alone has drawn.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch
 
 from poebridge_fast import load_draft_model, presets, toy
 from poebridge_fast.evaluation import report
-from poebridge_fast.evaluation.contenders import contenders
+from poebridge_fast.evaluation.contenders import Contender, Sampling, contenders
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.models.loading import load_target
 from poebridge_fast.toy.checkpoints import chat_prompt
@@ -21,10 +21,15 @@ from poebridge_fast.toy.problems import held_out_problems
 TREE_SIZES = (0, 16, 64, 256)
 
 
+def tokens_per_round(contender: Contender, prompts: list[torch.Tensor], sampling: Sampling) -> float:
+    answers = [contender.answer(prompt, sampling, seed) for seed, prompt in enumerate(prompts)]
+    return sum(answer.decoded for answer in answers) / sum(answer.rounds for answer in answers)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--limit", type=int, default=300, help="problems (default: %(default)s)")
+    parser.add_argument("--limit", type=int, default=100, help="problems (default: %(default)s)")
     args = parser.parse_args()
     (model, tokenizer), draft = load_target(toy.TARGET), load_draft_model(toy.BLOCK_DRAFT)
     problems = held_out_problems()[: args.limit]
@@ -36,18 +41,15 @@ def main() -> None:
     rows: list[dict[str, Any]] = []
     for temperature in (0, presets.SAMPLING["temperature"]):
         sampling = presets.settings(presets.TOY_BLOCK, presets.TOY) | {"temperature": temperature}
+        firsts = (plain.answer(x, sampling | {"max_new_tokens": 1}, seed) for seed, x in enumerate(prompts))
+        begun = [torch.cat([x, x.new_tensor([a.tokens])], 1) for x, a in zip(prompts, firsts, strict=True)]
         for contender in (each for each in others if each.arguments or not each.is_ours):
-            tokens = rounds = 0
-            for seed, prompt in enumerate(prompts):
-                if contender.is_ours:
-                    first = plain.answer(prompt, sampling | {"max_new_tokens": 1}, seed).tokens
-                    prompt = torch.cat([prompt, prompt.new_tensor([first])], 1)
-                answer = contender.answer(prompt, sampling, seed)
-                tokens, rounds = tokens + answer.decoded, rounds + answer.rounds
-            rows.append(
-                {"temperature": temperature, "method": contender.label, "tokens_per_round": tokens / rounds}
-            )
-            print(rows[-1], flush=True)
+            row: dict[str, Any] = {"temperature": temperature, "method": contender.label}
+            row["tokens_per_round"] = tokens_per_round(contender, prompts, sampling)
+            if contender.is_ours:
+                row["after_first_token"] = tokens_per_round(contender, begun, sampling)
+            rows.append(row)
+            print(row, flush=True)
     report.write_json(
         args.output, {"problems": len(prompts), "environment": environment(model), "rows": rows}
     )

@@ -12,6 +12,7 @@ from poebridge_fast.hf.engine_cache import kept_engines
 from poebridge_fast.models.loading import load_target
 
 from .. import factory, hub
+from ..drafters import tiny_block, tiny_causal
 from ..engines import engine_for, request_for, steps
 from ..factory import Recorder, counting_pair, padded, scripted_drafter, tiny_drafter, tiny_target
 from .test_state import SAMPLED, assert_cache_is_fresh, drafter_logits
@@ -41,7 +42,8 @@ def test_at_weight_zero_a_seed_gives_one_text_for_every_drafter_and_tree_size(fa
     wanted = autoregressive_generate(target, **arguments)
     assert not torch.equal(autoregressive_generate(target, **arguments | {"seed": 5}), wanted)
     rounds = set()
-    for draft in (tiny_drafter(), tiny_drafter(seed=2), scripted_drafter(wanted[0].tolist() + [0] * 24)):
+    masked = (tiny_drafter(), tiny_drafter(seed=2), scripted_drafter(wanted[0].tolist() + [0] * 24))
+    for draft in (*masked, tiny_block(target), tiny_causal()):
         for shape in ({"tree_size": 1}, {"tree_size": 9, "max_lookahead": 2}, {"tree_size": 200}):
             out = fast_generate(
                 target,
