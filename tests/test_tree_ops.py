@@ -236,8 +236,9 @@ def test_trees_with_a_row_for_each_node_and_their_walks_equal_the_twins(device):
     ours, twin = (backends.choose(name, device) for name in ("triton", "torch"))
     limits, stops = torch.tensor([4, 0, 2], device=device), torch.zeros(40, dtype=torch.bool, device=device)
     nodes, stops[3] = Expanded._make(limits.new_full((2, 3, 1), -1)), True
+    table = drafter(device, 3, 40, 40, spread=4.0)  # a node's row goes by its token
     for size in (3, 6, 10):
-        d = drafter(device, 3, nodes.tokens.shape[1], 40, spread=4.0)
+        d = table.take_along_dim(nodes.tokens.clamp(min=0)[..., None], 1)
         tree, wanted = (each.build_tree(d, size, size - 1, limits, stops, nodes) for each in (ours, twin))
         assert all(map(torch.equal, tree, wanted))
         nodes = Expanded(tree.tokens, tree.parents)

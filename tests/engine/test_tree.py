@@ -235,18 +235,22 @@ def test_processors_and_penalties_give_the_same_sample(candidates):
     assert out.stats.tokens_per_round > 2
 
 
+CALLS = []  # a global, since a processor with state of its own would get one token a round
+
+
 def test_a_processor_is_not_called_for_every_node():
-    (target, draft), calls = counting_pair(), []
-    processor = lambda ids, scores: calls.append(ids[0].tolist()) or scores  # noqa: E731
-    fast_generate(
+    target, draft = counting_pair()
+    CALLS.clear()
+    out = fast_generate(
         target,
         **padded([[0]]),
         draft_model=draft,
         tree_size=500,
         max_new_tokens=6,
-        logits_processor=[processor],
+        logits_processor=[lambda ids, scores: CALLS.append(ids[0].tolist()) or scores],
+        return_dict_in_generate=True,
     )
-    assert calls == [list(range(n + 1)) for n in range(6)]
+    assert out.stats.rounds == 1 and [list(range(n + 1)) for n in range(6)] == CALLS
 
 
 def test_stop_strings_streaming_the_adapter_and_warm_up():
