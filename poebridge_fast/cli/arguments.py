@@ -126,6 +126,13 @@ def as_flags(options: dict[str, Any]) -> str:
     return " ".join(flags)
 
 
+def check_input_flags(args: argparse.Namespace) -> None:
+    """Refuse those that have no meaning without a prompt file."""
+    if args.input is None:
+        for name in given(args, ("batch_size", "prompt_field", "last_assistant")):
+            raise ValueError(f"--{name.replace('_', '-')} needs --input")
+
+
 def check_new_file(path: Path) -> None:
     if path.exists():
         raise ValueError(f"{path} exists already; remove it or choose another --output")

@@ -70,9 +70,7 @@ def _prompts(args: argparse.Namespace) -> list[Prompt]:
         checks.integer("--limit", args.limit, 1)
     if args.input is not None:
         return read_prompts(args.input, args.prompt_field or (), args.last_assistant, flags)[: args.limit]
-    for name in ("prompt_field", "last_assistant"):
-        if getattr(args, name) is not None:
-            raise ValueError(f"--{name.replace('_', '-')} needs --input")
+    arguments.check_input_flags(args)
     texts = list(presets.PROMPTS)
     if args.target == presets.TOY:  # it knows only its own problems
         texts = [problem.question for problem in held_out_problems()[: args.limit or len(texts)]]

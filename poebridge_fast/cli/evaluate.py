@@ -67,10 +67,10 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     """Its kind, and that kind's `tree_defaults`."""
     if args.draft is None:  # every preset's is masked
         return "masked", {}
-    from .placement import default_device
+    from ..models.loading import placement
     from .plan import kind_and_defaults
 
-    kind, defaults = kind_and_defaults(args.draft, args.device or default_device())
+    kind, defaults = kind_and_defaults(args.draft, args.device or placement(None, None)[0].type)
     return kind, tree_defaults(defaults)
 
 

@@ -61,9 +61,7 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--trace shows one PROMPT, not --input")
     if args.input is None and torchrun.launched():
         raise ValueError("one PROMPT cannot be shared out over processes: give --input and --output")
-    for name in ("batch_size", "prompt_field", "last_assistant"):
-        if args.input is None and getattr(args, name) is not None:
-            raise ValueError(f"--{name.replace('_', '-')} needs --input")
+    arguments.check_input_flags(args)
     if "" in (args.stop or ()):
         raise ValueError("--stop is empty")
     if args.batch_size is not None:

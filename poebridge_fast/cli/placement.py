@@ -15,10 +15,6 @@ class Placed:
     dtype: str | None
 
 
-def default_device() -> str:
-    return "cuda" if torch.cuda.device_count() else "cpu"
-
-
 def place(
     args: argparse.Namespace, names: tuple[str, str] | None, local_rank: int = 0, local_size: int = 1
 ) -> tuple[Placed, Placed]:

@@ -32,11 +32,8 @@ def _snapshot(x: Any, depth: int) -> Any:
         return repr(x)
     if isinstance(x, torch.Tensor):
         version = compat.version(x)
-        return (
-            x.shape,
-            version,
-            x.numel() <= (MOST_ENTRIES if version is None else BREADTH) and repr(x.tolist()),
-        )
+        is_read = x.numel() <= (MOST_ENTRIES if version is None else BREADTH)
+        return x.shape, version, is_read and _bytes_of(x)
     if isinstance(x, np.ndarray):
         return x.shape, x.size <= MOST_ENTRIES and x.tobytes()
     if inspect.ismethod(x):
@@ -56,3 +53,8 @@ def _snapshot(x: Any, depth: int) -> Any:
         ]
     looks = depth > 0 and (depth == DEPTH or len(parts) <= BREADTH)
     return type(x), len(parts), looks and [_snapshot(part, depth - 1) for part in parts]
+
+
+def _bytes_of(x: torch.Tensor) -> bytes:
+    flat = x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().tobytes()

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.baselines import diffusion_generate
+from poebridge_fast.engine import graphs
 from poebridge_fast.evaluation.contenders import dflash_assistant
 from poebridge_fast.models import forward_target
 from poebridge_fast.models import target as decoder_target
@@ -44,6 +45,7 @@ def test_the_tests_plain_pass_gives_upstreams_logits():
         torch.testing.assert_close(block_logits(*mini(), text), expected, **CLOSE)
 
 
+@graphs.eager()
 def test_three_rounds_give_upstreams_logits(backend, device):
     """The chunks are forced, so that the second block follows a partial one and the third a whole one."""
     (target, draft), blocks = mini(device), upstream_blocks()
@@ -65,15 +67,10 @@ def test_three_rounds_give_upstreams_logits(backend, device):
         target, text[None, : span[0]], draft, backend=backend, tree_size=0, max_new_tokens=40
     )
     forced = backend_with(backend, device, draft=draft_text, verify=keep_text)
-    engine = engine_for(target, draft, request, backend=forced, graphs=lambda *_: Eager())
+    engine = engine_for(target, draft, request, backend=forced)
     for (_, expected), _ in zip(blocks, steps(engine, request), strict=False):
         torch.testing.assert_close(engine.drafter.logits[0, :7].cpu(), expected, **CLOSE)
     assert engine.draft_passes == 3
-
-
-class Eager:
-    def run(self, step, key, capturable):
-        return step(key)
 
 
 @pytest.mark.skipif(
