@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import OPTIONS
+from ..launch import OPTIONS, register_limit
 from ..layout import Layout, TreeLayout, WindowLayout
 from .rms_norm import normalise
 
@@ -145,7 +145,7 @@ def rotate_and_store(
         GROUP_BLOCK=triton.next_power_of_2(group),
         HALF_BLOCK=triton.next_power_of_2(head_size // 2),
         num_warps=2,
-        maxnreg=64,  # left to choose, ptxas takes fewer registers and spills
+        **register_limit(q.device, 64),
         **OPTIONS,
     )
     return out

@@ -3,14 +3,16 @@
 b[k,i] = S(w*d[i] + (1-w)*a[k,i], t[k])      p[k,i] = S(a[k,i], temperature)
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 
 from ..launch import OPTIONS
 from ..layout import SamplingParams
-from . import rows
-from .finalize import finalize_bridge, launch_options, scratch_for
+from . import rows, spread
+from .finalize import finalize_bridge, finalize_rows
 from .rows import MIXTURE_WEIGHT, STATS, TEMPERATURE, Row
 
 SWEEP_WARPS = 4
@@ -110,7 +112,7 @@ def bridge_sweep_kernel(
         )
 
 
-@triton.jit(do_not_specialize=["candidates", "window", "vocab"])
+@triton.jit(do_not_specialize=["candidates", "window", "vocab", "resumes"])
 def bridge_finalize_kernel(
     d_ptr: tl.tensor,
     a_ptr: tl.tensor,
@@ -120,7 +122,6 @@ def bridge_finalize_kernel(
     limits_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
-    scratch_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     d_batch_stride: tl.tensor,
@@ -132,12 +133,16 @@ def bridge_finalize_kernel(
     window: tl.tensor,
     vocab: tl.tensor,
     width: tl.tensor,
+    work: spread.Workspace,
+    resumes: tl.tensor,
     TRUNCATES: tl.constexpr,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> None:
-    slot = tl.program_id(0).to(tl.int64)  # even: a bridge; odd: the target at the same place
+    slot = spread.slot_for(work, resumes)  # even: a bridge; odd: the target at the same place
+    if slot < 0:
+        return
     n = slot // 2
     b, k, i = n // (candidates * window), n // window % candidates, n % window
     if i >= tl.load(limits_ptr + b):
@@ -155,7 +160,9 @@ def bridge_finalize_kernel(
         tiles_ptr,
         temperature,
         settings_ptr,
-        scratch_ptr + slot * (2 * TILES),
+        work,
+        slot,
+        resumes,
         TRUNCATES,
         TILE,
         TILES,
@@ -213,7 +220,8 @@ def bridge(
     tile_stats = sweep(draft_logits, target_logits, params, drop_outs)
     scores = settings.new_empty(*tokens.shape, 2)
     stats = settings.new_empty(*tokens.shape, 2, STATS.value)
-    bridge_finalize_kernel[(scores.numel(),)](
+    launch = partial(
+        bridge_finalize_kernel[(scores.numel(),)],
         draft_logits,
         target_logits,
         temperatures,
@@ -222,11 +230,9 @@ def bridge(
         limits,
         tokens,
         tile_stats,
-        scratch_for(tile_stats, truncates),
         scores,
         stats,
         *geometry(draft_logits, target_logits),
-        **launch_options(rows.tiling(target_logits.shape[-1], truncates), truncates),
-        **OPTIONS,
     )
+    finalize_rows(launch, tile_stats, truncates, target_logits, draft_logits)
     return scores, stats

@@ -1,5 +1,7 @@
 """draft: x[k,i] ~ q[k,i] = S(d[i], t[k]), for K temperatures from one read of the drafter's logits."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -7,8 +9,8 @@ import triton.language as tl
 from ..launch import OPTIONS
 from ..layout import SamplingParams
 from ..outputs import Draft
-from . import rows
-from .finalize import draw, finalize_row, launch_options, scratch_for
+from . import rows, spread
+from .finalize import draw, finalize_row, finalize_rows
 from .rows import STATS, Row, Tiling
 
 SWEEP_WARPS = 4
@@ -37,14 +39,13 @@ def draft_sweep_kernel(
         rows.store_tiles(place, d, tiles, rows.sharpness(tl.load(temperatures_ptr + k)), TILES)
 
 
-@triton.jit(do_not_specialize=["candidates", "window", "vocab"])
+@triton.jit(do_not_specialize=["candidates", "window", "vocab", "resumes"])
 def draft_draw_kernel(
     d_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     settings_ptr: tl.tensor,
     uniforms_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
-    scratch_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     log_q_ptr: tl.tensor,
     stats_ptr: tl.tensor,
@@ -54,12 +55,16 @@ def draft_draw_kernel(
     window: tl.tensor,
     vocab: tl.tensor,
     width: tl.tensor,
+    work: spread.Workspace,
+    resumes: tl.tensor,
     TRUNCATES: tl.constexpr,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> None:
-    n = tl.program_id(0).to(tl.int64)
+    n = spread.slot_for(work, resumes)
+    if n < 0:
+        return
     d_ptr += n // (candidates * window) * d_batch_stride + n % window * d_row_stride
     temperature = tl.load(temperatures_ptr + n // window % candidates)
     u = tl.load(uniforms_ptr + n).to(tl.float64)
@@ -71,7 +76,9 @@ def draft_draw_kernel(
         sums,
         temperature,
         settings_ptr,
-        scratch_ptr + n * (2 * TILES),
+        work,
+        n,
+        resumes,
         False,
         TRUNCATES,
         TILE,
@@ -118,18 +125,7 @@ def draft(
     tokens = settings.new_empty(shape, dtype=torch.int64)
     log_q = settings.new_empty(shape)
     stats = settings.new_empty(*shape, STATS.value)
-    draft_draw_kernel[(tokens.numel(),)](
-        logits,
-        temperatures,
-        settings,
-        uniforms,
-        tile_stats,
-        scratch_for(tile_stats, truncates),
-        tokens,
-        log_q,
-        stats,
-        *_geometry(logits, temperatures),
-        **launch_options(tiles, truncates),
-        **OPTIONS,
-    )
+    arguments = (logits, temperatures, settings, uniforms, tile_stats, tokens, log_q, stats)
+    launch = partial(draft_draw_kernel[(tokens.numel(),)], *arguments, *_geometry(logits, temperatures))
+    finalize_rows(launch, tile_stats, truncates, logits)
     return Draft(tokens, log_q, stats)

@@ -1,34 +1,52 @@
 """From a row's tile statistics to its `RowStats`, and from those to a token."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
+from ..launch import OPTIONS, register_limit
 from ..layout import RowStats
-from . import rows, truncation
+from . import rows, search, spread, truncation
 from .rows import INF, Row, Tiling, load_row, mass, sharpness
+from .spread import Workspace
 
 TRUNCATED_WARPS, PLAIN_WARPS = 8, 4
 
 
-def launch_options(tiles: Tiling, truncates: bool) -> dict[str, int]:
-    """Compile-time arguments of a kernel that calls `finalize_row`."""
-    return {"TRUNCATES": truncates, **search_options(tiles, truncates)}
+def search_options(
+    tiles: Tiling, truncates: bool, device: torch.device, registers: int = 128
+) -> dict[str, int]:
+    """Compile-time arguments of any kernel that holds a row's tile statistics, and reads some tiles again.
 
-
-def search_options(tiles: Tiling, truncates: bool) -> dict[str, int]:
-    """Those of any kernel that holds a row's tile statistics, and reads some tiles again."""
+    With 128 registers, two programs fit on an SM.
+    """
     return {
         "TILE": tiles.tile,
         "TILES": tiles.tiles,
-        "GATHER": max(1, min(tiles.tiles, truncation.GATHER_BLOCK // tiles.tile)),
+        "GATHER": search.gather(tiles),
         "num_warps": TRUNCATED_WARPS if truncates else PLAIN_WARPS,
-        "maxnreg": 128,  # two programs fit on an SM; left to choose, ptxas takes fewer registers and spills
+        **register_limit(device, registers),
     }
 
 
-def scratch_for(stats: torch.Tensor, truncates: bool) -> torch.Tensor:
-    return stats.new_empty(stats.shape if truncates else 1, dtype=torch.int32)
+def finalize_rows(
+    launch: Callable[..., Any],
+    tile_stats: torch.Tensor,
+    truncates: bool,
+    logits: torch.Tensor,
+    d: torch.Tensor | None = None,  # if the rows are mixed
+) -> None:
+    """Launch a kernel that calls `finalize_row`; then again, for the rows whose search had to be spread."""
+    tiles = rows.tiling(logits.shape[-1], truncates)
+    work = spread.workspace(tile_stats, tiles, truncates)
+    options = {"TRUNCATES": truncates, **search_options(tiles, truncates, logits.device), **OPTIONS}
+    launch(work=work, resumes=0, **options)
+    if truncates and spread.has_jobs(tiles):
+        spread.run(work, tiles, rows.readable_width(logits, logits if d is None else d), logits, d)
+        launch(work=work, resumes=1, **options)
 
 
 @triton.jit
@@ -38,7 +56,9 @@ def finalize_row(
     sums: tl.tensor,
     temperature: tl.tensor,
     settings_ptr: tl.tensor,
-    scratch_ptr: tl.tensor,
+    work: Workspace,
+    slot: tl.tensor,
+    resumes: tl.tensor,
     MIXED: tl.constexpr,
     TRUNCATES: tl.constexpr,
     TILE: tl.constexpr,
@@ -59,19 +79,23 @@ def finalize_row(
             threshold = row_max
             sum_exp = tl.full([], 1.0, tl.float32)
         elif TRUNCATES:
-            threshold, masses = truncation.truncate(
-                row,
-                tile_max,
-                masses,
-                row_max,
-                sum_exp,
-                temperature,
-                settings_ptr,
-                scratch_ptr,
-                MIXED,
-                TILE,
-                GATHER,
-            )
+            if resumes:
+                threshold = spread.finished(work)[0]
+                masses = search.load_kept(work.lists + slot * (2 * tile_max.shape[0]), tile_max, threshold)
+            else:
+                threshold, masses = truncation.truncate(
+                    row,
+                    tile_max,
+                    masses,
+                    row_max,
+                    sum_exp,
+                    temperature,
+                    settings_ptr,
+                    work,
+                    MIXED,
+                    TILE,
+                    GATHER,
+                )
             sum_exp = tl.sum(masses)
     else:
         sum_exp = tl.full([], float("nan"), tl.float32)
@@ -84,7 +108,9 @@ def finalize_bridge(
     tiles_ptr: tl.tensor,
     temperature: tl.tensor,
     settings_ptr: tl.tensor,
-    scratch_ptr: tl.tensor,
+    work: Workspace,
+    slot: tl.tensor,
+    resumes: tl.tensor,
     TRUNCATES: tl.constexpr,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
@@ -92,6 +118,8 @@ def finalize_bridge(
 ) -> tl.tuple:
     """`finalize_row` for a MIXED row. An empty bridge becomes the target's row: its `draft_weight` is 0."""
     weight = row.weight
+    if resumes:
+        weight = spread.finished(work)[1]
     tile_max, sums = rows.load_tiles(tiles_ptr, row.vocab, TILE, TILES)
     if (tl.sum(sums) == 0) & (weight > 0):
         weight = tl.zeros([], tl.float32)
@@ -104,7 +132,7 @@ def finalize_bridge(
         tile_max, sums = rows.load_tiles(tiles_ptr, row.vocab, TILE, TILES)
     mixed = Row(row.ptr, row.d_ptr, weight, row.vocab, row.width)
     return finalize_row(
-        mixed, tile_max, sums, temperature, settings_ptr, scratch_ptr, True, TRUNCATES, TILE, GATHER
+        mixed, tile_max, sums, temperature, settings_ptr, work, slot, resumes, True, TRUNCATES, TILE, GATHER
     )
 
 

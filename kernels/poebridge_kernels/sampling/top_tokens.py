@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from ..launch import OPTIONS
-from . import draft, rows, truncation
+from . import draft, rows, search
 from .finalize import search_options
 from .rows import INF, LOG2E, Row
-from .truncation import LiveTiles
+from .search import LiveTiles
 
 RANK_BLOCK = 4096  # comparisons at a time
 
@@ -47,7 +47,7 @@ def _shortlist(
 ) -> Shortlist:
     above, tied = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for start in range(0, live.number, GATHER):
-        x, tiles = truncation.load_live(row, live, start, False, TILE, GATHER)
+        x, tiles = search.load_live(row, live, start, False, TILE, GATHER)
         x = tl.reshape(x, [GATHER * TILE])
         tokens = tl.reshape(tiles[:, None] * TILE + tl.arange(0, TILE)[None, :], [GATHER * TILE])
         # One scan counts both kinds: those above in its low 16 bits, and ties in its high ones.
@@ -111,9 +111,9 @@ def top_tokens_kernel(
 
     if sound:
         goal = children.to(tl.float32)
-        threshold = truncation.top_k_bound(tile_max, masses, row_max, LOG2E, goal, TILE)
-        live = truncation.list_live(tile_max, threshold, scratch_ptr)
-        threshold = truncation.search(row, live, row_max, LOG2E, threshold, goal, False, TILE, GATHER, True)
+        threshold = search.top_k_bound(tile_max, masses, row_max, LOG2E, goal, TILE)
+        live = search.list_live(tile_max, threshold, scratch_ptr)
+        threshold = search.bisect(row, live, row_max, LOG2E, threshold, goal, False, TILE, GATHER, True)
         listed = _shortlist(row, live, threshold, scratch_ptr + TILES, children, CHILDREN, TILE, GATHER)
 
         # A token's rank is the number of its rivals that beat it. Equal logits are listed by id.
@@ -155,7 +155,7 @@ def top_tokens(logits: torch.Tensor, children: int, stops: torch.Tensor) -> Offe
         rows.readable_width(logits),
         CHILDREN=block,
         RIVALS=min(block, RANK_BLOCK // block),
-        **search_options(tiles, True) | {"maxnreg": 255},  # its few programs need not share an SM
+        **search_options(tiles, True, logits.device, 255),  # its few programs need not share an SM
         **OPTIONS,
     )
     return offers

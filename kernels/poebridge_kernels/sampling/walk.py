@@ -6,6 +6,8 @@ A uniform belongs to a candidate and a depth, so every node can draw at once, be
 walk then only follows pointers. Each node has K + 1 slots: one for each candidate's bridge, and one for p.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -13,8 +15,8 @@ import triton.language as tl
 from ..launch import OPTIONS
 from ..layout import SamplingParams
 from ..outputs import Tree, Walk
-from . import rows
-from .finalize import draw, finalize_bridge, launch_options, scratch_for
+from . import rows, spread
+from .finalize import draw, finalize_bridge, finalize_rows
 from .rows import BROKEN_DRAFTER, BROKEN_TARGET, MIXTURE_WEIGHT, SOUND, STATS, TEMPERATURE, Row
 
 SWEEP_WARPS = 4
@@ -84,7 +86,7 @@ def walk_sweep_kernel(
         rows.store_tiles(tiles_ptr + k * (2 * TILES), mixed, tiles, scale, TILES)
 
 
-@triton.jit(do_not_specialize=["steps", "nodes", "positions", "candidates", "vocab"])
+@triton.jit(do_not_specialize=["steps", "nodes", "positions", "candidates", "vocab", "resumes"])
 def walk_draw_kernel(
     d_ptr: tl.tensor,
     a_ptr: tl.tensor,
@@ -95,7 +97,6 @@ def walk_draw_kernel(
     sizes_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     depths_ptr: tl.tensor,
-    scratch_ptr: tl.tensor,
     uniforms_ptr: tl.tensor,
     draws_ptr: tl.tensor,
     draws_log_b_ptr: tl.tensor,
@@ -110,12 +111,16 @@ def walk_draw_kernel(
     candidates: tl.tensor,
     vocab: tl.tensor,
     width: tl.tensor,
+    work: spread.Workspace,
+    resumes: tl.tensor,
     TRUNCATES: tl.constexpr,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> None:
-    slot = tl.program_id(0).to(tl.int64)
+    slot = spread.slot_for(work, resumes)
+    if slot < 0:
+        return
     n, k = slot // (candidates + 1), slot % (candidates + 1)
     b, node, depth = n // nodes, n % nodes, tl.load(depths_ptr + n)
     is_bridge = k < candidates
@@ -134,7 +139,9 @@ def walk_draw_kernel(
         tiles_ptr + slot * (2 * TILES),
         temperature,
         settings_ptr,
-        scratch_ptr + slot * (2 * TILES),
+        work,
+        slot,
+        resumes,
         TRUNCATES,
         TILE,
         TILES,
@@ -255,19 +262,9 @@ def walk(
 
     draws, log_b = settings.new_empty(slots, dtype=torch.int32), settings.new_empty(slots)
     stats = settings.new_empty(*slots, STATS.value)
-    walk_draw_kernel[(draws.numel(),)](
-        *inputs,
-        tree.depths,
-        scratch_for(tile_stats, truncates),
-        uniforms,
-        draws,
-        log_b,
-        stats,
-        steps,
-        *geometry,
-        **launch_options(tiles, truncates),
-        **OPTIONS,
-    )
+    arguments = (*inputs, tree.depths, uniforms, draws, log_b, stats, steps, *geometry)
+    launch = partial(walk_draw_kernel[(draws.numel(),)], *arguments)
+    finalize_rows(launch, tile_stats, truncates, target_logits, draft_logits)
 
     out = Walk(
         tokens=settings.new_empty(shape, dtype=torch.int64),
