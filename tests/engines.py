@@ -45,3 +45,28 @@ def backend_with(name, device, **functions):
     true = backends.choose(name, torch.device(device))
     wrapped = {key: lambda *args, f=f, key=key: f(getattr(true, key), *args) for key, f in functions.items()}
     return SimpleNamespace(**vars(true) | wrapped)
+
+
+class Uncaptured:
+    """A graph runner for tests that watch or steer each round from the host."""
+
+    def __init__(self, *_):
+        pass
+
+    def run(self, step, key, capturable):
+        return step(key)
+
+
+def watched_engine(target, draft, request, backend=None):
+    """An engine, and an object whose `d` holds the drafter's logits in its last round."""
+    true, seen = backend or backends.choose(request.options.backend, target.device), SimpleNamespace()
+
+    def watching(name):
+        def step(d, *arguments):
+            seen.d = d.clone()
+            return getattr(true, name)(d, *arguments)
+
+        return step
+
+    watcher = SimpleNamespace(**vars(true) | {name: watching(name) for name in ("draft", "walk")})
+    return engine_for(target, draft, request, backend=watcher, graphs=Uncaptured), seen

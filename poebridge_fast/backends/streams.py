@@ -1,7 +1,9 @@
 """CUDA streams, made once for each device: the allocator caches memory for each stream separately."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,16 @@ def capture_stream(device: torch.device) -> torch.cuda.Stream:
 @functools.cache
 def _side_stream(device: torch.device, index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _urgent_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def overtaking(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Work in here, and a wait for it, need not wait for what is queued already."""
+    return torch.cuda.stream(_urgent_stream(device)) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def side_by_side(device: torch.device, jobs: Sequence[Callable[[], Tensor]]) -> list[Tensor]:

@@ -51,7 +51,7 @@ class DiffusionEngine(Engine[DiffusionKey]):
         super().begin(request, prefixes)
 
     def _round(self, key: DiffusionKey) -> Outcome:
-        state, params, block = self.state, self._params_for(key), key.positions
+        state, params, block = self.state, self._params_for(key), key.draft.positions
         i = torch.arange(block, device=self.device)
         offsets = (state.length - state.draft_start)[:, None]
         inside = i < state.draft_left[:, None]
@@ -59,8 +59,9 @@ class DiffusionEngine(Engine[DiffusionKey]):
         masked = inside & (ahead < 0)
 
         u = self._uniforms(self._steps, block)
-        tokens, _, stats = self.backend.draft(self.drafter.logits, u.draft, params)
-        d = self.drafter.logits.float()
+        d = self.drafter.logits(key.draft)
+        tokens, _, stats = self.backend.draft(d, u.draft, params)
+        d = d.float()
         if key.greedy:  # a greedy distribution has no entropy to rank by
             p = d.softmax(-1)
         else:
@@ -85,4 +86,8 @@ class DiffusionEngine(Engine[DiffusionKey]):
 
     def _keys(self, length: int) -> list[DiffusionKey]:
         tokens_per_step, greedy = int(self.request.options.verify_window_size), self.request.temperature == 0
-        return [DiffusionKey(self._sampling_key, self.config.max_chunk, tokens_per_step, greedy)]
+        return [
+            DiffusionKey(
+                self._sampling_key, self._draft_key(self.config.max_chunk, length), tokens_per_step, greedy
+            )
+        ]

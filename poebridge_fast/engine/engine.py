@@ -1,10 +1,12 @@
 """What every decoding method shares: the state on the device, and the life of a request."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
@@ -15,14 +17,16 @@ from poebridge_kernels.outputs import Chunks, Uniforms
 from .. import backends
 from ..backends import Backend
 from ..backends.params import sampling_params
-from . import buckets
+from . import buckets, graphs
 from .graphs import GraphFactory, Graphs
 from .interfaces import EngineConfig, Models, Observer
 from .penalties import mark
 from .prefixes import Prefix, Saved, longest_match
 from .request import Request
-from .runners import DraftRunner, TargetRows, TargetRunner
-from .state import DeviceState, Snapshot
+from .runners import DraftRunner, ProposalKey, TargetRows, TargetRunner
+from .state import DeviceState, Reading, Snapshot
+
+HEADROOM = 512  # new tokens that the buffers have room for at first, and at least after each growth
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class RoundKey:
     """Everything on the host that a round's launches depend on. Each method adds its own fields."""
 
     sampling: SamplingKey
-    positions: int  # that the drafter proposes logits for
+    draft: ProposalKey
 
 
 Key = TypeVar("Key", bound=RoundKey)
@@ -71,6 +75,13 @@ class Step(NamedTuple):
     outcome: Outcome
 
 
+class Queued(NamedTuple):
+    """A round that has been launched, but not yet read."""
+
+    outcome: Outcome
+    reading: Reading
+
+
 class Engine(ABC, Generic[Key]):
     """Owns the state, the caches and the graphs for requests of one `EngineConfig`.
 
@@ -78,7 +89,8 @@ class Engine(ABC, Generic[Key]):
         while not engine.done:
             chunks = engine.step().after
 
-    It can then begin any request that it `fits`. A decoding method is a subclass with its own `_round`.
+    It can then begin any request with that config; its buffers grow with the texts.
+    A decoding method is a subclass with its own `_round`.
     """
 
     uses_target: ClassVar[bool] = True
@@ -88,21 +100,21 @@ class Engine(ABC, Generic[Key]):
         self.config = config = self.config_for(models, request)
         self.device = device = models.device
         self.backend = runtime.backend or backends.choose(config.backend, device)
-        needed = self._slots_for(request)
-        self.capacity = needed + -needed % 32
-        if device.type == "cuda" or self.backend.capturable:
-            self.capacity = buckets.slots(needed)
+        self.capacity = self._capacity_for(request, request.longest_prompt + HEADROOM)
         self.state = DeviceState(config.batch, self.capacity, config.max_chunk, device)
-        self.graphs = runtime.graphs(device, 0)
+        self.graphs, self._new_graphs = runtime.graphs(device, 0), runtime.graphs
+        self.is_warm = False  # it was warmed up, and has not grown since
         self._target: TargetRunner | None = None
         self._drafter: DraftRunner | None = None
         self.request = request
+        self.draft_passes = 0
         self.reused_tokens = 0  # of its prompts, those that the target did not have to read
         self.snapshot = self.state.load(request.prompts, 0, 0)  # as last read; nothing is active yet
         self._seed = torch.zeros(1, dtype=torch.int64, device=device)
         self._stops = torch.zeros(models.head.size, dtype=torch.bool, device=device)
         self._params = _params_of(request, device, models.lacking)
-        self._launched: Outcome | None = None  # of the round that is queued, but not yet read
+        self._queued: deque[Queued] = deque()
+        self._halted = np.zeros(config.batch, dtype=bool)
 
     @classmethod
     @abstractmethod
@@ -114,27 +126,25 @@ class Engine(ABC, Generic[Key]):
 
     @abstractmethod
     def _round(self, key: Key) -> Outcome:
-        """From the drafter's logits to committed chunks. It is captured, so it must not read the device."""
+        """From the drafter to committed chunks. It is captured, so it must not read the device."""
 
-    def _choose_key(self, host: Snapshot) -> Key:
-        (key,) = self._keys(int(host.length.max()))
+    def _choose_key(self, length: int) -> Key:
+        (key,) = self._keys(length)
         return key
 
     def fits(self, request: Request) -> bool:
-        """For a request with this engine's config: whether the buffers are long enough."""
-        return self._slots_for(request) <= self.capacity
+        """For a request with this engine's config: whether it can begin without growing."""
+        return self._capacity_for(request, request.longest_prompt) <= self.capacity
 
     @property
     def done(self) -> bool:
         return not self.snapshot.active.any()
 
-    @property
-    def draft_passes(self) -> int:
-        return 0 if self._drafter is None else self._drafter.passes
-
     def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
         """Load a request's prompts and settings into the buffers, and prefill what `prefixes` do not hold."""
-        self.request, self._launched = request, None
+        self.request, self.draft_passes, self._halted[:] = request, 0, False
+        self._drop_queued()
+        self._make_room(request.longest_prompt)
         matches = [longest_match(ids, prefixes) for ids in request.prompts]
         resumes = self._drafter is not None and self._drafter.model.resumes(request)
         drafted = [match.drafter if resumes else Saved() for match in matches]
@@ -158,44 +168,59 @@ class Engine(ABC, Generic[Key]):
             self._target.begin(request, read)
         self._wait()  # so that a caller's clock can tell the prefill from the rounds
 
-    def launch(self) -> Outcome:
-        """Queue the next round, unless it is queued already. `step` does so by itself."""
-        if self._launched is None:
-            if self._drafter is not None:
-                self._drafter.update(self.snapshot)
-            self._launched = self._launch_round(self._choose_key(self.snapshot))
-        return self._launched
+    def launch(self) -> None:
+        """Queue one more round. `step` does so by itself."""
+        host, length = self.snapshot, int(self.snapshot.length.max())
+        if self._looks_ahead:
+            # The bound that is known a round early, even if more is known now: a key changes the rounding.
+            earlier = length if self._queued else int((host.length - host.chunk_len).max())
+            length = min(earlier + self.config.max_chunk, self.request.max_length)
+        self._make_room(length)
+        outcome = self._launch_round(self._choose_key(length))
+        self._queued.append(Queued(outcome, self.state.read()))
 
     def step(self, run_ahead: bool = False) -> Step:
         """Run one round, and read its chunks.
 
-        With `run_ahead`, a GPU starts on the next round before this returns. The step's `outcome` is then
-        void, and `halt` takes effect a round late.
+        With `run_ahead`, a GPU has the next round queued before this returns, and if its key can be known so
+        early, before this one is read. The step's `outcome` is then void.
         """
-        before, outcome = self.snapshot, self.launch()
+        before, run_ahead = self.snapshot, run_ahead and self._launch_returns_early
+        if not self._queued:
+            self.launch()
+        budget_lasts = (before.active & (before.max_length - before.length > self.config.max_chunk)).any()
+        if run_ahead and self._looks_ahead and budget_lasts:
+            self.launch()
+        outcome, reading = self._queued.popleft()
         with record_function("poebridge.read"):
-            self.snapshot, self._launched = self.state.read(), None
+            self.snapshot = self._without_halted(reading.wait())
+        self.draft_passes += self._drafter is not None and bool(self._drafter.wanted(before).any())
         _check_logits(self.snapshot)
-        if run_ahead and self._launch_returns_early and not self.done:
+        if run_ahead and not self._queued and not self.done:
             self.launch()
         return Step(before, self.snapshot, outcome)
 
     def halt(self, sequences: list[int]) -> None:
-        """Make no more tokens for these."""
-        self.state.draft_left[sequences] = 0
+        """Make no more tokens for these. What a queued round makes of them is discarded."""
+        for b in sequences:  # an index tensor would have to wait for the queued round
+            self.state.draft_left[b].zero_()
+        self._halted[sequences] = True
         self.snapshot = Snapshot(self.snapshot.table.copy())
         self.snapshot.draft_left[sequences] = 0
 
     def capture_all(self) -> None:
-        """After `begin`: run every graph that shorter requests can need too. It ends the request."""
+        """After `begin`: run and pin every graph that this request or a shorter one can need. It ends it."""
+        request = self.request
         self.halt(list(range(self.config.batch)))
-        if self._drafter is not None:
-            self._drafter.capture_passes(self.request)
-        if self._target is not None:
-            self._target.compile_prefill(self.request)
-        if self._round_is_capturable:
-            lengths = range(1, self.request.max_length + 1)  # a finished text can be the longest
-            for key in dict.fromkeys(key for length in lengths for key in self._keys(length)):
+        self._make_room(request.max_length)
+        lengths = range(1, request.max_length + 1)  # a finished text can be the longest
+        keys = list(dict.fromkeys(key for length in lengths for key in self._keys(length)))
+        with graphs.pinned():
+            if self._drafter is not None:
+                self._drafter.capture_passes(request, keys[0].draft)
+            if self._target is not None:
+                self._target.compile_prefill(request)
+            for key in keys if self._round_is_capturable else ():
                 self._launch_round(key)
         self._wait()
 
@@ -212,6 +237,7 @@ class Engine(ABC, Generic[Key]):
 
     def finish(self) -> None:
         """Let go of the request's functions, which may refer to the models."""
+        self._drop_queued()
         self.request = replace(self.request, processors=None, steps=None)
 
     def _add_target(self, models: Models) -> TargetRunner:
@@ -231,12 +257,31 @@ class Engine(ABC, Generic[Key]):
     def _observer(self) -> Observer | None:
         return None if self._drafter is None else self._drafter.model.observer
 
-    def _slots_for(self, request: Request) -> int:
-        return request.max_length + self.config.max_rows + 1  # the last slot takes the writes of padding rows
+    def _capacity_for(self, request: Request, length: int) -> int:
+        """The slots that a round needs after texts of this length. The last takes padding rows' writes."""
+        end = min(length + self.config.draft_policy.lookahead, request.max_length)
+        needed = end + self.config.max_rows + 1
+        return (
+            buckets.slots(needed)
+            if self.device.type == "cuda" or self.backend.capturable
+            else needed + -needed % 32
+        )
+
+    def _make_room(self, length: int) -> None:
+        """Grow, if a round after texts of this length needs it. That voids the graphs, so steps are large."""
+        if self._capacity_for(self.request, length) > self.capacity:
+            self._wait()
+            self.capacity = self._capacity_for(self.request, length + max(HEADROOM, length // 2))
+            self.graphs, self.is_warm = self._new_graphs(self.device, 0), False
+            self.state.grow(self.capacity)
+            if self._drafter is not None:
+                self._drafter.grow(self.capacity)
+            if self._target is not None:
+                self._target.model.grow(self.capacity)
 
     @property
     def _round_is_capturable(self) -> bool:
-        """The drafter's steps are graphs of their own, so only the target has a say."""
+        """A drafter that cannot join the round's graph runs before it, so only the target has a say."""
         target_is_capturable = self._target is None or self._target.model.capturable
         return self.backend.capturable and target_is_capturable and self.request.processors is None
 
@@ -244,12 +289,34 @@ class Engine(ABC, Generic[Key]):
     def _launch_returns_early(self) -> bool:
         """Only graphs return long before they end. Running ahead with other steps would just delay chunks."""
         drafter_is_capturable = self._drafter is None or self._drafter.model.capturable
-        return self.device.type == "cuda" and self._round_is_capturable and drafter_is_capturable
+        return self._round_is_capturable and drafter_is_capturable
+
+    @property
+    def _looks_ahead(self) -> bool:
+        """Whether a round is one graph, whose key needs only a bound on the texts' length."""
+        is_whole = self._drafter is None or self._draft_key(1, 1).plan is not None
+        return self._round_is_capturable and is_whole
+
+    def _draft_key(self, positions: int, length: int) -> ProposalKey:
+        assert self._drafter is not None
+        return self._drafter.key(positions, length, self._round_is_capturable)
 
     def _launch_round(self, key: Key) -> Outcome:
         if self._drafter is not None:
-            self._drafter.propose(key.positions)
+            self._drafter.prepare(key.draft, self.snapshot)
         return self.graphs.run(self._round, key, self._round_is_capturable)
+
+    def _without_halted(self, host: Snapshot) -> Snapshot:
+        """A halted sequence stays as it was, whatever a round that was queued by then has made of it."""
+        host.table[:, self._halted] = self.snapshot.table[:, self._halted]
+        host.chunk_len[self._halted] = 0
+        return host
+
+    def _drop_queued(self) -> None:
+        """A round past the end must be over before its buffers are freed, or used on another stream."""
+        if self._queued:
+            self._queued.clear()
+            self._wait()
 
     def _wait(self) -> None:
         for device in {self.device, self.device if self._drafter is None else self._drafter.model.device}:

@@ -16,22 +16,32 @@ from torch.profiler import record_function
 from .. import backends
 from ..backends.streams import capture_stream
 
-MAX_GRAPHS = 96  # for one engine and device; the least recently used goes first
+MAX_GRAPHS = 96  # for one engine and device, besides the pinned ones; the least recently used goes first
 MAX_RESERVE = 2**30  # bytes; a large batch of short texts never needs its longest pass
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 capturing = contextvars.ContextVar("capturing", default=True)
+pinning = contextvars.ContextVar("pinning", default=False)
 
 
 @contextlib.contextmanager
-def eager() -> Iterator[None]:
-    """Run the very same steps without graphs, to compare against."""
-    token = capturing.set(False)
+def _setting(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        capturing.reset(token)
+        variable.reset(token)
+
+
+def eager() -> contextlib.AbstractContextManager[None]:
+    """Run the very same steps without graphs, to compare against."""
+    return _setting(capturing, False)
+
+
+def pinned() -> contextlib.AbstractContextManager[None]:
+    """The graphs of the steps that run meanwhile are never evicted."""
+    return _setting(pinning, True)
 
 
 class GraphRunner(Protocol):
@@ -52,6 +62,7 @@ class Graphs:
         self.device = device
         self._reserve = min(reserve, MAX_RESERVE)
         self._kept: OrderedDict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = OrderedDict()
+        self._pinned: set[Hashable] = set()
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -60,6 +71,8 @@ class Graphs:
         with backends.on(self.device):
             if not (capturable and self.device.type == "cuda" and capturing.get()):
                 return step(key)
+            if pinning.get():
+                self._pinned.add(key)
             if key not in self._kept:
                 return self._run_and_capture(step, key)
             self._kept.move_to_end(key)
@@ -81,8 +94,8 @@ class Graphs:
                 self._kept[key] = self._capture(step, key)
         finally:
             main.wait_stream(stream)
-        if len(self._kept) > MAX_GRAPHS:
-            self._kept.popitem(last=False)
+        if len(loose := [each for each in self._kept if each not in self._pinned]) > MAX_GRAPHS:
+            del self._kept[loose[0]]
         return result
 
     def _capture(self, step: Callable[[Key], T], key: Key) -> tuple[torch.cuda.CUDAGraph, T]:
@@ -102,6 +115,12 @@ class Graphs:
             ) from error
 
 
+def _call_private(name: str, *arguments: Any) -> None:
+    """Any release of PyTorch may drop these. Each only guards against a quirk of the present ones."""
+    if (function := getattr(torch._C, name, None)) is not None:
+        function(*arguments)
+
+
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
     """Keep a capture from depending on what other code may free."""
@@ -109,11 +128,11 @@ def _undisturbed() -> Iterator[None]:
     gc.disable()  # collecting another graph in mid-capture would void this one
     # PyTorch frees cuBLAS's workspaces when some graph dies, or when Inductor captures. Dropped now, they
     # are made anew inside the graph's own pool.
-    torch._C._cuda_clearCublasWorkspaces()
+    _call_private("_cuda_clearCublasWorkspaces")
     try:
         yield
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        _call_private("_cuda_clearCublasWorkspaces")
         if collecting:
             gc.enable()
 
@@ -128,9 +147,9 @@ def _recording(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
             graph.capture_end()
         except RuntimeError:
             # CUDA voided the capture, and PyTorch has left its allocator and generator in capture mode.
-            with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-                torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+            with contextlib.suppress(RuntimeError, TypeError):
+                for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+                    _call_private(name, torch.cuda.current_device(), pool)
             with contextlib.suppress(RuntimeError):
                 sound = torch.cuda.CUDAGraph()
                 sound.capture_begin(capture_error_mode="thread_local")

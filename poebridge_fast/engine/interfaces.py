@@ -20,7 +20,7 @@ from .state import DeviceState, Snapshot
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """What fixes an engine's buffers. Requests with one config share an engine, if its capacity is enough."""
+    """What fixes an engine's buffers. Requests with one config share an engine, if their prompts fit it."""
 
     batch: int
     candidates: int
@@ -54,6 +54,9 @@ class Target(Protocol):
     """
 
     capturable: bool
+
+    def grow(self, capacity: int) -> None:
+        """Make room for longer texts, and keep what is cached. Graphs made so far are void."""
 
     def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
         """Forget the last request, and read each prompt from the end of its saved part."""
@@ -91,6 +94,9 @@ class Drafter(Protocol):
     positions: int | None  # if it has logits for only so many; a window's later positions repeat the last
     expanded: Expanded | None  # if its rows belong to nodes, not to positions; each pass refills it
 
+    def grow(self, capacity: int) -> None:
+        """As for a `Target`."""
+
     def resumes(self, request: Request) -> bool:
         """Whether saved parts of its cache would leave this request's tokens as they are."""
 
@@ -111,6 +117,12 @@ class Drafter(Protocol):
 
     def plans(self, max_length: int) -> Iterable[DraftPlan]:
         """All that `plan` can return for texts up to this length, if its sizes are bucketed."""
+
+    def steady_plan(self, length: int) -> DraftPlan | None:
+        """If every round makes a pass, and one serves any texts up to this length: that one.
+
+        It needs no word from the last round, so the round's own graph can hold it.
+        """
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         """Make a new pass for the `wanted` sequences. Tokens in canvas [B, lookahead] replace its masks."""

@@ -12,7 +12,7 @@ from ..config import DraftPolicy
 from .engine import DEFAULT_RUNTIME, Engine, Outcome, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
 from .request import Request
-from .runners import ScoreKey
+from .runners import ProposalKey, ScoreKey
 
 
 @dataclass(frozen=True)
@@ -47,4 +47,4 @@ class PlainEngine(Engine[PlainKey]):
         return Outcome(chunks, rows=scored.rows(a, winners[:, None]))
 
     def _keys(self, length: int) -> list[PlainKey]:
-        return [PlainKey(self._sampling_key, 0, self.target.key(length, 1))]
+        return [PlainKey(self._sampling_key, ProposalKey(0), self.target.key(length, 1))]

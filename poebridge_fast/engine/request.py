@@ -69,6 +69,10 @@ class Request:
         return self.options.mixture_weight == 0 and (self.temperature == 0 or bool(self.options.tree_size))
 
     @property
+    def longest_prompt(self) -> int:
+        return max(map(len, self.prompts))
+
+    @property
     def max_length(self) -> int:
         """The most tokens that any text can come to hold."""
-        return max(map(len, self.prompts)) + self.max_new_tokens
+        return self.longest_prompt + self.max_new_tokens

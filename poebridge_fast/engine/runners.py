@@ -18,7 +18,7 @@ from .interfaces import Drafter, DraftPlan, Head, Target
 from .penalties import ActivePenalties, PenaltyBuffers
 from .prefixes import Saved
 from .request import Request
-from .state import DeviceState, Snapshot
+from .state import Array, DeviceState, Snapshot, State
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ class TargetRunner:
 
     def compile_prefill(self, request: Request) -> None:
         with backends.on(self._state.device):
-            longest = max(map(len, request.prompts))
-            self.model.compile_prefill(self._state, longest, request.options.reuse_prefix)
+            self.model.compile_prefill(self._state, request.longest_prompt, request.options.reuse_prefix)
 
     def key(self, length: int, rows: int) -> ScoreKey:
         """For a pass of this many rows after texts of at most this length."""
@@ -112,11 +111,18 @@ class TargetRunner:
 
 @dataclass(frozen=True)
 class ProposalKey:
-    positions: int
+    """The drafter's part of a round's key."""
+
+    positions: int  # that it proposes logits for
+    inline: bool = False  # its head runs within the round; or else before it, as a step of its own
+    plan: DraftPlan | None = None  # the pass, if that runs within the round too
 
 
 class DraftRunner:
-    """Gives `d`: it runs the drafter on its own device, and brings its logits to the target's."""
+    """Gives `d`: it runs the drafter on its own device, and brings its logits to the target's.
+
+    For each round, `prepare` launches what the round's step cannot hold, and `logits` within it the rest.
+    """
 
     def __init__(
         self,
@@ -127,45 +133,68 @@ class DraftRunner:
         graphs: GraphFactory,
         canvas: Tensor | None = None,  # see `Drafter.run`; with one, every active sequence gets every pass
     ) -> None:
-        self.model = model
+        self.model, self._head, self._new_graphs = model, head, graphs
         self.graphs = graphs(model.device, model.working_bytes)
-        self.passes = 0  # since `begin`
-        self.expanded = None
+        self.expanded, self.max_positions = None, max_positions
         if model.expanded is not None:
             self.expanded = Expanded._make(x.to(state.device) for x in model.expanded)
-            max_positions = self.expanded.tokens.shape[1]
-        padded = (len(state.length), max_positions, head.size + -head.size % 64)  # for wide loads
-        self.logits = torch.zeros(padded, dtype=model.dtype, device=state.device)[..., : head.size]
+            self.max_positions = self.expanded.tokens.shape[1]
+        self._brought: Tensor | None = None  # the logits, if they are made before the round
         self._state, self._own_state = state, state.on(model.device)
         self._canvas, self._own_canvas = canvas, None if canvas is None else canvas.to(model.device)
 
+    def grow(self, capacity: int) -> None:
+        """After the state has grown."""
+        self.model.grow(capacity)
+        self.graphs = self._new_graphs(self.model.device, self.model.working_bytes)
+        self._own_state = self._state.on(self.model.device)
+
     def begin(self, request: Request, saved: Sequence[Saved]) -> None:
-        self.passes = 0
         self._share_state()
         with backends.on(self.model.device), record_function("poebridge.drafter_prefill"):
             self.model.prefill(self._own_state, list(map(len, request.prompts)), saved)
 
-    def capture_passes(self, request: Request) -> None:
+    def key(self, positions: int, length: int, round_is_capturable: bool) -> ProposalKey:
+        """For texts of at most this length."""
+        inline = self._own_state is self._state and self.model.capturable == round_is_capturable
+        return ProposalKey(positions, inline, self.model.steady_plan(length) if inline else None)
+
+    def capture_passes(self, request: Request, key: ProposalKey) -> None:
+        """Those that rounds with keys like this one do not hold."""
         self._share_state()
         with backends.on(self.model.device):
-            longest = max(map(len, request.prompts))
-            self.model.compile_prefill(self._own_state, longest, request.options.reuse_prefix)
-        for plan in self.model.plans(request.max_length):
+            self.model.compile_prefill(self._own_state, request.longest_prompt, request.options.reuse_prefix)
+        for plan in self.model.plans(request.max_length) if key.plan is None else ():
             self.graphs.run(self._pass, plan, self.model.capturable)
 
-    def update(self, host: Snapshot) -> None:
-        """Make a new pass, if some sequence needs one."""
+    def wanted(self, state: State[Array]) -> Array:
+        """The sequences that need a new pass."""
+        return state.needs_draft if self._canvas is None else state.active
+
+    def prepare(self, key: ProposalKey, host: Snapshot) -> None:
         self._share_state()
-        wanted = host.needs_draft if self._canvas is None else host.active
-        if wanted.any():
+        if key.plan is None and (wanted := self.wanted(host)).any():
             plan = self.model.plan(host, wanted)
             self.graphs.run(self._pass, plan, self.model.capturable and plan.recurs)
-            self.passes += 1
+        if not key.inline:
+            self._bring(self.graphs.run(self._propose, key, self.model.capturable))
 
-    def propose(self, positions: int) -> None:
-        """Fill the first `positions` rows of `logits`."""
-        found = self.graphs.run(self._propose, ProposalKey(positions), self.model.capturable)
-        self.logits[:, :positions].copy_(found)
+    def logits(self, key: ProposalKey) -> Tensor:
+        """[B, positions, V]."""
+        if key.plan is not None:
+            self._pass(key.plan)
+        if key.inline:
+            return self._propose(key).to(self.model.dtype)
+        assert self._brought is not None
+        return self._brought[:, : key.positions]
+
+    def _bring(self, logits: Tensor) -> None:
+        """Into buffers that the round's graph can hold."""
+        if self._brought is None:
+            size = self._head.size
+            padded = (len(logits), self.max_positions, size + -size % 64)  # for wide loads
+            self._brought = torch.zeros(padded, dtype=self.model.dtype, device=self._state.device)[..., :size]
+        self._brought[:, : logits.shape[1]].copy_(logits)
         for ours, theirs in zip(self.expanded or (), self.model.expanded or (), strict=True):
             if ours is not theirs:
                 ours.copy_(theirs)
@@ -176,10 +205,8 @@ class DraftRunner:
             self._own_canvas.copy_(self._canvas)
 
     def _pass(self, plan: DraftPlan) -> None:
-        state = self._own_state
         with record_function("poebridge.drafter_pass"):
-            wanted = state.needs_draft if self._canvas is None else state.active
-            self.model.run(plan, state, wanted, self._own_canvas)
+            self.model.run(plan, self._own_state, self.wanted(self._own_state), self._own_canvas)
 
     def _propose(self, key: ProposalKey) -> Tensor:
         with record_function("poebridge.drafter_head"):

@@ -1,10 +1,12 @@
 """The state of each sequence: on the device, and as the host last read it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from poebridge_kernels.layout import Field
@@ -53,14 +55,31 @@ class Snapshot(State[np.ndarray]):
     """The host's copy of the state table. Later rounds leave it as it is."""
 
 
+class Reading:
+    """A copy of the state table that is on its way to the host. Work queued after it does not delay it."""
+
+    def __init__(self, table: Tensor, staging: Tensor) -> None:
+        self._staging = staging.copy_(table, non_blocking=True)
+        self._copied = torch.cuda.current_stream(table.device).record_event() if table.is_cuda else None
+
+    def wait(self) -> Snapshot:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return Snapshot(self._staging.numpy().copy())
+
+
 class DeviceState(State[Tensor]):
-    """The table and the texts, in buffers that keep their addresses, so that graphs can hold them."""
+    """The table and the texts, in buffers that keep their addresses until `grow`, so graphs can hold them."""
 
     def __init__(self, batch: int, capacity: int, max_chunk: int, device: torch.device) -> None:
         super().__init__(torch.zeros(Field.CHUNK + max_chunk, batch, dtype=torch.int64, device=device))
         self.token_ids = self.table.new_zeros(batch, capacity)  # each text from slot 0 on, with no padding
         self.device = device
-        self._staging = torch.empty_like(self.table, device="cpu", pin_memory=device.type == "cuda")
+        staging = self.table.new_empty(2, *self.table.shape, device="cpu", pin_memory=device.type == "cuda")
+        self._staging = itertools.cycle(staging)
+
+    def grow(self, capacity: int) -> None:
+        self.token_ids = F.pad(self.token_ids, (0, capacity - self.token_ids.shape[1]))
 
     def load(
         self,
@@ -82,9 +101,9 @@ class DeviceState(State[Tensor]):
         self.table.copy_(torch.from_numpy(host.table))
         return host
 
-    def read(self) -> Snapshot:
-        """A round's one read from the device. It waits for all that is queued."""
-        return Snapshot(self._staging.copy_(self.table).numpy().copy())
+    def read(self) -> Reading:
+        """A round's one read from the device. At most two may be under way."""
+        return Reading(self.table, next(self._staging))
 
     def last_tokens(self) -> Tensor:
         """[B, 1]: the token of each text that the target has yet to read."""

@@ -15,7 +15,6 @@ from .interfaces import EngineConfig, Models
 from .prefixes import Prefix
 from .request import Request
 from .runners import ScoreKey
-from .state import Snapshot
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,11 @@ class WindowsEngine(Engine[WindowsKey]):
         super().begin(request, prefixes)
 
     def _round(self, key: WindowsKey) -> Outcome:
-        state, params = self.state, self._params_for(key)
-        if key.positions > (drafted_positions := self.drafter.model.positions or key.positions):
+        state, params, window = self.state, self._params_for(key), key.draft.positions
+        if window > (drafted_positions := self.drafter.model.positions or window):
             params = params._replace(drafted=drafted_positions)
-        u = self._uniforms(state.passes, key.positions)
-        d = self.drafter.logits[:, : key.positions]
+        u = self._uniforms(state.passes, window)
+        d = self.drafter.logits(key.draft)
 
         with record_function("poebridge.draft"):
             drafted = self.backend.draft(d, u.draft, params)
@@ -74,15 +73,17 @@ class WindowsEngine(Engine[WindowsKey]):
     def _keys(self, length: int) -> list[WindowsKey]:
         return [self._key(length, window) for window in self._auto.sizes]
 
-    def _choose_key(self, host: Snapshot) -> WindowsKey:
-        window = self._auto.choose(host, self.drafter.model)
+    def _choose_key(self, length: int) -> WindowsKey:
+        window = self._auto.choose(self.snapshot, self.drafter.model)
         if not self.backend.capturable:  # no graph needs a fixed shape
-            window = min(window, int(host.draft_left.max()))
-        return self._key(int(host.length.max()), window)
+            window = min(window, int(self.snapshot.draft_left.max()))
+        return self._key(length, window)
 
     def _key(self, length: int, window: int) -> WindowsKey:
         score = self.target.key(length, self.config.candidates * window)
-        return WindowsKey(self._sampling_key, window, score, self.request.options.selection)
+        return WindowsKey(
+            self._sampling_key, self._draft_key(window, length), score, self.request.options.selection
+        )
 
 
 def _widest_logit_gap(d: Tensor, a: Tensor, verdict: Verdict) -> Tensor:

@@ -35,8 +35,8 @@ def decode(
     if (request.options.tree_size or 0) > 1 and (reason := cache.pair.target_route.best_path):
         cache.warn_once(f"the target scores only the tree's best path, which gives shorter chunks: {reason}")
     reuses = request.options.reuse_prefix and request.steps is None
-    # Where nothing on the host needs a round's tensors or decides the next, the GPU runs that one meanwhile.
-    run_ahead = not inputs.criteria and trace is None and not request.keeps_logits
+    # Where nothing on the host needs a round's tensors, the GPU runs the next round meanwhile.
+    run_ahead = trace is None and not request.keeps_logits
     starts: list[np.ndarray] = []  # for each round, where each sequence's chunk began
     zero_weight = []
 

@@ -5,15 +5,21 @@ released only when every unfinished sequence has reached it. Criteria then see e
 generate() would make, which is right for stateful ones too.
 """
 
+import contextlib
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
+from ..backends.streams import overtaking
 from ..engine.engine import Step
 from .inputs import Inputs
 from .scores import Scores
+
+# These give the same verdicts on the host, where they need no copy and no wait.
+HOST_CRITERIA = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)
 
 
 class Delivery:
@@ -23,13 +29,14 @@ class Delivery:
         self._inputs, self._streamer = inputs, streamer
         batch, self._width = inputs.input_ids.shape
         self._pad = inputs.pad_id or 0
-        self._ids = np.full((batch, self._width + inputs.request.max_new_tokens), self._pad, dtype=np.int64)
-        self._ids[:, : self._width] = inputs.input_ids.numpy()
+        self._ids = inputs.input_ids.numpy().astype(np.int64)  # the prompts, and then the output so far
         self.made = np.zeros(batch, dtype=np.int64)  # new tokens of each sequence
         self.finished = np.zeros(batch, dtype=bool)
         self._satisfied = np.zeros(batch, dtype=bool)  # a criterion has asked it to stop
         self._released = 0
         self.scores = None if inputs.outputs is None else Scores(inputs.outputs, inputs.device)
+        on_host = all(type(criterion) in HOST_CRITERIA for criterion in inputs.criteria)
+        self._criteria_device = torch.device("cpu") if on_host else inputs.device
 
     def add(self, step: Step) -> list[int]:
         """Take a round's chunks. Return the sequences that a criterion stopped before the device did."""
@@ -37,6 +44,8 @@ class Delivery:
         sizes = host.chunk_len * ~self.finished
         if self.scores is not None and target_rows is not None:
             self.scores.add(target_rows, self.made, sizes)
+        if (needed := self._width + int((self.made + sizes).max())) > self._ids.shape[1]:
+            self._ids = np.pad(self._ids, ((0, 0), (0, needed)), constant_values=self._pad)
         i, rows = np.nonzero(np.arange(len(host.chunk))[:, None] < sizes)
         self._ids[rows, self._width + self.made[rows] + i] = host.chunk[i, rows]
         self.made += sizes
@@ -46,23 +55,33 @@ class Delivery:
         return np.flatnonzero(self.finished & host.active).tolist()
 
     def _release(self) -> None:
+        ids = None  # for the criteria: one copy serves all of a round's steps, unless a sequence stops
         while self._released < (self.made.max() if self.finished.all() else self.made[~self.finished].min()):
             self._released += 1
             end = self._width + self._released
             if self._inputs.criteria:
-                ids = torch.tensor(self._ids[:, :end], device=self._inputs.device)
-                scores = None if self.scores is None else self.scores.scores(self._released)
-                self._satisfied |= self._inputs.criteria(ids, scores).cpu().numpy()
-                stopped = (
-                    self._satisfied
-                    if self._inputs.pad_id is not None
-                    else self._satisfied & self._satisfied.all()
-                )
-                self._ids[stopped, end:] = self._pad
-                self.made[stopped] = np.minimum(self.made[stopped], self._released)
-                self.finished |= stopped
+                ids = self._judge(ids, end)
             if self._streamer is not None:
                 self._streamer.put(torch.tensor(self._ids[:, end - 1], device="cpu"))
+
+    def _judge(self, ids: Tensor | None, end: int) -> Tensor | None:
+        """Ask the criteria about the first `end` columns. Return their ids, unless those are stale."""
+        scores = None if self.scores is None else self.scores.scores(self._released)
+        # Scores come from the engine's stream. Without them, the next round may be running there.
+        with overtaking(self._criteria_device) if self.scores is None else contextlib.nullcontext():
+            if ids is None:
+                ids = torch.tensor(
+                    self._ids[:, : self._width + self.made.max()], device=self._criteria_device
+                )
+            self._satisfied |= self._inputs.criteria(ids[:, :end].contiguous(), scores).cpu().numpy()
+        stopped = (
+            self._satisfied if self._inputs.pad_id is not None else self._satisfied & self._satisfied.all()
+        )
+        is_cut = (self.made[stopped] > self._released).any()
+        self._ids[stopped, end:] = self._pad
+        self.made[stopped] = np.minimum(self.made[stopped], self._released)
+        self.finished |= stopped
+        return None if is_cut else ids
 
     def sequences(self) -> Tensor:
         return torch.tensor(self._ids[:, : self._width + self.made.max()], device=self._inputs.device)

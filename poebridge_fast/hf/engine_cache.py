@@ -25,7 +25,7 @@ from ..models.loading import find_tokenizer
 from ..models.pair import Pair, check_pair, read_drafter
 from ..models.vocabulary import Vocabulary, end_ids
 
-MAX_ENGINES = 4  # for one pair; the least recently used goes first
+MAX_ENGINES = 4  # for one pair, besides those that were warmed up; the least recently used goes first
 
 
 class EngineCache:
@@ -51,8 +51,9 @@ class EngineCache:
             engine = self.engines.pop((kind, kind.config_for(self.pair, request)), None)
             if engine is None or not engine.fits(request):
                 del engine  # free the old before making the new
-                while len(self.engines) >= MAX_ENGINES:
-                    self.engines.popitem(last=False)
+                loose = [key for key, kept in self.engines.items() if not kept.is_warm]
+                for key in loose[: max(0, len(loose) + 1 - MAX_ENGINES)]:
+                    del self.engines[key]
                 engine = kind(self.pair, request)
         yield engine
         engine.finish()

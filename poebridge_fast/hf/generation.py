@@ -127,6 +127,7 @@ def warm_up(
     """Compile and capture ahead of time, for `fast_generate` calls with these arguments.
 
     Pass the longest prompts and budget that you expect: shorter ones, at this batch size, are covered too.
+    All that it captures is kept until `release`, or until a longer text outgrows its buffers.
     """
     for unused in ("streamer", "trace"):
         arguments.pop(unused, None)
@@ -143,6 +144,7 @@ def warm_up(
         engine.begin(inputs.request)
         if engine.device.type == "cuda":
             engine.capture_all()
+        engine.is_warm = True
 
 
 def poe_bridge(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.prefixes import Saved
@@ -18,6 +19,11 @@ class KVCache:
         self.entries = weights.norm.new_zeros(
             layers, 2, batch, capacity, weights.key_heads, weights.head_size
         )
+
+    def grow(self, capacity: int) -> None:
+        """The last slot is left behind, since padding rows write anything there."""
+        old = self.entries[:, :, :, :-1]
+        self.capacity, self.entries = capacity, F.pad(old, (0, 0, 0, 0, 0, capacity - old.shape[3]))
 
     def layer(self, index: int) -> Tensor:
         """[(keys, values), B, capacity, key heads, head size]."""

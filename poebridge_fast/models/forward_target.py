@@ -94,6 +94,9 @@ class ForwardTarget:
             states = self._forward.states(state.token_ids[b, None, first : min(first + step, end)], cache)
             observer.observe(states.expand(len(is_own), -1, -1), is_own * first, is_own * states.shape[1])
 
+    def grow(self, capacity: int) -> None:
+        """Its caches grow by themselves."""
+
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         """It launches none of our kernels."""
 

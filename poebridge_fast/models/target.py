@@ -29,6 +29,9 @@ class DecoderTarget:
         self._grain = 32 if self.capturable else 1  # so that few sizes occur; capacities are multiples of it
         self._step = max(1, PREFILL_TOKENS // len(self._zeros) // 32) * 32
 
+    def grow(self, capacity: int) -> None:
+        self.decoder.grow(capacity)
+
     def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
         self.decoder.cache.restore(saved)
         starts = [each.length for each in saved]

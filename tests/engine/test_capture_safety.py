@@ -146,7 +146,7 @@ def assert_replayable(kind, draft, keys, backend=None, **arguments):
 
 BRIDGE = {"n_parallel_samples": 2, "verify_window_size": 2, "max_lookahead": 3, "mixture_weight": (0.3, 0.9)}
 HOST_VALUES = itertools.count()
-DRAFTER = ["DraftPlan", "ProposalKey"]
+DRAFTER = ["DraftPlan"]  # a masked one's pass is a graph of its own
 EVERYTHING = {
     "top_k": (5, 0),
     "top_p": (1.0, 0.8),
@@ -189,15 +189,15 @@ def test_steps_with_a_drafter_that_lacks_tokens(kind, tree_size):
 
 
 @pytest.mark.parametrize(("kind", "tree_size"), [(WindowsEngine, 0), (TreeEngine, 3)])
-def test_steps_with_a_block_drafter(kind, tree_size):
+def test_a_round_with_a_block_drafter_is_one_graph(kind, tree_size):
     draft = drafters.tiny_block(factory.full_target(layers=1), block_size=2, num_hidden_layers=1)
-    keys = [*DRAFTER, "TreeKey" if tree_size else "WindowsKey"]
+    keys = ["TreeKey" if tree_size else "WindowsKey"]
     assert "commit_kernel" in assert_replayable(kind, draft, keys, tree_size=tree_size, top_k=0, **BRIDGE)
 
 
-def test_steps_with_a_causal_drafter():
+def test_a_round_with_a_causal_drafter_is_one_graph():
     draft, options = drafters.tiny_causal(30), BRIDGE | {"n_parallel_samples": 1, "tree_size": 3, "top_k": 0}
-    assert "build_tree_kernel" in assert_replayable(TreeEngine, draft, [*DRAFTER, "TreeKey"], **options)
+    assert "build_tree_kernel" in assert_replayable(TreeEngine, draft, ["TreeKey"], **options)
 
 
 def test_plain_step():
@@ -238,7 +238,7 @@ class KeysOnly(set):
 
     def run(self, step, key, capturable):
         self.add(key)
-        return torch.zeros(())
+        return torch.zeros(1, 1, 1)
 
 
 @pytest.mark.parametrize(

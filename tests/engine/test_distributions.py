@@ -79,7 +79,7 @@ def sample(pair, case, where="cpu", n=4096, bias=None, **kind):
     )
     engine = engines.engine_for(target, draft, request, backend=bias and skewed(where, *bias), **kind)
     samples = engines.new_tokens(engine, request)
-    assert where == "cpu" or (len(engine.graphs) and (draft is None or len(engine.drafter.graphs)))
+    assert where == "cpu" or len(engine.graphs)
     return samples
 
 

@@ -90,6 +90,37 @@ def test_graphs_share_a_pool_and_the_least_recently_used_goes(log, monkeypatch):
     assert len(kept) == 2 and log.count("empty") == log.count("empty_cache") == 1
 
 
+def test_pinned_graphs_stay_however_many_follow(log, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
+    kept = graphs.Graphs(torch.device("cuda:0"))
+    kept.run(lambda key: None, "a", True)
+    with graphs.pinned():
+        for key in "abcd":
+            kept.run(lambda key: None, key, True)
+    for key in "wxyz":
+        kept.run(lambda key: None, key, True)
+    log.clear()
+    for key in "abcdyz":
+        kept.run(lambda key: None, key, True)
+    assert log == ["replay"] * 6 and len(kept) == 6
+
+
+def test_a_torch_without_its_private_calls_still_captures_and_cleans_up(log, monkeypatch):
+    for name in ("clearCublasWorkspaces", "endAllocateToPool", "releasePool"):
+        monkeypatch.delattr(torch._C, f"_cuda_{name}")
+    kept = graphs.Graphs(torch.device("cuda:0"))
+    assert kept.run(lambda key: 1, "sound", True) == 1 and len(kept) == 1
+    runs = iter([False, True])
+
+    def step(key):
+        if next(runs):
+            torch.cuda.CUDAGraph.voided = True
+            raise RuntimeError("not permitted")
+
+    with pytest.raises(RuntimeError, match="capture of voided failed"):
+        kept.run(step, "voided", True)
+
+
 def test_nothing_is_captured_in_eager_mode_or_if_uncapturable(log):
     kept = graphs.Graphs(torch.device("cuda:0"))
     with graphs.eager():

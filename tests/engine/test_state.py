@@ -8,7 +8,7 @@ from poebridge_fast.engine import auto_window
 from poebridge_fast.hf.engine_cache import kept_engines
 
 from .. import factory
-from ..engines import engine_for, request_for, steps
+from ..engines import engine_for, request_for, steps, watched_engine
 
 SAMPLED = {"do_sample": True, "temperature": 0.8, "high_temperature": 1.2, "top_k": 0, "seed": 3}
 
@@ -80,7 +80,7 @@ def test_each_sequence_reads_its_own_drafter_pass(kv_window, context, shifted):
         model, **factory.random_prompts(6, 1, 3), mixture_weight=0.8, verify_window_size=2,
         max_lookahead=5, max_new_tokens=16, kv_window=kv_window, **SAMPLED,
     )  # fmt: skip
-    engine, passes, caches, differed = engine_for(model, draft, request), {}, {}, False
+    (engine, seen), passes, caches, differed = watched_engine(model, draft, request), {}, {}, False
     for before, _, _ in steps(engine, request):
         differed |= before.needs_draft.any() and (before.active & ~before.needs_draft).any()
         for b in before.draft_left.nonzero()[0]:
@@ -93,9 +93,7 @@ def test_each_sequence_reads_its_own_drafter_pass(kv_window, context, shifted):
                     begin = max(first, before.previous_draft_start[b] - kv_window)
                     passes[b], caches[b] = drafter_logits(draft, text, ahead, first, caches.get(b), begin)
             wanted = passes[b][-ahead:][:2, :-1]  # the last id is the mask
-            torch.testing.assert_close(
-                engine.drafter.logits[b, : len(wanted), :-1], wanted, atol=1e-4, rtol=1e-4
-            )
+            torch.testing.assert_close(seen.d[b, : len(wanted), :-1], wanted, atol=1e-4, rtol=1e-4)
     assert differed, "the rows never differed"
 
 

@@ -13,7 +13,7 @@ from poebridge_fast.models.loading import load_target
 
 from .. import factory, hub
 from ..drafters import tiny_block, tiny_causal
-from ..engines import engine_for, request_for, steps
+from ..engines import request_for, steps, watched_engine
 from ..factory import Recorder, counting_pair, padded, scripted_drafter, tiny_drafter, tiny_target
 from .test_state import SAMPLED, assert_cache_is_fresh, drafter_logits
 
@@ -72,10 +72,10 @@ def test_after_scattered_paths_the_cache_equals_a_fresh_pass(backend, device):
         max_new_tokens=9 if backend == "triton" and device.type == "cpu" else 40,
         **SAMPLED,
     )
-    engine, kept = engine_for(model, draft, request), []
+    (engine, seen), kept = watched_engine(model, draft, request), []
     for step in steps(engine, request):
         assert_cache_is_fresh(engine, model)
-        d = engine.drafter.logits.cpu()
+        d = seen.d.cpu()
         for b in step.before.active.nonzero()[0]:  # the ranks that the kept nodes had under the drafter
             nodes = step.after.chunk[: step.after.chunk_len[b] - 1, b]
             kept.append([int((d[b, i] > d[b, i, x]).sum()) for i, x in enumerate(nodes)])
@@ -173,13 +173,13 @@ def test_every_round_reads_a_new_drafter_pass(kv_window):
         kv_window=kv_window,
         **SAMPLED,
     )
-    engine, caches = engine_for(model, draft, request), {}
+    (engine, seen), caches = watched_engine(model, draft, request), {}
     for before, _, _ in steps(engine, request):
         for b in before.active.nonzero()[0]:
             text, masks = engine.state.token_ids[b, : before.length[b]], int(before.draft_left[b])
             begin = 0 if kv_window is None else max(0, before.previous_draft_start[b] - kv_window)
             wanted, caches[b] = drafter_logits(draft, text, masks, 0, caches.get(b), begin)
-            found = engine.drafter.logits[b, :masks, :-1]  # the last id is the mask
+            found = seen.d[b, :masks, :-1]  # the last id is the mask
             torch.testing.assert_close(found, wanted[:3, :-1], atol=1e-4, rtol=1e-4)
 
 

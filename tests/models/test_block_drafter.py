@@ -19,7 +19,7 @@ from poebridge_fast.models.loading import load_target
 from .. import factory
 from ..checkpoints import edit_json, edit_weights
 from ..drafters import MINI_DFLASH, block_context, block_logits, tiny_block
-from ..engines import backend_with, engine_for, request_for, steps
+from ..engines import backend_with, request_for, steps, watched_engine
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 SAMPLED = {"do_sample": True, "temperature": 0.3, "high_temperature": 0.6, "top_k": 0, "seed": 3}
@@ -67,9 +67,9 @@ def test_three_rounds_give_upstreams_logits(backend, device):
         target, text[None, : span[0]], draft, backend=backend, tree_size=0, max_new_tokens=40
     )
     forced = backend_with(backend, device, draft=draft_text, verify=keep_text)
-    engine = engine_for(target, draft, request, backend=forced)
+    engine, seen = watched_engine(target, draft, request, forced)
     for (_, expected), _ in zip(blocks, steps(engine, request), strict=False):
-        torch.testing.assert_close(engine.drafter.logits[0, :7].cpu(), expected, **CLOSE)
+        torch.testing.assert_close(seen.d[0, :7].cpu(), expected, **CLOSE)
     assert engine.draft_passes == 3
 
 
@@ -88,29 +88,28 @@ def test_logits_equal_those_of_transformers_class(shape):
     target, text = factory.full_target("llama", layers=3), torch.randint(48, (1, 9))
     draft = tiny_block(target, **shape)
     request = request_for(target, text, draft, max_new_tokens=9)
-    next(steps(engine := engine_for(target, draft, request), request))
+    engine, seen = watched_engine(target, draft, request)
+    next(steps(engine, request))
 
     states = target(text, output_hidden_states=True).hidden_states
     context = torch.cat([states[i + 1][:, :-1] for i in shape["target_layers"]], -1)
     block = target.model.embed_tokens(torch.tensor([[text[0, -1]] + [0] * (shape["block_size"] - 1)]))
     theirs = dflash_assistant(draft)(noise_embeds=block, context_hidden_states=context)
-    torch.testing.assert_close(
-        engine.drafter.logits, target.lm_head(theirs.last_hidden_state[:, 1:]), **CLOSE
-    )
+    torch.testing.assert_close(seen.d, target.lm_head(theirs.last_hidden_state[:, 1:]), **CLOSE)
 
 
 def assert_every_round_is_fresh(target, draft, lengths, **options):
     request = request_for(
         target, **factory.random_prompts(*lengths, device=draft.device), draft=draft, **options
     )
-    engine, sizes = engine_for(target, draft, request), set()
+    (engine, seen), sizes = watched_engine(target, draft, request), set()
     for before, after, _ in steps(engine, request):
         for b, text in enumerate(engine.state.token_ids):
             kept = engine.drafter.model.decoder.cache.entries[:, :, b, : after.length[b] - 1]
             torch.testing.assert_close(kept, block_context(target, draft, text[: after.length[b]]), **CLOSE)
             if before.active[b]:
                 fresh = block_logits(target, draft, text[: before.length[b]])[: before.draft_left[b]]
-                torch.testing.assert_close(engine.drafter.logits[b, : len(fresh)], fresh, **CLOSE)
+                torch.testing.assert_close(seen.d[b, : len(fresh)], fresh, **CLOSE)
                 sizes.add(int(after.chunk_len[b]))
     assert len(sizes) > 1, "the rounds were all alike"
 
@@ -165,8 +164,9 @@ def test_the_two_may_differ_in_dtype(dtypes):
     target, draft = mini()
     text, expected = upstream_blocks()[0]
     request = request_for(target.to(dtypes[0]), text[None], draft.to(dtypes[1]), max_new_tokens=9)
-    next(steps(engine := engine_for(target, draft, request), request))
-    assert (engine.drafter.logits[0] - expected).norm() < 0.1 * expected.norm()
+    engine, seen = watched_engine(target, draft, request)
+    next(steps(engine, request))
+    assert (seen.d[0] - expected).norm() < 0.1 * expected.norm()
 
 
 def test_by_default_it_is_exact_on_a_tree():

@@ -10,7 +10,7 @@ from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
 from poebridge_fast.models.loading import load_target
 
 from .. import drafters, factory, hub
-from ..engines import engine_for, request_for, steps
+from ..engines import request_for, steps, watched_engine
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 SAMPLED = {"do_sample": True, "temperature": 0.3, "high_temperature": 0.6, "top_k": 0, "seed": 3}
@@ -33,7 +33,7 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
     request = request_for(
         target, **factory.random_prompts(*lengths, device=draft.device), draft=draft, **options
     )
-    engine, trees, sizes = engine_for(target, draft, request), [], set()
+    (engine, seen), trees, sizes = watched_engine(target, draft, request), [], set()
     for before, after, _ in steps(engine, request):
         for b in before.active.nonzero()[0]:
             text = engine.state.token_ids[b, : before.length[b]]
@@ -41,7 +41,7 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
             sizes.add(int(after.chunk_len[b]))
             for row, path in nodes.items():
                 fresh = draft.model(torch.cat([text, text.new_tensor(path)])[None], use_cache=True)
-                torch.testing.assert_close(engine.drafter.logits[b, row], fresh.logits[0, -1], **CLOSE)
+                torch.testing.assert_close(seen.d[b, row], fresh.logits[0, -1], **CLOSE)
             if decoder := getattr(engine.drafter.model.network, "decoder", None):
                 for ours, layer in zip(decoder.cache.entries, fresh[1].layers, strict=True):
                     wanted = torch.cat([layer.keys, layer.values]).transpose(1, 2)

@@ -26,6 +26,7 @@ PROGRAMS = 1056  # eight for each SM of an H100
 WARPS, FINE_WARPS = 4, 8
 SEARCH_STEPS = tl.constexpr(2)  # a row whose live tiles take more steps than this becomes a job
 COARSE_BINS, BINS, FINE_PASSES = tl.constexpr(16), tl.constexpr(2048), 3
+RUN = tl.constexpr(64)  # bins
 UNIT = tl.constexpr(2.0**38)  # the mass of a row's best token; 2^24 of them still fit an int64
 
 
@@ -81,7 +82,7 @@ def _job_at(work: Workspace, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_job(ptr: tl.tensor) -> Job:
-    fields = ()
+    fields: tl.tuple = ()
     for i in tl.static_range(FIELDS):
         fields += (tl.load(ptr + i),)
     return Job(*fields)
@@ -227,14 +228,15 @@ def _coarse_pass(share: Share, MIXED: tl.constexpr, TILE: tl.constexpr, GATHER: 
     row_max, scale = float_at(job.row_max), float_at(job.scale)
     # A thread holds four runs of eight logits, so these sums need no other thread until the end.
     THREADS: tl.constexpr = GATHER * TILE // 32
-    sums = ()
+    sums: tl.tuple = ()
     for _ in tl.static_range(1, COARSE_BINS):
         sums += (tl.zeros([THREADS], tl.float32),)
     for start in range(share.first * GATHER, share.live.number, share.parts * GATHER):
         x = tl.reshape(
             search.load_live(share.row, share.live, start, MIXED, TILE, GATHER)[0], [4, THREADS, 8]
         )
-        masses, grown = mass(x, row_max, scale), ()
+        masses = mass(x, row_max, scale)
+        grown: tl.tuple = ()
         for j in tl.static_range(1, COARSE_BINS):
             grown += (sums[j - 1] + tl.sum(tl.sum(tl.where(x >= _pivot(job, j), masses, 0.0), 0), 1),)
         sums = grown
@@ -253,6 +255,17 @@ def _coarse_pass(share: Share, MIXED: tl.constexpr, TILE: tl.constexpr, GATHER: 
 
 
 @triton.jit
+def _reach(masses: tl.tensor, goal: tl.tensor) -> tl.tuple:
+    """The highest bin with `goal` mass in or above it, and the mass above it.
+
+    Should rounding leave the goal out of reach, that is bin 0, which keeps the whole bracket.
+    """
+    bins = tl.arange(0, masses.shape[0])
+    chosen = tl.max(tl.where(tl.cumsum(masses, 0, reverse=True) >= goal, bins, 0))
+    return chosen, tl.sum(tl.where(bins > chosen, masses, 0))
+
+
+@triton.jit
 def _fine_pass(share: Share, MIXED: tl.constexpr, TILE: tl.constexpr, GATHER: tl.constexpr) -> None:
     """Bin j sums the mass of the floats from `low + (j << shift)` up to the next bin."""
     job = share.job
@@ -268,12 +281,14 @@ def _fine_pass(share: Share, MIXED: tl.constexpr, TILE: tl.constexpr, GATHER: tl
         tl.atomic_add(share.ptr + HEADER + places, _units(mass(x, row_max, scale)), inside, sem="relaxed")
 
     if _is_last(share):
-        bins = tl.arange(0, BINS)
-        masses = tl.load(share.ptr + HEADER + bins, volatile=True)
-        # Should rounding leave the goal out of reach, bin 0 keeps the whole bracket.
-        chosen = tl.max(tl.where(tl.cumsum(masses, 0, reverse=True) >= job.goal, bins, 0)).to(tl.int64)
+        # Two short scans take far fewer registers than one long one.
+        runs = tl.arange(0, BINS // RUN)[:, None] * RUN + tl.arange(0, RUN)[None, :]
+        run, above = _reach(tl.sum(tl.load(share.ptr + HEADER + runs, volatile=True), 1), job.goal)
+        masses = tl.load(share.ptr + HEADER + run * RUN + tl.arange(0, RUN), volatile=True)
+        place, more = _reach(masses, job.goal - above)
+        chosen = (run * RUN + place).to(tl.int64)
         high = job.low + tl.minimum(((chosen + 1) << shift) - 1, job.span)
-        _narrow_to(share, job.low + (chosen << shift), high, tl.sum(tl.where(bins > chosen, masses, 0)))
+        _narrow_to(share, job.low + (chosen << shift), high, above + more)
 
 
 @triton.jit

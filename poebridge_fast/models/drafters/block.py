@@ -66,8 +66,7 @@ class BlockDrafter:
         network = draft.model
         self._block, self._vocab = network.shape.block_size, vocab
         weights = layers.borrow_body(network, layers.ends_of(target) if on_decoder else called_ends(target))
-        # A block is whole even where the budget ends inside it, as it was in training.
-        cache = KVCache(weights, batch, capacity + self._block + -self._block % 32, persistent=True)
+        cache = KVCache(weights, batch, self._slots(capacity), persistent=True)
         self.decoder, self._attend = Decoder(weights, backend, cache), attention.text
         self.observer: Observer | None = Context(network, self.decoder)
         self.positions: int | None = self._block - 1
@@ -77,6 +76,13 @@ class BlockDrafter:
         self._masks = torch.full((batch, self._block - 1), network.shape.mask_id, device=self.device)
         self._kv_start = self._masks.new_zeros(batch)
         self._outputs = self._masks.new_zeros(*self._masks.shape, len(weights.norm), dtype=target.dtype)
+
+    def grow(self, capacity: int) -> None:
+        self.decoder.grow(self._slots(capacity))
+
+    def _slots(self, capacity: int) -> int:
+        """A block is whole even where the budget ends inside it, as it was in training."""
+        return capacity + self._block + -self._block % 32
 
     def resumes(self, request: Request) -> bool:
         return True
@@ -98,6 +104,9 @@ class BlockDrafter:
 
     def plans(self, max_length: int) -> Iterable[DraftPlan]:
         return dict.fromkeys(map(self._plan, range(1, max_length + 1))) if self._bucketed else ()
+
+    def steady_plan(self, length: int) -> DraftPlan | None:
+        return self._plan(length) if self.capturable else None
 
     def _plan(self, length: int) -> DraftPlan:
         end = length - 1 + self._block

@@ -56,8 +56,13 @@ class CausalDrafter:
         shape = (config.batch, self._sizes[-1])
         self._root = Expanded._make(self._zeros.new_full((2, config.batch, 1), -1))
         self._nodes = Expanded._make(self._zeros.new_full((2, *shape), -1))
-        self._logits = self._zeros.new_zeros(*shape, vocab, dtype=self.dtype)
+        # Rows are padded, for wide loads.
+        self._logits = self._zeros.new_zeros(*shape, vocab + -vocab % 64, dtype=self.dtype)[..., :vocab]
         self.expanded: Expanded | None = self._nodes
+
+    def grow(self, capacity: int) -> None:
+        self._state.grow(capacity)
+        self.network.grow(capacity)
 
     def resumes(self, request: Request) -> bool:
         return True
@@ -82,6 +87,9 @@ class CausalDrafter:
 
     def plans(self, max_length: int) -> Iterable[DraftPlan]:
         return dict.fromkeys(map(self._plan, range(1, max_length + 1))) if self.capturable else ()
+
+    def steady_plan(self, length: int) -> DraftPlan | None:
+        return self._plan(length) if self.capturable else None
 
     def _plan(self, length: int) -> DraftPlan:
         return DraftPlan(self._max_chunk, buckets.slots(length + self._sizes[-1]))

@@ -24,6 +24,8 @@ from ..decoder import Decoder
 from ..vocabulary import Aligner
 from .checkpoint import MaskedDraftModel, logits_dtype
 
+PIECE_TOKENS = 4096  # a pass takes this many at a time, in whole sequences, so a batch needs no more memory
+
 
 class MaskedDrafter(ABC):
     """Decides what a pass reads. Subclasses run the network."""
@@ -56,6 +58,9 @@ class MaskedDrafter(ABC):
     def _head(self, outputs: Tensor) -> Tensor:
         """From rows of `_outputs` to logits over the drafter's tokens."""
 
+    def grow(self, capacity: int) -> None:  # noqa: B027
+        """Only a cache needs to."""
+
     def resumes(self, request: Request) -> bool:
         """Its keys depend on what came after them, so old ones give other drafts."""
         return self._kv_window is not None and request.ignores_drafter
@@ -81,6 +86,10 @@ class MaskedDrafter(ABC):
         sizes = {buckets.tokens(n) for n in range(1, min(max_length, self._context) + 1)}
         plans = (self._plan(rows, end) for rows in sorted(sizes, reverse=True) for end in sorted(ends))
         yield from filter(self._can_occur, dict.fromkeys(plans))
+
+    def steady_plan(self, length: int) -> DraftPlan | None:
+        """Whether it needs a pass, and how long a one, depends on the last round."""
+        return None
 
     def propose(self, state: DeviceState, positions: int) -> Tensor:
         places = (state.length - state.draft_start)[:, None] + torch.arange(positions, device=self.device)
@@ -138,7 +147,15 @@ class DecoderDrafter(MaskedDrafter):
         super().__init__(draft, aligner, policy, norm.new_zeros(cache.batch, policy.lookahead, len(norm)))
         self.decoder, self._attend = decoder, attention.text
         self.capturable = decoder.backend.capturable
-        self.working_bytes = decoder.working_bytes(cache.batch * min(cache.capacity, draft.context))
+        self.working_bytes = self._most_bytes()
+
+    def grow(self, capacity: int) -> None:
+        self.decoder.grow(capacity)
+        self.working_bytes = self._most_bytes()
+
+    def _most_bytes(self) -> int:
+        longest = min(self.decoder.cache.capacity, self._context)
+        return self.decoder.working_bytes(min(self.decoder.cache.batch * longest, max(PIECE_TOKENS, longest)))
 
     def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
         self.decoder.cache.restore(saved)
@@ -151,13 +168,18 @@ class DecoderDrafter(MaskedDrafter):
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         oldest, begin, count = self._extent(state, wanted)
         dropped = oldest if self._kv_window is None else 0  # without a cache, positions start afresh
-        layout = Layout(plan.rows, oldest - dropped, begin - dropped, count, plan.max_kv_len)
+        extent = (oldest - dropped, begin - dropped, count)
         masks = min(self._lookahead, plan.rows)
         keep = (state.draft_start - begin - self._shift)[:, None] + torch.arange(masks, device=self.device)
-        ids = self._ids(state, begin, plan.rows, canvas)
-        hidden = self.decoder.hidden(ids, layout, self._attend, keep.clamp(0, plan.rows - 1))
-        kept = self._outputs[:, :masks]
-        torch.where(wanted[:, None, None], hidden, kept, out=kept)
+        ids, keep = self._ids(state, begin, plan.rows, canvas), keep.clamp(0, plan.rows - 1)
+        for first in range(0, len(ids), size := max(1, PIECE_TOKENS // plan.rows)):
+            piece = slice(first, first + size)
+            # A view's address could be unaligned, for which Triton would compile every kernel again.
+            kv_start, prefix_len, query_len = (x[piece].clone() if first else x[piece] for x in extent)
+            layout = Layout(plan.rows, kv_start, prefix_len, query_len, plan.max_kv_len)
+            hidden = self.decoder.hidden(ids[piece], layout, self._attend, keep[piece], sequences=piece)
+            kept = self._outputs[piece, :masks]
+            torch.where(wanted[piece, None, None], hidden, kept, out=kept)
 
     def _head(self, outputs: Tensor) -> Tensor:
         return self.decoder.logits(outputs)

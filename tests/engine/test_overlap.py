@@ -1,0 +1,184 @@
+"""Rounds that are queued before the last one is read, and buffers that grow: neither changes any output."""
+
+import pytest
+import torch
+
+from poebridge_fast import fast_generate, release, warm_up
+from poebridge_fast.backends import pytorch
+from poebridge_fast.baselines import autoregressive_generate
+from poebridge_fast.engine import engine as engine_module
+from poebridge_fast.engine.plain import PlainEngine
+from poebridge_fast.engine.state import DeviceState, Reading
+from poebridge_fast.hf import engine_cache
+from poebridge_fast.models.drafters import masked
+
+from .. import drafters, engines, factory
+
+SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 0, "seed": 3, "max_lookahead": 6}
+METHODS = {
+    "block, tree": ("block", {"tree_size": 8}),
+    "block, windows": ("block", {"tree_size": 0, "mixture_weight": 0.8}),
+    "causal": ("causal", {"mixture_weight": 0.8}),
+    "masked": ("masked", {"mixture_weight": 0.8, "verify_window_size": 3}),
+    "masked, cached": ("masked", {"mixture_weight": 0.8, "tree_size": 8, "kv_window": 2}),
+}
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The PyTorch backend claims graphs, so that engines plan and queue their rounds as they do there."""
+    monkeypatch.setattr(pytorch, "capturable", True)
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """L for each round that is queued, and R for each that is read."""
+    log, read, wait = [], DeviceState.read, Reading.wait
+    monkeypatch.setattr(DeviceState, "read", lambda self: log.append("L") or read(self))
+    monkeypatch.setattr(Reading, "wait", lambda self: log.append("R") or wait(self))
+    return log
+
+
+def call_for(method, *lengths, **arguments):
+    (kind, options), model = METHODS[method], factory.full_target()
+    given = {"draft_model": drafters.full(kind, model), "return_dict_in_generate": True}
+    return model, given | factory.random_prompts(*lengths) | SAMPLED | options | arguments
+
+
+class AfterSome:
+    """Stops sequence b after `counts[b]` steps, and notes all that it is shown."""
+
+    def __init__(self, *counts):
+        self.counts, self.seen = torch.tensor(counts), []
+
+    def __call__(self, ids, scores, **_):
+        assert ids.is_contiguous()
+        self.seen.append(ids.tolist())
+        return self.counts <= len(self.seen)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("stops", [False, True], ids=["", "criterion"])
+def test_the_order_of_launches_and_reads(as_on_a_gpu, events, method, stops):
+    criteria = [AfterSome(99)] if stops else []
+    model, arguments = call_for(method, 5, max_new_tokens=60, stopping_criteria=criteria)
+    rounds = fast_generate(model, **arguments).stats.rounds
+    assert "".join(events).startswith("LRLRLRL" if method.startswith("masked") else "LLRLRLR")
+    assert events.count("L") == events.count("R") == rounds  # none is queued past the budget
+
+
+def test_plain_decoding_queues_ahead_up_to_its_last_token(as_on_a_gpu, events):
+    autoregressive_generate(factory.full_target(), **factory.random_prompts(5), max_new_tokens=4)
+    assert "".join(events) == "LLRLRLRR"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_what_is_made_past_a_stop_is_discarded(as_on_a_gpu, events, method):
+    model, arguments = call_for(method, 5, 2, 9, max_new_tokens=60, eos_token_id=99, pad_token_id=0)
+    ahead, in_turn = AfterSome(4, 21, 12), AfterSome(4, 21, 12)
+    wanted = fast_generate(model, **arguments, stopping_criteria=[in_turn], trace=lambda _: None)
+    events.clear()
+    found = fast_generate(model, **arguments, stopping_criteria=[ahead])
+    assert events.count("L") == events.count("R") + 1, "no round was queued past the stop"
+    assert torch.equal(found.sequences, wanted.sequences) and found.sequences.shape[1] == 9 + 21
+    assert ahead.seen == in_turn.seen
+    for name in ("new_tokens", "rounds", "draft_passes", "sequence_rounds", "zero_weight_rounds"):
+        assert getattr(found.stats, name) == getattr(wanted.stats, name)
+
+
+@pytest.mark.parametrize("method", ["block, tree", "causal"])
+def test_a_prefix_saved_beside_a_queued_round_is_sound(as_on_a_gpu, method):
+    model, arguments = call_for(method, 5, max_new_tokens=60, mixture_weight=0)
+    text = fast_generate(model, **arguments, stopping_criteria=[AfterSome(9)], reuse_prefix=True).sequences
+    arguments |= {"input_ids": text, "attention_mask": torch.ones_like(text), "max_new_tokens": 20}
+    resumed = fast_generate(model, **arguments, reuse_prefix=True)
+    assert resumed.stats.reused_tokens >= 12
+    assert torch.equal(resumed.sequences, fast_generate(model, **arguments).sequences)
+
+
+@torch.no_grad()
+def test_broken_logits_in_a_discarded_round_raise_nothing(as_on_a_gpu):
+    model, rounds = factory.full_target(), []
+
+    def draft(true, a, *arguments):
+        if len(rounds) == 1:
+            a[0] = torch.nan
+        rounds.append(None)
+        return true(a, *arguments)
+
+    request = engines.request_for(model, **factory.random_prompts(3, 3), mixture_weight=0, max_new_tokens=5)
+    backend = engines.backend_with("torch", "cpu", draft=draft)
+    engine = engines.engine_for(model, None, request, PlainEngine, backend=backend)
+    engine.begin(request)
+    engine.step(run_ahead=True)
+    assert len(rounds) == 2
+    engine.halt([0])
+    while not engine.done:
+        engine.step(run_ahead=True)
+    assert engine.snapshot.new_tokens.tolist() == [1, 5]
+
+
+def test_stop_strings_keep_the_overlap(as_on_a_gpu, events):
+    model, draft, tokenizer = factory.mini_pair()
+    arguments = {
+        **factory.random_prompts(9),
+        "do_sample": False,
+        "max_new_tokens": 40,
+        "tokenizer": tokenizer,
+    }
+    arguments["suppress_tokens"] = list(range(293, 304))
+    text = model.generate(**arguments)[0, 9:]
+    arguments["stop_strings"] = next(
+        s for i in text[3:] if (s := tokenizer.decode(i)).isalnum() and s.isascii()
+    )
+    wanted = model.generate(**arguments)
+    assert torch.equal(fast_generate(model, draft_model=draft, mixture_weight=0, **arguments), wanted)
+    assert wanted.shape[1] < 49 and events[-1] == "L"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_growing_changes_no_token(monkeypatch, method):
+    model, arguments = call_for(method, 9, 2, max_new_tokens=100)
+    wanted = fast_generate(model, **arguments).sequences
+    release()
+    monkeypatch.setattr(engine_module, "HEADROOM", 1)
+    capacities, grow = [], DeviceState.grow
+    monkeypatch.setattr(DeviceState, "grow", lambda self, size: capacities.append(size) or grow(self, size))
+    assert torch.equal(fast_generate(model, **arguments).sequences, wanted)
+    assert len(set(capacities)) >= 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_memory_follows_the_tokens_made(method):
+    model, arguments = call_for(method, 9, max_new_tokens=10**9, stopping_criteria=[AfterSome(8)])
+    model.config.max_position_embeddings = 2 * 10**9
+    if arguments["draft_model"].kind == "causal":
+        arguments["draft_model"].model.config.max_position_embeddings = 2 * 10**9
+    assert fast_generate(model, **arguments).sequences.shape == (1, 17)
+    (engine,) = engine_cache.kept_engines(model)
+    assert engine.target.model.decoder.cache.capacity == engine.state.token_ids.shape[1] < 600
+
+
+@pytest.mark.parametrize("method", ["masked", "masked, cached"])
+def test_a_drafter_pass_runs_in_bounded_pieces(monkeypatch, method):
+    model, arguments = call_for(method, 9, 2, 14, 5, 7, max_new_tokens=12)
+    wanted = fast_generate(model, **arguments).sequences
+    monkeypatch.setattr(masked, "PIECE_TOKENS", 40)
+    decoder, sizes = engine_cache.kept_engines(model)[0].drafter.model.decoder, []
+    hidden = decoder.hidden
+    monkeypatch.setattr(
+        decoder, "hidden", lambda ids, *a, **k: sizes.append(ids.shape) or hidden(ids, *a, **k)
+    )
+    assert torch.equal(fast_generate(model, **arguments).sequences, wanted)
+    assert sizes[:3] == [(2, 20), (2, 20), (1, 20)] and max(size.numel() for size in sizes) <= 40
+
+
+def test_engines_that_were_warmed_up_are_never_evicted():
+    model, arguments = call_for("causal", 3, max_new_tokens=2)
+    for size in range(2, 4 + engine_cache.MAX_ENGINES):
+        warm_up(model, **arguments | {"tree_size": size})
+    warmed = engine_cache.kept_engines(model)
+    for size in range(20, 30):
+        fast_generate(model, **arguments | {"tree_size": size})
+    kept = engine_cache.kept_engines(model)
+    assert len(warmed) == 2 + engine_cache.MAX_ENGINES and kept[: -engine_cache.MAX_ENGINES] == warmed
