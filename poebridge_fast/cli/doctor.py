@@ -40,17 +40,19 @@ def run(args: argparse.Namespace) -> int:
 
     from poebridge_kernels.cpu import linear
 
-    from .. import backends
+    from .. import backends, devices
     from ..models.loading import placement
     from ..selfcheck import machine
 
     print(f"{'poebridge_fast':<16}{__version__}\n{'python':<16}{platform.python_version()}")
     for package in ("torch", "triton", "transformers", "flash-attn"):
         print(f"{package:<16}{_version(package)}")
-    device, dtype = placement(args.device, args.dtype)
+    device, dtype = placement(devices.choose(args.device, "--device"), args.dtype)
     on_gpu = device.type == "cuda"
     described = f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}" if on_gpu else str(device)
     print(f"{'device':<16}{described}")
+    if cause := devices.why_no_gpu():
+        print(f"{'':<16}the GPU is unused: {cause}")
     backend = backends.choose(args.backend, device).name
     captures = on_gpu and backend == "triton"
     path = (

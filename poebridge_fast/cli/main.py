@@ -40,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+            warnings.filterwarnings("ignore", "CUDA initialization")  # see `devices.why_no_gpu`
             code = _run(argv)
         sys.stdout.flush()
         return code

@@ -10,7 +10,7 @@ import jinja2
 import torch
 import transformers
 
-from .. import compat
+from .. import compat, devices
 from .integrity import Checkpoint, first_line
 
 # model_type -> the stock architecture that it is, and whether output i-1 predicts position i
@@ -65,16 +65,7 @@ def find_tokenizer(model: Any) -> Any:
 
 
 def placement(device: Device, dtype: Dtype) -> tuple[torch.device, torch.dtype | str]:
-    try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    except RuntimeError as error:
-        raise ValueError(f"device {device!r} is not a device such as 'cpu' or 'cuda:0'") from error
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device {device} is not supported: use a CUDA device or the CPU")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"device {device} does not exist: PyTorch sees {torch.cuda.device_count()} CUDA devices"
-        )
+    device = devices.choose(device)
     if dtype is None or dtype == "auto":
         return device, torch.float32 if dtype is None and device.type == "cpu" else "auto"
     found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
