@@ -21,6 +21,12 @@ def _installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
+@functools.cache
+def _warn_of_no_triton() -> None:
+    """Once in a process, though one call chooses its backend in several places."""
+    warnings.warn("Triton is not installed, so the slower PyTorch backend runs on this GPU", stacklevel=3)
+
+
 def _interpreting() -> bool:
     import triton
 
@@ -36,7 +42,7 @@ def choose(name: str, device: torch.device) -> Backend:
     if not _installed("triton"):
         if name == "triton":
             raise ValueError("backend='triton' needs the triton package, which exists for Linux only")
-        warnings.warn("Triton is not installed, so the slower PyTorch backend runs on this GPU", stacklevel=2)
+        _warn_of_no_triton()
         return pytorch
     if device.type == "cpu" and not _interpreting():
         raise ValueError(
@@ -53,7 +59,10 @@ def choose_attention(name: str, backend: Backend, device: torch.device) -> Atten
         return Attention(pytorch.attend, pytorch.attend)
     if name == "flash":
         if not _installed("flash_attn"):
-            raise ValueError("attention='flash' needs the flash-attn package: install the flash-attn extra")
+            raise ValueError(
+                "attention='flash' needs the flash-attn package: with torch installed, "
+                "run `pip install flash-attn --no-build-isolation`"
+            )
         return Attention(flash.attend, backend.attend)
     if name == "triton" and backend.name != "triton":
         raise ValueError(f"attention='triton' needs the Triton backend, but PyTorch's runs on {device}")

@@ -123,7 +123,7 @@ def test_flash_attention_is_called_by_its_contract(monkeypatch):
         "kv_window": 1,
     }
     monkeypatch.setattr(backends, "_installed", lambda package: False)
-    with pytest.raises(ValueError, match="flash-attn"):
+    with pytest.raises(ValueError, match="pip install flash-attn --no-build-isolation"):
         fast_generate(model, attention="flash", **arguments)
     monkeypatch.setattr(backends, "_installed", lambda package: True)
     monkeypatch.setitem(
