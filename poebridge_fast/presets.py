@@ -15,6 +15,7 @@ QWEN_CODER = "Qwen/Qwen2.5-Coder-7B-Instruct"
 PAPER = (DREAM, QWEN_MATH)
 SMALL = ("FacebookAI/roberta-base", "openai-community/gpt2")
 WEIGHT_BYTES = {PAPER[0]: 15.2e9, PAPER[1]: 15.2e9, SMALL[0]: 0.5e9, SMALL[1]: 0.55e9}
+PAPER_LAYER_PARAMETERS = 6_525_000_000  # of each of the two, without its embedding and head
 WORKING_BYTES = 3e9  # an allowance on a GPU, beside the weights: caches, logits and graphs
 
 # The paper's. Every cut and penalty is named, so that no checkpoint's own default slips in.

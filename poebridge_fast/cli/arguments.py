@@ -28,6 +28,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--draft-device", metavar="DEVICE", help="the drafter's (default: as --device)")
     add("--dtype", choices=DTYPES, help="auto is the checkpoint's (default: auto on a GPU, float32 on a CPU)")
     add("--draft-dtype", choices=DTYPES, help="the drafter's (default: as --dtype)")
+    add(
+        "--draft-quantize", choices=("fp8",), help="keep the drafter's layer weights in 8 bits (default: off)"
+    )
 
 
 def add_prompting_arguments(parser: argparse.ArgumentParser) -> Any:

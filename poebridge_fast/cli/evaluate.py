@@ -13,7 +13,7 @@ from ..config import Options
 from ..evaluation import report
 from ..evaluation.methods import METHODS, Method, tree_defaults
 from ..presets import PRESETS, SAMPLING, TOY, TOY_BLOCK, Setup
-from . import arguments, terminal
+from . import arguments, terminal, torchrun
 
 
 def add_parser(subparsers: Any) -> None:
@@ -67,10 +67,10 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     """Its kind, and that kind's `tree_defaults`."""
     if args.draft is None:  # every preset's is masked
         return "masked", {}
-    from ..models.loading import placement
+    from .. import devices
     from .plan import kind_and_defaults
 
-    kind, defaults = kind_and_defaults(args.draft, args.device or placement(None, None)[0].type)
+    kind, defaults = kind_and_defaults(args.draft, devices.choose(args.device, "--device").type)
     return kind, tree_defaults(defaults)
 
 
@@ -103,12 +103,14 @@ def compare(
     loaded = tasks.load(setup.task, args.include_path, args.allow_code_execution)
     runner.configure(loaded, setup, sampling)
     assert setup.target is not None
+    draft = setup.draft if any(method.uses_drafter for method in methods) else None
     lm = PoeBridgeLM(
         setup.target,
-        setup.draft if any(method.uses_drafter for method in methods) else None,
+        draft,
         method=methods[0].name,
         batch_size=setup.batch_size,
-        **arguments.given(args, ("device", "dtype", "draft_device", "draft_dtype")),
+        **arguments.given(args, ("dtype", "draft_dtype", "draft_quantize")),
+        **_places(args, (setup.target,) if draft is None else (draft, setup.target)),
     )
     if setup.chat_template and not lm.tokenizer.chat_template:
         raise ValueError(f"{setup.target} has no chat template; pass --no-chat-template")
@@ -119,6 +121,7 @@ def compare(
 
     machine = environment(lm.model, "lm-eval") | {"processes": lm.world_size}
     record = {"setup": asdict(setup), "sampling": sampling, "environment": machine}
+    record |= arguments.given(args, ("draft_quantize",))
     results: list[report.Result] = []
     try:
         for number, method in enumerate(methods, 1):
@@ -141,6 +144,19 @@ def compare(
     if lm.world_size > 1:
         lm.accelerator.end_training()  # closes the process group
     return 0
+
+
+def _places(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    """The model's `device` and `draft_device`. Models that cannot fit are refused."""
+    from .. import devices
+    from .placement import place
+
+    if torchrun.launched():  # accelerate gives each process one device, so there is only the fit to check
+        place(args, names, torchrun.local_rank(), len(devices.gpus()) or 1)
+        return arguments.given(args, ("device", "draft_device"))
+    placed = place(args, names)
+    draft, target = placed[0].device, placed[-1].device
+    return {"device": target, "draft_device": None if draft == target else draft}
 
 
 def require(*modules: str) -> None:

@@ -1,11 +1,13 @@
-"""Which pair runs, and on which devices."""
+"""Which pair runs, and on which devices. One that cannot fit is refused before its weights download."""
 
 import argparse
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
-from .. import presets
+from .. import devices, presets
+from . import sizes, terminal
 
 
 @dataclass(frozen=True)
@@ -13,50 +15,105 @@ class Placed:
     name: str
     device: str
     dtype: str | None
+    quantize: str | None = None
+
+
+Choice = tuple[Placed, ...]  # the drafter, if there is one, and the target
+Room = Callable[[str], float]
 
 
 def place(
-    args: argparse.Namespace, names: tuple[str, str] | None, local_rank: int = 0, local_size: int = 1
-) -> tuple[Placed, Placed]:
-    """The drafter and the target. With no `names`: the paper's pair if it fits, or else the small one."""
-    count = torch.cuda.device_count()
-    gpus = [f"cuda:{i}" for i in range(local_rank, count, local_size)]  # this process's share
-    gpus = gpus or ([f"cuda:{local_rank % count}"] if count else [])
-    targets = _devices("--device", args.device, gpus)
-    drafts = _devices("--draft-device", args.draft_device, gpus) if args.draft_device else targets
-    choices = [(draft, target) for target in targets for draft in drafts]
+    args: argparse.Namespace, names: tuple[str, ...] | None, local_rank: int = 0, local_size: int = 1
+) -> Choice:
+    """`names` are the drafter and the target, or the target alone.
+
+    With none: the paper's pair if it fits on GPUs, or else the small one.
+    """
+    if args.device is None and local_rank == 0 and (cause := devices.why_no_gpu()):
+        terminal.note(f"the GPU is unused: {cause}")
+    gpus = devices.gpus()
+    share = gpus[local_rank::local_size] or ([gpus[local_rank % len(gpus)]] if gpus else [])
+    choices = _choices(args, names or presets.PAPER, share)
+    *drafter, target = choices[0]
+    found = [*(sizes.measure(each.name, True) for each in drafter), sizes.measure(target.name, False)]
+    measured = [size for size in found if size is not None]
+    if len(measured) < len(found):
+        return choices[0]
+    if measured[0].is_block:
+        choices = _together(choices)
+    needs = {choice: _needs(choice, measured) for choice in choices}
+    room = functools.cache(sizes.room)  # asking a card takes some of its memory, so only as needed
+
+    if names is None:
+        on_gpus = (c for c in choices if "cpu" not in needs[c])
+        fitting = (c for c in on_gpus if _shortfall(needs[c], room, presets.WORKING_BYTES) <= 0)
+        return next(fitting, _choices(args, presets.SMALL, share)[0])
+    for allowance in (presets.WORKING_BYTES, 0):  # short texts may need far less than the allowance
+        for choice in choices:
+            if _shortfall(needs[choice], room, allowance) <= 0:
+                return choice
+    closest = min(choices, key=lambda choice: _shortfall(needs[choice], room, 0))
+    raise ValueError(_refusal(closest, measured, room))
+
+
+def _choices(args: argparse.Namespace, names: tuple[str, ...], gpus: list[str]) -> list[Choice]:
+    """All that the flags leave open, the preferred first."""
+    targets = [Placed(names[-1], device, args.dtype) for device in _devices("--device", args.device, gpus)]
+    if len(names) == 1:
+        return [(target,) for target in targets]
+    drafts = _devices("--draft-device", args.draft_device or args.device, gpus)
+    dtype = args.draft_dtype or args.dtype
+    choices: list[Choice] = [
+        (Placed(names[0], device, dtype, args.draft_quantize), target)
+        for target in targets
+        for device in drafts
+    ]
     if args.draft_device is None:  # on one device if they fit, and only then apart
-        choices.sort(key=lambda devices: devices[0] != devices[1])
-
-    def pair(names: tuple[str, str], devices: tuple[str, str]) -> tuple[Placed, Placed]:
-        draft = Placed(names[0], devices[0], args.draft_dtype or args.dtype)
-        return draft, Placed(names[1], devices[1], args.dtype)
-
-    if names in (None, presets.PAPER):
-        for devices in choices:
-            if _fits(pair(presets.PAPER, devices)):
-                return pair(presets.PAPER, devices)
-    return pair(names or presets.SMALL, choices[0])
+        choices.sort(key=lambda choice: choice[0].device != choice[1].device)
+    return choices
 
 
 def _devices(flag: str, given: str | None, gpus: list[str]) -> list[str]:
     """The devices that a flag leaves open."""
-    if given is None:
-        return gpus or ["cpu"]
-    try:
-        device = torch.device(given)
-    except RuntimeError as error:
-        raise ValueError(f"{flag} {given} is not a device such as cpu or cuda:0") from error
+    device = devices.choose(given, flag)
     if device.type == "cpu":
         return ["cpu"]
-    count = getattr(getattr(torch, device.type, None), "device_count", lambda: 0)()
-    if (device.index or 0) >= count:
-        raise ValueError(f"{flag} {given} does not exist: PyTorch sees {count} {device.type} devices")
-    return gpus if given == "cuda" else [given]
+    return gpus if device.index is None else [str(device)]
 
 
-def _fits(pair: tuple[Placed, Placed]) -> bool:
-    needed = {model.device: presets.WORKING_BYTES for model in pair}
-    for model in pair:
-        needed[model.device] += presets.WEIGHT_BYTES[model.name] * (2 if model.dtype == "float32" else 1)
-    return all(d.startswith("cuda") and size <= torch.cuda.mem_get_info(d)[0] for d, size in needed.items())
+def _together(choices: list[Choice]) -> list[Choice]:
+    if together := [choice for choice in choices if choice[0].device == choice[-1].device]:
+        return together
+    raise ValueError("a block drafter must be on its target's device: leave out --draft-device")
+
+
+def _needs(choice: Choice, measured: Sequence[sizes.Size]) -> Counter[str]:
+    """The bytes of weights on each device."""
+    needs: Counter[str] = Counter()
+    for model, size in zip(choice, measured, strict=True):
+        needs[model.device] += size.weight_bytes(model.device, model.dtype, model.quantize)
+    return needs
+
+
+def _shortfall(needs: Counter[str], room: Room, allowance: float) -> float:
+    """On the fullest device, with an `allowance` on each GPU."""
+    return max(size + (0 if d == "cpu" else allowance) - room(d) for d, size in needs.items())
+
+
+def _refusal(choice: Choice, measured: Sequence[sizes.Size], room: Room) -> str:
+    needs = _needs(choice, measured)
+    facts = [
+        f"{_amount(size)} on {d}, which has {_amount(room(d))} "
+        + ("of memory and swap" if d == "cpu" else "free")
+        for d, size in needs.items()
+    ]
+    fits_cpu = all(size <= room(d) for d, size in needs.items() if d == "cpu")
+    ways = [*(["--device cpu"] if fits_cpu else []), "--dtype bfloat16 if they are in float32"]
+    return (
+        f"the weights of {' and '.join(model.name for model in choice)} do not fit: they need "
+        f"{', and '.join(facts)}. Try {', '.join(ways)}, or a smaller pair"
+    )
+
+
+def _amount(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

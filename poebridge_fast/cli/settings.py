@@ -60,6 +60,7 @@ def of_run(args: argparse.Namespace, names: tuple[str, str] | None) -> dict[str,
     common |= dict.fromkeys(PROMPTING) | {"chat_template": not args.no_chat_template}
     dtypes = {"dtype": args.dtype, "draft_dtype": args.draft_dtype or args.dtype}
     common |= {name: dtype for name, dtype in dtypes.items() if dtype}  # unless given, the device decides
+    common["draft_quantize"] = args.draft_quantize
     if names is None:
         return {"models": {}, "settings": common}
     draft, target = (

@@ -55,6 +55,7 @@ class PoeBridgeLM(HFLM):
         draft_dtype: str | None = None,
         batch_size: int | str = 1,
         max_length: int | None = None,
+        draft_quantize: str | None = None,
         **options: Any,
     ) -> None:
         chosen = Method.named(method, Options(**options), tokens_per_step)
@@ -75,7 +76,10 @@ class PoeBridgeLM(HFLM):
         self.draft_model = None
         if draft is not None:
             path = presets.draft_path(draft)
-            self.draft_model = load_draft_model(path, draft_device or device, draft_dtype or dtype)
+            quantize: dict[str, Any] = {} if draft_quantize is None else {"quantize": draft_quantize}
+            self.draft_model = load_draft_model(
+                path, draft_device or device, draft_dtype or dtype, **quantize
+            )
             defaults = tree_defaults(drafter_defaults(self.draft_model.kind, model.device.type))
             chosen = Method.named(method, Options(**defaults | options), tokens_per_step)
         template = {"enable_thinking": False} if self.draft_model and self.draft_model.kind == "block" else {}

@@ -23,7 +23,7 @@ from poebridge_fast.cli.streaming import PlainStreamer
 from poebridge_fast.cli.terminal import printable
 from poebridge_fast.models.loading import load_target
 
-from .. import hub
+from .. import hub, machines
 
 ROOT = Path(__file__).parents[2]
 DRAFT, TARGET = (str(ROOT / "tests/data/mini-pair" / role) for role in ("draft", "target"))
@@ -251,11 +251,11 @@ def test_streamed_text_is_never_a_terminal_code(monkeypatch, encoding, accent):
         ([80, 80], ["--device", "cuda"], (1, 2), (presets.PAPER, "cuda:1", "cuda:1")),
         ([24, 24], [], (1, 2), (presets.SMALL, "cuda:1", "cuda:1")),
         ([24] * 4, [], (1, 2), (presets.PAPER, "cuda:3", "cuda:1")),
+        ([28], ["--draft-quantize", "fp8"], (0, 1), (presets.PAPER, "cuda:0", "cuda:0")),
     ],
 )
 def test_the_default_pair_is_the_papers_where_it_fits(monkeypatch, free_gb, flags, seat, want):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free_gb))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda d: (free_gb[torch.device(d).index] * 1e9, 0))
+    machines.with_gpus(monkeypatch, free_gb)
     draft, target = placement.place(build_parser().parse_args(["generate", "x", *flags]), None, *seat)
     assert ((draft.name, target.name), draft.device, target.device) == want
 
