@@ -12,6 +12,7 @@ SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist worksteal
 .PHONY: demo test test-slow test-oldest lint bench-toy bench gpu-test gpu-bench
 
 .venv/.base: pyproject.toml $(wildcard kernels/poebridge_kernels/cpu/*.c)
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "This needs Python 3.11 or later, but $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
 	@echo "Installing into .venv; this takes a few minutes, once."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .
@@ -28,6 +29,7 @@ $(OLDEST)/.done: .venv/.dev
 	touch $@
 
 demo: .venv/.base
+	@$(BIN)/python -W ignore -c 'from poebridge_fast import devices; cause = devices.why_no_gpu(); print("== Device:", devices.choose(), *["(the GPU is unused: %s)" % cause] if cause else [])'
 	@echo "== The bundled toy pair (offline; it knows only its own word problems)"
 	@$(BIN)/poebridge generate --draft toy --target toy --seed 0 "$$($(BIN)/python -c 'from poebridge_fast.toy import EXAMPLE; print(EXAMPLE)')"
 	@echo "== The same with the bundled block drafter, which is exact by default"
