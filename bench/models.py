@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from poebridge_fast import compat
-from poebridge_fast.models import layers
+from poebridge_fast.models import packing
 from poebridge_fast.models.dflash import DFlashModel
 from poebridge_fast.models.drafters.checkpoint import (
     BlockDraftModel,
@@ -81,7 +81,7 @@ def random_pair(
     shape = SHAPES[size] | overrides
     tokens = shape["vocab_size"] - PADDING
     body = _random_model(shape, device)
-    layers.pack(body.model)
+    packing.pack(body.model)
     draft = MaskedDraftModel(body, NumberTokenizer(tokens + 2, tokens - 22), tokens + 1, 2048, True, True)
     return _random_model(shape, device), draft, NumberTokenizer(tokens, tokens - 20)
 
@@ -95,7 +95,7 @@ def random_qwen3_pair(
     model, tokenizer = _random_model(shape, device, "qwen3"), NumberTokenizer(tokens, tokens - 24)
     if kind == "causal":
         small = _random_model(QWEN3_SHAPES["toy" if size == "toy" else "0.6b"] | overrides, device, "qwen3")
-        layers.pack(small.model)
+        packing.pack(small.model)
         return model, CausalDraftModel(small, tokenizer), tokenizer
     read = [(1 + 8 * i) % depth for i in range(DFLASH_LAYERS)]
     config = transformers.AutoConfig.for_model(
@@ -105,5 +105,5 @@ def random_qwen3_pair(
     )
     with device:
         network = compat.from_config(DFlashModel, config, _dtype(device)).eval()
-    layers.pack(network)
+    packing.pack(network)
     return model, BlockDraftModel(network, None), tokenizer

@@ -4,7 +4,7 @@ import torch
 import transformers
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
-from poebridge_fast.models import layers
+from poebridge_fast.models import packing
 from poebridge_fast.models.dflash import DFlashModel
 from poebridge_fast.models.drafters.checkpoint import BlockDraftModel, CausalDraftModel
 
@@ -26,7 +26,7 @@ def tiny_block(target, block_size=4, target_layers=None, **settings):
     network, generator = factory.randomised(DFlashModel(config), 2), torch.Generator().manual_seed(3)
     for p in network.parameters():
         p.data += torch.randn(p.shape, generator=generator) * 0.2 * (p.ndim == 1)
-    layers.pack(network)
+    packing.pack(network)
     return BlockDraftModel(network, None)
 
 
@@ -44,7 +44,7 @@ def full(kind, target):
         if kind == "block"
         else CausalDraftModel(factory.full_target("qwen3", layers=1), None)
     )
-    layers.pack(draft.to(target.device, target.dtype).model.base_model)
+    packing.pack(draft.to(target.device, target.dtype).model.base_model)
     return draft
 
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from poebridge_fast import fast_generate, load_draft_model
-from poebridge_fast.models import layers
+from poebridge_fast.models import packing
 from poebridge_fast.models.drafters.checkpoint import MaskedDraftModel
 from poebridge_fast.models.loading import load_target
 
@@ -94,7 +94,7 @@ def full_target(family="qwen2", device="cpu", dtype=torch.float32, layers=2):
 def full_drafter(*args, context=2048, shifted=True, **settings):
     """A `full_target` as a drafter with merged projections. Its mask is the last token."""
     model = full_target(*args, **settings)
-    layers.pack(model.model)
+    packing.pack(model.model)
     return MaskedDraftModel(model, None, FULL_VOCAB - 1, context, shifted, causal_class=True)
 
 

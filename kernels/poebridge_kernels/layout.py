@@ -17,6 +17,8 @@ from torch import Tensor
 from .outputs import Tree
 
 DROP_OUT_GAP = math.log(10)  # see `SamplingParams.drop_outs`
+FP8_MAX = 448.0  # of float8_e4m3fn
+LEAST_PEAK = 1e-30  # a quantised row's scale is never 0
 
 
 class Field(IntEnum):

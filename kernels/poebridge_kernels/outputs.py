@@ -1,8 +1,15 @@
-"""What the sampling steps return, on either backend. `poebridge_fast.ops` makes its own results public."""
+"""What the steps return, on either backend. `poebridge_fast.ops` makes its own results public."""
 
 from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Quantized(NamedTuple):
+    """Rows in FP8: `values * scales`."""
+
+    values: Tensor  # float8_e4m3fn [..., size]
+    scales: Tensor  # float32 [..., 1]
 
 
 class Uniforms(NamedTuple):

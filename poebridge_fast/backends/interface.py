@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from poebridge_kernels.layout import Layout, SamplingParams
-from poebridge_kernels.outputs import Chunks, Draft, Expanded, Tree, Uniforms, Verdict, Walk
+from poebridge_kernels.outputs import Chunks, Draft, Expanded, Quantized, Tree, Uniforms, Verdict, Walk
 
 Attend = Callable[[Tensor, Tensor, Layout], Tensor]  # queries, one layer's cache, layout
 
@@ -86,3 +86,11 @@ class Backend(Protocol):
     def attend(self, q: Tensor, cache: Tensor, layout: Layout) -> Tensor: ...
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+
+    def quantize(self, x: Tensor) -> Quantized: ...
+
+    def add_rms_norm_fp8(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    ) -> Quantized: ...
+
+    def swiglu_fp8(self, gate: Tensor, up: Tensor) -> Quantized: ...

@@ -1,9 +1,10 @@
 """The `Backend` of Triton kernels."""
 
 from poebridge_kernels.layers.attention import attend
-from poebridge_kernels.layers.rms_norm import add_rms_norm
+from poebridge_kernels.layers.quantize import quantize
+from poebridge_kernels.layers.rms_norm import add_rms_norm, add_rms_norm_fp8
 from poebridge_kernels.layers.rotary import rotate_and_store
-from poebridge_kernels.layers.swiglu import swiglu
+from poebridge_kernels.layers.swiglu import swiglu, swiglu_fp8
 from poebridge_kernels.sampling.build_tree import build_tree
 from poebridge_kernels.sampling.draft import draft
 from poebridge_kernels.sampling.select import select

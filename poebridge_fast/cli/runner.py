@@ -32,8 +32,9 @@ class Tally:
 
 class Runner:
     def __init__(self, draft: Placed, target: Placed) -> None:
-        quantize: dict[str, Any] = {} if draft.quantize is None else {"quantize": draft.quantize}
-        self.draft = load_draft_model(presets.draft_path(draft.name), draft.device, draft.dtype, **quantize)
+        self.draft = load_draft_model(
+            presets.draft_path(draft.name), draft.device, draft.dtype, quantize=draft.quantize
+        )
         self.model, self.tokenizer = load_target(
             presets.target_path(target.name), target.device, target.dtype
         )

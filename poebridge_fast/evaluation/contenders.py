@@ -14,6 +14,7 @@ from .. import compat
 from ..baselines import autoregressive_generate
 from ..hf.generation import fast_generate
 from ..models.drafters.checkpoint import DraftModel
+from ..models.fp8 import Fp8Linear
 
 Sampling = dict[str, Any]  # generate()'s arguments; a temperature of 0 is greedy
 _DFLASH_SIZES = (
@@ -90,6 +91,8 @@ def dflash_assistant(draft: DraftModel) -> Any:
 def _assistance(model: Any, tokenizer: Any, draft: DraftModel) -> dict[str, Any] | None:
     """generate()'s arguments for this drafter; None if it takes no such drafter."""
     if draft.kind == "block" and hasattr(transformers, "MuseGlimmerAssistantModel"):
+        if any(isinstance(module, Fp8Linear) for module in draft.modules()):
+            return None
         return {"assistant_model": dflash_assistant(draft), "speculation_type": "dflash"}
     if draft.kind != "causal":
         return None

@@ -19,6 +19,7 @@ from transformers import StoppingCriteriaList
 from .. import presets
 from ..baselines import autoregressive_generate, diffusion_generate
 from ..config import Options, drafter_defaults
+from ..hf.delivery import HostCriterion
 from ..hf.generation import fast_generate
 from ..models.drafters.loading import load_draft_model
 from ..models.loading import load_target
@@ -26,7 +27,7 @@ from ..results import Stats
 from .methods import Method, tree_defaults
 
 
-class _StopString(MultiTokenEOSCriteria):
+class _StopString(MultiTokenEOSCriteria, HostCriterion):
     """Answers for each row. lm-eval's keeps every row going until all have stopped, which inflates counts."""
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
@@ -76,9 +77,8 @@ class PoeBridgeLM(HFLM):
         self.draft_model = None
         if draft is not None:
             path = presets.draft_path(draft)
-            quantize: dict[str, Any] = {} if draft_quantize is None else {"quantize": draft_quantize}
             self.draft_model = load_draft_model(
-                path, draft_device or device, draft_dtype or dtype, **quantize
+                path, draft_device or device, draft_dtype or dtype, quantize=draft_quantize
             )
             defaults = tree_defaults(drafter_defaults(self.draft_model.kind, model.device.type))
             chosen = Method.named(method, Options(**defaults | options), tokens_per_step)

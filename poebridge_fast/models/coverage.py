@@ -14,6 +14,7 @@ from transformers import AttentionInterface, DynamicCache
 
 from .. import compat
 from .families import STATIC_ROPES, is_stock_class
+from .fp8 import Fp8Linear
 
 FAMILIES = {"LlamaForCausalLM": "Llama", "Qwen2ForCausalLM": "Qwen2", "Qwen3ForCausalLM": "Qwen3"}
 OTHER_ARCHITECTURE = "it is not a Llama, Qwen2 or Qwen3, and only those have a faster path"
@@ -129,11 +130,12 @@ def _of_modules(model: Any) -> Iterator[str]:
     if compat.global_forward_hooks():
         yield "a global forward hook is registered; remove it"
     for name, module, classes in _modules(model):
-        if type(module).__name__ not in classes or not is_stock_class(type(module)):
+        is_ours = type(module) is Fp8Linear and name.endswith("_proj")
+        if not (is_ours or (type(module).__name__ in classes and is_stock_class(type(module)))):
             yield f"{name} is a {type(module).__name__}, not a stock {classes[0]}; {_RELOAD}"
         if compat.has_users_hook(module):
             yield f"{name} has a hook; remove it"
-        if not (_has_stock_forward(module) or compat.runs_default_hub_kernel(model, module)):
+        if not (is_ours or _has_stock_forward(module) or compat.runs_default_hub_kernel(model, module)):
             yield f"{name} has a replaced forward; {_RELOAD}"
 
 
@@ -150,8 +152,8 @@ def _of_weights(model: Any) -> Iterator[str]:
     weights = [
         weight
         for _, module, _ in _modules(model)
-        for weight in (getattr(module, "weight", None), getattr(module, "bias", None))
-        if weight is not None
+        for name in (("bias",) if type(module) is Fp8Linear else ("weight", "bias"))
+        if (weight := getattr(module, name, None)) is not None
     ]
     if any(type(weight) is not nn.Parameter or not weight.is_contiguous() for weight in weights):
         yield f"its weights are quantised, sharded or not contiguous; {_RELOAD}"

@@ -1,15 +1,18 @@
 """Borrowing a loaded Llama, Qwen2 or Qwen3's weights for our own decoder. Nothing is copied."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from poebridge_kernels.cpu.linear import linear
+
+from . import fp8
+from .packing import joined
 
 
 @dataclass(frozen=True)
@@ -21,18 +24,21 @@ class Linear:
         return linear(x, self.weight, self.bias)
 
 
+AnyLinear = Linear | fp8.ScaledLinear
+
+
 class Projections(NamedTuple):
     """Linear maps of one input: one merged product, or one product each."""
 
-    linears: tuple[Linear, ...]
+    linears: tuple[AnyLinear, ...]
     sizes: tuple[int, ...]
 
     def without_first(self) -> "Projections":
         if len(self.linears) > 1:
             return Projections(self.linears[1:], self.sizes[1:])
         (merged,), start = self.linears, self.sizes[0]
-        bias = None if merged.bias is None else merged.bias[start:]
-        return Projections((Linear(merged.weight[start:], bias),), self.sizes[1:])
+        rest = {name: tensor[start:] for name, tensor in _tensors(merged).items()}
+        return Projections((replace(merged, **rest),), self.sizes[1:])
 
 
 class Ends(NamedTuple):
@@ -47,10 +53,10 @@ class Layer:
     attention_norm: Tensor
     qkv: Projections
     head_norms: tuple[Tensor, Tensor] | None
-    out: Linear
+    out: AnyLinear
     mlp_norm: Tensor
     gate_up: Projections
-    down: Linear
+    down: AnyLinear
 
 
 @dataclass(frozen=True)
@@ -66,53 +72,36 @@ class Weights:
     key_heads: int
     head_size: int
 
+    @property
+    def quantized(self) -> bool:
+        """Whether the layers' products take their inputs in FP8."""
+        return isinstance(self.layers[0].down, fp8.ScaledLinear)
+
 
 def device_of(model: Any) -> torch.device:
     """Where a model computes. Offloaded weights lie on the meta device."""
     return next((p.device for p in model.parameters() if p.device.type != "meta"), torch.device("cpu"))
 
 
-def _groups(layer: Any) -> tuple[list[nn.Linear], list[nn.Linear]]:
-    attention = layer.self_attn
-    return [attention.q_proj, attention.k_proj, attention.v_proj], [layer.mlp.gate_proj, layer.mlp.up_proj]
+def _linear(module: Any, dtype: torch.dtype) -> AnyLinear:
+    if isinstance(module, fp8.Fp8Linear):
+        return fp8.ScaledLinear(module.weight, module.bias, module.scale, dtype)
+    return Linear(module.weight, module.bias)
 
 
-def pack(body: Any) -> None:
-    """Lay projections that share an input side by side, so that `borrow` can merge their products.
-
-    Only for models that we loaded. Tools that save a model drop or refuse tensors that share storage,
-    so a user's target is left as it is.
-    """
-    for layer in body.layers:
-        for group in _groups(layer):
-            for parts in ([m.weight for m in group], [m.bias for m in group if m.bias is not None]):
-                if parts:
-                    pieces = torch.cat([p.data for p in parts]).split([len(p) for p in parts])
-                    for part, piece in zip(parts, pieces, strict=True):
-                        part.data = piece
+def _tensors(linear: AnyLinear) -> dict[str, Any]:
+    """Those with an entry for each output."""
+    return {name: value for name, value in vars(linear).items() if isinstance(value, Tensor)}
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor | None:
-    """One view over `parts`, if they follow each other in one storage."""
-    first, offset = parts[0], parts[0].storage_offset()
-    for part in parts:
-        if (
-            part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr()
-            or part.storage_offset() != offset
-        ):
-            return None
-        offset += part.numel()
-    return first.detach().as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
-
-
-def _projections(group: Sequence[nn.Linear]) -> Projections:
-    sizes = tuple(len(m.weight) for m in group)
-    biases = [m.bias for m in group if m.bias is not None]
-    weight = _joined([m.weight for m in group])
-    bias = _joined(biases) if len(biases) == len(group) else None
-    if weight is None or (biases and bias is None):
-        return Projections(tuple(Linear(m.weight, m.bias) for m in group), sizes)
-    return Projections((Linear(weight, bias),), sizes)
+def _projections(group: Sequence[Any], dtype: torch.dtype) -> Projections:
+    linears, sizes = tuple(_linear(m, dtype) for m in group), tuple(len(m.weight) for m in group)
+    tensors = [_tensors(linear) for linear in linears]
+    if all(each.keys() == tensors[0].keys() for each in tensors):
+        merged: dict[str, Any] = {name: joined([each[name] for each in tensors]) for name in tensors[0]}
+        if all(whole is not None for whole in merged.values()):
+            return Projections((replace(linears[0], **merged),), sizes)
+    return Projections(linears, sizes)
 
 
 def ends_of(model: Any) -> Ends:
@@ -126,17 +115,17 @@ def borrow(model: Any) -> Weights:
 
 def borrow_body(body: Any, ends: Ends) -> Weights:
     def layer_of(layer: Any) -> Layer:
-        attention, (qkv, gate_up) = layer.self_attn, _groups(layer)
+        attention, mlp, dtype = layer.self_attn, layer.mlp, body.norm.weight.dtype
         return Layer(
             attention_norm=layer.input_layernorm.weight,
-            qkv=_projections(qkv),
+            qkv=_projections([attention.q_proj, attention.k_proj, attention.v_proj], dtype),
             head_norms=(attention.q_norm.weight, attention.k_norm.weight)
             if hasattr(attention, "q_norm")
             else None,
-            out=Linear(attention.o_proj.weight, attention.o_proj.bias),
+            out=_linear(attention.o_proj, dtype),
             mlp_norm=layer.post_attention_layernorm.weight,
-            gate_up=_projections(gate_up),
-            down=Linear(layer.mlp.down_proj.weight, layer.mlp.down_proj.bias),
+            gate_up=_projections([mlp.gate_proj, mlp.up_proj], dtype),
+            down=_linear(mlp.down_proj, dtype),
         )
 
     return Weights(

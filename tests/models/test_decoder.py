@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_model
 
 from poebridge_fast import backends, fast_generate, load_draft_model
 from poebridge_fast.backends import pytorch
-from poebridge_fast.models import coverage, layers, route
+from poebridge_fast.models import coverage, layers, packing, route
 from poebridge_fast.models.cache import KVCache
 from poebridge_fast.models.decoder import Decoder
 from poebridge_kernels.layout import Layout, WindowLayout
@@ -40,7 +40,7 @@ def test_logits_match_transformers(backend, device, family):
 def test_packed_weights_give_merged_products_and_the_same_logits(family):
     model, ids = factory.full_target(family), factory.random_prompts(9)["input_ids"]
     wanted = model(ids).logits
-    layers.pack(model.model)
+    packing.pack(model.model)
     layer = layers.borrow(model).layers[0]
     assert len(layer.qkv.linears) == len(layer.gate_up.linears) == 1
     torch.testing.assert_close(our_logits(model, ids, "torch", True), wanted, atol=1e-4, rtol=1e-4)

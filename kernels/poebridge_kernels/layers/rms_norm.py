@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 
 from ..launch import OPTIONS
+from ..outputs import Quantized
+from .quantize import empty_for, row_options, store_row
 
 
 @triton.jit
@@ -20,6 +22,7 @@ def rms_norm_kernel(
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     y_ptr: tl.tensor,
+    scales_ptr: tl.tensor,  # None, unless y is quantised
     eps: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -35,17 +38,24 @@ def rms_norm_kernel(
         tl.store(residual_ptr + places, total, mask=inside)
     total = total.to(tl.float32)
     y = normalise(total, weight, tl.rsqrt(tl.sum(total * total) / SIZE + eps))
-    tl.store(y_ptr + places, y, mask=inside)
+    if scales_ptr is None:
+        tl.store(y_ptr + places, y, mask=inside)
+    else:
+        store_row(y_ptr + places, scales_ptr + tl.program_id(0), y, inside)
 
 
 def add_rms_norm(
     x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float
 ) -> torch.Tensor:
     """Add x [..., H], if given, to `residual` in place, and return the normalised sum. All contiguous."""
-    size = residual.shape[-1]
-    block = triton.next_power_of_2(size)
-    y = torch.empty_like(residual)
-    rms_norm_kernel[(residual.numel() // size,)](
-        x, residual, weight, y, eps, SIZE=size, BLOCK=block, num_warps=max(1, min(8, block // 512)), **OPTIONS
-    )
+    y, size = torch.empty_like(residual), residual.shape[-1]
+    rms_norm_kernel[(y.numel() // size,)](x, residual, weight, y, None, eps, **row_options(size), **OPTIONS)
+    return y
+
+
+def add_rms_norm_fp8(
+    x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float
+) -> Quantized:
+    y, size = empty_for(residual), residual.shape[-1]
+    rms_norm_kernel[(y.scales.numel(),)](x, residual, weight, *y, eps, **row_options(size), **OPTIONS)
     return y

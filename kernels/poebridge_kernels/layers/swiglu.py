@@ -5,8 +5,19 @@ import triton
 import triton.language as tl
 
 from ..launch import OPTIONS
+from ..outputs import Quantized
+from .quantize import empty_for, scale_for
 
 BLOCK = 1024
+FP8_BLOCK, FP8_WARPS = 4096, 8
+
+
+@triton.jit
+def _gated(gate_ptr: tl.tensor, up_ptr: tl.tensor, cols: tl.tensor, size: tl.tensor) -> tl.tensor:
+    gate = tl.load(gate_ptr + cols, mask=cols < size, other=0.0).to(tl.float32)
+    up = tl.load(up_ptr + cols, mask=cols < size, other=0.0)
+    silu = (gate * tl.sigmoid(gate)).to(up.dtype)  # rounded here, as in transformers
+    return (silu.to(tl.float32) * up.to(tl.float32)).to(up.dtype)
 
 
 @triton.jit
@@ -22,10 +33,35 @@ def swiglu_kernel(
 ) -> None:
     row = (tl.program_id(0) // blocks).to(tl.int64)
     cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_ptr + row * gate_row_stride + cols, mask=cols < size).to(tl.float32)
-    up = tl.load(up_ptr + row * up_row_stride + cols, mask=cols < size)
-    silu = (gate * tl.sigmoid(gate)).to(up.dtype)  # rounded here, as in transformers
-    tl.store(y_ptr + row * size + cols, silu.to(tl.float32) * up.to(tl.float32), mask=cols < size)
+    y = _gated(gate_ptr + row * gate_row_stride, up_ptr + row * up_row_stride, cols, size)
+    tl.store(y_ptr + row * size + cols, y, mask=cols < size)
+
+
+@triton.jit
+def swiglu_fp8_kernel(
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    gate_row_stride: tl.tensor,
+    up_row_stride: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """The scale needs the whole row, which waits in registers meanwhile."""
+    row, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    blocks: tl.tuple = ()
+    peaks = tl.zeros([BLOCK], tl.float32)
+    for i in tl.static_range(BLOCKS):
+        y = _gated(gate_ptr + row * gate_row_stride, up_ptr + row * up_row_stride, i * BLOCK + cols, SIZE)
+        blocks += (y,)
+        peaks = tl.maximum(peaks, tl.abs(y.to(tl.float32)))
+    scale = scale_for(tl.max(peaks))
+    tl.store(scales_ptr + row, scale)
+    for i in tl.static_range(BLOCKS):
+        values = (blocks[i].to(tl.float32) * (1 / scale)).to(tl.float8e4nv)
+        tl.store(y_ptr + row * SIZE + i * BLOCK + cols, values, mask=i * BLOCK + cols < SIZE)
 
 
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -36,5 +72,23 @@ def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     blocks = triton.cdiv(size, BLOCK)
     swiglu_kernel[(batch * tokens * blocks,)](
         gate, up, y, gate.stride(0), up.stride(0), size, blocks, BLOCK=BLOCK, **OPTIONS
+    )
+    return y
+
+
+def swiglu_fp8(gate: torch.Tensor, up: torch.Tensor) -> Quantized:
+    y, size = empty_for(gate), gate.shape[-1]
+    gate, up, block = gate.view(-1, size), up.view(-1, size), min(FP8_BLOCK, triton.next_power_of_2(size))
+    swiglu_fp8_kernel[(len(gate),)](
+        gate,
+        up,
+        *y,
+        gate.stride(0),
+        up.stride(0),
+        SIZE=size,
+        BLOCK=block,
+        BLOCKS=triton.cdiv(size, block),
+        num_warps=FP8_WARPS,
+        **OPTIONS,
     )
     return y

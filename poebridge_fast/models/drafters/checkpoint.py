@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...config import BY_DRAFTER, Options, drafter_defaults
+from .. import packing
 
 
 def logits_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -28,7 +29,15 @@ class DraftModel(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
+        return next(p.dtype for p in self.parameters() if p.is_floating_point())
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Behind `to()`, `half()` and the like, which convert each tensor on its own."""
+        was_packed = packing.is_packed(self)
+        super()._apply(fn, recurse)
+        if was_packed:
+            packing.pack(self)
+        return self
 
     def options(self, device: torch.device | None = None, /, **given: Any) -> Options:
         """A call's options: those given, over this kind's defaults, and within what it can draft.

@@ -8,7 +8,8 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from .. import dflash, layers
+from ... import checks
+from .. import dflash, fp8, packing
 from ..coverage import FAMILIES
 from ..integrity import Checkpoint, first_line
 from ..loading import (
@@ -29,17 +30,39 @@ DREAM_CONTEXT = 2048  # what Dream was trained on; its config claims far more
 
 
 def load_draft_model(
-    name_or_path: Name, device: Device = None, dtype: Dtype = None, *, revision: str | None = None
+    name_or_path: Name,
+    device: Device = None,
+    dtype: Dtype = None,
+    *,
+    revision: str | None = None,
+    quantize: str | None = None,
 ) -> DraftModel:
     """Load a drafter: a block one in DFlash's format, a small causal LM, or a masked one such as Dream.
 
     By default it goes to the GPU in the checkpoint's dtype, or without one to the CPU in float32.
-    `revision` is a branch, tag or commit of a hub model.
+    `revision` is a branch, tag or commit of a hub model. `quantize="fp8"` halves its layers' weights and
+    time, and changes only the drafts: at mixture_weight=0 the output still follows the target exactly.
     """
+    checks.choice("quantize", quantize, (None, "fp8"))
     device, dtype = placement(device, dtype)
+    if quantize is not None:
+        fp8.check_device(device)
     name = os.fspath(name_or_path)
     checkpoint = Checkpoint(name if revision is None else _folder_of(name, revision))
-    return drafter_from(checkpoint, device, dtype)
+    return (drafter_from if quantize is None else _quantized_from)(checkpoint, device, dtype)
+
+
+def _quantized_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
+    kind, model_type = drafter_kind(checkpoint), checkpoint.settings["model_type"]
+    on_decoder = model_type in DIFFUSION_TYPES or model_type in map(str.lower, FAMILIES.values())
+    if (kind != "block" and not on_decoder) or "quantization_config" in checkpoint.settings:
+        raise ValueError(
+            f"quantize='fp8' needs plain Llama, Qwen2 or Qwen3 layers, as in Dream and DFlash, but "
+            f"{checkpoint.name} is {'quantised already' if on_decoder else f'a {model_type}'}"
+        )
+    draft = drafter_from(checkpoint, torch.device("cpu"), dtype)
+    packing.quantize(draft.model.base_model, device)
+    return draft.to(device)
 
 
 def drafter_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
@@ -81,14 +104,14 @@ def _folder_of(name: str, revision: str) -> str:
 
 def _load_block(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
     network = load_model(dflash.DFlashModel, checkpoint, device, dtype)
-    layers.pack(network)
+    packing.pack(network)
     return BlockDraftModel(network, None)
 
 
 def _load_causal(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
     model, tokenizer = target_from(checkpoint, device, dtype)
     if type(model).__name__ in FAMILIES:
-        layers.pack(model.model)
+        packing.pack(model.model)
     return CausalDraftModel(model, tokenizer)
 
 
@@ -146,7 +169,7 @@ def _load_diffusion(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) 
         config=config,
         generation_config=transformers.GenerationConfig(),
     )
-    layers.pack(model.model)
+    packing.pack(model.model)
     context = (
         min(config.max_position_embeddings, DREAM_CONTEXT) if shifted else config.max_position_embeddings
     )

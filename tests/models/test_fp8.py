@@ -1,0 +1,127 @@
+"""`quantize="fp8"`: the kernels that quantise, the scaled product, and drafters that use them."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+from poebridge_fast import backends, fast_generate, load_draft_model, toy
+from poebridge_fast.models import layers, packing, route
+from poebridge_fast.models.fp8 import Fp8Linear
+from poebridge_fast.models.loading import load_target
+from poebridge_fast.toy.checkpoints import chat_prompt
+
+from .. import drafters, engines, factory
+
+HALF_STEP = 2**-4  # of a value, with three bits of mantissa
+
+
+@pytest.fixture
+def run(backend, device):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        pytest.skip("this card has no FP8")
+    return backends.choose(backend, device)
+
+
+def assert_quantised(found, exact):
+    exact, peaks = exact.double(), exact.double().abs().amax(-1, keepdim=True)
+    torch.testing.assert_close(found.scales.double(), peaks / 448, rtol=1e-6, atol=1e-30)
+    error = (found.values.double() * found.scales - exact).abs()
+    assert (error <= HALF_STEP * exact.abs() + 2**-10 * found.scales).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("size", [112, 9008])
+def test_each_kernel_rounds_what_its_plain_twin_gives(run, device, dtype, size):
+    x = (torch.randn(2, 3, 2 * size) * torch.tensor([1e-2, 0, 20])[:, None]).to(device, dtype)
+    gate, up = x.chunk(2, -1)
+    assert_quantised(run.swiglu_fp8(gate, up), run.swiglu(gate, up))
+    x, weight, residual = gate.contiguous(), up[0, 2].clone(), up.contiguous()
+    assert_quantised(run.quantize(x), x)
+    other = residual.clone()
+    assert_quantised(
+        run.add_rms_norm_fp8(x, residual, weight, 1e-6), run.add_rms_norm(x, other, weight, 1e-6)
+    )
+    assert torch.equal(residual, other)
+
+
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+def test_a_broken_row_stays_broken_and_spoils_no_other(fault):
+    x, linear = torch.randn(2, 32), Fp8Linear(torch.nn.Linear(32, 16))
+    x[0, 3] = fault
+    assert linear(x).isfinite().tolist() == [[False] * 16, [True] * 16]
+
+
+def test_the_product_is_that_of_the_rounded_rows(run, device):
+    linear, x = torch.nn.Linear(64, 48).to(device), torch.randn(2, 5, 64, device=device)
+    linear.weight.data *= torch.logspace(-2, 2, 48, device=device)[:, None]  # each row needs its own scale
+    with torch.no_grad():
+        exact, found = linear(x), Fp8Linear(linear)(x)
+    errors = (found - exact).norm(dim=(0, 1)) / (exact - linear.bias).norm(dim=(0, 1))
+    assert errors.min() > 1e-3 and errors.max() < 0.1
+
+
+def quantised(kind, target):
+    draft = (
+        drafters.tiny_block(target, intermediate_size=32) if kind == "block" else drafters.full(kind, target)
+    )
+    draft.to(target.device)
+    full = copy.deepcopy(draft)
+    packing.quantize(draft.model.base_model, target.device)
+    return draft, full
+
+
+@pytest.mark.parametrize("kind", ["masked", "block", "causal"])
+def test_a_drafters_logits_stay_close_on_the_decoder(run, device, kind):
+    target, found = factory.full_target(device=device, layers=1), []
+    prompt = factory.random_prompts(7, device=device)
+    for draft in quantised(kind, target):
+        options = {"backend": run.name, "tree_size": 2, "max_new_tokens": 2, "verify_window_size": 1}
+        request = engines.request_for(target, draft=draft, **prompt, **options)
+        engine, seen = engines.watched_engine(target, draft, request)
+        next(engines.steps(engine, request))
+        found.append(seen.d.nan_to_num(0, 0, 0))
+        assert kind == "block" or route.read(draft.model, kind == "causal").route.own_forward is None
+    assert 1e-3 < (found[0] - found[1]).norm() / found[1].norm() < 0.15
+
+
+@pytest.mark.parametrize("name", [toy.DRAFT, toy.BLOCK_DRAFT, toy.TARGET], ids=["masked", "block", "causal"])
+def test_at_w_zero_the_tokens_are_those_of_the_full_drafter(name):
+    model, tokenizer = load_target(toy.TARGET, "cpu")
+    ids = torch.tensor([tokenizer.encode(chat_prompt(toy.EXAMPLE))])
+    arguments = {"mixture_weight": 0, "tree_size": 8, "do_sample": True, "seed": 1, "max_new_tokens": 30}
+    full, small = (load_draft_model(name, "cpu", quantize=how) for how in (None, "fp8"))
+    wanted, found = (
+        fast_generate(model, ids, draft_model=draft, return_dict_in_generate=True, **arguments)
+        for draft in (full, small)
+    )
+    assert torch.equal(found.sequences, wanted.sequences) and found.stats.rounds < 15
+    assert small.dtype == torch.float32
+    assert {p.dtype for n, p in small.named_parameters() if n.endswith("_proj.weight")} == {torch.uint8}
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_a_converted_drafter_stays_merged(quantize):
+    draft = load_draft_model(toy.DRAFT, "cpu", quantize=quantize)
+    before = layers.borrow(draft.model).layers[0].gate_up.linears[0].weight
+    weights = layers.borrow(draft.to(torch.bfloat16).model)
+    assert all(len(group.linears) == 1 for layer in weights.layers for group in (layer.qkv, layer.gate_up))
+    assert torch.equal(weights.layers[0].gate_up.linears[0].weight, before if quantize else before.bfloat16())
+    assert draft.dtype == torch.bfloat16
+
+
+def test_refusals_name_their_cause(monkeypatch, tmp_path):
+    with pytest.raises(ValueError, match="quantize must be one of None, 'fp8', not 'int8'"):
+        load_draft_model(toy.DRAFT, quantize="int8")
+    with pytest.raises(ValueError, match="multiples of 16, but this drafter's gate_proj is 24 by"):
+        packing.quantize(drafters.tiny_block(factory.full_target()).model, torch.device("cpu"))
+    factory.tiny_target(family="gpt2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"needs plain Llama.* is a gpt2"):
+        load_draft_model(tmp_path, "cpu", quantize="fp8")
+
+    stand_ins = {"is_available": True, "device_count": 1, "get_device_capability": (8, 0)}
+    for name, value in (stand_ins | {"get_device_name": "NVIDIA A100"}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    with pytest.raises(ValueError, match=r"8\.9 or later .* but cuda is a NVIDIA A100"):
+        load_draft_model("no/such-model", quantize="fp8")
