@@ -4,7 +4,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,11 @@ from ..engine.interfaces import Observer
 from ..engine.prefixes import Saved
 from ..engine.state import DeviceState
 from . import families
+from .cache_fork import fork, merge
 from .target import PREFILL_TOKENS
+
+PIECE_ROWS = 512  # of windows under one mask, unless a single window has more
+BATCH_TOKENS = 2**15  # in one batch of windows, with the text counted once for each
 
 
 class ForwardPasses:
@@ -61,8 +65,17 @@ class ForwardPasses:
         return model(input_ids=ids, use_cache=cache is not None, return_dict=True, **arguments)
 
 
+class _Piece(NamedTuple):
+    """The windows of one pass."""
+
+    logits: Tensor  # [windows, n, width]
+    forked: Any  # the cache that holds their rows
+
+
 class ForwardTarget:
-    """It runs one sequence at a time: windows as a batch, and a tree as one row with a mask.
+    """It runs one sequence at a time, and keeps one cache for each.
+
+    A tree is one row with a mask. So are windows, a few at a time; without `takes_mask`, they are a batch.
 
     A NaN spreads through a mask, so one token that overflows spoils its whole pass. Such a pass is made again
     a row at a time, which leaves the NaN to the rows that see that token.
@@ -70,12 +83,13 @@ class ForwardTarget:
 
     capturable = False
 
-    def __init__(self, model: Any, observer: Observer | None = None) -> None:
+    def __init__(self, model: Any, observer: Observer | None = None, takes_mask: bool = False) -> None:
         self._forward = ForwardPasses(model, () if observer is None else observer.layers)
-        self._observer = observer
+        self._observer, self._takes_mask = observer, takes_mask
         self._states: Tensor | None = None  # of the last round's rows, for the observer
         self._caches: list[Any] = []  # for each sequence; None for a model that rereads its text
-        self._scored: dict[int, Any] = {}  # the caches that hold the last round's rows
+        self._scored: list[int] = []  # the sequences whose own caches hold the last round's rows
+        self._forks: dict[int, list[tuple[Any, int]]] = {}  # or else each window's fork, and its start there
 
     def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
         self._caches = []
@@ -101,7 +115,7 @@ class ForwardTarget:
         return Saved(self._caches[b], 0 if self._caches[b] is None else length)
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
-        out, self._scored = None, {}
+        out, self._scored, self._forks = None, [], {}
         for b in state.active.nonzero()[:, 0].tolist():
             prefix_len = int(layout.prefix_len[b])
             if self._caches[b] is not None:
@@ -115,9 +129,12 @@ class ForwardTarget:
             if isinstance(layout, TreeLayout) and layout.branches:
                 logits = self._score_tree(b, ids[b, rows], layout)
             elif self._caches[b] is None:
-                logits = self._reread(state.token_ids[b, :prefix_len], ids[b, rows])
+                text, step = state.token_ids[b, :prefix_len], _batch_size(prefix_len, rows.shape[1])
+                logits = torch.cat([self._reread(text, paths) for paths in ids[b, rows].split(step)])
+            elif len(rows) > 1:
+                logits = self._score_windows(b, ids[b, rows])
             else:
-                logits = self._score_paths(b, ids[b, rows])
+                logits = self._score_path(b, ids[b, rows])
             if out is None:
                 out = logits.new_zeros(*ids.shape, logits.shape[-1])
             out[b, rows] = logits
@@ -126,19 +143,19 @@ class ForwardTarget:
         return out[..., self._forward.states_width :]
 
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
-        for b, cache in self._scored.items():
-            prefix_len, kept = int(layout.prefix_len[b]), int(state.chunk_len[b])
-            if isinstance(layout, WindowLayout) and layout.branches:
-                cache.batch_select_indices([int(state.winner[b])])
-            elif layout.branches:
+        for b, windows in self._forks.items():
+            merge(self._caches[b], *windows[int(state.winner[b])], int(state.chunk_len[b]))
+        for b in self._scored:
+            cache, prefix_len, kept = self._caches[b], int(layout.prefix_len[b]), int(state.chunk_len[b])
+            if layout.branches:
                 for entries in _entries(cache):
                     path = prefix_len + paths[b, :kept].to(entries.device)
                     entries[:, :, prefix_len : prefix_len + kept] = entries[:, :, path]
-            self._caches[b] = _cropped(cache, prefix_len + kept)
+            _cropped(cache, prefix_len + kept)
         if self._observer is not None and self._states is not None:
             states = self._states.take_along_dim(paths.clamp(min=0)[..., None], 1)
             self._observer.observe(states, layout.prefix_len, state.chunk_len)
-        self._scored, self._states = {}, None
+        self._scored, self._forks, self._states = [], {}, None
 
     def _reread(self, text: Tensor, paths: Tensor) -> Tensor:
         count, size = paths.shape
@@ -148,26 +165,61 @@ class ForwardTarget:
             return torch.cat([self._forward(ids[:, : len(text) + i + 1], None, 1) for i in range(size)], 1)
         return logits
 
-    def _score_paths(self, b: int, paths: Tensor) -> Tensor:
-        """Each of paths [K, n] is a row of the batch, so several need a copy of the cache each."""
-        (count, size), cache = paths.shape, self._caches[b]
-        if count > 1:
-            cache = copy.deepcopy(cache)
-            cache.batch_repeat_interleave(count)
-        self._scored[b] = cache
-        logits = self._forward(paths, cache, size)
+    def _score_path(self, b: int, path: Tensor) -> Tensor:
+        """A lone path [1, n] goes straight into the sequence's cache."""
+        cache, size = self._caches[b], path.shape[1]
+        self._scored.append(b)
+        logits = self._forward(path, cache, size)
         if _has_nan(logits):
             cache.crop(-size)
-            return torch.cat([self._forward(column, cache, 1) for column in paths.split(1, 1)], 1)
+            return self._by_columns(path, cache)
         return logits
+
+    def _score_windows(self, b: int, windows: Tensor) -> Tensor:
+        """Windows [K, n], in pieces. Each piece continues the sequence's cache in a fork of its own."""
+        cache, size = self._caches[b], windows.shape[1]
+        batch = _batch_size(cache.get_seq_length(), size)
+        pieces = []
+        for part in windows.split(max(1, PIECE_ROWS // size) if self._takes_mask else batch):
+            piece = self._as_row(part, cache) if self._takes_mask else self._as_batch(part, cache)
+            if _has_nan(piece.logits):
+                for paths in part.split(batch):
+                    forked = fork(cache, len(paths))
+                    pieces.append(_Piece(self._by_columns(paths, forked), forked))
+            else:
+                pieces.append(piece)
+        self._forks[b] = [(forked, i * size) for logits, forked in pieces for i in range(len(logits))]
+        return torch.cat([piece.logits for piece in pieces]) if len(pieces) > 1 else pieces[0].logits
+
+    def _as_batch(self, windows: Tensor, cache: Any) -> _Piece:
+        forked = fork(cache, len(windows))
+        return _Piece(self._forward(windows, forked, windows.shape[1]), forked)
+
+    def _as_row(self, windows: Tensor, cache: Any) -> _Piece:
+        forked, prefix_len = fork(cache, 1), cache.get_seq_length()
+        row = torch.arange(windows.numel(), device=windows.device)
+        depths = row % windows.shape[1]
+        mask = self._mask(prefix_len, (row <= row[:, None]) & (row >= (row - depths)[:, None]))
+        ids, positions = windows.reshape(1, -1), prefix_len + depths[None]
+        logits = self._forward(ids, forked, len(row), attention_mask=mask, position_ids=positions)
+        return _Piece(logits[0].unflatten(0, windows.shape), forked)
+
+    def _by_columns(self, paths: Tensor, cache: Any) -> Tensor:
+        return torch.cat([self._forward(column, cache, 1) for column in paths.split(1, 1)], 1)
+
+    def _mask(self, prefix_len: int, sees: Tensor) -> Tensor:
+        """Each of n rows sees the prefix, and those rows that sees [n, n] marks."""
+        mask = sees.new_zeros(1, 1, len(sees), prefix_len + len(sees), dtype=self._forward.dtype)
+        mask[..., prefix_len:].masked_fill_(~sees, torch.finfo(mask.dtype).min)
+        return mask
 
     def _score_tree(self, b: int, ids: Tensor, layout: TreeLayout) -> Tensor:
         """All the nodes [1, n] in one pass, over the sequence's one cache."""
         size, prefix_len = ids.shape[1], int(layout.prefix_len[b])
-        mask = torch.zeros(1, 1, size, prefix_len + size, dtype=self._forward.dtype, device=ids.device)
-        mask[..., prefix_len:].masked_fill_(~layout.ancestors(b)[:size, :size], torch.finfo(mask.dtype).min)
+        mask = self._mask(prefix_len, layout.ancestors(b)[:size, :size])
         positions = prefix_len + layout.depths()[b, None, :size]
-        cache = self._scored[b] = self._caches[b]
+        cache = self._caches[b]
+        self._scored.append(b)
 
         def score(first: int, end: int) -> Tensor:
             seen, at = mask[:, :, first:end, : prefix_len + end], positions[:, first:end]
@@ -181,6 +233,11 @@ class ForwardTarget:
                 for entries in _entries(cache):  # a walk that reaches a broken node ends there
                     entries[:, :, -1].nan_to_num_(0, 0, 0)
         return logits
+
+
+def _batch_size(prefix_len: int, size: int) -> int:
+    """How many windows of this size go into one batch."""
+    return max(1, BATCH_TOKENS // (prefix_len + size))
 
 
 def _has_nan(logits: Tensor) -> bool:

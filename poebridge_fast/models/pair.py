@@ -114,7 +114,7 @@ def _target(
     model: Any, way: Route, config: EngineConfig, capacity: int, backend: Backend, observer: Observer | None
 ) -> Target:
     if way.own_forward is not None:
-        return ForwardTarget(model, observer)
+        return ForwardTarget(model, observer, takes_mask=way.best_path is None)
     attention = backends.choose_attention(config.attention, backend, device_of(model))
     return DecoderTarget(_decoder(model, backend, config.batch, capacity, True), attention, observer)
 
