@@ -172,7 +172,10 @@ class CausalLayout(Layout, ABC):
 
 @dataclass(frozen=True)
 class WindowLayout(CausalLayout):
-    """One window of rows after another, each a path of its own. A prefill is a single window."""
+    """One window of rows after another, each a path of its own. A prefill is a single window.
+
+    If there are several, a sequence's rows are all real or all padding.
+    """
 
     window: int
 

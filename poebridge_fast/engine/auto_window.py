@@ -3,18 +3,34 @@
 It reads chunk lengths and no clock, so that a seed still fixes the output.
 """
 
+import torch
+
 from .interfaces import Drafter
 from .request import Request
 from .state import Snapshot
 
 SIZES = (8, 16, 32, 64)
 DOUBLING_ROWS = 400  # a model pass over this many rows costs about twice what reading its weights does
+SPARE_ROWS = 1024  # buffers for this many rows of a sequence are worth keeping, whatever the budget
 
 
 def window_sizes(request: Request) -> list[int]:
     """The widths that a request's rounds can have."""
     setting, lookahead = request.options.verify_window_size, request.options.max_lookahead
     return sorted({min(size, lookahead) for size in (SIZES if isinstance(setting, str) else (setting,))})
+
+
+def widest_window(request: Request, device: torch.device) -> int:
+    """The width that an engine's buffers are made for.
+
+    A graph's rounds have their full width. PyTorch's end with the budget, so large buffers follow that, in
+    powers of two, so that similar budgets share an engine.
+    """
+    widest, backend = max(window_sizes(request)), request.options.backend
+    if backend == "triton" or (backend == "auto" and device.type == "cuda"):
+        return widest
+    budget = 1 << (request.max_new_tokens - 1).bit_length()
+    return min(widest, max(budget, SPARE_ROWS // len(request.temperatures)))
 
 
 class AutoWindow:

@@ -9,7 +9,7 @@ from torch.profiler import record_function
 
 from poebridge_kernels.outputs import Chunks, Verdict
 
-from .auto_window import AutoWindow, window_sizes
+from .auto_window import AutoWindow, widest_window
 from .engine import DEFAULT_RUNTIME, Engine, Outcome, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
 from .prefixes import Prefix
@@ -35,8 +35,8 @@ class WindowsEngine(Engine[WindowsKey]):
 
     @classmethod
     def config_for(cls, models: Models, request: Request) -> EngineConfig:
-        options, candidates, window = request.options, len(request.temperatures), max(window_sizes(request))
-        return EngineConfig.of(request, candidates, window, candidates * window, options.draft_policy)
+        candidates, window = len(request.temperatures), widest_window(request, models.device)
+        return EngineConfig.of(request, candidates, window, candidates * window, request.options.draft_policy)
 
     def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
         self._auto = AutoWindow(request)

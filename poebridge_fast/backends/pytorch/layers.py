@@ -1,12 +1,15 @@
 """The decoder's layer functions in PyTorch. None reads from the device, so a graph can hold them."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from poebridge_kernels.layout import Layout
+from poebridge_kernels.layout import Layout, WindowLayout
+
+PIECE_ROWS = 512  # of windows that attend at a time, unless a single window has more
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -49,6 +52,28 @@ def rotate_and_store(
 
 
 def attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+    if isinstance(layout, WindowLayout) and layout.branches and layout.rows > PIECE_ROWS:
+        return _attend_in_pieces(q, cache, layout)
+    return _attend(q, cache, layout)
+
+
+def _attend_in_pieces(q: Tensor, cache: Tensor, layout: WindowLayout) -> Tensor:
+    """No window sees another, so a few at a time attend as if they alone followed the prefix."""
+    out, step = q.new_empty(q.shape), max(1, PIECE_ROWS // layout.window) * layout.window
+    # Of several windows all rows are real, or none. So this bounds every prefix that matters.
+    longest_prefix = min(layout.max_kv_len, cache.shape[2]) - layout.rows
+    sequences = torch.arange(len(q), device=q.device)[:, None]
+    for first in range(0, layout.rows, step):
+        rows = min(step, layout.rows - first)
+        query_len = layout.query_len.clamp(max=rows)
+        piece = replace(layout, rows=rows, query_len=query_len, max_kv_len=longest_prefix + rows)
+        slots = torch.arange(piece.max_kv_len, device=q.device)
+        slots = slots + first * (slots >= layout.prefix_len[:, None])
+        out[:, first : first + rows] = _attend(q[:, first : first + rows], cache[:, sequences, slots], piece)
+    return out
+
+
+def _attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     keys, values = cache[:, :, : layout.max_kv_len].transpose(2, 3)
     if q.is_cuda:  # the fused kernel that takes a mask does not take grouped heads
         keys, values = (x.repeat_interleave(q.shape[2] // x.shape[1], 1) for x in (keys, values))

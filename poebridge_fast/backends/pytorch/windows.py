@@ -66,9 +66,9 @@ def verify(
         log_b[b, k, i] = log_probability(row, z, x, temperatures[k])
 
     # Accept. Candidates drop out as their chunks end, so that long rows past a rejection are never read.
-    alive = (limits > 0)[:, None].expand_as(lengths).nonzero()
-    start = 0
-    while len(alive):
+    blocks = [(alive, 0) for alive in _in_blocks((limits > 0)[:, None].expand_as(lengths), target_logits)]
+    while blocks:
+        alive, start = blocks.pop()
         stop = min(window, start + rows_at_a_time(target_logits, 8 * len(alive)))
         places = torch.arange(start, stop, device=device)
         b, k, i = torch.broadcast_tensors(alive[:, :1], alive[:, 1:], places)
@@ -83,12 +83,13 @@ def verify(
         first = ends.byte().argmax(1, keepdim=True)
         lengths[b[:, 0], k[:, 0]] = start + first[:, 0] + 1
         corrected[b[:, 0], k[:, 0]] = ~kept.gather(1, first)[:, 0]
-        alive, start = alive[~ends.any(1)], stop
+        if len(alive := alive[~ends.any(1)]):
+            blocks.append((alive, stop))
 
     # Correct.
     broken = torch.zeros_like(lengths)
-    b, k = corrected.nonzero(as_tuple=True)
-    if len(b):
+    for block in _in_blocks(corrected, target_logits):
+        b, k = block.unbind(1)
         i, t = lengths[b, k] - 1, temperatures[k]
         d, a = tiled(draft_logits[b, i]), tiled(target_logits[b, k, i])
         q_row, b_row = q_stats[b, k, i, None, None], stats[b, k, i, None, None]
@@ -119,6 +120,12 @@ def verify(
     log_weights = (log_p - log_b).sum(-1).masked_fill_(broken != Broken.NEITHER, math.nan)
     tokens.masked_fill_(outside, -1)
     return Verdict(tokens, lengths, corrected, log_q, log_b, log_p, log_weights, broken)
+
+
+def _in_blocks(chosen: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+    """The places [n, 2] that chosen [B, K] marks, in blocks that can hold a row of logits for each."""
+    places = chosen.nonzero()
+    return places.split(rows_at_a_time(logits, 1)) if len(places) else ()
 
 
 def select(log_weights: Tensor, uniforms: Tensor) -> Tensor:
