@@ -15,6 +15,7 @@ from . import interpreter
 
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None:
     interpreter.patch_language_once_a_launch()
+    interpreter.round_to_fp8_properly()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

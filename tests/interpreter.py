@@ -1,4 +1,6 @@
-"""Makes Triton's interpreter several times faster, without changing what it computes."""
+"""Makes Triton's interpreter several times faster, and has it round to FP8 as a GPU does."""
+
+import torch
 
 
 def patch_language_once_a_launch():
@@ -18,3 +20,18 @@ def patch_language_once_a_launch():
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, fresh_launch
+
+
+def round_to_fp8_properly():
+    """The interpreter's own conversion drops the mantissa's carry, so that 31.9 becomes 16."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def proper(x, source, destination, rounding):
+        if (source, destination) != (tl.float32, tl.float8e4nv):
+            return convert(x, source, destination, rounding)
+        return torch.tensor(x).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    interpreter._convert_float = proper

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import presets
+from ..hf.delivery import HostCriterion
 from ..hf.generation import fast_generate
 from ..models.drafters.loading import load_draft_model
 from ..models.loading import load_target
@@ -51,7 +52,7 @@ class Runner:
         width = max(map(len, rows))
         ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=self.model.device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=ids.device)
-        if any(prompt.settings.get("stop") for prompt in prompts):  # only then must each round wait for us
+        if any(prompt.settings.get("stop") for prompt in prompts):
             more["stopping_criteria"] = [_AtStopString([self.completion(prompt) for prompt in prompts])]
         out = fast_generate(
             self.model,
@@ -72,7 +73,7 @@ class Runner:
 
 
 @dataclass(frozen=True)
-class _AtStopString:
+class _AtStopString(HostCriterion):
     """A stopping criterion. generate()'s `stop_strings` is one list for all rows, and sees the prompt."""
 
     completions: list[Completion]

@@ -61,7 +61,7 @@ class PenaltyBuffers:
             logits = torch.where(banned, self._banned, logits)
         if active.repetition:
             # Slots that a row must not see name the text's first token instead: a repeat changes nothing.
-            text = state.token_ids[:, None, : layout.max_kv_len]
+            text = state.token_ids[:, None, : layout.max_kv_len - layout.rows]
             first = text[..., :1]
             inside = torch.arange(text.shape[-1], device=ids.device) < state.length[:, None, None]
             before = torch.where(inside, text, first).expand(-1, layout.rows, -1)

@@ -59,13 +59,13 @@ class Reading:
     """A copy of the state table that is on its way to the host. Work queued after it does not delay it."""
 
     def __init__(self, table: Tensor, staging: Tensor) -> None:
-        self._staging = staging.copy_(table, non_blocking=True)
+        self._copy = staging.copy_(table, non_blocking=True) if table.is_cuda else table.clone()
         self._copied = torch.cuda.current_stream(table.device).record_event() if table.is_cuda else None
 
     def wait(self) -> Snapshot:
         if self._copied is not None:
             self._copied.synchronize()
-        return Snapshot(self._staging.numpy().copy())
+        return Snapshot(self._copy.numpy().copy())
 
 
 class DeviceState(State[Tensor]):

@@ -18,8 +18,15 @@ from ..engine.engine import Step
 from .inputs import Inputs
 from .scores import Scores
 
-# These give the same verdicts on the host, where they need no copy and no wait.
-HOST_CRITERIA = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)
+
+class HostCriterion:
+    """Marks a stopping criterion that can take its ids on the host, where they need no copy and no wait."""
+
+
+def _works_on_host(criterion: Any) -> bool:
+    """A subclass of transformers' own may hold tensors on the device."""
+    stock = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)
+    return isinstance(criterion, HostCriterion) or type(criterion) in stock
 
 
 class Delivery:
@@ -35,7 +42,7 @@ class Delivery:
         self._satisfied = np.zeros(batch, dtype=bool)  # a criterion has asked it to stop
         self._released = 0
         self.scores = None if inputs.outputs is None else Scores(inputs.outputs, inputs.device)
-        on_host = all(type(criterion) in HOST_CRITERIA for criterion in inputs.criteria)
+        on_host = all(map(_works_on_host, inputs.criteria))
         self._criteria_device = torch.device("cpu") if on_host else inputs.device
 
     def add(self, step: Step) -> list[int]:

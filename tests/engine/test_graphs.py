@@ -10,8 +10,11 @@ import torch
 from bench.models import random_pair
 from poebridge_fast import fast_generate, release, warm_up
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
+from poebridge_fast.engine import engine as engine_module
 from poebridge_fast.engine import graphs
+from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.hf import engine_cache
+from poebridge_fast.models import packing
 
 from .. import drafters, engines, factory
 
@@ -94,6 +97,53 @@ def test_graphs_with_a_small_drafter_equal_eager(pair, device, kind, tree_size, 
         "mixture_weight": weight,
     }
     assert_graphs_equal_eager(fast_generate, pair[0], **arguments)
+
+
+@pytest.mark.parametrize("kind", ["masked", "block"])
+def test_graphs_with_an_fp8_drafter_equal_eager(pair, device, kind):
+    if torch.cuda.get_device_capability(device) < (8, 9):
+        pytest.skip("this card has no FP8")
+    draft = pair[1] if kind == "masked" else drafters.tiny_block(pair[0], intermediate_size=32)
+    packing.quantize(draft.to(device, torch.bfloat16).model.base_model, device)
+    arguments = factory.random_prompts(50, 1, device=device) | SAMPLED | {"mixture_weight": 0.5}
+    assert_graphs_equal_eager(fast_generate, pair[0], draft_model=draft, **arguments)
+
+
+@pytest.mark.parametrize("kind", ["masked", "block", "causal"])
+def test_graphs_are_made_anew_when_the_buffers_grow(pair, device, monkeypatch, kind):
+    arguments = (
+        factory.random_prompts(380, 9, device=device) | SAMPLED | {"tree_size": 32, "max_new_tokens": 150}
+    )
+    arguments["draft_model"] = drafters.full(kind, pair[0])
+    wanted = fast_generate(pair[0], **arguments)
+    release()
+    monkeypatch.setattr(engine_module, "HEADROOM", 1)
+    capacities, grow = [], DeviceState.grow
+    monkeypatch.setattr(DeviceState, "grow", lambda self, size: capacities.append(size) or grow(self, size))
+    assert torch.equal(fast_generate(pair[0], **arguments), wanted) and set(capacities) == {1024}
+
+
+@pytest.mark.parametrize("kind", ["masked", "block"])
+def test_a_criterion_on_the_device_sees_the_same_with_rounds_queued_ahead(pair, device, kind):
+    arguments = (
+        factory.random_prompts(9, 30, device=device) | SAMPLED | {"eos_token_id": 99, "pad_token_id": 0}
+    )
+    arguments["draft_model"], ends, runs = (
+        drafters.full(kind, pair[0]),
+        torch.tensor([40, 65], device=device),
+        [],
+    )
+    for trace in (lambda _: None, None):
+        seen = []
+
+        def criterion(ids, scores, seen=seen, **_):
+            seen.append(ids.tolist())
+            return ends <= ids.shape[1]
+
+        runs.append(
+            (fast_generate(pair[0], **arguments, stopping_criteria=[criterion], trace=trace).tolist(), seen)
+        )
+    assert runs[0] == runs[1] and len(seen) == 35
 
 
 def test_baselines_equal_eager(pair, device):
@@ -330,7 +380,7 @@ def test_threads_get_the_results_they_get_alone(pair, device):
 
 
 @BOTH
-def test_one_host_read_a_round(pair, device, tree_size):
+def test_no_round_waits_for_the_whole_stream(pair, device, tree_size):
     arguments = {
         **factory.random_prompts(9),
         "draft_model": pair[1],
@@ -344,10 +394,10 @@ def test_one_host_read_a_round(pair, device, tree_size):
         torch.cuda.set_sync_debug_mode("warn")
         try:
             with pytest.warns(UserWarning, match="synchroniz") as reads:
-                stats = fast_generate(pair[0], **arguments | {"max_new_tokens": budget}).stats
+                fast_generate(pair[0], **arguments | {"max_new_tokens": budget})
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        extra.add(sum("synchronizing" in str(w.message) for w in reads) - stats.rounds)
+        extra.add(sum("synchronizing" in str(w.message) for w in reads))
     assert len(extra) == 1  # the set-up's reads are the same at any length
 
 

@@ -8,6 +8,7 @@ import torch
 
 from poebridge_fast import backends, fast_generate, load_draft_model, toy
 from poebridge_fast.models import layers, packing, route
+from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
 from poebridge_fast.models.fp8 import Fp8Linear
 from poebridge_fast.models.loading import load_target
 from poebridge_fast.toy.checkpoints import chat_prompt
@@ -63,27 +64,39 @@ def test_the_product_is_that_of_the_rounded_rows(run, device):
 
 
 def quantised(kind, target):
-    draft = (
-        drafters.tiny_block(target, intermediate_size=32) if kind == "block" else drafters.full(kind, target)
-    )
+    if kind == "block":
+        draft = drafters.tiny_block(target, intermediate_size=32)
+    else:
+        draft = (
+            drafters.full(kind, target) if kind == "masked" else CausalDraftModel(factory.full_target(), None)
+        )
     draft.to(target.device)
     full = copy.deepcopy(draft)
     packing.quantize(draft.model.base_model, target.device)
     return draft, full
 
 
+def own_logits(kind, target, draft, ids):
+    """For the next token, through the modules' own forwards."""
+    if kind == "block":
+        return drafters.block_logits(target, draft, ids[0])[0]
+    if kind == "causal":
+        return draft.model(ids).logits[0, -1]
+    return draft(torch.cat([ids, ids.new_full((1, 2), draft.mask_id)], 1))[0, -3]
+
+
 @pytest.mark.parametrize("kind", ["masked", "block", "causal"])
-def test_a_drafters_logits_stay_close_on_the_decoder(run, device, kind):
-    target, found = factory.full_target(device=device, layers=1), []
-    prompt = factory.random_prompts(7, device=device)
-    for draft in quantised(kind, target):
-        options = {"backend": run.name, "tree_size": 2, "max_new_tokens": 2, "verify_window_size": 1}
-        request = engines.request_for(target, draft=draft, **prompt, **options)
-        engine, seen = engines.watched_engine(target, draft, request)
-        next(engines.steps(engine, request))
-        found.append(seen.d.nan_to_num(0, 0, 0))
-        assert kind == "block" or route.read(draft.model, kind == "causal").route.own_forward is None
-    assert 1e-3 < (found[0] - found[1]).norm() / found[1].norm() < 0.15
+@torch.no_grad()
+def test_the_decoder_gives_what_the_quantised_modules_give(run, device, kind):
+    target, prompt = factory.full_target(device=device, layers=1), factory.random_prompts(7, device=device)
+    draft, full = quantised(kind, target)
+    options = {"backend": run.name, "tree_size": 2, "max_new_tokens": 2, "verify_window_size": 1}
+    request = engines.request_for(target, draft=draft, **prompt, **options)
+    engine, seen = engines.watched_engine(target, draft, request)
+    next(engines.steps(engine, request))
+    wanted, unrounded = (own_logits(kind, target, d, prompt["input_ids"])[:-1] for d in (draft, full))
+    assert (seen.d[0, 0, :-1] - wanted).norm() < 0.1 * (unrounded - wanted).norm()
+    assert kind == "block" or route.read(draft.model, kind == "causal").route.own_forward is None
 
 
 @pytest.mark.parametrize("name", [toy.DRAFT, toy.BLOCK_DRAFT, toy.TARGET], ids=["masked", "block", "causal"])
