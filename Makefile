@@ -8,8 +8,11 @@ CHECKOUT := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH} 
 # Newer releases of huggingface_hub register a pytest plugin that the older one lacks.
 OLD_PYTEST := PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -q -p no:huggingface_hub
 SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist worksteal
+ifdef TOY
+export BENCH_RESULTS ?= build/bench
+endif
 
-.PHONY: demo test test-slow test-oldest lint bench-toy bench gpu-test gpu-bench
+.PHONY: demo test test-slow test-oldest lint bench-toy bench gpu-test gpu-bench gpu-tune
 
 .venv/.base: pyproject.toml $(wildcard kernels/poebridge_kernels/cpu/*.c)
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "This needs Python 3.11 or later, but $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
@@ -56,27 +59,36 @@ lint: .venv/.dev
 
 bench-toy: export BENCH_RESULTS := build/bench
 bench-toy: .venv/.dev
-	BENCH_TOY=1 $(BIN)/pytest -q bench
-	$(BIN)/python -m bench.rounds --toy
+	rm -rf $(BENCH_RESULTS)
+	$(MAKE) gpu-bench TOY=1 PYTHON=$(BIN)/python
+	TRITON_INTERPRET=1 $(MAKE) gpu-tune TOY=1 PYTHON=$(BIN)/python
+	$(BIN)/python -m bench.counts --toy
 	$(BIN)/python -m bench.rounds --toy --draft tests/data/mini-pair/draft --target tests/data/mini-pair/target
 	$(BIN)/python -m bench.rows toy $(BENCH_RESULTS)/rows.json --limit 1
 	$(BIN)/python -m bench.block $(BENCH_RESULTS)/block.json --limit 1
-	$(BIN)/python -m bench.memory --toy
+	$(BIN)/python -m bench.fp8 $(BENCH_RESULTS)/fp8.json --limit 1 --toy
 	$(BIN)/python -m bench.report
 
 bench: .venv/.dev
 	$(BIN)/pytest -q bench
 	$(BIN)/python -m bench.memory
+	$(BIN)/python -m bench.counts
 	$(BIN)/python -m bench.report
 
 gpu-test:
 	$(CHECKOUT) -c "import torch; assert torch.cuda.is_available(), 'gpu-test needs a CUDA device'"
 	HF_HUB_OFFLINE=1 $(CHECKOUT) -m pytest -q $(SIDE_BY_SIDE) -m "gpu or kernels"
 
-# The untimed first pass compiles everything in several processes.
+# The rows that matter most come first, and each is saved at once. TOY=1 makes either target a smoke test.
+# The untimed pass of pytest compiles everything in several processes.
+gpu-bench: export BENCH_TOY := $(TOY)
 gpu-bench:
+	$(CHECKOUT) -m bench.rounds $(if $(TOY),--toy)
 	$(CHECKOUT) -m pytest -q bench $(SIDE_BY_SIDE) --benchmark-disable
 	$(CHECKOUT) -m pytest -q bench --benchmark-columns=median,iqr
-	$(CHECKOUT) -m bench.rounds
-	$(CHECKOUT) -m bench.memory
+	$(CHECKOUT) -m bench.memory $(if $(TOY),--toy)
+	$(CHECKOUT) -m bench.rounds --more $(if $(TOY),--toy)
 	$(CHECKOUT) -m bench.report
+
+gpu-tune:
+	$(CHECKOUT) -m bench.tune $(if $(TOY),--toy)

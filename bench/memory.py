@@ -1,4 +1,4 @@
-"""Memory beyond weights and caches, by prompt length and over many calls: `python -m bench.memory`."""
+"""Memory beyond weights and caches, by prompt and batch, and over many calls: `python -m bench.memory`."""
 
 import argparse
 import random
@@ -11,11 +11,11 @@ from poebridge_fast import fast_generate, release
 from poebridge_fast.hf.engine_cache import kept_engines
 
 from . import timing
-from .models import random_pair
 from .records import Records
-from .rounds import SAMPLED
+from .workloads import PAIRS, SAMPLED, Models, random_models
 
 MB = 1e6
+SIZES = {"block": [(1, 400)], "masked": [(1, 400), (64, 400), (1, 2000), (1, 4000)]}  # batch and prompt
 
 
 def _held() -> float:
@@ -25,35 +25,35 @@ def _held() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-def _call(pair: tuple[Any, Any, Any], batch: int, prompt: int, budget: int, **options: Any) -> None:
+def _call(pair: Models, batch: int, prompt: int, budget: int, **options: Any) -> None:
     ids = torch.randint(len(pair[2]) // 2, (batch, prompt))
     fast_generate(
         pair[0], ids, draft_model=pair[1], tokenizer=pair[2], max_new_tokens=budget, **SAMPLED, **options
     )
 
 
-def by_prompt_length(records: Records, size: str) -> None:
-    pair = random_pair(size, timing.DEVICE)
-    torch.cuda.empty_cache()
+def peak(pair: Models, batch: int, prompt: int) -> dict[str, float]:
+    release()
     weights = _held()
-    for prompt in (400, 1000, 2000, 4000):
-        release()
-        torch.cuda.reset_peak_memory_stats()
-        # The time limit ends the call after some rounds; the buffers are those of the whole budget.
-        for _ in range(2):  # the first call may spend all its time compiling
-            _call(pair, 1, prompt, 256, max_time=1.0)
-        engine: Any = kept_engines(pair[0])[0]
-        caches = sum(runner.model.decoder.cache.entries.nbytes for runner in (engine.target, engine.drafter))
-        del engine
-        records.add(
-            prompt=prompt,
-            caches_mb=caches / MB,
-            beyond_mb=(torch.cuda.max_memory_reserved() - weights - caches) / MB,
-        )
+    torch.cuda.reset_peak_memory_stats()
+    # The time limit ends the call after some rounds, and the buffers have room for its whole budget.
+    for _ in range(2):  # the first call may spend all its time compiling
+        _call(pair, batch, prompt, 256, max_time=1.0)
+    engine: Any = kept_engines(pair[0])[0]
+    caches = sum(runner.model.decoder.cache.entries.nbytes for runner in (engine.target, engine.drafter))
+    most = torch.cuda.max_memory_reserved()
+    return {"caches_mb": caches / MB, "beyond_mb": (most - weights - caches) / MB, "peak_mb": most / MB}
 
 
-def over_many_calls(records: Records, size: str) -> None:
-    pair = random_pair(size, timing.DEVICE, num_hidden_layers=2)
+def by_size(records: Records, kind: str, toy: bool) -> None:
+    pair = random_models(kind, toy, timing.DEVICE)
+    for batch, prompt in SIZES[kind]:
+        with records.unless_refused(**(row := {"pair": PAIRS[kind], "batch": batch, "prompt": prompt})):
+            records.add(**row, **peak(pair, batch, prompt))
+
+
+def over_many_calls(records: Records, toy: bool) -> None:
+    pair = random_models("masked", toy, timing.DEVICE, num_hidden_layers=2)
     release()
     weights, draw = _held(), random.Random(0)
     longest, held = 2000 if timing.ON_GPU else 300, []
@@ -71,12 +71,13 @@ def over_many_calls(records: Records, size: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="tiny models; the only size without a GPU")
-    size = "toy" if parser.parse_args().toy or not timing.ON_GPU else "7b"
+    toy = parser.parse_args().toy or not timing.ON_GPU
     torch.manual_seed(0)
     records = Records("memory")
-    if timing.ON_GPU:
-        by_prompt_length(records, size)
-    over_many_calls(records, size)
+    for kind in SIZES if timing.ON_GPU else ():
+        with records.unless_refused(pair=PAIRS[kind]):
+            by_size(records, kind, toy)
+    over_many_calls(records, toy)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,11 @@ class TimedGraphs:
 
     def __init__(self) -> None:
         self.spans: list[tuple[Any, Mark, Mark]] | None = None  # a step's key, its start and its end
+        self._ballast = torch.empty(2**28 if timing.ON_GPU else 1, device=timing.DEVICE)
+
+    def hold_up(self) -> None:
+        """Keep the device busy while a graph is launched, so that no span holds the host's time."""
+        self._ballast.add_(1).add_(1)
 
     def __call__(self, device: torch.device, reserve: int) -> "_TimedRunner":
         return _TimedRunner(self, Graphs(device, reserve))
@@ -45,6 +50,7 @@ class _TimedRunner:
     def run(self, step: Callable[[Any], Any], key: Any, capturable: bool) -> Any:
         if self._owner.spans is None:
             return self._graphs.run(step, key, capturable)
+        self._owner.hold_up()
         start, result = Mark(), self._graphs.run(step, key, capturable)
         self._owner.spans.append((key, start, Mark()))
         return result

@@ -1,16 +1,20 @@
-"""Results as JSON, with the device and versions. A file is rewritten after every row, so none is lost."""
+"""Results as JSON, with the device, its clocks and the versions. Every row is saved at once."""
 
+import contextlib
 import json
 import os
 import platform
 import re
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import timing
+from poebridge_fast.models.fp8 import NoFp8Error
+
+from . import clocks, timing
 
 RESULTS = Path(os.environ.get("BENCH_RESULTS", Path(__file__).parent / "results"))
 
@@ -37,11 +41,25 @@ class Records:
         self._path = RESULTS / f"{name}-{slug}.json"
         self.ceilings = timing.ceilings()
         self._rows: list[dict[str, Any]] = []
+        self.throttled: bool | None = None  # None: the clocks are unknown
         versions = {package: _version(package) for package in ("torch", "triton", "transformers")}
         self._about = {"device": device, "versions": versions | {"cuda": torch.version.cuda}, **self.ceilings}
 
     def add(self, **row: Any) -> None:
-        self._rows.append({key: float(f"{v:.5g}") if isinstance(v, float) else v for key, v in row.items()})
-        print(json.dumps(self._rows[-1]), flush=True)
+        row = {key: float(f"{v:.5g}") if isinstance(v, float) else v for key, v in row.items()}
+        print(json.dumps(row), flush=True)
+        self._rows.append(row if (reading := clocks.read()) is None else row | {"clocks": reading})
+        self.throttled = clocks.are_throttled([each["clocks"] for each in self._rows if "clocks" in each])
         RESULTS.mkdir(parents=True, exist_ok=True)
-        self._path.write_text(json.dumps({**self._about, "rows": self._rows}, indent=1) + "\n")
+        saved = {**self._about, "throttled": self.throttled, "rows": self._rows}
+        self._path.write_text(json.dumps(saved, indent=1) + "\n")
+
+    @contextlib.contextmanager
+    def unless_refused(self, **row: Any) -> Iterator[None]:
+        """What this card cannot run becomes a row that says so, and the benchmark goes on."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self.add(**row, skipped="it does not fit this card's memory")
+        except NoFp8Error:
+            self.add(**row, skipped="this card has no FP8")

@@ -7,13 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .records import RESULTS
+from .workloads import PAIRS, TOKENS_A_ROUND
 
 Rows = list[dict[str, Any]]
 IMPLEMENTATIONS = {"poebridge_fast": "#1b6ca8", "torch.compile": "#e69f00", "eager PyTorch": "#999999"}
 PARTS = {
-    "drafter_pass_ms": ("drafter pass", "#1b6ca8"),
-    "drafter_head_ms": ("drafter head", "#8ec5ea"),
-    "target_pass_ms": ("target pass", "#e69f00"),
+    "drafter_ms": ("drafter", "#1b6ca8"),
+    "target_ms": ("target", "#e69f00"),
     "sampling_ms": ("sampling", "#c0392b"),
     "host_gap_ms": ("host gap", "#999999"),
 }
@@ -31,11 +31,35 @@ def _by_case(rows: Rows) -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def _setting(row: dict[str, Any]) -> str:
-    words = [f"{row['drafter']} drafter", f"prefix {row['prefix']:,}"]
-    words += [f"tree of {row['tree_size']}"] * (row["tree_size"] > 0)
-    words += [f"batch {row['batch']}"] * (row["batch"] > 1)
-    words += [f"kv_window {row['kv_window']}, lookahead {row['lookahead']}"] * (row["kv_window"] is not None)
-    return ", ".join(words + [row["attention"]] * (row["attention"] != "auto"))
+    method = f"tree of {row['tree_size']}" if row.get("tree_size") else "windows"
+    words = [row.get("peer") or ("plain decoding" if row["plain"] else method)]
+    words += ["FP8 drafter"] * row.get("fp8", False)
+    words += [f"prefix {row['prefix']:,}"] * (row["prefix"] != 400)
+    words += [f"batch {row.get('batch')}"] * (row.get("batch", 1) > 1)
+    if row.get("kv_window") is not None:
+        words += [f"kv_window {row['kv_window']}, lookahead {row['lookahead']}"]
+    return f"{row['pair']}: {', '.join(words)}"
+
+
+def counts_table(rows: Rows) -> str:
+    launches = {"graph_launches": "graph launches", "host_reads": "host reads", "products": "matrix products"}
+    launches |= {"triton_kernels": "Triton kernels", "other_operators": "other operators"}
+    moved = {"product_bytes": "products, MB", "attention_bytes": "attention, MB", "sweep_bytes": "sweeps, MB"}
+    lines = [
+        [_setting(r), "yes" if r["queued_early"] else "no", *(str(r[key]) for key in launches)]
+        + [f"{r[key] / 1e6:,.0f}" for key in moved]
+        for r in rows
+    ]
+    return _table(["round", "queued early", *launches.values(), *moved.values()], lines)
+
+
+def tune_table(rows: Rows) -> str:
+    lines = [[r["choice"], str(r["present"]), str(r["winner"]), listed(r["microseconds"])] for r in rows]
+    return _table(["choice", "value in this run", "winner", "us"], lines)
+
+
+def listed(microseconds: dict[Any, float | None]) -> str:
+    return ", ".join(f"{v}: {'too large' if us is None else f'{us:,.1f}'}" for v, us in microseconds.items())
 
 
 def sampling_table(rows: Rows) -> str:
@@ -55,26 +79,29 @@ def layers_table(rows: Rows) -> str:
 
 
 def rounds_table(rows: Rows) -> str:
-    columns = {key: label for key, (label, _) in PARTS.items()}
-    columns |= {"round_ms": "round", "floor_ms": "floor", "generate_ms": "generate()", "plain_ms": "plain"}
-    columns |= {"break_even_generate": "break-even: generate()", "break_even_plain": "break-even: plain"}
-    lines = [[_setting(row), *(f"{row[key]:.2f}" for key in columns)] for row in rows if "prefix" in row]
+    columns = {"round_ms": "round", "floor_ms": "floor"} | {key: label for key, (label, _) in PARTS.items()}
+    timed = [row for row in rows if "round_ms" in row]
+    lines = [[_setting(row), *(f"{row[key]:.2f}" if key in row else "-" for key in columns)] for row in timed]
     text = [
-        f"{row['draft']} with {row['target']}, tree_size {row['tree_size']}: "
-        f"{row['tokens_per_round']:.1f} tokens a round, "
+        f"{row['pair']}, tree_size {row['tree_size']}: {row['tokens_per_round']:.1f} tokens a round, "
         f"{row['tokens_per_second']:.0f} tokens a second."
         for row in rows
-        if "draft" in row
+        if "tokens_per_round" in row
     ]
-    units = "Milliseconds; for generate() and plain decoding, per token. Break-even is in tokens a round."
-    return "\n\n".join([units, _table(["setting", *columns.values()], lines), *text])
+    text += [
+        f"A projection, at the {TOKENS_A_ROUND[128]} tokens a round that CAST publishes for GSM8K: "
+        f"{1e3 * TOKENS_A_ROUND[128] / row['round_ms']:,.0f} tokens a second for {_setting(row)}."
+        for row in timed
+        if row["pair"] == PAIRS["block"] and row.get("tree_size") == 128
+    ]
+    return "\n\n".join([_table(["ms a round", *columns.values()], lines), *text])
 
 
 def memory_table(rows: Rows) -> str:
-    lines = [
-        [f"{r['prompt']:,}", f"{r['caches_mb']:.0f}", f"{r['beyond_mb']:.0f}"] for r in rows if "prompt" in r
-    ]
-    text = [_table(["prompt", "caches, MB", "peak beyond weights and caches, MB"], lines)] if lines else []
+    sizes = {"batch": "batch", "prompt": "prompt", "caches_mb": "caches, MB"}
+    sizes |= {"beyond_mb": "peak beyond weights and caches, MB", "peak_mb": "peak in all, MB"}
+    lines = [[r["pair"], *(f"{r[key]:,.0f}" for key in sizes)] for r in rows if "prompt" in r]
+    text = [_table(["pair", *sizes.values()], lines)] if lines else []
     text += [
         f"Most MB held beyond the weights in each 25 of {row['calls']} calls of mixed sizes, with "
         f"{row['layers']} layers: {', '.join(map(str, row['most_held_mb_by_25_calls']))}."
@@ -99,8 +126,8 @@ def plot_sampling(axes: Axes, rows: Rows) -> None:
 
 
 def plot_rounds(axes: Axes, rows: Rows) -> None:
-    rows = [row for row in rows if row.get("batch") == 1 and row["attention"] == "auto"]
-    names, left = [_setting(row).replace(", ", "\n", 1) for row in rows], [0.0] * len(rows)
+    rows = [row for row in rows if "floor_ms" in row and row["batch"] == 1][:7]
+    names, left = [_setting(row).replace(": ", "\n") for row in rows], [0.0] * len(rows)
     for key, (label, colour) in PARTS.items():
         sizes = [max(row[key], 0) for row in rows]
         drawn = axes.barh(names, sizes, 0.6, left=left, color=colour, label=label)
@@ -110,34 +137,52 @@ def plot_rounds(axes: Axes, rows: Rows) -> None:
     axes.set(title="a whole round, batch 1", xlabel="milliseconds")
 
 
+def _about(found: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items() if version)
+    speed, flops = found["copy_bytes_per_second"] / 1e9, found["flops"] / 1e12
+    text = f"{versions}. Measured: {speed:,.0f} GB/s copying, {flops:.3g} TFLOP/s."
+    if mhz := [row["clocks"]["sm_mhz"] for row in found["rows"] if row.get("clocks", {}).get("sm_mhz")]:
+        text += f" SM clock: {min(mhz):,} to {max(mhz):,} MHz."
+    return text + " **This card was throttled, so its timings say nothing of the code.**" * bool(
+        found.get("throttled")
+    )
+
+
+def _skipped(row: dict[str, Any]) -> str:
+    what = (
+        _setting(row)
+        if "prefix" in row
+        else ", ".join(f"{k} {v}" for k, v in row.items() if k not in ("skipped", "clocks"))
+    )
+    return f"Skipped, since {row['skipped']}: {what}."
+
+
 def main() -> None:
-    tables = {
-        "sampling": sampling_table,
-        "layers": layers_table,
-        "rounds": rounds_table,
-        "memory": memory_table,
-    }
+    tables = {"rounds": rounds_table, "sampling": sampling_table, "layers": layers_table}
+    tables |= {"memory": memory_table, "tune": tune_table}
     sections = [
         "# Benchmark results\n\nWritten by `python -m bench.report` from the JSON files here.",
         "![The main figures below](speed.png)",
     ]
     plotted: dict[str, Any] = {}
     for kind, table in tables.items():
-        for path in sorted(RESULTS.glob(f"{kind}-*.json"), key=lambda p: (p.stem.endswith("-cpu"), p)):
+        for path in sorted(
+            RESULTS.glob(f"{kind}-*.json"), key=lambda p: (p.stem.endswith("-cpu"), "-more-" in p.stem, p)
+        ):
             found = json.loads(path.read_text())
-            versions = ", ".join(
-                f"{name} {version}" for name, version in found["versions"].items() if version
+            skipped, rows = (
+                [_skipped(row) for row in found["rows"] if "skipped" in row],
+                [row for row in found["rows"] if "skipped" not in row],
             )
-            speed, flops = found["copy_bytes_per_second"] / 1e9, found["flops"] / 1e12
-            ceilings = f"{speed:,.0f} GB/s copying, {flops:.3g} TFLOP/s"
-            sections += [f"## {kind.capitalize()}: {found['device']}", f"{versions}. Measured: {ceilings}."]
-            sections.append(table(found["rows"]))
-            if "checkpoints" in path.name:
-                continue
-            if kind in plotted and plotted[kind]["device"] == found["device"]:  # another pair's rounds
-                plotted[kind]["rows"] += found["rows"]
-            elif kind not in plotted or "H100" in found["device"]:
-                plotted[kind] = found
+            sections += [f"## {kind.capitalize()}: {found['device']}", _about(found), table(rows), *skipped]
+            if rows and not found.get("throttled") and "checkpoints" not in path.name:
+                plotted.setdefault(kind, found | {"rows": rows})
+    if (counts := RESULTS / "counts.json").exists():
+        sections += [
+            "## Counts",
+            "At batch 1, with top-p, after 400 tokens.",
+            counts_table(json.loads(counts.read_text())),
+        ]
     (RESULTS / "README.md").write_text("\n\n".join(sections) + "\n")
 
     plots = {"sampling": plot_sampling, "rounds": plot_rounds}

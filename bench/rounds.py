@@ -1,127 +1,57 @@
-"""The whole round, beside its floor and plain decoding: `python -m bench.rounds`.
+"""The whole round, beside its floor, plain decoding and transformers: `python -m bench.rounds`.
 
-By default the models are Qwen3-8B with its DFlash drafter, the same with Qwen3-0.6B, and the paper's pair, at
-their true shapes and with random weights. Those say nothing about acceptance, so this reports time per round
-and the chunk length needed to break even. With --draft and --target it
-runs real checkpoints, and also measures tokens per round and per second on a few prompts.
+By default the models have the true shapes and random weights, which say nothing about acceptance. With
+--draft and --target it runs real checkpoints, and also measures tokens a round and a second on a few prompts.
 """
 
 import argparse
 import statistics
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from poebridge_fast import backends, fast_generate, load_draft_model, release
-from poebridge_fast.baselines import autoregressive_generate
+from poebridge_fast import backends, fast_generate, load_draft_model, presets, release
 from poebridge_fast.engine import graphs
 from poebridge_fast.engine.engine import Engine, Runtime
-from poebridge_fast.engine.interfaces import DraftPlan
 from poebridge_fast.engine.request import Request
-from poebridge_fast.engine.runners import ProposalKey
-from poebridge_fast.hf.generation import engine_kind
-from poebridge_fast.models.drafters.causal import step_sizes
+from poebridge_fast.evaluation.contenders import contenders
 from poebridge_fast.models.loading import load_target
-from poebridge_fast.models.pair import Pair
-from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 from . import timing
-from .models import random_pair, random_qwen3_pair
 from .probes import SamplingTap, TimedGraphs
 from .records import Records
+from .workloads import PAIRS, SAMPLED, Models, Setting, engine_for, floor_ms, random_models
 
-PARTS = {
-    DraftPlan: "drafter_pass_ms",
-    ProposalKey: "drafter_head_ms",
-}  # by a step's key; else the round's graph
-SAMPLED: dict[str, Any] = {
-    "do_sample": True,
-    "temperature": 0.2,
-    "top_p": 0.95,
-    "top_k": 0,
-    "repetition_penalty": 1.0,
+# By kind of drafter. The first have targets, and the others follow with --more.
+FIRST = {
+    "block": (Setting(plain=True), Setting(tree_size=64), Setting(tree_size=128)),
+    "masked": (Setting(), Setting(fp8=True), Setting(plain=True)),
 }
-QUESTIONS = (
-    "A train covers 180 km in 2.5 hours. How far does it go in 4 hours at that speed? Show your steps.",
-    "Write a Python function that returns the longest common prefix of a list of strings.",
-    "Find all real x such that x^2 - 5x + 6 < 0, and explain why.",
-)
-
-
-@dataclass(frozen=True)
-class Setting:
-    prefix: int
-    batch: int = 1
-    lookahead: int = 256
-    kv_window: int | None = None
-    attention: str = "auto"
-    tree_size: int = 0
-
-
-FULL = (
-    Setting(400),
-    Setting(400, tree_size=128),
-    Setting(400, lookahead=128, kv_window=16),
-    Setting(400, lookahead=128, kv_window=16, tree_size=128),
-    Setting(400, attention="sdpa"),
-    Setting(2000),
-    Setting(2000, tree_size=128),
-    Setting(2000, lookahead=128, kv_window=16),
-    Setting(2000, attention="sdpa"),
-    Setting(400, batch=8),
-    Setting(2000, batch=8),
-)
-TOY = (
-    Setting(20, lookahead=40),
-    Setting(20, batch=2, lookahead=40, kv_window=4),
-    Setting(20, lookahead=40, tree_size=16),
-)
-TREES = (
-    Setting(400, tree_size=64),
-    Setting(400, tree_size=128),
-    Setting(2000, tree_size=64),
-    Setting(400, 8, tree_size=64),
-)
-# For each kind of drafter: the settings, and those of a smoke test.
-SETTINGS = {
-    "block": ((*TREES, Setting(400)), TOY[::2]),
-    "causal": (TREES[:2], TOY[2:]),
-    "masked": (FULL, TOY),
+MORE = {
+    "causal": (Setting(tree_size=64), Setting(tree_size=16)),
+    "block": (
+        Setting(),
+        Setting(2000, tree_size=64),
+        Setting(batch=8, tree_size=64),
+        Setting(tree_size=64, fp8=True),
+    ),
+    "masked": (
+        Setting(tree_size=128),
+        Setting(lookahead=128, kv_window=16),
+        Setting(2000),
+        Setting(2000, lookahead=128, kv_window=16),
+        Setting(batch=8),
+    ),
 }
 
 
-def _floor_ms(model: Any, head: torch.Tensor, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
-    """Matrix products only: for layers and head, the longer of the arithmetic and of reading the weights."""
-    body = sum(
-        m.weight.numel()
-        for m in model.base_model.modules()
-        if hasattr(m, "weight") and not isinstance(m, torch.nn.Embedding)
-    )
-    read = head.element_size() / ceilings["copy_bytes_per_second"]
-    return 1e3 * sum(
-        n * max(2 * r / ceilings["flops"], read) for n, r in ((body, rows), (head.numel(), head_rows))
-    )
-
-
-def _drafter_floor_ms(
-    model: Any, draft: Any, setting: Setting, engine: Engine, ceilings: dict[str, float]
-) -> float:
-    head, window = (
-        (model if draft.kind == "block" else draft.model).get_output_embeddings().weight,
-        engine.config.max_chunk,
-    )
-    if draft.kind == "causal":
-        passes = [(rows, rows) for rows in step_sizes(engine.config.max_rows, window - 1)]
-    elif draft.kind == "block":
-        passes = [(draft.model.shape.block_size, window)]
-    else:
-        read = setting.prefix if setting.kv_window is None else setting.kv_window + 1
-        passes = [(min(read + setting.lookahead, draft.context), window)]
-    return sum(
-        _floor_ms(draft.model, head, setting.batch * a, setting.batch * b, ceilings) for a, b in passes
+def at_toy_size(setting: Setting) -> Setting:
+    return replace(
+        setting, prefix=20, batch=min(setting.batch, 2), lookahead=40, tree_size=setting.tree_size // 8
     )
 
 
@@ -137,16 +67,26 @@ def round_ms(engine: Engine, request: Request, count: int) -> float:
     return 1e3 * statistics.mean(times[2:] or times)
 
 
-def parts_ms(engine: Engine, timed: TimedGraphs, request: Request, count: int) -> dict[str, float]:
-    """The device's time in each step of the same rounds."""
+def device_ms(engine: Engine, timed: TimedGraphs, request: Request, count: int) -> float:
+    """The device's own time in the same rounds' graphs."""
     timed.spans = []
     round_ms(engine, request, count)
     spans, timed.spans = timed.spans, None
     timing.synchronize()
-    parts: dict[str, list[float]] = {}
+    parts: dict[type, list[float]] = {}
     for key, start, end in spans:
-        parts.setdefault(PARTS.get(type(key), "round_graph_ms"), []).append(start.ms_until(end))
-    return {name: statistics.mean(times[2:] or times) for name, times in parts.items()}
+        parts.setdefault(type(key), []).append(start.ms_until(end))
+    return sum(statistics.mean(times[2:] or times) for times in parts.values())
+
+
+def drafter_ms(engine: Any, request: Request) -> float:
+    """The drafter's second pass and its head, alone."""
+    engine.begin(request)
+    host, drafter, state = engine.step().after, engine.drafter.model, engine.state
+    run = partial(drafter.run, drafter.plan(host, host.active), state, state.active, None)
+    return 1e3 * timing.seconds_per_call(
+        [lambda: (run(), drafter.propose(state, engine.drafter.max_positions))] * 2, 3
+    )
 
 
 def sampling_ms(engine: Engine, tap: SamplingTap, request: Request) -> float:
@@ -158,72 +98,56 @@ def sampling_ms(engine: Engine, tap: SamplingTap, request: Request) -> float:
     return 1e3 * timing.seconds_per_call([lambda: [call() for call in tap.calls.values()]] * 8, 3)
 
 
-def _ms_per_token(generate: Any, ids: torch.Tensor, tokens: int) -> float:
-    """The difference between a long call and a short one, which leaves prefill out."""
-    short, long = (
-        partial(
-            generate, ids, attention_mask=torch.ones_like(ids), max_new_tokens=n, eos_token_id=None, **SAMPLED
-        )
-        for n in (2, 2 + tokens)
-    )
-    long()
-    return 1e3 * (timing.median_seconds(long, 1) - timing.median_seconds(short, 3)) / tokens
-
-
 @torch.no_grad()
-def measure(
-    model: Any, draft: Any, tokenizer: Any, setting: Setting, ceilings: dict[str, float], count: int
-) -> dict[str, Any]:
-    request = Request(
-        prompts=torch.randint(len(tokenizer) // 2, (setting.batch, setting.prefix)).tolist(),
-        max_new_tokens=setting.lookahead
-        * (1 if setting.kv_window is None else 2),  # keeps a cached pass full
-        options=draft.options(
-            max_lookahead=setting.lookahead,
-            kv_window=setting.kv_window,
-            attention=setting.attention,
-            tree_size=setting.tree_size,
-        ),
-        temperature=SAMPLED["temperature"],
-        top_p=SAMPLED["top_p"],
-    )
-    pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
+def measure(models: Models, setting: Setting, ceilings: dict[str, float], count: int) -> dict[str, float]:
     timed = TimedGraphs()
-    tap: Any = SamplingTap(backends.choose("auto", pair.device))
-    engine = engine_kind(request.options)(pair, request, Runtime(tap, timed))
-    row = {"sampling_ms": sampling_ms(engine, tap, request)}
+    tap: Any = SamplingTap(backends.choose("auto", timing.DEVICE))
+    engine, request = engine_for(models, setting, Runtime(tap, timed))
+    sampling = sampling_ms(engine, tap, request)
     round_ms(engine, request, count)  # compiles and captures
-    trials = [
-        {"round_ms": round_ms(engine, request, count), **parts_ms(engine, timed, request, count)}
-        for _ in range(3)
-    ]
-    row |= {name: statistics.median(trial[name] for trial in trials) for name in trials[0]}
-    row["host_gap_ms"] = (
-        row["round_ms"] - row["drafter_pass_ms"] - row["drafter_head_ms"] - row["round_graph_ms"]
-    )
-    row["target_pass_ms"] = row.pop("round_graph_ms") - row["sampling_ms"]
-
-    scored = setting.batch * engine.config.max_rows
-    row["floor_ms"] = _floor_ms(model, model.get_output_embeddings().weight, scored, scored, ceilings)
-    row["floor_ms"] += _drafter_floor_ms(model, draft, setting, engine, ceilings)
-    del engine, tap
-    release()
-    return row
-
-
-def plain_decoding(model: Any, tokenizer: Any, batch: int, prefix: int, tokens: int) -> dict[str, float]:
-    ids = torch.randint(len(tokenizer) // 2, (batch, prefix), device=timing.DEVICE)
+    trials = [(round_ms(engine, request, count), device_ms(engine, timed, request, count)) for _ in range(3)]
+    whole, busy = map(statistics.median, zip(*trials, strict=True))
+    drafter = 0.0 if setting.plain else drafter_ms(engine, request)
+    engine.finish()
     return {
-        "generate_ms": _ms_per_token(model.generate, ids, tokens),
-        "plain_ms": _ms_per_token(
-            partial(autoregressive_generate, model, tokenizer=tokenizer), ids, 3 * tokens
-        ),
+        "round_ms": whole,
+        "floor_ms": floor_ms(models, setting, engine, ceilings),
+        "drafter_ms": drafter,
+        "target_ms": busy - drafter - sampling,
+        "sampling_ms": sampling,
+        "host_gap_ms": whole - busy,
     }
 
 
-def real_text(model: Any, draft: Any, tokenizer: Any, lookahead: int, tree_size: int) -> dict[str, float]:
-    stats = []
-    for question in QUESTIONS:
+def transformers_rows(models: Models, setting: Setting, tokens: int) -> Iterator[dict[str, Any]]:
+    """A step of generate(), and of its own decoding with the drafter, if it has one."""
+    model, draft, tokenizer = models
+    prompt = torch.randint(len(tokenizer) // 2, (1, setting.prefix), device=timing.DEVICE)
+    sampling = SAMPLED | {"max_new_tokens": tokens, "eos_token_id": None}
+    for contender in contenders(model, tokenizer, draft, [{"mixture_weight": 0, "tree_size": 1}]):
+        if not contender.is_ours:
+            answers = [contender.answer(prompt, sampling, seed) for seed in range(3)]
+            step = min(1e3 * answer.decode_seconds / max(1, answer.rounds) for answer in answers)
+            yield {"peer": contender.label, "prefix": setting.prefix, "round_ms": step}
+
+
+def measure_all(models: Models, pair: str, settings: Sequence[Setting], records: Records, toy: bool) -> None:
+    for setting in map(at_toy_size, settings) if toy else settings:
+        count = 3 if toy or setting.batch > 1 else 12 if setting.prefix > 400 else 30
+        with records.unless_refused(pair=pair, **asdict(setting)):
+            records.add(pair=pair, **asdict(setting), **measure(models, setting, records.ceilings, count))
+        release()
+    if settings[0].plain:
+        with records.unless_refused(pair=pair, peer="transformers"):
+            for row in transformers_rows(
+                models, at_toy_size(settings[0]) if toy else settings[0], 6 if toy else 24
+            ):
+                records.add(pair=pair, **row)
+
+
+def real_text(models: Models, lookahead: int, tree_size: int) -> dict[str, float]:
+    (model, draft, tokenizer), stats = models, []
+    for question in presets.PROMPTS[:3]:
         if tokenizer.chat_template:
             question = tokenizer.apply_chat_template(
                 [{"role": "user", "content": question}],
@@ -252,20 +176,21 @@ def real_text(model: Any, draft: Any, tokenizer: Any, lookahead: int, tree_size:
     }
 
 
-def measure_all(model: Any, draft: Any, tokenizer: Any, records: Records, toy: bool) -> None:
-    plain: dict[tuple[int, int], dict[str, float]] = {}
-    for setting in SETTINGS[draft.kind][toy]:
-        count = 3 if toy or setting.batch > 1 else 12 if setting.prefix > 400 else 30
-        row = measure(model, draft, tokenizer, setting, records.ceilings, count)
-        size = setting.batch, setting.prefix
-        plain[size] = plain.get(size) or plain_decoding(model, tokenizer, *size, 4 if toy else 32)
-        even = {f"break_even_{name[:-3]}": row["round_ms"] / ms for name, ms in plain[size].items()}
-        records.add(drafter=draft.kind, **asdict(setting), **row, **plain[size], **even)
+def measure_checkpoints(draft_name: str, target_name: str, toy: bool) -> None:
+    records, pair = Records("rounds-checkpoints"), f"{target_name}, {draft_name}"
+    (model, tokenizer), draft = load_target(target_name), load_draft_model(draft_name)
+    models, sizes = Models(model, draft, tokenizer), (64, 128) if draft.kind == "causal" else (0, 128)
+    for size in sizes:
+        records.add(pair=pair, tree_size=size, **real_text(models, 16 if toy else 256, size))
+    measure_all(
+        models, pair, [Setting(plain=True), *(Setting(tree_size=size) for size in sizes)], records, toy
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="tiny models and settings, as a smoke test")
+    parser.add_argument("--more", action="store_true", help="the settings that have no target")
     parser.add_argument("--draft", help="a real drafter, with --target")
     parser.add_argument("--target")
     args = parser.parse_args()
@@ -276,17 +201,12 @@ def main() -> None:
 
     torch.manual_seed(0)
     if args.draft:
-        records = Records("rounds-checkpoints")
-        (model, tokenizer), draft = load_target(args.target), load_draft_model(args.draft)
-        for tree_size in (64, 128) if draft.kind == "causal" else (0, 128):
-            found = real_text(model, draft, tokenizer, 16 if args.toy else 256, tree_size)
-            records.add(draft=args.draft, target=args.target, tree_size=tree_size, **found)
-        measure_all(model, draft, tokenizer, records, args.toy)
-        return
-    for kind in ("block", "causal"):
-        records = Records(f"rounds-qwen3-{kind}")
-        measure_all(*random_qwen3_pair("toy" if args.toy else "8b", kind, timing.DEVICE), records, args.toy)
-    measure_all(*random_pair("toy" if args.toy else "7b", timing.DEVICE), Records("rounds"), args.toy)
+        return measure_checkpoints(args.draft, args.target, args.toy)
+    records = Records("rounds-more" if args.more else "rounds")
+    for kind, settings in (MORE if args.more else FIRST).items():
+        pair = PAIRS[kind] + " at toy size" * args.toy
+        with records.unless_refused(pair=pair):
+            measure_all(random_models(kind, args.toy, timing.DEVICE), pair, settings, records, args.toy)
 
 
 if __name__ == "__main__":

@@ -77,14 +77,16 @@ def make_inputs(case: Case) -> Inputs:
     return Inputs(d, a, u[0], u[1], u[2], u[3], limits, stops)
 
 
-def our_round(x: Inputs, sampling: ops.Sampling) -> tuple[Tensor, Tensor, Tensor]:
+def our_round(x: Inputs, sampling: ops.Sampling, backend: str = "auto") -> tuple[Tensor, Tensor, Tensor]:
     if x.a.ndim == 3:
-        tree = ops.build_tree(x.d, x.a.shape[1], limits=x.limits, stops=x.stops)
-        walk = ops.walk(x.d, x.a, tree, x.u_draft, sampling, stops=x.stops)
-        return walk.tokens, walk.lengths, ops.select(walk.log_weights, x.u_select)
-    drafted = ops.draft(x.d, x.u_draft, sampling)
-    verdict = ops.verify(x.d, x.a, drafted, x.u_accept, x.u_correct, sampling, limits=x.limits, stops=x.stops)
-    return verdict.tokens, verdict.lengths, ops.select(verdict.log_weights, x.u_select)
+        tree = ops.build_tree(x.d, x.a.shape[1], limits=x.limits, stops=x.stops, backend=backend)
+        walk = ops.walk(x.d, x.a, tree, x.u_draft, sampling, stops=x.stops, backend=backend)
+        return walk.tokens, walk.lengths, ops.select(walk.log_weights, x.u_select, backend=backend)
+    drafted = ops.draft(x.d, x.u_draft, sampling, backend=backend)
+    verdict = ops.verify(
+        x.d, x.a, drafted, x.u_accept, x.u_correct, sampling, limits=x.limits, stops=x.stops, backend=backend
+    )
+    return verdict.tokens, verdict.lengths, ops.select(verdict.log_weights, x.u_select, backend=backend)
 
 
 def _softmax(logits: Tensor, temperature: Tensor | float, top_k: int, top_p: float) -> Tensor:

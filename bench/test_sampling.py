@@ -80,7 +80,7 @@ def test_ours(measure, name):
 
 
 @pytest.mark.parametrize("implementation", ["eager PyTorch", "torch.compile"])
-@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize("name", WINDOWS[:4])
 def test_pytorch(measure, name, implementation):
     case, function = CASES[name], plain_round
     if implementation == "torch.compile":

@@ -1,16 +1,19 @@
 """Compiles what the benchmarks' pairs launch, with no GPU: `python -m tests.offline_compile 90`.
 
+The argument is a compute capability, or an AMD architecture such as gfx942. With `--brief`, only the launches
+at batch 1 are compiled.
+
 The real engines run on meta tensors of the true shapes, where any read of a value would fail. Triton
 specialises each launch as it would on a GPU, and compiles it in place of running it. One JSON line
 describes each compiled kernel.
 """
 
+import argparse
 import contextlib
 import itertools
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from types import SimpleNamespace
 from unittest import mock
@@ -26,6 +29,7 @@ from poebridge_fast.engine.plain import PlainEngine
 from poebridge_fast.engine.request import Request
 from poebridge_fast.engine.tree import TreeEngine
 from poebridge_fast.engine.windows import WindowsEngine
+from poebridge_fast.models import packing
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
@@ -40,6 +44,7 @@ LAUNCHES = [
     (TreeEngine, 8, (400,), {"tree_size": 1024, "verify_window_size": 1024, "max_lookahead": 1024}),
     (PlainEngine, 1, (400, 3000), {"mixture_weight": 0}),
 ]
+BRIEF = [LAUNCHES[0], (PlainEngine, 1, (400,), {"mixture_weight": 0})]
 WITH_LACKING_TOKENS = [(WindowsEngine, 1, (400,), {}), (TreeEngine, 1, (400,), {"tree_size": 128})]
 WITH_QWEN3 = {
     "block": [
@@ -70,13 +75,34 @@ def launch(models, launches, lacking=()):
             engine.launch()
 
 
-def launch_everything():
+def launch_everything(target, brief):
     meta = torch.device("meta")
-    for kind, launches in WITH_QWEN3.items():
-        launch(random_qwen3_pair("8b", kind, meta, num_hidden_layers=2), launches)
     papers = random_pair("7b", meta, num_hidden_layers=2)
-    launch(papers, LAUNCHES)
-    launch(papers, WITH_LACKING_TOKENS, lacking=(5, 6))
+    block, causal = (random_qwen3_pair("8b", kind, meta, num_hidden_layers=2) for kind in WITH_QWEN3)
+    launch(block, WITH_QWEN3["block"][: 1 if brief else None])
+    launch(papers, BRIEF if brief else LAUNCHES)
+    if not brief:
+        launch(causal, WITH_QWEN3["causal"])
+        launch(papers, WITH_LACKING_TOKENS, lacking=(5, 6))
+    if target.arch == 75:  # a T4 has no bfloat16 of its own, so many load their models otherwise
+        for dtype in (torch.float16, torch.float32):
+            launch((block[0].to(dtype), block[1].to(dtype), block[2]), WITH_QWEN3["block"][:1])
+    if target.backend == "cuda" and target.arch >= 89:
+        for models, launches in ((papers, LAUNCHES), (block, WITH_QWEN3["block"])):
+            packing.quantize(models[1].model.base_model, meta)
+            launch(models, launches[:1])
+
+
+def describe_amd(kernel):
+    fields = r"\.(vgpr_count|private_segment_fixed_size):\s+(\d+)"
+    found = {name: int(value) for name, value in re.findall(fields, kernel.asm["amdgcn"])}
+    return {
+        "name": kernel.name,
+        "registers": found["vgpr_count"],
+        "spilled_bytes": found["private_segment_fixed_size"],
+        "shared_bytes": kernel.metadata.shared,
+        "tensor_cores": "mfma" if "v_mfma" in kernel.asm["amdgcn"] else None,
+    }
 
 
 def describe(kernel):
@@ -96,12 +122,14 @@ def describe(kernel):
         "wide_loads": sum(load.endswith((".v4.b32", ".v2.b64")) for load in loads)
         + kernel.asm["ptx"].count("cp.async.cg"),
         "two_byte_loads": sum(load.endswith("b16") for load in loads),
-        "tensor_cores": next((name for name in ("wgmma", "mma.sync") if name in kernel.asm["ptx"]), None),
+        "tensor_cores": next(
+            (name for name in ("tcgen05", "wgmma", "mma.sync") if name in kernel.asm["ptx"]), None
+        ),
     }
 
 
-def main(capability):
-    target = GPUTarget("cuda", capability, 32)
+def main(arch, brief):
+    target = GPUTarget("cuda", int(arch), 32) if arch.isdigit() else GPUTarget("hip", arch, 64)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
@@ -118,10 +146,13 @@ def main(capability):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
     ):
-        launch_everything()
+        launch_everything(target, brief)
     for kernel in compiled.values():
-        print(json.dumps(describe(kernel)))
+        print(json.dumps(describe(kernel) if target.backend == "cuda" else describe_amd(kernel)))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch")
+    parser.add_argument("--brief", action="store_true")
+    main(**vars(parser.parse_args()))

@@ -12,12 +12,16 @@ from ..backends.pytorch import quantize
 MULTIPLE = 16  # of every width in a scaled product
 
 
+class NoFp8Error(ValueError):
+    pass
+
+
 def check_device(device: torch.device) -> None:
     if device.type != "cuda":
         return
     capability = torch.cuda.get_device_capability(device)
     if torch.version.hip is not None or capability < (8, 9):
-        raise ValueError(
+        raise NoFp8Error(
             f"quantize='fp8' needs an NVIDIA card of compute capability 8.9 or later (RTX 4090, L4, H100), "
             f"but {device} is a {torch.cuda.get_device_name(device)}; load the drafter without it"
         )

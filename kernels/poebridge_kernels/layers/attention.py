@@ -8,14 +8,13 @@ A query tile packs tokens, candidates and the heads of one group, which all read
 too few to fill the GPU, the keys are split among several programs and a second kernel merges their results.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..launch import OPTIONS
+from ..launch import OPTIONS, Card, card_of
 from ..layout import CausalLayout, Layout, TreeLayout, WindowLayout
 from ..sampling.rows import INF, LOG2E, mass
 
@@ -29,23 +28,24 @@ class Plan(NamedTuple):
 
 
 BUSY = 264  # programs that keep an H100 busy: two on each SM
+QUERIES, STAGES = 64, 2
+HOPPER_KEYS, KEYS = 64, 32  # other tensor cores take their operands from registers, which would spill
+SPLIT_KEYS = 256  # the fewest that are worth a program of their own
 
 
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return device.type != "cpu" and triton.runtime.driver.active.get_current_target().arch == 90
-
-
-def plan(rows: int, groups: int, max_kv_len: int, head_bytes: int, hopper: bool) -> Plan:
+def plan(rows: int, groups: int, max_kv_len: int, head_bytes: int, card: Card) -> Plan:
     """Tile sizes for `groups` (sequence, key head) pairs with `rows` query rows each."""
     if head_bytes > 256:  # float32, or very wide heads: stay within any GPU's shared memory
         return Plan(32, 32, 1, 8, 1)
-    keys = 64 if hopper else 32  # other tensor cores take their operands from registers, which would spill
-    if rows * groups >= 128 * BUSY:
-        return Plan(128, keys, 1, 8, 2)
-    queries = 16 if rows <= 16 else 64
-    splits = min(BUSY // (triton.cdiv(rows, queries) * groups), max_kv_len // 256, 16)
-    return Plan(queries, keys, 1 << (max(splits, 1).bit_length() - 1), 4, 2)
+    keys = HOPPER_KEYS if card.arch == 90 else KEYS
+    most, warps, stages = (
+        (32, 8, 1) if card.arch == 75 else (QUERIES, 4, STAGES)
+    )  # a T4 has 64 KB, and no async copy
+    if rows * groups >= 128 * BUSY and card.arch not in (75, 120):  # it would spill there
+        return Plan(128, keys, 1, 8, stages)
+    queries = 16 if rows <= 16 else most
+    splits = min(BUSY // (triton.cdiv(rows, queries) * groups), max_kv_len // SPLIT_KEYS, 16)
+    return Plan(queries, keys, 1 << (max(splits, 1).bit_length() - 1), warps, stages)
 
 
 @triton.jit
@@ -201,7 +201,7 @@ def attend(
         batch * key_heads,
         layout.max_kv_len,
         head_block * q.element_size(),
-        _is_hopper(q.device),
+        card_of(q.device),
     )
     out = parts = torch.empty_like(q)
     log_sums = None

@@ -36,16 +36,16 @@ def _sweep_candidates(
     """A COMMON group has no padding and w < 1. It needs no selects, which keeps it bound by memory."""
     a_candidate_stride, first_row, candidates, window, vocab, width = sizes
     for k in tl.range(candidates, num_stages=3):  # the next two are in flight while this one is reduced
-        a = tl.load(a_ptr + cols, mask=None if COMMON else cols < width).to(tl.float32)
+        row_ptr = a_ptr + k * tl.cast(a_candidate_stride, tl.int64)
+        a = tl.load(row_ptr + cols, mask=None if COMMON else cols < width).to(tl.float32)
         b_scale = rows.sharpness(tl.load(temperatures_ptr + k))
-        a_ptr += a_candidate_stride
         if not COMMON:
             a = tl.where(cols < vocab, a, -rows.INF)
         mixed = rows.mix(a, share, weight, COMMON)
         mixed = tl.where(rows.drops_out(drop_outs_ptr, first_row + k * window), a, mixed)
-        rows.store_tiles(tiles_ptr, mixed, tiles, b_scale, TILES)
-        rows.store_tiles(tiles_ptr + 2 * TILES, a, tiles, p_scale, TILES)
-        tiles_ptr += window * (4 * TILES)
+        place = tiles_ptr + (k * window).to(tl.int64) * (4 * TILES)
+        rows.store_tiles(place, mixed, tiles, b_scale, TILES)
+        rows.store_tiles(place + 2 * TILES, a, tiles, p_scale, TILES)
 
 
 @triton.jit(do_not_specialize=["candidates", "window", "vocab"])

@@ -1,0 +1,112 @@
+"""The rounds that the benchmarks time, count and tune, and the floor of each."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from poebridge_fast.config import Options
+from poebridge_fast.engine.engine import Engine, Runtime
+from poebridge_fast.engine.plain import PlainEngine
+from poebridge_fast.engine.request import Request
+from poebridge_fast.hf.generation import engine_kind
+from poebridge_fast.models import fp8, packing
+from poebridge_fast.models.drafters.causal import step_sizes
+from poebridge_fast.models.pair import Pair
+from poebridge_fast.models.vocabulary import Vocabulary, end_ids
+
+from .models import random_pair, random_qwen3_pair
+
+SAMPLED: dict[str, Any] = {
+    "do_sample": True,
+    "temperature": 0.2,
+    "top_p": 0.95,
+    "top_k": 0,
+    "repetition_penalty": 1.0,
+}
+PAIRS = {"block": "Qwen3-8B, DFlash", "causal": "Qwen3-8B, Qwen3-0.6B", "masked": "Qwen2.5-7B, Dream-7B"}
+# Published for Qwen3-8B's DFlash drafter, greedy on GSM8K: one chain of 16 rows, and CAST's tree of 128.
+TOKENS_A_ROUND = {16: 6.5, 128: 8.5}
+
+
+class Models(NamedTuple):
+    target: Any
+    draft: Any
+    tokenizer: Any
+
+
+@dataclass(frozen=True)
+class Setting:
+    prefix: int = 400
+    batch: int = 1
+    lookahead: int = 256
+    kv_window: int | None = None
+    attention: str = "auto"
+    tree_size: int = 0
+    plain: bool = False  # the target alone
+    fp8: bool = False  # the drafter, which stays so: such settings come last
+
+
+def random_models(kind: str, toy: bool, device: torch.device, **overrides: int) -> Models:
+    """The pair in `PAIRS` for this kind of drafter."""
+    if kind == "masked":
+        return Models(*random_pair("toy" if toy else "7b", device, **overrides))
+    return Models(*random_qwen3_pair("toy" if toy else "8b", kind, device, **overrides))
+
+
+def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engine, Request]:
+    model, draft, tokenizer = models
+    if setting.fp8:
+        fp8.check_device(draft.device)
+        packing.quantize(draft.model.base_model, draft.device)
+    given = {name: getattr(setting, name) for name in ("kv_window", "attention", "tree_size")}
+    options = draft.options(
+        torch.device("cuda"), max_lookahead=setting.lookahead, **given
+    )  # a GPU's defaults
+    request = Request(
+        prompts=torch.randint(len(tokenizer) // 2, (setting.batch, setting.prefix)).tolist(),
+        # A cached pass is full only while the budget outlasts it.
+        max_new_tokens=setting.lookahead * (1 if setting.kv_window is None else 2),
+        options=Options(mixture_weight=0, attention=setting.attention) if setting.plain else options,
+        temperature=SAMPLED["temperature"],
+        top_p=SAMPLED["top_p"],
+    )
+    pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
+    pair.device = draft.device  # it takes weights on the meta device for offloaded ones
+    return (PlainEngine if setting.plain else engine_kind(options))(pair, request, runtime), request
+
+
+def _pass_ms(model: Any, head: torch.Tensor, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
+    """For each weight, the longer of its arithmetic and of reading it. FP8's arithmetic is twice as fast."""
+    weights = [
+        (m.weight, rows)
+        for m in model.base_model.modules()
+        if hasattr(m, "in_features") or hasattr(m, "scale")
+    ]
+    return 1e3 * sum(
+        max(
+            w.numel() * n * min(w.element_size(), 2) / ceilings["flops"],
+            w.nbytes / ceilings["copy_bytes_per_second"],
+        )
+        for w, n in (*weights, (head, head_rows))
+    )
+
+
+def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[str, float]) -> float:
+    """Of a round's matrix products alone."""
+    (model, draft, _), window, batch = models, engine.config.max_chunk, setting.batch
+    head, scored = model.get_output_embeddings().weight, batch * engine.config.max_rows
+    target = _pass_ms(model, head, scored, scored, ceilings)
+    if setting.plain:
+        return target
+    if draft.kind == "block":
+        return target + _pass_ms(
+            draft.model, head, batch * draft.model.shape.block_size, batch * window, ceilings
+        )
+    if draft.kind == "causal":
+        passes = [(rows, rows) for rows in step_sizes(engine.config.max_rows, window - 1)]
+    else:
+        read = setting.prefix if setting.kv_window is None else setting.kv_window + 1
+        passes = [(min(read + setting.lookahead, draft.context), window)]
+    head = draft.model.get_output_embeddings().weight
+    return target + sum(_pass_ms(draft.model, head, batch * a, batch * b, ceilings) for a, b in passes)
