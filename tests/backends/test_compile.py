@@ -1,4 +1,4 @@
-"""Every kernel, as 7B and 8B pairs launch it, compiles well for A100 and H100. No GPU is needed."""
+"""Every kernel, as 7B and 8B pairs launch it, compiles well for A100 and H100, and fits other cards. No GPU is needed."""
 
 import json
 import os
@@ -12,15 +12,22 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SWEEPS = {"draft_sweep_kernel", "bridge_sweep_kernel", "residual_kernel", "walk_sweep_kernel"}
 STREAMING = {"rms_norm_kernel", "swiglu_kernel", "keep_path_kernel", "attention_kernel"}
+FP8 = {"quantize_kernel", "swiglu_fp8_kernel"}
+# The shared memory that a program may have, in KB, and attention's instruction. Triton gives a T4 none.
+OTHER_CARDS = {
+    "75": (64, None),
+    "86": (99, "mma.sync"),
+    "100": (227, "tcgen05"),
+    "120": (99, "mma.sync"),
+    "gfx942": (64, "mfma"),
+}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("capability", "tensor_cores"), [(80, "mma.sync"), (90, "wgmma")])
-def test_kernels_compile_with_wide_loads_and_no_spills(capability, tensor_cores):
+def compiled(arch, *flags):
     pytest.importorskip("triton")
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "kernels")]))
     done = subprocess.run(
-        [sys.executable, "-m", "tests.offline_compile", str(capability)],
+        [sys.executable, "-m", "tests.offline_compile", arch, *flags],
         cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": path}, capture_output=True,
         text=True,
     )  # fmt: skip
@@ -28,12 +35,30 @@ def test_kernels_compile_with_wide_loads_and_no_spills(capability, tensor_cores)
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
 
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/poebridge_kernels/*/*.py"))
-    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
+    lacking = set() if arch in ("90", "100", "120") else FP8
+    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources)) - lacking
+    return kernels
+
+
+def attention_instructions(kernels):
+    return {kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "attention_kernel"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "tensor_cores"), [("80", "mma.sync"), ("90", "wgmma")])
+def test_kernels_compile_with_wide_loads_and_no_spills(arch, tensor_cores):
+    kernels = compiled(arch)
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0, kernel
-        assert kernel["shared_bytes"] <= 99 * 1024, kernel  # all that a 24 GB consumer card has
-        if kernel["name"] in SWEEPS | STREAMING:
+        assert kernel["shared_bytes"] <= 99 * 1024, kernel
+        if kernel["name"] in SWEEPS | STREAMING | FP8:
             assert kernel["wide_loads"] > 0 and kernel["two_byte_loads"] == 0, kernel
-    assert tensor_cores in {
-        kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "attention_kernel"
-    }
+    assert tensor_cores in attention_instructions(kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", OTHER_CARDS)
+def test_kernels_compile_for_other_cards_and_fit_their_shared_memory(arch):
+    kernels, (kilobytes, tensor_cores) = compiled(arch, "--brief"), OTHER_CARDS[arch]
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= kilobytes * 1024
+    assert tensor_cores in attention_instructions(kernels)

@@ -274,7 +274,9 @@ def _fine_pass(share: Share, MIXED: tl.constexpr, TILE: tl.constexpr, GATHER: tl
     while (job.span >> shift) >= BINS:
         shift += 1
     for start in range(share.first * GATHER, share.live.number, share.parts * GATHER):
-        x = search.load_live(share.row, share.live, start, MIXED, TILE, GATHER)[0]
+        x = tl.reshape(
+            search.load_live(share.row, share.live, start, MIXED, TILE, GATHER)[0], [GATHER * TILE]
+        )
         offsets = (rank_of(x) - job.low.to(tl.int32)).to(tl.uint32, bitcast=True)  # those below wrap around
         places = (offsets >> shift.to(tl.uint32)).to(tl.int32)
         inside = offsets <= job.span.to(tl.uint32)
