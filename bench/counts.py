@@ -24,6 +24,7 @@ from poebridge_fast.engine.engine import Runtime
 from poebridge_fast.engine.state import DeviceState, Reading
 
 from .records import RESULTS
+from .report import counts_table
 from .workloads import PAIRS, Models, Setting, engine_for, random_models
 
 SETTINGS = {
@@ -127,7 +128,7 @@ def main() -> None:
         models = random_models(kind, toy, torch.device("meta"))
         for setting in settings:
             rows.append({"pair": PAIRS[kind], **asdict(setting), **count(models, setting)})
-            print(json.dumps(rows[-1]), flush=True)
+    print(counts_table(rows))
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / "counts.json").write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
 

@@ -177,12 +177,6 @@ def main() -> None:
             sections += [f"## {kind.capitalize()}: {found['device']}", _about(found), table(rows), *skipped]
             if rows and not found.get("throttled") and "checkpoints" not in path.name:
                 plotted.setdefault(kind, found | {"rows": rows})
-    if (counts := RESULTS / "counts.json").exists():
-        sections += [
-            "## Counts",
-            "At batch 1, with top-p, after 400 tokens.",
-            counts_table(json.loads(counts.read_text())),
-        ]
     (RESULTS / "README.md").write_text("\n\n".join(sections) + "\n")
 
     plots = {"sampling": plot_sampling, "rounds": plot_rounds}

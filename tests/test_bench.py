@@ -1,12 +1,18 @@
 """What the benchmarks conclude from their readings. `make bench-toy` runs them."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from bench import clocks, records, tune
+from bench import clocks, records, report, tune
 
+ROOT = Path(__file__).parents[1]
+COUNTS = ROOT / "bench/results/counts.json"
 FULL = "1980, 1980, 2619, 2619, 0x0000000000000000"
 
 
@@ -43,3 +49,15 @@ def test_a_winner_must_be_clearly_faster_than_the_present_value():
     assert tune.winner({4: 10.0, 8: 9.9, 16: None}) == 4
     assert tune.winner({4: 10.0, 8: 9.0, 16: 8.0}) == 16
     assert tune.winner({4: None, 8: 50.0}) == 8
+
+
+def test_the_docs_give_the_committed_counts():
+    assert report.counts_table(json.loads(COUNTS.read_text())) in (ROOT / "docs/performance.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_committed_counts_are_those_of_this_code(tmp_path):
+    pytest.importorskip("triton")
+    own = {"TRITON_INTERPRET": "0", "BENCH_RESULTS": str(tmp_path), "PYTHONPATH": str(ROOT / "kernels")}
+    subprocess.run([sys.executable, "-m", "bench.counts"], cwd=ROOT, env=os.environ | own, check=True)
+    assert (tmp_path / "counts.json").read_text() == COUNTS.read_text()

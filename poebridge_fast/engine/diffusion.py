@@ -16,10 +16,11 @@ from poebridge_kernels.outputs import Chunks
 
 from ..backends.pytorch.rows import probability
 from ..config import DraftPolicy
-from .engine import DEFAULT_RUNTIME, Engine, Outcome, RoundKey, Runtime
+from .engine import DEFAULT_RUNTIME, Engine, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
 from .prefixes import Prefix
 from .request import Request
+from .rounds import Outcome
 
 
 @dataclass(frozen=True)

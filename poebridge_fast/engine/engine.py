@@ -1,17 +1,15 @@
 """What every decoding method shares: the state on the device, and the life of a request."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from poebridge_kernels.layout import Broken, SamplingParams
+from poebridge_kernels.layout import SamplingParams
 from poebridge_kernels.outputs import Chunks, Uniforms
 
 from .. import backends
@@ -23,8 +21,9 @@ from .interfaces import EngineConfig, Models, Observer
 from .penalties import mark
 from .prefixes import Prefix, Saved, longest_match
 from .request import Request
-from .runners import DraftRunner, ProposalKey, TargetRows, TargetRunner
-from .state import DeviceState, Reading, Snapshot
+from .rounds import Outcome, RoundQueue, Step
+from .runners import DraftRunner, ProposalKey, TargetRunner
+from .state import DeviceState, Snapshot
 
 HEADROOM = 512  # new tokens that the buffers have room for at first, and at least after each growth
 
@@ -59,29 +58,6 @@ class RoundKey:
 Key = TypeVar("Key", bound=RoundKey)
 
 
-class Outcome(NamedTuple):
-    """A round's candidates, on the device. They are good until the next round is launched."""
-
-    chunks: Chunks
-    drafts: Tensor | None = None  # [B, K, W], if the candidates had windows
-    rows: TargetRows | None = None
-
-
-class Step(NamedTuple):
-    """One round, as `Engine.step` reports it. `after` holds its chunks."""
-
-    before: Snapshot
-    after: Snapshot
-    outcome: Outcome
-
-
-class Queued(NamedTuple):
-    """A round that has been launched, but not yet read."""
-
-    outcome: Outcome
-    reading: Reading
-
-
 class Engine(ABC, Generic[Key]):
     """Owns the state, the caches and the graphs for requests of one `EngineConfig`.
 
@@ -109,12 +85,10 @@ class Engine(ABC, Generic[Key]):
         self.request = request
         self.draft_passes = 0
         self.reused_tokens = 0  # of its prompts, those that the target did not have to read
-        self.snapshot = self.state.load(request.prompts, 0, 0)  # as last read; nothing is active yet
+        self._rounds = RoundQueue(self.state, self.state.load(request.prompts, 0, 0))  # nothing is active yet
         self._seed = torch.zeros(1, dtype=torch.int64, device=device)
         self._stops = torch.zeros(models.head.size, dtype=torch.bool, device=device)
         self._params = _params_of(request, device, models.lacking)
-        self._queued: deque[Queued] = deque()
-        self._halted = np.zeros(config.batch, dtype=bool)
 
     @classmethod
     @abstractmethod
@@ -137,13 +111,18 @@ class Engine(ABC, Generic[Key]):
         return self._capacity_for(request, request.longest_prompt) <= self.capacity
 
     @property
+    def snapshot(self) -> Snapshot:
+        """The state, as it was last read."""
+        return self._rounds.snapshot
+
+    @property
     def done(self) -> bool:
         return not self.snapshot.active.any()
 
     def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
         """Load a request's prompts and settings into the buffers, and prefill what `prefixes` do not hold."""
-        self.request, self.draft_passes, self._halted[:] = request, 0, False
-        self._drop_queued()
+        self.request, self.draft_passes = request, 0
+        self._rounds.discard()
         self._make_room(request.longest_prompt)
         matches = [longest_match(ids, prefixes) for ids in request.prompts]
         resumes = self._drafter is not None and self._drafter.model.resumes(request)
@@ -153,9 +132,10 @@ class Engine(ABC, Generic[Key]):
             read = [each.up_to(seen.length) for each, seen in zip(read, drafted, strict=True)]
         self.reused_tokens = sum(each.length for each in read)
         lookahead = self.config.draft_policy.lookahead
-        self.snapshot = self.state.load(
+        host = self.state.load(
             request.prompts, request.max_new_tokens, lookahead, [each.length for each in drafted]
         )
+        self._rounds = RoundQueue(self.state, host)
         self._seed.fill_(request.seed - 2**64 if request.seed >= 2**63 else request.seed)
         mark(self._stops, request.stop_ids)
         params = _params_of(request, "cpu")
@@ -173,11 +153,10 @@ class Engine(ABC, Generic[Key]):
         host, length = self.snapshot, int(self.snapshot.length.max())
         if self._looks_ahead:
             # The bound that is known a round early, even if more is known now: a key changes the rounding.
-            earlier = length if self._queued else int((host.length - host.chunk_len).max())
+            earlier = length if self._rounds else int((host.length - host.chunk_len).max())
             length = min(earlier + self.config.max_chunk, self.request.max_length)
         self._make_room(length)
-        outcome = self._launch_round(self._choose_key(length))
-        self._queued.append(Queued(outcome, self.state.read()))
+        self._rounds.add(self._launch_round(self._choose_key(length)))
 
     def step(self, run_ahead: bool = False) -> Step:
         """Run one round, and read its chunks.
@@ -185,28 +164,21 @@ class Engine(ABC, Generic[Key]):
         With `run_ahead`, a GPU has the next round queued before this returns, and if its key can be known so
         early, before this one is read. The step's `outcome` is then void.
         """
-        before, run_ahead = self.snapshot, run_ahead and self._launch_returns_early
-        if not self._queued:
+        host, run_ahead = self.snapshot, run_ahead and self._launch_returns_early
+        if not self._rounds:
             self.launch()
-        budget_lasts = (before.active & (before.max_length - before.length > self.config.max_chunk)).any()
+        budget_lasts = (host.active & (host.max_length - host.length > self.config.max_chunk)).any()
         if run_ahead and self._looks_ahead and budget_lasts:
             self.launch()
-        outcome, reading = self._queued.popleft()
-        with record_function("poebridge.read"):
-            self.snapshot = self._without_halted(reading.wait())
-        self.draft_passes += self._drafter is not None and bool(self._drafter.wanted(before).any())
-        _check_logits(self.snapshot)
-        if run_ahead and not self._queued and not self.done:
+        step = self._rounds.read()
+        self.draft_passes += self._drafter is not None and bool(self._drafter.wanted(host).any())
+        if run_ahead and not self._rounds and not self.done:
             self.launch()
-        return Step(before, self.snapshot, outcome)
+        return step
 
     def halt(self, sequences: list[int]) -> None:
         """Make no more tokens for these. What a queued round makes of them is discarded."""
-        for b in sequences:  # an index tensor would have to wait for the queued round
-            self.state.draft_left[b].zero_()
-        self._halted[sequences] = True
-        self.snapshot = Snapshot(self.snapshot.table.copy())
-        self.snapshot.draft_left[sequences] = 0
+        self._rounds.halt(sequences)
 
     def capture_all(self) -> None:
         """After `begin`: run and pin every graph that this request or a shorter one can need. It ends it."""
@@ -237,7 +209,7 @@ class Engine(ABC, Generic[Key]):
 
     def finish(self) -> None:
         """Let go of the request's functions, which may refer to the models."""
-        self._drop_queued()
+        self._rounds.discard()
         self.request = replace(self.request, processors=None, steps=None)
 
     def _add_target(self, models: Models) -> TargetRunner:
@@ -306,18 +278,6 @@ class Engine(ABC, Generic[Key]):
             self._drafter.prepare(key.draft, self.snapshot)
         return self.graphs.run(self._round, key, self._round_is_capturable)
 
-    def _without_halted(self, host: Snapshot) -> Snapshot:
-        """A halted sequence stays as it was, whatever a round that was queued by then has made of it."""
-        host.table[:, self._halted] = self.snapshot.table[:, self._halted]
-        host.chunk_len[self._halted] = 0
-        return host
-
-    def _drop_queued(self) -> None:
-        """A round past the end must be over before its buffers are freed, or used on another stream."""
-        if self._queued:
-            self._queued.clear()
-            self._wait()
-
     def _wait(self) -> None:
         for device in {self.device, self.device if self._drafter is None else self._drafter.model.device}:
             if device.type == "cuda":
@@ -346,15 +306,3 @@ class Engine(ABC, Generic[Key]):
 def _params_of(request: Request, device: torch.device | str, lacking: tuple[int, ...] = ()) -> SamplingParams:
     weight, truncation = request.options.mixture_weight, (request.top_k, request.top_p, request.min_p)
     return sampling_params(request.temperatures, request.temperature, weight, *truncation, device, lacking)
-
-
-def _check_logits(host: Snapshot) -> None:
-    if host.broken.any():
-        row = int(host.broken.argmax())
-        model, advice = "target", ", and that the logits processors leave some token"
-        if host.broken[row] == Broken.DRAFTER:
-            model, advice = "drafter", ""
-        raise RuntimeError(
-            f"the {model}'s logits hold NaN or +inf, or no finite value, in sequence {row} after "
-            f"{host.new_tokens[row]} new tokens. Check its weights and dtype (float16 can overflow){advice}."
-        )

@@ -9,9 +9,10 @@ from poebridge_kernels.layout import Broken
 from poebridge_kernels.outputs import Chunks
 
 from ..config import DraftPolicy
-from .engine import DEFAULT_RUNTIME, Engine, Outcome, RoundKey, Runtime
+from .engine import DEFAULT_RUNTIME, Engine, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
 from .request import Request
+from .rounds import Outcome
 from .runners import ProposalKey, ScoreKey
 
 

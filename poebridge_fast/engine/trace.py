@@ -7,7 +7,7 @@ import numpy as np
 from poebridge_kernels.outputs import Chunks
 
 from ..results import Candidate, Round
-from .engine import Step
+from .rounds import Step
 
 
 def rounds(index: int, temperatures: list[float], step: Step, delivered: np.ndarray) -> Iterator[Round]:

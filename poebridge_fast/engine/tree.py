@@ -9,9 +9,10 @@ from torch.profiler import record_function
 from poebridge_kernels.layout import TreeLayout
 from poebridge_kernels.outputs import Chunks, Walk
 
-from .engine import DEFAULT_RUNTIME, Engine, Outcome, RoundKey, Runtime
+from .engine import DEFAULT_RUNTIME, Engine, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
 from .request import Request
+from .rounds import Outcome
 from .runners import ScoreKey
 
 

@@ -10,10 +10,11 @@ from torch.profiler import record_function
 from poebridge_kernels.outputs import Chunks, Verdict
 
 from .auto_window import AutoWindow, widest_window
-from .engine import DEFAULT_RUNTIME, Engine, Outcome, RoundKey, Runtime
+from .engine import DEFAULT_RUNTIME, Engine, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
 from .prefixes import Prefix
 from .request import Request
+from .rounds import Outcome
 from .runners import ScoreKey
 
 

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from ..backends.streams import overtaking
-from ..engine.engine import Step
+from ..engine.rounds import Step
 from .inputs import Inputs
 from .scores import Scores
 

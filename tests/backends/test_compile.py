@@ -1,4 +1,4 @@
-"""Every kernel, as 7B and 8B pairs launch it, compiles well for A100 and H100, and fits other cards. No GPU is needed."""
+"""With no GPU: every kernel, as 7B and 8B pairs launch it, compiles for each card and fits it."""
 
 import json
 import os

@@ -79,7 +79,7 @@ def test_what_is_made_past_a_stop_is_discarded(as_on_a_gpu, events, method):
     wanted = fast_generate(model, **arguments, stopping_criteria=[in_turn], trace=lambda _: None)
     events.clear()
     found = fast_generate(model, **arguments, stopping_criteria=[ahead])
-    assert events.count("L") == events.count("R") + 1, "no round was queued past the stop"
+    assert events.count("L") == found.stats.rounds + 1, "no round was queued past the stop"
     assert torch.equal(found.sequences, wanted.sequences) and found.sequences.shape[1] == 9 + 21
     assert ahead.seen == in_turn.seen
     for name in ("new_tokens", "rounds", "draft_passes", "sequence_rounds", "zero_weight_rounds"):
@@ -132,8 +132,11 @@ def test_stop_strings_keep_the_overlap(as_on_a_gpu, events):
         s for i in text[3:] if (s := tokenizer.decode(i)).isalnum() and s.isascii()
     )
     wanted = model.generate(**arguments)
-    assert torch.equal(fast_generate(model, draft_model=draft, mixture_weight=0, **arguments), wanted)
-    assert wanted.shape[1] < 49 and events[-1] == "L"
+    found = fast_generate(
+        model, draft_model=draft, mixture_weight=0, return_dict_in_generate=True, **arguments
+    )
+    assert torch.equal(found.sequences, wanted) and wanted.shape[1] < 49
+    assert events.count("L") == found.stats.rounds + 1
 
 
 @pytest.mark.parametrize("method", METHODS)
