@@ -28,16 +28,15 @@ def keywords_of_loads(monkeypatch, module):
 
     def stand_in(*arguments, **keywords):
         seen.append(keywords)
-        return load_draft_model(*arguments)
+        return load_draft_model(*arguments, **keywords)
 
     monkeypatch.setattr(module, "load_draft_model", stand_in)
     return seen
 
 
 @pytest.fixture
-def resume(monkeypatch, capsys, tmp_path):
+def resume(capsys, tmp_path):
     """Answers two prompts, with the first in the output already. Gives the second's settings, and stderr."""
-    keywords_of_loads(monkeypatch, runner)
     (prompts := tmp_path / "in.txt").write_text("What is 12 + 7?\nAnd 3 + 4?\n")
     (output := tmp_path / "out.jsonl").write_bytes(STORED)
 
@@ -50,10 +49,10 @@ def resume(monkeypatch, capsys, tmp_path):
     return run
 
 
-def test_the_loader_gets_it_only_when_it_is_given(monkeypatch):
+def test_the_loader_gets_it(monkeypatch):
     seen = keywords_of_loads(monkeypatch, runner)
     assert [main(["generate", "x", *TOY, *flags]) for flags in ([], FP8)] == [0, 0]
-    assert seen == [{}, {"quantize": "fp8"}]
+    assert seen == [{"quantize": None}, {"quantize": "fp8"}]
     assert main(["generate", "x", *TOY, "--draft-quantize", "int4"]) == 2
 
 
@@ -69,7 +68,7 @@ def test_eval_passes_it_on_and_records_it(monkeypatch, tmp_path):
     seen, output = keywords_of_loads(monkeypatch, harness), tmp_path / "out.json"
     harness.PoeBridgeLM("toy", "toy", device="cpu")
     assert main(["eval", "--limit", "1", "--methods", "bridge", *TOY, *FP8, "--output", str(output)]) == 0
-    assert seen == [{}, {"quantize": "fp8"}]
+    assert seen == [{"quantize": None}, {"quantize": "fp8"}]
     assert json.loads(output.read_text())["draft_quantize"] == "fp8"
 
 
