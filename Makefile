@@ -8,7 +8,8 @@ CHECKOUT := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH} 
 # Newer releases of huggingface_hub register a pytest plugin that the older one lacks.
 OLD_PYTEST := PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -q -p no:huggingface_hub
 SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist worksteal
-ifdef TOY
+override TOY := $(filter-out 0,$(TOY))
+ifneq ($(TOY),)
 export BENCH_RESULTS ?= build/bench
 endif
 
@@ -62,7 +63,6 @@ bench-toy: .venv/.dev
 	rm -rf $(BENCH_RESULTS)
 	$(MAKE) gpu-bench TOY=1 PYTHON=$(BIN)/python
 	TRITON_INTERPRET=1 $(MAKE) gpu-tune TOY=1 PYTHON=$(BIN)/python
-	$(BIN)/python -m bench.counts --toy
 	$(BIN)/python -m bench.rounds --toy --draft tests/data/mini-pair/draft --target tests/data/mini-pair/target
 	$(BIN)/python -m bench.rows toy $(BENCH_RESULTS)/rows.json --limit 1
 	$(BIN)/python -m bench.block $(BENCH_RESULTS)/block.json --limit 1
@@ -79,16 +79,19 @@ gpu-test:
 	$(CHECKOUT) -c "import torch; assert torch.cuda.is_available(), 'gpu-test needs a CUDA device'"
 	HF_HUB_OFFLINE=1 $(CHECKOUT) -m pytest -q $(SIDE_BY_SIDE) -m "gpu or kernels"
 
-# The rows that matter most come first, and each is saved at once. TOY=1 makes either target a smoke test.
-# The untimed pass of pytest compiles everything in several processes.
+# The rows that matter most come first, and each is saved at once. A step that fails stops no other.
+# The untimed pass of pytest compiles everything in several processes. TOY=1 makes this a smoke test.
 gpu-bench: export BENCH_TOY := $(TOY)
 gpu-bench:
-	$(CHECKOUT) -m bench.rounds $(if $(TOY),--toy)
-	$(CHECKOUT) -m pytest -q bench $(SIDE_BY_SIDE) --benchmark-disable
-	$(CHECKOUT) -m pytest -q bench --benchmark-columns=median,iqr
-	$(CHECKOUT) -m bench.memory $(if $(TOY),--toy)
-	$(CHECKOUT) -m bench.rounds --more $(if $(TOY),--toy)
-	$(CHECKOUT) -m bench.report
+	$(if $(TOY),,$(CHECKOUT) -c "import torch; exit(None if torch.cuda.is_available() else 'gpu-bench needs a CUDA device, or TOY=1')")
+	@status=0; for step in \
+		"bench.rounds $(if $(TOY),--toy)" \
+		"pytest -q bench $(SIDE_BY_SIDE) --benchmark-disable" \
+		"pytest -q bench --benchmark-quiet" \
+		"bench.memory $(if $(TOY),--toy)" \
+		"bench.rounds --more $(if $(TOY),--toy)" \
+		bench.report; \
+	do echo "== $$step"; $(CHECKOUT) -m $$step || status=1; done; exit $$status
 
 gpu-tune:
 	$(CHECKOUT) -m bench.tune $(if $(TOY),--toy)

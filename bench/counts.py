@@ -3,7 +3,6 @@
 The real engines run on meta tensors of the true shapes, with Triton's launches noted in place of being run.
 """
 
-import argparse
 import contextlib
 import json
 from collections import Counter
@@ -121,11 +120,9 @@ def count(models: Models, setting: Setting) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="tiny models, as a smoke test")
-    toy, rows = parser.parse_args().toy, []
+    rows = []
     for kind, settings in SETTINGS.items():
-        models = random_models(kind, toy, torch.device("meta"))
+        models = random_models(kind, False, torch.device("meta"))
         for setting in settings:
             rows.append({"pair": PAIRS[kind], **asdict(setting), **count(models, setting)})
     print(counts_table(rows))

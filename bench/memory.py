@@ -73,11 +73,12 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="tiny models; the only size without a GPU")
     toy = parser.parse_args().toy or not timing.ON_GPU
     torch.manual_seed(0)
-    records = Records("memory")
+    records = Records("memory", toy)
     for kind in SIZES if timing.ON_GPU else ():
         with records.unless_refused(pair=PAIRS[kind]):
             by_size(records, kind, toy)
     over_many_calls(records, toy)
+    raise SystemExit(records.failed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import traceback
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -35,15 +36,21 @@ def _version(package: str) -> str | None:
 
 
 class Records:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, toy: bool) -> None:
         device = _device()
         slug = re.sub(r"[^a-z0-9]+", "-", device.lower().removeprefix("nvidia ")) if timing.ON_GPU else "cpu"
         self._path = RESULTS / f"{name}-{slug}.json"
         self.ceilings = timing.ceilings()
         self._rows: list[dict[str, Any]] = []
+        self.failed = False
         self.throttled: bool | None = None  # None: the clocks are unknown
         versions = {package: _version(package) for package in ("torch", "triton", "transformers")}
-        self._about = {"device": device, "versions": versions | {"cuda": torch.version.cuda}, **self.ceilings}
+        self._about = {
+            "device": device,
+            "toy": toy,
+            "versions": versions | {"cuda": torch.version.cuda},
+            **self.ceilings,
+        }
 
     def add(self, **row: Any) -> None:
         row = {key: float(f"{v:.5g}") if isinstance(v, float) else v for key, v in row.items()}
@@ -63,3 +70,7 @@ class Records:
             self.add(**row, skipped="it does not fit this card's memory")
         except NoFp8Error:
             self.add(**row, skipped="this card has no FP8")
+        except Exception as error:
+            traceback.print_exc()
+            self.add(**row, skipped=f"it failed with {type(error).__name__}: {str(error)[:300]}")
+            self.failed = True

@@ -141,6 +141,7 @@ def _about(found: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items() if version)
     speed, flops = found["copy_bytes_per_second"] / 1e9, found["flops"] / 1e12
     text = f"{versions}. Measured: {speed:,.0f} GB/s copying, {flops:.3g} TFLOP/s."
+    text += " **At toy size, whatever the rows are called.**" * found.get("toy", False)
     if mhz := [row["clocks"]["sm_mhz"] for row in found["rows"] if row.get("clocks", {}).get("sm_mhz")]:
         text += f" SM clock: {min(mhz):,} to {max(mhz):,} MHz."
     return text + " **This card was throttled, so its timings say nothing of the code.**" * bool(
@@ -174,7 +175,12 @@ def main() -> None:
                 [_skipped(row) for row in found["rows"] if "skipped" in row],
                 [row for row in found["rows"] if "skipped" not in row],
             )
-            sections += [f"## {kind.capitalize()}: {found['device']}", _about(found), table(rows), *skipped]
+            sections += [
+                f"## {kind.capitalize()}{', more' * ('-more-' in path.stem)}: {found['device']}",
+                _about(found),
+                table(rows),
+                *skipped,
+            ]
             if rows and not found.get("throttled") and "checkpoints" not in path.name:
                 plotted.setdefault(kind, found | {"rows": rows})
     (RESULTS / "README.md").write_text("\n\n".join(sections) + "\n")
@@ -191,7 +197,7 @@ def main() -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3, frameon=False, markerscale=0.5)
     figure.savefig(RESULTS / "speed.png", dpi=110)
-    print(f"Wrote README.md and speed.png in {RESULTS}")
+    print(f"Wrote README.md and speed.png in {RESULTS}, from the JSON files there")
 
 
 if __name__ == "__main__":

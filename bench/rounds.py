@@ -176,8 +176,8 @@ def real_text(models: Models, lookahead: int, tree_size: int) -> dict[str, float
     }
 
 
-def measure_checkpoints(draft_name: str, target_name: str, toy: bool) -> None:
-    records, pair = Records("rounds-checkpoints"), f"{target_name}, {draft_name}"
+def measure_checkpoints(draft_name: str, target_name: str, toy: bool) -> Records:
+    records, pair = Records("rounds-checkpoints", toy), f"{target_name}, {draft_name}"
     (model, tokenizer), draft = load_target(target_name), load_draft_model(draft_name)
     models, sizes = Models(model, draft, tokenizer), (64, 128) if draft.kind == "causal" else (0, 128)
     for size in sizes:
@@ -185,6 +185,15 @@ def measure_checkpoints(draft_name: str, target_name: str, toy: bool) -> None:
     measure_all(
         models, pair, [Setting(plain=True), *(Setting(tree_size=size) for size in sizes)], records, toy
     )
+    return records
+
+
+def measure_shapes(more: bool, toy: bool) -> Records:
+    records = Records("rounds-more" if more else "rounds", toy)
+    for kind, settings in (MORE if more else FIRST).items():
+        with records.unless_refused(pair=PAIRS[kind]):
+            measure_all(random_models(kind, toy, timing.DEVICE), PAIRS[kind], settings, records, toy)
+    return records
 
 
 def main() -> None:
@@ -197,16 +206,15 @@ def main() -> None:
     if bool(args.draft) != bool(args.target):
         parser.error("--draft and --target go together")
     if not (args.toy or timing.ON_GPU):
-        parser.error("the full benchmark needs a CUDA device; --toy runs anywhere")
+        parser.error("the full benchmark needs a CUDA device; --toy, or TOY=1 for make, runs anywhere")
 
     torch.manual_seed(0)
-    if args.draft:
-        return measure_checkpoints(args.draft, args.target, args.toy)
-    records = Records("rounds-more" if args.more else "rounds")
-    for kind, settings in (MORE if args.more else FIRST).items():
-        pair = PAIRS[kind] + " at toy size" * args.toy
-        with records.unless_refused(pair=pair):
-            measure_all(random_models(kind, args.toy, timing.DEVICE), pair, settings, records, args.toy)
+    records = (
+        measure_checkpoints(args.draft, args.target, args.toy)
+        if args.draft
+        else measure_shapes(args.more, args.toy)
+    )
+    raise SystemExit(records.failed)
 
 
 if __name__ == "__main__":

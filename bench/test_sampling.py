@@ -43,7 +43,7 @@ WINDOWS = [name for name in CASES if not CASES[name].tree_size]
 
 @pytest.fixture(scope="session")
 def records():
-    return Records("sampling")
+    return Records("sampling", bool(os.environ.get("BENCH_TOY")))
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def measure(benchmark, request):
         inputs = [make_inputs(case)]
         size = inputs[0].a.nbytes + inputs[0].d.nbytes
         if benchmark.disabled:  # only compile, which several processes can do side by side
-            return call(inputs[0])
+            return benchmark(call, inputs[0])
         inputs += [make_inputs(case) for _ in range(min(4 * 10**8 // size, 40) if timing.ON_GPU else 1)]
         calls = [partial(call, x) for x in inputs] * (repeats if timing.ON_GPU else 1)
         benchmark.group = name

@@ -24,7 +24,7 @@ BACKEND = backends.choose("auto", timing.DEVICE)
 
 @pytest.fixture(scope="module")
 def records():
-    return Records("layers")
+    return Records("layers", SHAPE is SHAPES["toy"])
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def layout_of(kind):
 def measure(benchmark, request):
     def run(case, calls):
         if benchmark.disabled:  # only compile
-            return calls[0]()
+            return benchmark(calls[0])
         benchmark.pedantic(timing.replayer(calls), rounds=9 if timing.ON_GPU else 3, warmup_rounds=1)
         request.getfixturevalue("records").add(case=case, microseconds=1e6 * benchmark.stats["median"])
         return calls[0]()

@@ -187,7 +187,7 @@ def main() -> None:
     )
     toy, began = parser.parse_args().toy, time.monotonic()
     if not (timing.ON_GPU or (toy and os.environ.get("TRITON_INTERPRET") == "1")):
-        parser.error("tuning needs a CUDA device, or --toy and TRITON_INTERPRET=1")
+        parser.error("tuning needs a CUDA device, or TRITON_INTERPRET=1 and --toy (TOY=1 for make)")
     if timing.ON_GPU:
         compile_side_by_side(toy)
     trials = {
@@ -199,7 +199,7 @@ def main() -> None:
             lambda k: {value: microseconds(k, value, toy) for value in k.values}, knob
         )
 
-    records, lines = Records("tune"), []
+    records, lines = Records("tune", toy), []
     for name, trial in trials.items():
         if time.monotonic() - began > SECONDS:
             lines.append(f"{name}: out of time; run again, now that Triton's cache is warm")
@@ -210,8 +210,11 @@ def main() -> None:
             records.add(choice=name, present=present, winner=best, microseconds=costs)
             lines.append(f"{name} = {best}{'' if best == present else ' (a change)'}   [{listed(costs)} us]")
     print("\nWinners, with the present value first in each list", *lines, sep="\n")
-    if records.throttled:
-        print("This card was throttled, so these say little.")
+    if toy or records.throttled:
+        print(
+            f"This {'was a smoke test' if toy else 'card was throttled'}, so these say nothing of the code."
+        )
+    raise SystemExit(records.failed)
 
 
 if __name__ == "__main__":

@@ -37,12 +37,20 @@ def test_throttling(lines, throttled):
 def test_rows_are_saved_at_once_with_their_clocks_and_one_that_does_not_fit_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(records, "RESULTS", tmp_path)
     monkeypatch.setattr(clocks, "read", lambda: clocks.parse("345, 1980, 2619, 2619, 0x0"))
-    found = records.Records("rounds")
+    found = records.Records("rounds", toy=True)
     with found.unless_refused(pair="large"):
         raise torch.OutOfMemoryError
     (saved,) = (json.loads(path.read_text()) for path in tmp_path.iterdir())
     (row,) = saved["rows"]
     assert saved["throttled"] and row["clocks"]["sm_mhz"] == 345 and "memory" in row["skipped"]
+
+
+def test_a_row_that_fails_is_recorded_and_fails_the_run_only_at_its_end(monkeypatch, tmp_path):
+    monkeypatch.setattr(records, "RESULTS", tmp_path)
+    found = records.Records("rounds", toy=True)
+    with found.unless_refused(pair="odd"):
+        raise KeyError("x")
+    assert found.failed and "failed with KeyError" in next(tmp_path.iterdir()).read_text()
 
 
 def test_a_winner_must_be_clearly_faster_than_the_present_value():

@@ -60,7 +60,7 @@ def choose_attention(name: str, backend: Backend, device: torch.device) -> Atten
     if name == "flash":
         if not _installed("flash_attn"):
             raise ValueError(
-                "attention='flash' needs the flash-attn package: with torch installed, "
+                "attention='flash' needs a GPU and the flash-attn package: with torch installed, "
                 "run `pip install flash-attn --no-build-isolation`"
             )
         return Attention(flash.attend, backend.attend)

@@ -108,10 +108,11 @@ def _refusal(choice: Choice, measured: Sequence[sizes.Size], room: Room) -> str:
         for d, size in needs.items()
     ]
     fits_cpu = all(size <= room(d) for d, size in needs.items() if d == "cpu")
-    ways = [*(["--device cpu"] if fits_cpu else []), "--dtype bfloat16 if they are in float32"]
+    ways = ["--device cpu"] * fits_cpu
+    ways += ["--dtype bfloat16 if they are in float32"] * any(m.dtype in (None, "float32") for m in choice)
     return (
         f"the weights of {' and '.join(model.name for model in choice)} do not fit: they need "
-        f"{', and '.join(facts)}. Try {', '.join(ways)}, or a smaller pair"
+        f"{', and '.join(facts)}. Try {''.join(f'{way}, ' for way in ways)}{'or ' * bool(ways)}a smaller pair"
     )
 
 

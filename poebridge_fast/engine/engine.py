@@ -151,7 +151,7 @@ class Engine(ABC, Generic[Key]):
     def launch(self) -> None:
         """Queue one more round. `step` does so by itself."""
         host, length = self.snapshot, int(self.snapshot.length.max())
-        if self._looks_ahead:
+        if self.looks_ahead:
             # The bound that is known a round early, even if more is known now: a key changes the rounding.
             earlier = length if self._rounds else int((host.length - host.chunk_len).max())
             length = min(earlier + self.config.max_chunk, self.request.max_length)
@@ -168,7 +168,7 @@ class Engine(ABC, Generic[Key]):
         if not self._rounds:
             self.launch()
         budget_lasts = (host.active & (host.max_length - host.length > self.config.max_chunk)).any()
-        if run_ahead and self._looks_ahead and budget_lasts:
+        if run_ahead and self.looks_ahead and budget_lasts:
             self.launch()
         step = self._rounds.read()
         self.draft_passes += self._drafter is not None and bool(self._drafter.wanted(host).any())
@@ -264,7 +264,7 @@ class Engine(ABC, Generic[Key]):
         return self._round_is_capturable and drafter_is_capturable
 
     @property
-    def _looks_ahead(self) -> bool:
+    def looks_ahead(self) -> bool:
         """Whether a round is one graph, whose key needs only a bound on the texts' length."""
         is_whole = self._drafter is None or self._draft_key(1, 1).plan is not None
         return self._round_is_capturable and is_whole

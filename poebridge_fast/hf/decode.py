@@ -35,8 +35,6 @@ def decode(
     if (request.options.tree_size or 0) > 1 and (reason := cache.pair.target_route.best_path):
         cache.warn_once(f"the target scores only the tree's best path, which gives shorter chunks: {reason}")
     reuses = request.options.reuse_prefix and request.steps is None
-    # Where nothing on the host needs a round's tensors, the GPU runs the next round meanwhile.
-    run_ahead = trace is None and not request.keeps_logits
     starts: list[np.ndarray] = []  # for each round, where each sequence's chunk began
     zero_weight = []
 
@@ -47,15 +45,21 @@ def decode(
             began = time.perf_counter()
             engine.begin(request, cache.prefixes if reuses else ())
         prefilled = time.perf_counter()
+        # The GPU runs the next round meanwhile, unless the host needs this one's tensors, or a stop could
+        # change that round's sizes, and with them the other sequences' tokens.
+        stops_matter = bool(inputs.criteria) and engine.config.batch > 1 and not engine.looks_ahead
+        run_ahead = trace is None and not request.keeps_logits and not stops_matter
 
         while not delivery.finished.all():
             with cache.devices():
                 step = engine.step(run_ahead)
-            if stopped := delivery.add(step):
+            with cache.sparing(engine):  # a criterion, the streamer or the trace may raise
+                stopped = delivery.add(step)
+                if trace is not None:
+                    for record in tracing.rounds(len(starts), request.temperatures, step, delivery.made):
+                        trace(record)
+            if stopped:
                 engine.halt(stopped)
-            if trace is not None:
-                for record in tracing.rounds(len(starts), request.temperatures, step, delivery.made):
-                    trace(record)
             starts.append(np.where(step.before.active, step.before.new_tokens, request.max_new_tokens))
             zero_weight.append(step.after.zero_weight > 0)
 

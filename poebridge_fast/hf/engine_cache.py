@@ -56,8 +56,20 @@ class EngineCache:
                     del self.engines[key]
                 engine = kind(self.pair, request)
         yield engine
+        self._take_back(engine)
+
+    @contextlib.contextmanager
+    def sparing(self, engine: Engine) -> Iterator[None]:
+        """Around the caller's own code, whose faults leave a lent engine and its graphs sound."""
+        try:
+            yield
+        except BaseException:
+            self._take_back(engine)
+            raise
+
+    def _take_back(self, engine: Engine) -> None:
         engine.finish()
-        self.engines[kind, engine.config] = engine
+        self.engines[type(engine), engine.config] = engine
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -192,7 +204,8 @@ def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str 
 
 
 def _warn_of_swap(cache: EngineCache, model: Any, draft: CausalDraftModel) -> None:
-    ours, theirs = draft.model.num_parameters(), model.num_parameters()
+    ours = sum(p.numel() for name, p in draft.named_parameters() if not name.endswith("_proj.scale"))
+    theirs = model.num_parameters()
     if ours > theirs:
         cache.warn_once(
             f"the drafter has more parameters than the target ({ours:,} to {theirs:,}): are they swapped?"

@@ -29,6 +29,10 @@ from .vocabulary import Aligner, Vocabulary, end_ids
 
 def check_pair(model: Any, draft: DraftModel, request: Request) -> None:
     """What can be refused before any model runs."""
+    if draft.dtype.itemsize == 1 and not hasattr(draft.model, "hf_quantizer"):
+        raise ValueError(
+            f"draft_model is in {draft.dtype}, which has no scales: load it with quantize='fp8' instead"
+        )
     if isinstance(draft, MaskedDraftModel):
         if min(lookahead := request.options.max_lookahead, request.max_new_tokens) >= draft.context:
             raise ValueError(
@@ -46,7 +50,7 @@ def check_pair(model: Any, draft: DraftModel, request: Request) -> None:
     elif request.max_length > (positions := families.position_limit(draft.model) or request.max_length):
         raise ValueError(
             f"the prompt and max_new_tokens come to {request.max_length} tokens, "
-            f"past the causal drafter's {positions} positions"
+            f"past the causal drafter's {positions} positions; lower max_new_tokens"
         )
 
 

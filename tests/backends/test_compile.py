@@ -17,6 +17,7 @@ FP8 = {"quantize_kernel", "swiglu_fp8_kernel"}
 OTHER_CARDS = {
     "75": (64, None),
     "86": (99, "mma.sync"),
+    "89": (99, "mma.sync"),
     "100": (227, "tcgen05"),
     "120": (99, "mma.sync"),
     "gfx942": (64, "mfma"),
@@ -35,7 +36,7 @@ def compiled(arch, *flags):
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
 
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/poebridge_kernels/*/*.py"))
-    lacking = set() if arch in ("90", "100", "120") else FP8
+    lacking = set() if arch in ("89", "90", "100", "120") else FP8
     assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources)) - lacking
     return kernels
 

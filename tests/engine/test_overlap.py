@@ -74,8 +74,9 @@ def test_plain_decoding_queues_ahead_up_to_its_last_token(as_on_a_gpu, events):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_what_is_made_past_a_stop_is_discarded(as_on_a_gpu, events, method):
-    model, arguments = call_for(method, 5, 2, 9, max_new_tokens=60, eos_token_id=99, pad_token_id=0)
-    ahead, in_turn = AfterSome(4, 21, 12), AfterSome(4, 21, 12)
+    lengths, counts = ((9,), (21,)) if method.startswith("masked") else ((5, 2, 9), (4, 21, 12))
+    model, arguments = call_for(method, *lengths, max_new_tokens=60, eos_token_id=99, pad_token_id=0)
+    ahead, in_turn = AfterSome(*counts), AfterSome(*counts)
     wanted = fast_generate(model, **arguments, stopping_criteria=[in_turn], trace=lambda _: None)
     events.clear()
     found = fast_generate(model, **arguments, stopping_criteria=[ahead])
@@ -84,6 +85,14 @@ def test_what_is_made_past_a_stop_is_discarded(as_on_a_gpu, events, method):
     assert ahead.seen == in_turn.seen
     for name in ("new_tokens", "rounds", "draft_passes", "sequence_rounds", "zero_weight_rounds"):
         assert getattr(found.stats, name) == getattr(wanted.stats, name)
+
+
+def test_a_masked_batch_plans_no_round_before_its_criteria_have_spoken(as_on_a_gpu, events):
+    """The next pass's size, and an "auto" window, depend on which sequences go on."""
+    model, arguments = call_for("masked", 30, 2, max_new_tokens=60, eos_token_id=99, pad_token_id=0)
+    criterion = AfterSome(4, 21)
+    fast_generate(model, **arguments, stopping_criteria=[lambda *a: events.append("C") or criterion(*a)])
+    assert "RC" in "".join(events) and "LC" not in "".join(events)
 
 
 @pytest.mark.parametrize("method", ["block, tree", "causal"])
@@ -185,3 +194,14 @@ def test_engines_that_were_warmed_up_are_never_evicted():
         fast_generate(model, **arguments | {"tree_size": size})
     kept = engine_cache.kept_engines(model)
     assert len(warmed) == 2 + engine_cache.MAX_ENGINES and kept[: -engine_cache.MAX_ENGINES] == warmed
+
+
+def test_a_callers_exception_leaves_a_warm_engine_in_place(as_on_a_gpu):
+    model, arguments = call_for("block, tree", 3, max_new_tokens=30)
+    wanted = fast_generate(model, **arguments).sequences
+    warm_up(model, **arguments)
+    (warmed,) = engine_cache.kept_engines(model)
+    with pytest.raises(ZeroDivisionError):
+        fast_generate(model, **arguments, stopping_criteria=[lambda *_: 1 / 0])
+    assert torch.equal(fast_generate(model, **arguments).sequences, wanted)
+    assert engine_cache.kept_engines(model) == [warmed] and warmed.is_warm

@@ -55,8 +55,10 @@ def test_a_broken_row_stays_broken_and_spoils_no_other(fault):
 
 
 def test_the_product_is_that_of_the_rounded_rows(run, device):
-    linear, x = torch.nn.Linear(64, 48).to(device), torch.randn(2, 5, 64, device=device)
-    linear.weight.data *= torch.logspace(-2, 2, 48, device=device)[:, None]  # each row needs its own scale
+    linear, x = torch.nn.Linear(64, 48).to(device), torch.randn(2, 5, 64).to(device)
+    sizes = torch.logspace(-2, 2, 48, device=device)  # so that each row needs its own scale
+    linear.weight.data *= sizes[:, None]
+    linear.bias.data *= sizes
     with torch.no_grad():
         exact, found = linear(x), Fp8Linear(linear)(x)
     errors = (found - exact).norm(dim=(0, 1)) / (exact - linear.bias).norm(dim=(0, 1))
@@ -99,6 +101,7 @@ def test_the_decoder_gives_what_the_quantised_modules_give(run, device, kind):
     assert kind == "block" or route.read(draft.model, kind == "causal").route.own_forward is None
 
 
+@pytest.mark.filterwarnings("error:.*swapped")
 @pytest.mark.parametrize("name", [toy.DRAFT, toy.BLOCK_DRAFT, toy.TARGET], ids=["masked", "block", "causal"])
 def test_at_w_zero_the_tokens_are_those_of_the_full_drafter(name):
     model, tokenizer = load_target(toy.TARGET, "cpu")
@@ -132,6 +135,12 @@ def test_refusals_name_their_cause(monkeypatch, tmp_path):
     factory.tiny_target(family="gpt2").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"needs plain Llama.* is a gpt2"):
         load_draft_model(tmp_path, "cpu", quantize="fp8")
+
+    cast = load_draft_model(toy.DRAFT, "cpu").to(torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match=r"draft_model is in torch\.float8_e4m3fn.*quantize='fp8'"):
+        fast_generate(
+            load_target(toy.TARGET, "cpu")[0], torch.tensor([[5]]), draft_model=cast, max_new_tokens=1
+        )
 
     stand_ins = {"is_available": True, "device_count": 1, "get_device_capability": (8, 0)}
     for name, value in (stand_ins | {"get_device_name": "NVIDIA A100"}).items():

@@ -8,7 +8,8 @@ to finish then narrows the bracket to one bin.
     passes 2-4   2,048 bins of equally many floats, summed by atomics; 33 bits settle any float32
     pass 5       each tile's kept mass
 
-Bins hold integers, so the order of the atomics cannot change a result.
+Bins hold integers, so the order of the atomics cannot change a result. Pass 1's sums round with the number
+of parts, so other rows of the launch can move a token that lies within rounding of the cut.
 """
 
 from typing import NamedTuple
