@@ -16,7 +16,15 @@ def demo(folder, start_up, *arguments):
     """Runs it in `folder`, where every Python begins with the code `start_up`."""
     (folder / "sitecustomize.py").write_text(start_up)
     path = os.pathsep.join(map(str, (folder, ROOT)))
-    command = ["make", "-f", ROOT / "Makefile", "demo", f"PYTHON={sys.executable}", *arguments]
+    command = [
+        "make",
+        "--no-print-directory",
+        "-f",
+        ROOT / "Makefile",
+        "demo",
+        f"PYTHON={sys.executable}",
+        *arguments,
+    ]
     return subprocess.run(
         command, cwd=folder, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
     )
