@@ -18,7 +18,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import OPTIONS
+from ..launch import OPTIONS, register_limit
 from . import search
 from .rows import Row, Tiling, mass
 from .search import LiveTiles, float_at, rank_of
@@ -354,5 +354,6 @@ def run(work: Workspace, tiles: Tiling, width: int, logits: torch.Tensor, d: tor
             TILES=tiles.tiles,
             GATHER=gather,
             num_warps=FINE_WARPS if name == "fine" else WARPS,
+            **(register_limit(logits.device, 168) if name == "coarse" else {}),
             **OPTIONS,
         )
