@@ -72,7 +72,7 @@ KNOBS = (
     Knob("sampling.search.GATHER_BLOCK", (2048, 4096, 8192), "top-p"),
     Knob("sampling.finalize.TRUNCATED_WARPS", (4, 8, 16), "top-p"),
     Knob("sampling.spread.PROGRAMS", (264, 528, 1056, 2112), "flat top-p"),
-    Knob("sampling.spread.FINE_WARPS", (4, 8), "flat top-p"),
+    Knob("sampling.spread.WARPS", (4, 8), "flat top-p"),
     Knob("sampling.walk.SWEEP_WARPS", (4, 8), "tree"),
     Knob("state.keep_path.COLUMNS", (128, 256, 512), "keep_path"),
 )

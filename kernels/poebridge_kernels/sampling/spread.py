@@ -18,13 +18,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import OPTIONS, register_limit
+from ..launch import OPTIONS
 from . import search
 from .rows import Row, Tiling, mass
 from .search import LiveTiles, float_at, rank_of
 
-PROGRAMS = 1056  # eight for each SM of an H100
-WARPS, FINE_WARPS = 4, 8
+PROGRAMS = 528  # four for each SM of an H100
+WARPS = 8
 SEARCH_STEPS = tl.constexpr(2)  # a row whose live tiles take more steps than this becomes a job
 COARSE_BINS, BINS, FINE_PASSES = tl.constexpr(16), tl.constexpr(2048), 3
 RUN = tl.constexpr(64)  # bins
@@ -227,14 +227,14 @@ def _coarse_pass(share: Share, MIXED: tl.constexpr, TILE: tl.constexpr, GATHER: 
     """Bin j sums all the mass at or above pivot j."""
     job = share.job
     row_max, scale = float_at(job.row_max), float_at(job.scale)
-    # A thread holds four runs of eight logits, so these sums need no other thread until the end.
-    THREADS: tl.constexpr = GATHER * TILE // 32
+    # A thread holds two runs of eight logits, so these sums need no other thread until the end.
+    THREADS: tl.constexpr = GATHER * TILE // 16
     sums: tl.tuple = ()
     for _ in tl.static_range(1, COARSE_BINS):
         sums += (tl.zeros([THREADS], tl.float32),)
     for start in range(share.first * GATHER, share.live.number, share.parts * GATHER):
         x = tl.reshape(
-            search.load_live(share.row, share.live, start, MIXED, TILE, GATHER)[0], [4, THREADS, 8]
+            search.load_live(share.row, share.live, start, MIXED, TILE, GATHER)[0], [2, THREADS, 8]
         )
         masses = mass(x, row_max, scale)
         grown: tl.tuple = ()
@@ -353,7 +353,6 @@ def run(work: Workspace, tiles: Tiling, width: int, logits: torch.Tensor, d: tor
             TILE=tiles.tile,
             TILES=tiles.tiles,
             GATHER=gather,
-            num_warps=FINE_WARPS if name == "fine" else WARPS,
-            **(register_limit(logits.device, 168) if name == "coarse" else {}),
+            num_warps=WARPS,
             **OPTIONS,
         )
