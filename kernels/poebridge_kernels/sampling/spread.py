@@ -317,7 +317,9 @@ def spread_kernel(
     GATHER: tl.constexpr,
 ) -> None:
     jobs, like = tl.load(work.count), Row(logits_ptr, d_ptr, 0.0, vocab, width)
-    for item in range(tl.program_id(0), jobs * _parts(jobs, TILES // GATHER), tl.num_programs(0)):
+    items = jobs * _parts(jobs, TILES // GATHER)
+    # It mostly runs once, so what the compiler would hoist out of it only takes registers.
+    for item in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=True):
         share = _share(work, like, item, jobs, ALIGNMENT, TILES, GATHER)
         if share.first < share.parts:
             if PASS == "last":
