@@ -41,7 +41,6 @@ class Setting:
     batch: int = 1
     lookahead: int = 256
     kv_window: int | None = None
-    attention: str = "auto"
     tree_size: int = 0
     plain: bool = False  # the target alone
     fp8: bool = False  # the drafter, which stays so: such settings come last
@@ -59,15 +58,15 @@ def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engi
     if setting.fp8:
         fp8.check_device(draft.device)
         packing.quantize(draft.model.base_model, draft.device)
-    given = {name: getattr(setting, name) for name in ("kv_window", "attention", "tree_size")}
+    gpu = torch.device("cuda")  # for its defaults, wherever this runs
     options = draft.options(
-        torch.device("cuda"), max_lookahead=setting.lookahead, **given
-    )  # a GPU's defaults
+        gpu, max_lookahead=setting.lookahead, kv_window=setting.kv_window, tree_size=setting.tree_size
+    )
     request = Request(
         prompts=torch.randint(len(tokenizer) // 2, (setting.batch, setting.prefix)).tolist(),
         # A cached pass is full only while the budget outlasts it.
         max_new_tokens=setting.lookahead * (1 if setting.kv_window is None else 2),
-        options=Options(mixture_weight=0, attention=setting.attention) if setting.plain else options,
+        options=Options(mixture_weight=0) if setting.plain else options,
         temperature=SAMPLED["temperature"],
         top_p=SAMPLED["top_p"],
     )

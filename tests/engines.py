@@ -42,7 +42,10 @@ def new_tokens(engine, request):
 
 def backend_with(name, device, **functions):
     """A backend with some functions replaced. Each gets the true function as its first argument."""
-    true = backends.choose(name, torch.device(device))
+    return _replaced(backends.choose(name, torch.device(device)), functions)
+
+
+def _replaced(true, functions):
     wrapped = {key: lambda *args, f=f, key=key: f(getattr(true, key), *args) for key, f in functions.items()}
     return SimpleNamespace(**vars(true) | wrapped)
 
@@ -61,12 +64,9 @@ def watched_engine(target, draft, request, backend=None):
     """An engine, and an object whose `d` holds the drafter's logits in its last round."""
     true, seen = backend or backends.choose(request.options.backend, target.device), SimpleNamespace()
 
-    def watching(name):
-        def step(d, *arguments):
-            seen.d = d.clone()
-            return getattr(true, name)(d, *arguments)
+    def watching(step, d, *arguments):
+        seen.d = d.clone()
+        return step(d, *arguments)
 
-        return step
-
-    watcher = SimpleNamespace(**vars(true) | {name: watching(name) for name in ("draft", "walk")})
+    watcher = _replaced(true, {"draft": watching, "walk": watching})
     return engine_for(target, draft, request, backend=watcher, graphs=Uncaptured), seen

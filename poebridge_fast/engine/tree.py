@@ -43,12 +43,8 @@ class TreeEngine(Engine[TreeKey]):
         return EngineConfig.of(request, len(request.temperatures), depth + 1, rows, options.draft_policy)
 
     def _round(self, key: TreeKey) -> Outcome:
-        state, config, params, d = (
-            self.state,
-            self.config,
-            self._params_for(key),
-            self.drafter.logits(key.draft),
-        )
+        state, config, params = self.state, self.config, self._params_for(key)
+        d = self.drafter.logits(key.draft)
         # All of a lone candidate's draws are kept, so its uniforms can depend on their positions alone. A
         # loser's have shaped the choice of the winner, so with K > 1 each round needs new ones.
         u = self._uniforms(state.passes if config.candidates > 1 else None, config.max_chunk)

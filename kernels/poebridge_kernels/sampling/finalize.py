@@ -44,7 +44,7 @@ def finalize_rows(
     work = spread.workspace(tile_stats, tiles, truncates)
     options = {"TRUNCATES": truncates, **search_options(tiles, truncates, logits.device), **OPTIONS}
     launch(work=work, resumes=0, **options)
-    if truncates and spread.has_jobs(tiles):
+    if spread.has_jobs(tiles, truncates):
         spread.run(work, tiles, rows.readable_width(logits, logits if d is None else d), logits, d)
         launch(work=work, resumes=1, **options)
 

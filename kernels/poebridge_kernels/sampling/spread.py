@@ -62,14 +62,14 @@ class Workspace(NamedTuple):
     count: tl.tensor  # int32 [1]: the jobs so far
 
 
-def has_jobs(tiles: Tiling) -> bool:
-    return tiles.tiles > SEARCH_STEPS.value * search.gather(tiles)
+def has_jobs(tiles: Tiling, truncates: bool) -> bool:
+    return truncates and tiles.tiles > SEARCH_STEPS.value * search.gather(tiles)
 
 
 def workspace(tile_stats: torch.Tensor, tiles: Tiling, truncates: bool) -> Workspace:
     slots = tile_stats.numel() // (2 * tiles.tiles)
     lists = tile_stats.new_empty(tile_stats.shape if truncates else 1, dtype=torch.int32)
-    if not (truncates and has_jobs(tiles)):
+    if not has_jobs(tiles, truncates):
         return Workspace(lists, lists.new_empty(1, dtype=torch.int64), lists.new_empty(1))
     return Workspace(
         lists, lists.new_empty(slots, HEADER.value + BINS.value, dtype=torch.int64), lists.new_zeros(1)

@@ -40,8 +40,8 @@ def load_draft_model(
     """Load a drafter: a block one in DFlash's format, a small causal LM, or a masked one such as Dream.
 
     By default it goes to the GPU in the checkpoint's dtype, or without one to the CPU in float32.
-    `revision` is a branch, tag or commit of a hub model. `quantize="fp8"` halves its layers' weights and
-    time, and changes only the drafts: at mixture_weight=0 the output still follows the target exactly.
+    `revision` is a branch, tag or commit of a hub model. `quantize="fp8"` halves its layers' weights,
+    and changes only the drafts: at mixture_weight=0 the output still follows the target exactly.
     """
     checks.choice("quantize", quantize, (None, "fp8"))
     device, dtype = placement(device, dtype)
@@ -53,20 +53,33 @@ def load_draft_model(
 
 
 def _quantized_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
-    kind, model_type = drafter_kind(checkpoint), checkpoint.settings["model_type"]
-    on_decoder = model_type in DIFFUSION_TYPES or model_type in map(str.lower, FAMILIES.values())
-    if (kind != "block" and not on_decoder) or "quantization_config" in checkpoint.settings:
+    drafter_kind(checkpoint)  # what can be no drafter at all is refused as that
+    on_decoder, model_type = _has_our_layers(checkpoint), checkpoint.settings["model_type"]
+    if not on_decoder or "quantization_config" in checkpoint.settings:
         raise ValueError(
             f"quantize='fp8' needs plain Llama, Qwen2 or Qwen3 layers, as in Dream and DFlash, but "
             f"{checkpoint.name} is {'quantised already' if on_decoder else f'a {model_type}'}"
         )
-    draft = drafter_from(checkpoint, torch.device("cpu"), dtype)
+    draft = _unpacked_from(checkpoint, torch.device("cpu"), dtype)
     packing.quantize(draft.model.base_model, device)
     return draft.to(device)
 
 
 def drafter_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
     """See `load_model` for the meta device."""
+    draft = _unpacked_from(checkpoint, device, dtype)
+    if _has_our_layers(checkpoint):
+        packing.pack(draft.model.base_model)
+    return draft
+
+
+def _has_our_layers(checkpoint: Checkpoint) -> bool:
+    """A block drafter's model_type is Qwen3's."""
+    model_type = checkpoint.settings["model_type"]
+    return model_type in DIFFUSION_TYPES or model_type in map(str.lower, FAMILIES.values())
+
+
+def _unpacked_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
     loaders = {"block": _load_block, "causal": _load_causal, "masked": _load_masked}
     return loaders[drafter_kind(checkpoint)](checkpoint, device, dtype).eval()
 
@@ -103,16 +116,11 @@ def _folder_of(name: str, revision: str) -> str:
 
 
 def _load_block(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
-    network = load_model(dflash.DFlashModel, checkpoint, device, dtype)
-    packing.pack(network)
-    return BlockDraftModel(network, None)
+    return BlockDraftModel(load_model(dflash.DFlashModel, checkpoint, device, dtype), None)
 
 
 def _load_causal(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
-    model, tokenizer = target_from(checkpoint, device, dtype)
-    if type(model).__name__ in FAMILIES:
-        packing.pack(model.model)
-    return CausalDraftModel(model, tokenizer)
+    return CausalDraftModel(*target_from(checkpoint, device, dtype))
 
 
 def _load_masked(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
@@ -169,7 +177,6 @@ def _load_diffusion(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) 
         config=config,
         generation_config=transformers.GenerationConfig(),
     )
-    packing.pack(model.model)
     context = (
         min(config.max_position_embeddings, DREAM_CONTEXT) if shifted else config.max_position_embeddings
     )
