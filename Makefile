@@ -15,7 +15,7 @@ endif
 
 .PHONY: demo test test-slow test-oldest lint bench-toy bench gpu-test gpu-bench gpu-tune
 
-.venv/.base: pyproject.toml $(wildcard kernels/poebridge_kernels/cpu/*.c)
+.venv/.base: pyproject.toml $(wildcard setup.py kernels/poebridge_kernels/cpu/src/*)
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "This needs Python 3.11 or later, but $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
 	@echo "Installing into .venv; this takes a few minutes, once."
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,7 @@ from poebridge_fast import load_draft_model, presets, toy
 from poebridge_fast.evaluation import report
 from poebridge_fast.evaluation.contenders import Contender, Sampling, contenders
 from poebridge_fast.evaluation.environment import environment
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.toy.checkpoints import chat_prompt
 from poebridge_fast.toy.problems import held_out_problems
 
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--limit", type=int, default=100, help="problems (default: %(default)s)")
     args = parser.parse_args()
-    (model, tokenizer), draft = load_target(toy.TARGET), load_draft_model(toy.BLOCK_DRAFT)
+    (model, tokenizer), draft = load_with_tokenizer(toy.TARGET), load_draft_model(toy.BLOCK_DRAFT)
     problems = held_out_problems()[: args.limit]
     prompts = [
         torch.tensor([tokenizer.encode(chat_prompt(p.question))], device=model.device) for p in problems

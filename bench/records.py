@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from poebridge_fast.models.fp8 import NoFp8Error
+from poebridge_fast.models.formats import FormatError
 
 from . import clocks, timing
 
@@ -68,7 +68,7 @@ class Records:
             yield
         except torch.OutOfMemoryError:
             self.add(**row, skipped="it does not fit this card's memory")
-        except NoFp8Error:
+        except FormatError:
             self.add(**row, skipped="this card has no FP8")
         except Exception as error:
             traceback.print_exc()

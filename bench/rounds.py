@@ -19,7 +19,7 @@ from poebridge_fast.engine import graphs
 from poebridge_fast.engine.engine import Engine, Runtime
 from poebridge_fast.engine.request import Request
 from poebridge_fast.evaluation.contenders import contenders
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from . import timing
 from .probes import SamplingTap, TimedGraphs
@@ -178,7 +178,7 @@ def real_text(models: Models, lookahead: int, tree_size: int) -> dict[str, float
 
 def measure_checkpoints(draft_name: str, target_name: str, toy: bool) -> Records:
     records, pair = Records("rounds-checkpoints", toy), f"{target_name}, {draft_name}"
-    (model, tokenizer), draft = load_target(target_name), load_draft_model(draft_name)
+    (model, tokenizer), draft = load_with_tokenizer(target_name), load_draft_model(draft_name)
     models, sizes = Models(model, draft, tokenizer), (64, 128) if draft.kind == "causal" else (0, 128)
     for size in sizes:
         records.add(pair=pair, tree_size=size, **real_text(models, 16 if toy else 256, size))

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from poebridge_fast import fast_generate, load_draft_model, presets, toy
 from poebridge_fast.evaluation.scoring import last_boxed
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.toy.checkpoints import chat_prompt
 from poebridge_fast.toy.problems import held_out_problems
 
@@ -78,7 +78,7 @@ def settings(study: Study) -> Iterator[dict[str, Any]]:
 
 
 def measure(name: str, study: Study, limit: int | None) -> Iterator[dict[str, Any]]:
-    draft, (model, tokenizer) = load_draft_model(study.models[0]), load_target(study.models[1])
+    draft, (model, tokenizer) = load_draft_model(study.models[0]), load_with_tokenizer(study.models[1])
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     problems = held_out_problems() if name == "toy" else []
     prompts = ([chat_prompt(problem.question) for problem in problems] or list(OPENINGS))[

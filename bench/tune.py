@@ -155,7 +155,7 @@ def tokens_a_round(size: int) -> float:
 def tree_costs(toy: bool) -> dict[Any, float | None]:
     """Microseconds a token, which is a projection: the round's time over `tokens_a_round`."""
     models, costs = random_models("block", toy, timing.DEVICE), {}
-    for size in dict.fromkeys([config.drafter_defaults("block", "cuda")["tree_size"], *TREE_SIZES]):
+    for size in dict.fromkeys([config.by_drafter("block", ("cuda", "cuda"), {})["tree_size"], *TREE_SIZES]):
         setting = at_toy_size(Setting(tree_size=size)) if toy else Setting(tree_size=size)
         engine, request = engine_for(models, setting, Runtime())
         costs[size] = (

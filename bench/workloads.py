@@ -10,9 +10,11 @@ from poebridge_fast.engine.engine import Engine, Runtime
 from poebridge_fast.engine.plain import PlainEngine
 from poebridge_fast.engine.request import Request
 from poebridge_fast.hf.generation import engine_kind
-from poebridge_fast.models import fp8, packing
+from poebridge_fast.models import packing
 from poebridge_fast.models.drafters.causal import step_sizes
+from poebridge_fast.models.formats import FP8, Linear
 from poebridge_fast.models.pair import Pair
+from poebridge_fast.models.quantized import linear_of, quantize
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 from .models import random_pair, random_qwen3_pair
@@ -56,8 +58,9 @@ def random_models(kind: str, toy: bool, device: torch.device, **overrides: int) 
 def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engine, Request]:
     model, draft, tokenizer = models
     if setting.fp8:
-        fp8.check_device(draft.device)
-        packing.quantize(draft.model.base_model, draft.device)
+        FP8.check_loads_on(draft.device)
+        quantize(draft.model, FP8, draft.device)
+        packing.pack(draft.model)
     gpu = torch.device("cuda")  # for its defaults, wherever this runs
     options = draft.options(
         gpu, max_lookahead=setting.lookahead, kv_window=setting.kv_window, tree_size=setting.tree_size
@@ -75,26 +78,21 @@ def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engi
     return (PlainEngine if setting.plain else engine_kind(options))(pair, request, runtime), request
 
 
-def _pass_ms(model: Any, head: torch.Tensor, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
-    """For each weight, the longer of its arithmetic and of reading it. FP8's arithmetic is twice as fast."""
-    weights = [
-        (m.weight, rows)
-        for m in model.base_model.modules()
-        if hasattr(m, "in_features") or hasattr(m, "scale")
-    ]
-    return 1e3 * sum(
-        max(
-            w.numel() * n * min(w.element_size(), 2) / ceilings["flops"],
-            w.nbytes / ceilings["copy_bytes_per_second"],
-        )
-        for w, n in (*weights, (head, head_rows))
-    )
+def _pass_ms(model: Any, head: Any, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
+    """For each weight, the longer of its arithmetic and of reading it."""
+
+    def seconds(linear: Linear, n: int) -> float:
+        flops = 2 * linear.outputs * linear.inputs * n / linear.format.speed_up
+        return max(flops / ceilings["flops"], linear.weight.nbytes / ceilings["copy_bytes_per_second"])
+
+    layers = [(m, rows) for m in model.base_model.modules() if hasattr(m, "in_features")]
+    return 1e3 * sum(seconds(linear_of(m, model.dtype), n) for m, n in (*layers, (head, head_rows)))
 
 
 def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[str, float]) -> float:
     """Of a round's matrix products alone."""
     (model, draft, _), window, batch = models, engine.config.max_chunk, setting.batch
-    head, scored = model.get_output_embeddings().weight, batch * engine.config.max_rows
+    head, scored = model.get_output_embeddings(), batch * engine.config.max_rows
     target = _pass_ms(model, head, scored, scored, ceilings)
     if setting.plain:
         return target
@@ -107,5 +105,5 @@ def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[st
     else:
         read = setting.prefix if setting.kv_window is None else setting.kv_window + 1
         passes = [(min(read + setting.lookahead, draft.context), window)]
-    head = draft.model.get_output_embeddings().weight
+    head = draft.model.get_output_embeddings()
     return target + sum(_pass_ms(draft.model, head, batch * a, batch * b, ceilings) for a, b in passes)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .hf.engine_cache import release
     from .hf.generation import fast_generate, poe_bridge, warm_up
     from .models.drafters.loading import load_draft_model
+    from .models.loading import load_target
     from .results import Candidate, Round, Stats
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __all__ = [
     "Stats",
     "fast_generate",
     "load_draft_model",
+    "load_target",
     "poe_bridge",
     "release",
     "warm_up",
@@ -31,6 +33,7 @@ _HOMES = {
     "warm_up": "hf.generation",
     "release": "hf.engine_cache",
     "load_draft_model": "models.drafters.loading",
+    "load_target": "models.loading",
     "Candidate": "results",
     "Round": "results",
     "Stats": "results",

@@ -1,6 +1,7 @@
 """The PoE-Bridge arguments of `fast_generate`, and the bounds of every setting. It needs no torch."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ MAX_TREE_SIZE = 1024
 MAX_LOOKAHEAD = 8192
 MAX_BATCH = 16384
 MAX_VOCABULARY = 2**24  # `RowStats` holds a token id in a float32
-BACKENDS = ("auto", "triton", "torch")
+BACKENDS = ("auto", "triton", "native", "torch")
+FORMATS = ("int8", "int4", "fp8", "none")  # the values of `quantize`
 ATTENTIONS = ("auto", "triton", "sdpa", "flash")
 SELECTIONS = ("resample", "logit_gap")
 
@@ -29,20 +31,32 @@ BOUNDS = {
 }
 
 
-# Where a kind of drafter departs from the paper's settings: on a CPU, and on a GPU, where more rows are free.
-DRAFTER_DEFAULTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "masked": ({}, {}),
-    "block": ({"mixture_weight": 0.0, "tree_size": 16}, {"mixture_weight": 0.0, "tree_size": 64}),
-    "causal": (
-        {"mixture_weight": 0.0, "tree_size": 4, "verify_window_size": 3},
-        {"mixture_weight": 0.0, "tree_size": 64, "verify_window_size": 6},
-    ),
-}
 BY_DRAFTER = ("mixture_weight", "verify_window_size", "tree_size")  # None leaves these to the drafter's kind
+SIZED_TREE = (16, 15)  # the most rows and the greatest depth of a tree that sizes itself
+# The rows and depth that tree_size="auto" stands for where it cannot: on a CPU, and on a GPU.
+FIXED_TREES = {"block": ((16, 32), (64, 32)), "causal": ((4, 3), (64, 6))}
 
 
-def drafter_defaults(kind: str, device: str) -> dict[str, Any]:
-    return dict(DRAFTER_DEFAULTS[kind][device.startswith("cuda")])
+def by_drafter(kind: str, devices: tuple[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings `BY_DRAFTER` that apply, for a drafter of this kind. `devices` are its and the target's.
+
+    tree_size stays "auto" only where each round can size its tree: on a CPU, uncaptured, and at w=0. Above 0
+    the tree's shape is part of the distribution, so it must not follow a clock.
+    """
+    own = {name: given[name] for name in BY_DRAFTER if given.get(name) is not None}
+    if kind not in FIXED_TREES:
+        if own.get("tree_size") == "auto":
+            raise ValueError(f"tree_size 'auto' is for causal and block drafters: give a {kind} one a number")
+        return {name: getattr(Options, name) for name in BY_DRAFTER} | own
+    found = {"mixture_weight": 0.0, "tree_size": "auto"} | own
+    rows, depth = FIXED_TREES[kind][devices[1].startswith("cuda")]
+    if found["tree_size"] == "auto":
+        on_host = all(each.startswith("cpu") for each in devices) and given.get("backend") != "triton"
+        if on_host and found["mixture_weight"] == 0:
+            depth = SIZED_TREE[1]
+        else:
+            found["tree_size"] = rows
+    return {"verify_window_size": depth} | found
 
 
 def check_settings(**values: Any) -> None:
@@ -78,7 +92,7 @@ class Options:
     seed: int | None = None
     backend: str = "auto"
     attention: str = "auto"
-    tree_size: int | None = None  # None is 0: windows
+    tree_size: int | str | None = None  # None is 0: windows. See `by_drafter` for "auto"
     reuse_prefix: bool = False
 
     def __post_init__(self) -> None:
@@ -110,7 +124,10 @@ class Options:
             object.__setattr__(self, name, checks.plain(value))
 
     def _check_tree(self) -> None:
-        checks.integer("tree_size", self.tree_size, 0, MAX_TREE_SIZE)
+        if not isinstance(self.tree_size, str):
+            checks.integer("tree_size", self.tree_size, 0, MAX_TREE_SIZE)
+        elif self.tree_size != "auto":
+            raise ValueError(f"tree_size must be an integer or 'auto', not {self.tree_size!r}")
         if self.tree_size and self.verify_window_size == "auto":
             raise ValueError(
                 "verify_window_size 'auto' has no meaning on a tree, whose cost does not depend on its "
@@ -121,6 +138,11 @@ class Options:
                 "selection 'logit_gap' has no meaning on a tree, since it exists to reproduce the released "
                 "code's windows: use 'resample', or a tree size of 0"
             )
+
+    @property
+    def tree_rows(self) -> int:
+        """The most that a round's tree has; 0 on windows."""
+        return SIZED_TREE[0] if isinstance(self.tree_size, str) else self.tree_size or 0
 
     @property
     def draft_policy(self) -> DraftPolicy:

@@ -14,8 +14,13 @@ QWEN_CODER = "Qwen/Qwen2.5-Coder-7B-Instruct"
 # Each is (drafter, target).
 PAPER = (DREAM, QWEN_MATH)
 SMALL = ("FacebookAI/roberta-base", "openai-community/gpt2")
-WEIGHT_BYTES = {PAPER[0]: 15.2e9, PAPER[1]: 15.2e9, SMALL[0]: 0.5e9, SMALL[1]: 0.55e9}
-PAPER_LAYER_PARAMETERS = 6_525_000_000  # of each of the two, without its embedding and head
+SMOL = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+WEIGHT_BYTES = dict(
+    zip((*PAPER, *SMALL, *SMOL), (15.2e9, 15.2e9, 0.5e9, 0.55e9, 0.27e9, 3.42e9), strict=True)
+)
+# What choosing a default pair needs to know, so that it takes no network.
+DRAFTER_KINDS = {PAPER[0]: "masked", SMALL[0]: "masked", SMOL[0]: "causal"}
+LAYER_PARAMETERS = dict(zip((*PAPER, *SMOL), (6.525e9, 6.525e9, 0.106e9, 1.611e9), strict=True))
 WORKING_BYTES = 3e9  # an allowance on a GPU, beside the weights: caches, logits and graphs
 
 # The paper's. Every cut and penalty is named, so that no checkpoint's own default slips in.

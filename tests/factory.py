@@ -14,7 +14,7 @@ import transformers
 from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.models import packing
 from poebridge_fast.models.drafters.checkpoint import MaskedDraftModel
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 ROOT = Path(__file__).parents[1]
 MINI = ROOT / "tests" / "data" / "mini-pair"
@@ -134,7 +134,7 @@ def counting_pair(vocab=12):
 
 def mini_pair(device="cpu", dtype=torch.float32):
     """The paper's pair in miniature: target, drafter, the target's tokenizer."""
-    target, tokenizer = load_target(MINI / "target", device, dtype)
+    target, tokenizer = load_with_tokenizer(MINI / "target", device, dtype)
     tokenizer.padding_side = "left"
     return target, load_draft_model(MINI / "draft", device, dtype), tokenizer
 

@@ -30,7 +30,9 @@ from poebridge_fast.engine.request import Request
 from poebridge_fast.engine.tree import TreeEngine
 from poebridge_fast.engine.windows import WindowsEngine
 from poebridge_fast.models import packing
+from poebridge_fast.models.formats import FP8
 from poebridge_fast.models.pair import Pair
+from poebridge_fast.models.quantized import quantize
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 # The engine, the batch size, the prompts' lengths, and the options that differ from the paper's.
@@ -89,7 +91,8 @@ def launch_everything(target, brief):
             launch((block[0].to(dtype), block[1].to(dtype), block[2]), WITH_QWEN3["block"][:1])
     if target.backend == "cuda" and target.arch >= 89:
         for models, launches in ((papers, LAUNCHES), (block, WITH_QWEN3["block"])):
-            packing.quantize(models[1].model.base_model, meta)
+            quantize(models[1].model, FP8, meta)
+            packing.pack(models[1].model)
             launch(models, launches[:1])
 
 

@@ -8,7 +8,7 @@ import torch
 
 from poebridge_fast import backends, devices, load_draft_model, toy
 from poebridge_fast.cli.main import main
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from . import machines
 
@@ -49,7 +49,9 @@ def test_asking_for_the_cpu_gets_no_word_of_the_gpu(monkeypatch, capsys):
 @pytest.mark.filterwarnings("ignore:CUDA initialization")
 def test_the_loaders_choose_as_the_commands_do(monkeypatch):
     machines.with_failing_cuda(monkeypatch)
-    assert load_draft_model(toy.DRAFT).device == load_target(toy.TARGET)[0].device == torch.device("cpu")
+    assert (
+        load_draft_model(toy.DRAFT).device == load_with_tokenizer(toy.TARGET)[0].device == torch.device("cpu")
+    )
     with pytest.raises(ValueError, match=f"device cuda:0 cannot be used: {TOO_OLD}"):
         load_draft_model(toy.DRAFT, "cuda:0")
 

@@ -12,7 +12,7 @@ import transformers
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 from poebridge_fast.evaluation.contenders import dflash_assistant
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.toy import checkpoints, train
 from poebridge_fast.toy.muon import orthogonalise
 from poebridge_fast.toy.problems import held_out_problems, training_problem
@@ -24,7 +24,7 @@ PROBLEMS = held_out_problems()
 
 @pytest.fixture(scope="module")
 def pair():
-    model, tokenizer = load_target(toy.TARGET, "cpu")
+    model, tokenizer = load_with_tokenizer(toy.TARGET, "cpu")
     return model, tokenizer, load_draft_model(toy.DRAFT, "cpu")
 
 
@@ -122,7 +122,7 @@ def test_a_seed_fixes_what_training_writes_and_it_loads(tmp_path):
         if not name.endswith(".safetensors"):
             assert content == (Path(toy.DRAFT).parent / name).read_bytes(), name
 
-    model, _ = load_target(tmp_path / "first/target", "cpu")
+    model, _ = load_with_tokenizer(tmp_path / "first/target", "cpu")
     for draft in (load_draft_model(tmp_path / "first" / name, "cpu") for name in ("draft", "block")):
         out = fast_generate(
             model, torch.tensor([[1, 2]]), draft_model=draft, min_new_tokens=3, max_new_tokens=3

@@ -1,4 +1,4 @@
-"""Two implementations of one `Backend`: Triton kernels, and PyTorch for machines without a GPU."""
+"""Three implementations of one `Backend`: Triton for a GPU, native code for a CPU, and plain PyTorch."""
 
 import contextlib
 import functools
@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 
+from poebridge_kernels.cpu import program
+
 from .. import checks
 from ..config import ATTENTIONS, BACKENDS
-from . import flash, pytorch
+from . import flash, native, pytorch
 from .interface import Attention, Backend
 
-__all__ = ["Attention", "Backend", "choose", "choose_attention", "on"]
+__all__ = ["Attention", "Backend", "choose", "choose_attention", "eager", "has_native", "on"]
+
+NATIVE_REMEDY = "install this package again, with gcc or clang and OpenMP at hand"
 
 
 @functools.cache
@@ -33,12 +37,27 @@ def _interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+def has_native() -> bool:
+    return bool(program.INSTRUCTION_SETS)
+
+
+def eager(device: torch.device) -> Backend:
+    """The best backend that compiles nothing."""
+    return native if device.type == "cpu" and has_native() else pytorch
+
+
 def choose(name: str, device: torch.device) -> Backend:
     checks.choice("backend", name, BACKENDS)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device {device} is not supported: move the models to a CUDA device or the CPU")
-    if name == "torch" or (name == "auto" and device.type == "cpu"):
+    if name == "native" and device.type != "cpu":
+        raise ValueError(f"backend='native' runs on a CPU, but the model is on {device}")
+    if name == "native" and not has_native():
+        raise ValueError(f"backend='native' was not built: {NATIVE_REMEDY}")
+    if name == "torch":
         return pytorch
+    if name != "triton" and device.type == "cpu":
+        return eager(device)
     if not _installed("triton"):
         if name == "triton":
             raise ValueError("backend='triton' needs the triton package, which exists for Linux only")
@@ -65,7 +84,9 @@ def choose_attention(name: str, backend: Backend, device: torch.device) -> Atten
             )
         return Attention(flash.attend, backend.attend)
     if name == "triton" and backend.name != "triton":
-        raise ValueError(f"attention='triton' needs the Triton backend, but PyTorch's runs on {device}")
+        raise ValueError(
+            f"attention='triton' needs the Triton backend, but {backend.name!r} runs on {device}"
+        )
     return Attention(backend.attend, backend.attend)
 
 

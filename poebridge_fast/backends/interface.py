@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from poebridge_kernels.cpu.program import Format
 from poebridge_kernels.layout import Layout, SamplingParams
 from poebridge_kernels.outputs import Chunks, Draft, Expanded, Quantized, Tree, Uniforms, Verdict, Walk
 
@@ -17,7 +19,7 @@ class Attention(NamedTuple):
 
 
 class Backend(Protocol):
-    """The modules `triton` and `pytorch` each are one. Its functions trust their inputs."""
+    """The modules `triton`, `native` and `pytorch` each are one. Its functions trust their inputs."""
 
     name: str
     capturable: bool  # its functions read nothing back to the host, so a CUDA graph can hold them
@@ -50,6 +52,8 @@ class Backend(Protocol):
         expanded: Expanded | None = None,
     ) -> Tree: ...
 
+    def likeliest(self, logits: Tensor, n: int) -> tuple[Tensor, Tensor]: ...
+
     def walk(
         self,
         draft_logits: Tensor,
@@ -67,6 +71,18 @@ class Backend(Protocol):
     ) -> None: ...
 
     def keep_path(self, cache: Tensor, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None: ...
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+    def matmul_packed(
+        self, x: Tensor, weight: Tensor, form: Format, outputs: int, bias: Tensor | None
+    ) -> Tensor: ...
+
+    def matmul_fp8(
+        self, x: Quantized, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor: ...
+
+    def embed_packed(self, ids: Tensor, weight: Tensor, form: Format, inputs: int) -> Tensor: ...
 
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 

@@ -14,5 +14,7 @@ from poebridge_kernels.sampling.walk import walk
 from poebridge_kernels.state.commit import commit
 from poebridge_kernels.state.keep_path import keep_path
 
+from .pytorch import embed_packed, likeliest, matmul, matmul_fp8, matmul_packed
+
 name = "triton"
 capturable = True

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..config import ATTENTIONS, BACKENDS, BOUNDS, SELECTIONS, Options, check_settings
+from ..config import ATTENTIONS, BACKENDS, BOUNDS, FORMATS, SELECTIONS, Options, check_settings
 from ..presets import TOY, TOY_BLOCK
 from . import chats
 from .records import parsed
@@ -26,10 +26,17 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="NAME", help=f"the target: a hub name, a folder, or '{TOY}' for the bundled one")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--draft-device", metavar="DEVICE", help="the drafter's (default: as --device)")
-    add("--dtype", choices=DTYPES, help="auto is the checkpoint's (default: auto on a GPU, float32 on a CPU)")
+    add("--dtype", choices=DTYPES, help="auto is the checkpoint's (default: auto)")
     add("--draft-dtype", choices=DTYPES, help="the drafter's (default: as --dtype)")
     add(
-        "--draft-quantize", choices=("fp8",), help="keep the drafter's layer weights in 8 bits (default: off)"
+        "--quantize",
+        choices=FORMATS,
+        help="round the target's weights: int8 or int4 on a CPU (default: none)",
+    )
+    add(
+        "--draft-quantize",
+        choices=FORMATS,
+        help="the drafter's (default: int8 for a causal or block drafter on a CPU, else none)",
     )
 
 
@@ -72,9 +79,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
-    about = (
-        "The paper's settings are in brackets. With a block or causal drafter, the default is an exact tree."
-    )
+    about = "The paper's settings are in brackets. With a block or causal drafter, the default is an exact tree, of size auto."
     add = parser.add_argument_group("PoE-Bridge", about).add_argument
     add(
         "--mixture-weight",
@@ -85,11 +90,13 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     add("--n-parallel-samples", type=int, metavar="K", help="candidates in a round [4]")
     add(
         "--verify-window-size",
-        type=window,
+        type=size,
         metavar="W",
         help="positions in a round, or 'auto'; a tree's greatest depth [32]",
     )
-    add("--tree-size", type=int, metavar="N", help="score one tree of N rows a round; 0 is K windows [0]")
+    add(
+        "--tree-size", type=size, metavar="N", help="rows of each round's tree, or 'auto'; 0 is K windows [0]"
+    )
     add("--max-lookahead", type=int, metavar="N", help="the most masks in a drafter pass [256]")
     add("--high-temperature", type=float, metavar="T", help="the last candidate's; 0 for no rise [0.7]")
     add("--n-low-temp-samples", type=int, metavar="N", help="candidates that use --temperature [1]")
@@ -97,7 +104,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-window", type=int, metavar="N", help="cache the drafter's text but for N tokens [no cache]")
     add("--selection", choices=SELECTIONS, help="how the winner is chosen [resample]")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--backend", choices=BACKENDS, help="auto is Triton on a GPU and PyTorch elsewhere")
+    add("--backend", choices=BACKENDS, help="auto is Triton on a GPU and native on a CPU")
     add("--attention", choices=ATTENTIONS, help="the decoder's attention kernel")
 
     add = parser.add_argument_group("sampling", "As in transformers' generate().").add_argument
@@ -110,8 +117,8 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repetition-penalty", type=float, metavar="X", help="1 is off [1]")
 
 
-def window(text: str) -> int | str:
-    """An argparse type for --verify-window-size."""
+def size(text: str) -> int | str:
+    """An argparse type for a number or 'auto'."""
     return text if text == "auto" else int(text)
 
 

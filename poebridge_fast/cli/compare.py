@@ -35,7 +35,11 @@ def add_parser(subparsers: Any) -> None:
     arguments.add_decoding_arguments(parser)
     add = parser.add_argument_group("settings to compare", "Each takes several values.").add_argument
     add(
-        "--tree-size", type=int, nargs="+", metavar="N", help="rows of one tree; 0 is windows [the drafter's]"
+        "--tree-size",
+        type=arguments.size,
+        nargs="+",
+        metavar="N",
+        help="rows of one tree, or 'auto'; 0 is windows [the drafter's]",
     )
     add("--mixture-weight", type=float, nargs="+", metavar="w", help="beside 0, which always runs [0.3]")
     parser.set_defaults(run=run, seed=0)

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--dtype needs --draft and --target")
     import torch
 
-    from poebridge_kernels.cpu import linear
+    from poebridge_kernels.cpu import program
 
     from .. import backends, devices
     from ..models.loading import placement
@@ -55,16 +55,17 @@ def run(args: argparse.Namespace) -> int:
         print(f"{'':<16}the GPU is unused: {cause}")
     backend = backends.choose(args.backend, device).name
     captures = on_gpu and backend == "triton"
-    path = (
-        "Triton kernels in CUDA graphs"
-        if captures
-        else "Triton's interpreter"
-        if backend == "triton"
-        else "PyTorch"
-    )
-    if backend == "torch" and not on_gpu and linear.IS_WANTED:
+    if backend == "native":
+        path = f"native kernels for {program.instruction_set()}; this CPU runs {', '.join(program.INSTRUCTION_SETS)}"
+    elif backend == "triton":
+        path = "Triton kernels in CUDA graphs" if captures else "Triton's interpreter"
+    else:
+        path = "PyTorch"
+    if not on_gpu and not backends.has_native():
         path += (
-            ", with AVX2 products" if linear.IS_LOADED else "; for AVX2 products, install with gcc at hand"
+            f"\n{'':<16}The native kernels were not built. Without them decoding is several times slower, int8 and "
+            f"int4\n{'':<16}are refused, and in half precision a drafter can change a greedy answer.\n{'':<16}"
+            f"To get them, {backends.NATIVE_REMEDY}."
         )
     print(f"{'path':<16}{path}\n", flush=True)
 
@@ -83,11 +84,12 @@ def run(args: argparse.Namespace) -> int:
         ("trees equal the reference", machine.trees, True),
         ("greedy output equals generate()'s", machine.greedy, True),
         ("graphs equal eager", machine.replay, captures),
+        ("native kernels equal PyTorch", machine.native, backend == "native"),
     ):
         try:
             if applies:
                 check(device, backend)
-            print(f"ok       {name}" if applies else f"skipped  {name}: this path has no graphs", flush=True)
+            print(f"ok       {name}" if applies else f"skipped  {name}: this path has none", flush=True)
         except Exception as error:  # a failed compile is a finding too
             failed = True
             print(f"FAILED   {name}: {' '.join(str(error).split()) or type(error).__name__}", flush=True)

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from ..models.families import position_limit
-from ..models.loading import find_tokenizer, load_target
+from ..models.loading import find_tokenizer, load_with_tokenizer
 from . import chats
 from .prompts import Prompt
 from .settings import Settings
@@ -35,7 +35,7 @@ class Encoder:
     def __init__(self, target: str, settings: Settings, chat_template: bool, thinks: bool = True) -> None:
         """Unless it `thinks`, a template's `enable_thinking` is off by default."""
         # Where there is no outline, the loader names the cause, and does so before it reads any weights.
-        outline, self._tokenizer = _outline(target) or load_target(target, "cpu")
+        outline, self._tokenizer = _outline(target) or load_with_tokenizer(target, "cpu")
         self._positions, self._settings = position_limit(outline), settings
         self._chat = chat_template and self._tokenizer.chat_template is not None
         self._thinks = thinks

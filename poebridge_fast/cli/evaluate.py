@@ -11,7 +11,7 @@ from typing import Any
 from .. import checks
 from ..config import Options
 from ..evaluation import report
-from ..evaluation.methods import METHODS, Method, tree_defaults
+from ..evaluation.methods import FIXED_TREE, METHODS, Method, tree_defaults
 from ..presets import PRESETS, SAMPLING, TOY, TOY_BLOCK, Setup
 from . import arguments, terminal, torchrun
 
@@ -68,10 +68,10 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     if args.draft is None:  # every preset's is masked
         return "masked", {}
     from .. import devices
-    from .plan import kind_and_defaults
+    from .plan import Drafter
 
-    kind, defaults = kind_and_defaults(args.draft, devices.choose(args.device, "--device").type)
-    return kind, tree_defaults(defaults)
+    drafter, device = Drafter.named(args.draft), devices.choose(args.device, "--device").type
+    return drafter.kind, tree_defaults(drafter.defaults((device, device), FIXED_TREE))
 
 
 def runnable(named: Sequence[str] | None, default: Sequence[str], kind: str) -> Sequence[str]:
@@ -109,7 +109,7 @@ def compare(
         draft,
         method=methods[0].name,
         batch_size=setup.batch_size,
-        **arguments.given(args, ("dtype", "draft_dtype", "draft_quantize")),
+        **arguments.given(args, ("dtype", "draft_dtype", "quantize", "draft_quantize")),
         **_places(args, (setup.target,) if draft is None else (draft, setup.target)),
     )
     if setup.chat_template and not lm.tokenizer.chat_template:
@@ -121,7 +121,7 @@ def compare(
 
     machine = environment(lm.model, "lm-eval") | {"processes": lm.world_size}
     record = {"setup": asdict(setup), "sampling": sampling, "environment": machine}
-    record |= arguments.given(args, ("draft_quantize",))
+    record |= arguments.given(args, ("quantize", "draft_quantize"))
     results: list[report.Result] = []
     try:
         for number, method in enumerate(methods, 1):

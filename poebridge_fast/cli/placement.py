@@ -27,19 +27,23 @@ def place(
 ) -> Choice:
     """`names` are the drafter and the target, or the target alone.
 
-    With none: the paper's pair if it fits on GPUs, or else the small one.
+    With none: the paper's pair if it fits on GPUs, or else SmolLM2.
     """
     if args.device is None and local_rank == 0 and (cause := devices.why_no_gpu()):
         terminal.note(f"the GPU is unused: {cause}")
     gpus = devices.gpus()
     share = gpus[local_rank::local_size] or ([gpus[local_rank % len(gpus)]] if gpus else [])
+    return _fitted(args, names, share)
+
+
+def _fitted(args: argparse.Namespace, names: tuple[str, ...] | None, share: list[str]) -> Choice:
     choices = _choices(args, names or presets.PAPER, share)
     *drafter, target = choices[0]
     found = [*(sizes.measure(each.name, True) for each in drafter), sizes.measure(target.name, False)]
     measured = [size for size in found if size is not None]
     if len(measured) < len(found):
         return choices[0]
-    if measured[0].is_block:
+    if measured[0].kind == "block":
         choices = _together(choices)
     needs = {choice: _needs(choice, measured) for choice in choices}
     room = functools.cache(sizes.room)  # asking a card takes some of its memory, so only as needed
@@ -47,7 +51,7 @@ def place(
     if names is None:
         on_gpus = (c for c in choices if "cpu" not in needs[c])
         fitting = (c for c in on_gpus if _shortfall(needs[c], room, presets.WORKING_BYTES) <= 0)
-        return next(fitting, _choices(args, presets.SMALL, share)[0])
+        return next(fitting, None) or _fitted(args, presets.SMOL, share)
     for allowance in (presets.WORKING_BYTES, 0):  # short texts may need far less than the allowance
         for choice in choices:
             if _shortfall(needs[choice], room, allowance) <= 0:
@@ -58,7 +62,10 @@ def place(
 
 def _choices(args: argparse.Namespace, names: tuple[str, ...], gpus: list[str]) -> list[Choice]:
     """All that the flags leave open, the preferred first."""
-    targets = [Placed(names[-1], device, args.dtype) for device in _devices("--device", args.device, gpus)]
+    targets = [
+        Placed(names[-1], device, args.dtype, args.quantize)
+        for device in _devices("--device", args.device, gpus)
+    ]
     if len(names) == 1:
         return [(target,) for target in targets]
     drafts = _devices("--draft-device", args.draft_device or args.device, gpus)
@@ -109,6 +116,7 @@ def _refusal(choice: Choice, measured: Sequence[sizes.Size], room: Room) -> str:
     ]
     fits_cpu = all(size <= room(d) for d, size in needs.items() if d == "cpu")
     ways = ["--device cpu"] * fits_cpu
+    ways += ["--quantize int4"] * (choice[-1].device == "cpu" and choice[-1].quantize != "int4")
     ways += ["--dtype bfloat16 if they are in float32"] * any(m.dtype in (None, "float32") for m in choice)
     return (
         f"the weights of {' and '.join(model.name for model in choice)} do not fit: they need "

@@ -2,25 +2,38 @@
 
 import argparse
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import presets
-from ..config import BY_DRAFTER, Options, drafter_defaults
+from ..config import by_drafter
 from ..models.dflash import BlockShape
-from ..models.drafters.loading import drafter_kind
+from ..models.drafters.loading import default_format, drafter_kind
 from ..models.integrity import Checkpoint
+from ..models.loading import why_not_quantizable
 from . import arguments, downloads, placement, settings, terminal, torchrun
 from .encoder import Encoder
 from .runner import Runner
 
 
-def kind_and_defaults(draft: str, device: str) -> tuple[str, dict[str, Any]]:
-    """A drafter's, from its config alone."""
-    if draft in (presets.PAPER[0], presets.SMALL[0]):  # nothing may download before the notice
-        return "masked", {}
-    kind = drafter_kind(checkpoint := Checkpoint(presets.draft_path(draft)))
-    block = {"verify_window_size": BlockShape.of(checkpoint.settings).block_size} if kind == "block" else {}
-    return kind, drafter_defaults(kind, device) | block
+class Drafter(NamedTuple):
+    """What a drafter's config says."""
+
+    kind: str
+    is_quantizable: bool = True
+    block_size: int | None = None
+
+    @classmethod
+    def named(cls, name: str) -> "Drafter":
+        if name in presets.DRAFTER_KINDS:  # nothing may download before the notice
+            return cls(presets.DRAFTER_KINDS[name])
+        kind = drafter_kind(checkpoint := Checkpoint(presets.draft_path(name)))
+        block_size = BlockShape.of(checkpoint.settings).block_size if kind == "block" else None
+        return cls(kind, why_not_quantizable(checkpoint) is None, block_size)
+
+    def defaults(self, devices: tuple[str, str], given: dict[str, Any]) -> dict[str, Any]:
+        """See `by_drafter`."""
+        block = {} if self.block_size is None else {"verify_window_size": self.block_size}
+        return by_drafter(self.kind, devices, block | given)
 
 
 class Plan:
@@ -31,16 +44,15 @@ class Plan:
             args, names, torchrun.local_rank(), torchrun.local_world_size()
         )
         self.names = (self._draft.name, self._target.name)
-        self._kind, defaults = kind_and_defaults(self._draft.name, self._target.device)
-        self._settings = defaults | presets.settings(*self.names) | arguments.given(args)
+        drafter = Drafter.named(self._draft.name)
+        self._kind, self._settings = drafter.kind, presets.settings(*self.names) | arguments.given(args)
         self._chat_template = not args.no_chat_template
         self.provenance = settings.of_run(args, self.names)
-        by_drafter = {name: defaults.get(name, getattr(Options, name)) for name in BY_DRAFTER}
-        self.provenance["settings"] = by_drafter | self.provenance["settings"]
-        for name, model in (("draft_dtype", self._draft), ("dtype", self._target)):
-            self.provenance["settings"][name] = model.dtype or (
-                "float32" if model.device == "cpu" else "auto"
-            )
+        defaults = drafter.defaults((self._draft.device, self._target.device), self._settings)
+        defaults["draft_quantize"] = (
+            default_format(drafter.kind, self._draft.device) if drafter.is_quantizable else None
+        )
+        self.provenance["settings"] = defaults | self.provenance["settings"]
         if names is None:
             why = (
                 "" if self.names == presets.PAPER else "; the paper's pair needs a 40 GB GPU, or two of 24 GB"

@@ -9,7 +9,7 @@ from .. import presets
 from ..hf.delivery import HostCriterion
 from ..hf.generation import fast_generate
 from ..models.drafters.loading import load_draft_model
-from ..models.loading import load_target
+from ..models.loading import load_with_tokenizer
 from . import settings
 from .completion import Completion
 from .encoder import Encoded
@@ -36,8 +36,8 @@ class Runner:
         self.draft = load_draft_model(
             presets.draft_path(draft.name), draft.device, draft.dtype, quantize=draft.quantize
         )
-        self.model, self.tokenizer = load_target(
-            presets.target_path(target.name), target.device, target.dtype
+        self.model, self.tokenizer = load_with_tokenizer(
+            presets.target_path(target.name), target.device, target.dtype, quantize=target.quantize
         )
         ends = self.model.generation_config.eos_token_id
         self._end_ids: list[int] = [] if ends is None else torch.tensor(ends).flatten().tolist()

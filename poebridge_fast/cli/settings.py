@@ -59,8 +59,10 @@ def of_run(args: argparse.Namespace, names: tuple[str, str] | None) -> dict[str,
     common = {name: value for name, value in asdict(Options()).items() if name not in BY_DRAFTER}
     common |= dict.fromkeys(PROMPTING) | {"chat_template": not args.no_chat_template}
     dtypes = {"dtype": args.dtype, "draft_dtype": args.draft_dtype or args.dtype}
-    common |= {name: dtype for name, dtype in dtypes.items() if dtype}  # unless given, the device decides
-    common["draft_quantize"] = args.draft_quantize
+    common |= {name: dtype or "auto" for name, dtype in dtypes.items()}
+    common["quantize"] = None if args.quantize == "none" else args.quantize
+    if args.draft_quantize is not None:  # or else the drafter and its device decide
+        common["draft_quantize"] = None if args.draft_quantize == "none" else args.draft_quantize
     if names is None:
         return {"models": {}, "settings": common}
     draft, target = (

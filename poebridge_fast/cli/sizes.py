@@ -11,9 +11,10 @@ import torch
 import transformers
 
 from .. import presets
-from ..models.drafters.loading import drafter_from
+from ..models.drafters.loading import default_format, drafter_from, drafter_kind
+from ..models.formats import QUANTIZED
 from ..models.integrity import Checkpoint
-from ..models.loading import load_model, placement
+from ..models.loading import load_model, placement, why_not_quantizable
 
 _OUTLINE = torch.device("meta")
 _MEMINFO = Path("/proc/meminfo")
@@ -22,21 +23,28 @@ _MEMINFO = Path("/proc/meminfo")
 @dataclass(frozen=True)
 class Size:
     parameters: int
-    in_layers: int  # those that quantising takes to one byte each
+    in_layers: int  # those of the layers' matmuls
     stored_width: int  # the bytes of one, in the checkpoint's own dtype
-    is_block: bool = False
+    kind: str | None = None  # a drafter's
+    is_quantizable: bool = True
 
     def weight_bytes(self, device: str, dtype: str | None, quantize: str | None) -> int:
         _, loaded = placement(device, dtype)
         width = loaded.itemsize if isinstance(loaded, torch.dtype) else self.stored_width
-        quantized = self.in_layers if quantize else 0
-        return quantized + width * (self.parameters - quantized)
+        if quantize is None and self.kind is not None and self.is_quantizable:
+            quantize = default_format(self.kind, device)
+        layers = QUANTIZED.get(quantize or "none")
+        parts = ((layers, self.in_layers), (layers and layers.for_head, self.parameters - self.in_layers))
+        return int(sum(count * (width if form is None else form.bits / 8) for form, count in parts))
 
 
 def measure(name: str, is_drafter: bool) -> Size | None:
     """From its config. None for a quantised checkpoint, and for one that has no outline."""
-    if name in presets.PAPER:  # choosing the default pair needs no network
-        return Size(int(presets.WEIGHT_BYTES[name]) // 2, presets.PAPER_LAYER_PARAMETERS, 2)
+    if name in presets.LAYER_PARAMETERS:
+        counts = presets.WEIGHT_BYTES[name] // 2, presets.LAYER_PARAMETERS[name]
+        return Size(
+            int(counts[0]), int(counts[1]), 2, presets.DRAFTER_KINDS.get(name) if is_drafter else None
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             checkpoint = Checkpoint(presets.draft_path(name) if is_drafter else presets.target_path(name))
@@ -60,8 +68,9 @@ def _size(checkpoint: Checkpoint, is_drafter: bool) -> Size | None:
         parameters=sum(p.numel() for p in model.parameters()),
         in_layers=sum(p.numel() for p in model.parameters() if p.ndim > 1 and id(p) not in ends),
         # Where the config names no dtype only the weights tell, so the smaller is assumed.
-        stored_width=model.dtype.itemsize if settings.get("dtype") or settings.get("torch_dtype") else 2,
-        is_block="dflash_config" in settings,
+        stored_width=model.dtype.itemsize if checkpoint.names_dtype else 2,
+        kind=drafter_kind(checkpoint) if is_drafter else None,
+        is_quantizable=why_not_quantizable(checkpoint) is None,
     )
 
 

@@ -44,7 +44,7 @@ def add_parser(subparsers: Any) -> None:
 
     add("--mixture-weight", (0.3, 0.6, 0.9), "the drafter's share in the bridge", type=float, metavar="w")
     add("--n-parallel-samples", (1, 4), "candidates in a round", type=int, metavar="K")
-    add("--verify-window-size", (32,), "positions in a round, or 'auto'", type=arguments.window, metavar="W")
+    add("--verify-window-size", (32,), "positions in a round, or 'auto'", type=arguments.size, metavar="W")
     add("--tree-size", (0,), "rows of one tree; 0 is K windows", type=int, metavar="N")
     add("--ladder", ("mixed",), "whether the candidates' temperatures rise", choices=LADDERS)
     add("--selection", ("resample",), "how the winner is chosen", choices=SELECTIONS)

@@ -171,7 +171,7 @@ class Engine(ABC, Generic[Key]):
         if run_ahead and self.looks_ahead and budget_lasts:
             self.launch()
         step = self._rounds.read()
-        self.draft_passes += self._drafter is not None and bool(self._drafter.wanted(host).any())
+        self.draft_passes += self._made_pass(host)
         if run_ahead and not self._rounds and not self.done:
             self.launch()
         return step
@@ -277,6 +277,10 @@ class Engine(ABC, Generic[Key]):
         if self._drafter is not None:
             self._drafter.prepare(key.draft, self.snapshot)
         return self.graphs.run(self._round, key, self._round_is_capturable)
+
+    def _made_pass(self, host: Snapshot) -> bool:
+        """Whether the drafter ran in the round that was just read, which began from this state."""
+        return self._drafter is not None and bool(self._drafter.wanted(host).any())
 
     def _wait(self) -> None:
         for device in {self.device, self.device if self._drafter is None else self._drafter.model.device}:

@@ -13,6 +13,7 @@ from poebridge_kernels.outputs import Expanded
 
 from ..backends import Backend
 from ..config import DraftPolicy
+from .paths import Path
 from .prefixes import Saved
 from .request import Request
 from .state import DeviceState, Snapshot
@@ -29,13 +30,15 @@ class EngineConfig:
     draft_policy: DraftPolicy
     backend: str
     attention: str
+    is_sized: bool = False  # the host sizes each round's tree, so the drafter serves as a `Guesser`
 
     @classmethod
     def of(
         cls, request: Request, candidates: int, max_chunk: int, max_rows: int, draft_policy: DraftPolicy
     ) -> "EngineConfig":
         batch, options = len(request.prompts), request.options
-        return cls(batch, candidates, max_chunk, max_rows, draft_policy, options.backend, options.attention)
+        kernels, is_sized = (options.backend, options.attention), options.tree_size == "auto"
+        return cls(batch, candidates, max_chunk, max_rows, draft_policy, *kernels, is_sized)
 
 
 class Observer(Protocol):
@@ -54,6 +57,7 @@ class Target(Protocol):
     """
 
     capturable: bool
+    batch_invariant: bool  # a row's logits are the same, to the bit, whatever else is in its pass
 
     def grow(self, capacity: int) -> None:
         """Make room for longer texts, and keep what is cached. Graphs made so far are void."""
@@ -131,6 +135,16 @@ class Drafter(Protocol):
         """Logits [B, positions, V] over the target's tokens, after each text or after its nodes."""
 
 
+class Guesser(Protocol):
+    """A `Drafter` that a tree on the host can ask, node by node. It need not be asked in every round."""
+
+    branches: bool  # or else the nodes of a sequence must lie on one path
+    steps: bool  # each call takes a pass of the network, and not only the first
+
+    def guess(self, state: DeviceState, paths: Sequence[Path]) -> Tensor:
+        """Logits [n, V] after these nodes. A round asks for all active roots, and then for known nodes' children."""
+
+
 @dataclass(frozen=True)
 class Head:
     """The target's output rows. Those from `size` on, and the `unused_ids` below that, are no tokens."""
@@ -147,6 +161,7 @@ class Models(Protocol):
     head: Head
     lacking: tuple[int, ...]  # the target's tokens that the drafter does not have
     scores_trees: bool  # whether the target takes a `TreeLayout` that branches
+    draft_share: float  # a first guess at a drafter pass's cost, as a share of the target's
 
     def target(
         self, config: EngineConfig, capacity: int, backend: Backend, observer: Observer | None

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from poebridge_kernels.layout import TreeLayout
-from poebridge_kernels.outputs import Chunks, Walk
+from poebridge_kernels.outputs import Chunks, Tree, Walk
 
 from .engine import DEFAULT_RUNTIME, Engine, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
@@ -37,26 +37,21 @@ class TreeEngine(Engine[TreeKey]):
     def config_for(cls, models: Models, request: Request) -> EngineConfig:
         options = request.options
         assert options.tree_size and isinstance(options.verify_window_size, int)
-        depth = min(options.tree_size - 1, options.verify_window_size, options.max_lookahead)
-        rows = options.tree_size if models.scores_trees else depth + 1
+        depth = min(options.tree_rows - 1, options.verify_window_size, options.max_lookahead)
+        rows = options.tree_rows if models.scores_trees else depth + 1
         # A walk draws once more at the deepest node.
         return EngineConfig.of(request, len(request.temperatures), depth + 1, rows, options.draft_policy)
 
     def _round(self, key: TreeKey) -> Outcome:
         state, config, params = self.state, self.config, self._params_for(key)
-        d = self.drafter.logits(key.draft)
+        d, tree = self._tree(key)
         # All of a lone candidate's draws are kept, so its uniforms can depend on their positions alone. A
         # loser's have shaped the choice of the winner, so with K > 1 each round needs new ones.
         u = self._uniforms(state.passes if config.candidates > 1 else None, config.max_chunk)
 
-        with record_function("poebridge.build_tree"):
-            limits = (state.max_length - state.length).clamp(max=config.max_chunk) * state.active
-            tree = self.backend.build_tree(
-                d, config.max_rows, self._max_children, limits, self._stops, self.drafter.expanded
-            )
         ids = torch.where(tree.tokens < 0, state.last_tokens(), tree.tokens)
         layout = TreeLayout(
-            config.max_rows,
+            ids.shape[1],
             self.target.kv_start,
             state.length - 1,
             tree.sizes,
@@ -87,6 +82,15 @@ class TreeEngine(Engine[TreeKey]):
         paths = walked.paths.take_along_dim(winners[:, None, None], 1)[:, 0]
         self.target.accept(layout, paths)
         return Outcome(chunks, rows=scored.rows(a, paths))
+
+    def _tree(self, key: TreeKey) -> tuple[Tensor, Tree]:
+        """The drafter's logits, and the round's tree."""
+        state, config, d = self.state, self.config, self.drafter.logits(key.draft)
+        with record_function("poebridge.build_tree"):
+            limits = (state.max_length - state.length).clamp(max=config.max_chunk) * state.active
+            return d, self.backend.build_tree(
+                d, config.max_rows, self._max_children, limits, self._stops, self.drafter.expanded
+            )
 
     def _keys(self, length: int) -> list[TreeKey]:
         score = self.target.key(length, self.config.max_rows)

@@ -8,7 +8,7 @@ import torch
 
 from poebridge_kernels.layout import WindowLayout
 
-from ..backends import pytorch
+from .. import backends
 from ..config import DraftPolicy
 from ..engine.interfaces import EngineConfig
 from ..engine.prefixes import Saved
@@ -116,9 +116,9 @@ def log_probability(model: Any, vocabulary: Vocabulary, prompt: list[int], answe
     capacity = len(prompt) + rows
     state = DeviceState(1, capacity, 1, pair.device)
     state.load([prompt], rows, 1)
-    target = pair.target(
-        EngineConfig(1, 1, rows, rows, DraftPolicy(1), "torch", "auto"), capacity, pytorch, None
-    )
+    backend = backends.eager(pair.device)
+    config = EngineConfig(1, 1, rows, rows, DraftPolicy(1), backend.name, "auto")
+    target = pair.target(config, capacity, backend, None)
     target.prefill(state, [len(prompt)], [Saved()])
     ids, zero = state.length.new_tensor([[prompt[-1], *answer]]), torch.zeros_like(state.length)
     logits = target.score(

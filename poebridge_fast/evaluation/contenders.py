@@ -14,7 +14,7 @@ from .. import compat
 from ..baselines import autoregressive_generate
 from ..hf.generation import fast_generate
 from ..models.drafters.checkpoint import DraftModel
-from ..models.fp8 import Fp8Linear
+from ..models.quantized import float_weights
 
 Sampling = dict[str, Any]  # generate()'s arguments; a temperature of 0 is greedy
 _DFLASH_SIZES = (
@@ -83,7 +83,7 @@ def dflash_assistant(draft: DraftModel) -> Any:
     with draft.device:
         assistant = compat.from_config(transformers.MuseGlimmerAssistantModel, config, draft.dtype)
     renamed = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
-    weights = {renamed.get(name, name): x for name, x in draft.model.state_dict().items()}
+    weights = {renamed.get(name, name): x.detach().to(draft.dtype) for name, x in float_weights(draft.model)}
     assistant.load_state_dict(weights, assign=True)
     return assistant.eval()
 
@@ -91,8 +91,6 @@ def dflash_assistant(draft: DraftModel) -> Any:
 def _assistance(model: Any, tokenizer: Any, draft: DraftModel) -> dict[str, Any] | None:
     """generate()'s arguments for this drafter; None if it takes no such drafter."""
     if draft.kind == "block" and hasattr(transformers, "MuseGlimmerAssistantModel"):
-        if any(isinstance(module, Fp8Linear) for module in draft.modules()):
-            return None
         return {"assistant_model": dflash_assistant(draft), "speculation_type": "dflash"}
     if draft.kind != "causal":
         return None

@@ -18,13 +18,13 @@ from transformers import StoppingCriteriaList
 
 from .. import presets
 from ..baselines import autoregressive_generate, diffusion_generate
-from ..config import Options, drafter_defaults
+from ..config import Options, by_drafter
 from ..hf.delivery import HostCriterion
 from ..hf.generation import fast_generate
 from ..models.drafters.loading import load_draft_model
-from ..models.loading import load_target
+from ..models.loading import load_with_tokenizer
 from ..results import Stats
-from .methods import Method, tree_defaults
+from .methods import FIXED_TREE, Method, tree_defaults
 
 
 class _StopString(MultiTokenEOSCriteria, HostCriterion):
@@ -57,6 +57,7 @@ class PoeBridgeLM(HFLM):
         batch_size: int | str = 1,
         max_length: int | None = None,
         draft_quantize: str | None = None,
+        quantize: str | None = None,
         **options: Any,
     ) -> None:
         chosen = Method.named(method, Options(**options), tokens_per_step)
@@ -73,14 +74,17 @@ class PoeBridgeLM(HFLM):
                     "accelerate gives each process its device; leave device and draft_device out"
                 )
             device = str(accelerator.device)
-        model, tokenizer = load_target(presets.target_path(pretrained), device, dtype)
+        model, tokenizer = load_with_tokenizer(
+            presets.target_path(pretrained), device, dtype, quantize=quantize
+        )
         self.draft_model = None
         if draft is not None:
             path = presets.draft_path(draft)
             self.draft_model = load_draft_model(
                 path, draft_device or device, draft_dtype or dtype, quantize=draft_quantize
             )
-            defaults = tree_defaults(drafter_defaults(self.draft_model.kind, model.device.type))
+            devices = (self.draft_model.device.type, model.device.type)
+            defaults = tree_defaults(by_drafter(self.draft_model.kind, devices, FIXED_TREE))
             chosen = Method.named(method, Options(**defaults | options), tokens_per_step)
         template = {"enable_thinking": False} if self.draft_model and self.draft_model.kind == "block" else {}
 

@@ -11,6 +11,8 @@ from ..config import MAX_WINDOW, Options
 BASELINES = ("drafter", "target", "speculative")
 METHODS = (*BASELINES, "bridge-k1", "bridge")
 LADDERS = ("mixed", "uniform")
+# Any w above 0 gives a drafter its fixed tree, so that exact decoding and the bridge are compared on one.
+FIXED_TREE = {"mixture_weight": Options.mixture_weight}
 
 
 def tree_defaults(defaults: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def decode(
     trace: Callable[[Round], Any] | None,
 ) -> GenerateOutput:
     request, delivery = inputs.request, Delivery(inputs, streamer)
-    if (request.options.tree_size or 0) > 1 and (reason := cache.pair.target_route.best_path):
+    if request.options.tree_rows > 1 and (reason := cache.pair.target_route.best_path):
         cache.warn_once(f"the target scores only the tree's best path, which gives shorter chunks: {reason}")
     reuses = request.options.reuse_prefix and request.steps is None
     starts: list[np.ndarray] = []  # for each round, where each sequence's chunk began

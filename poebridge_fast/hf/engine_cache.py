@@ -23,6 +23,7 @@ from ..models.drafters.checkpoint import CausalDraftModel, DraftModel
 from ..models.layers import device_of
 from ..models.loading import find_tokenizer
 from ..models.pair import Pair, check_pair, read_drafter
+from ..models.quantized import parameter_count
 from ..models.vocabulary import Vocabulary, end_ids
 
 MAX_ENGINES = 4  # for one pair, besides those that were warmed up; the least recently used goes first
@@ -204,8 +205,7 @@ def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str 
 
 
 def _warn_of_swap(cache: EngineCache, model: Any, draft: CausalDraftModel) -> None:
-    ours = sum(p.numel() for name, p in draft.named_parameters() if not name.endswith("_proj.scale"))
-    theirs = model.num_parameters()
+    ours, theirs = parameter_count(draft), parameter_count(model)
     if ours > theirs:
         cache.warn_once(
             f"the drafter has more parameters than the target ({ours:,} to {theirs:,}): are they swapped?"

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import compat
 from ..config import Options
 from ..engine.engine import Engine
+from ..engine.sized_tree import SizedTreeEngine
 from ..engine.tree import TreeEngine
 from ..engine.windows import WindowsEngine
 from ..models.drafters.checkpoint import DraftModel
@@ -20,6 +21,8 @@ from .inputs import read_prepared
 
 
 def engine_kind(options: Options) -> type[Engine]:
+    if options.tree_size == "auto":
+        return SizedTreeEngine
     return TreeEngine if options.tree_size else WindowsEngine
 
 
@@ -32,7 +35,7 @@ def fast_generate(
     mixture_weight: float | None = None,
     n_parallel_samples: int = Options.n_parallel_samples,
     verify_window_size: int | str | None = None,
-    tree_size: int | None = None,
+    tree_size: int | str | None = None,
     max_lookahead: int = Options.max_lookahead,
     high_temperature: float | None = Options.high_temperature,
     n_low_temp_samples: int = Options.n_low_temp_samples,
@@ -61,7 +64,8 @@ def fast_generate(
         n_parallel_samples: K, the candidates in a round. One runs at w=0 and under greedy decoding.
         verify_window_size: W, the positions that a round covers, or "auto". On a tree, its greatest depth.
         tree_size: N makes the target read one tree of N rows a round, which all candidates share. 0 is the
-            paper's K windows.
+            paper's K windows. "auto", the default for a causal or block drafter, sizes each round's tree by
+            the measured costs on a CPU at w=0, and is a fixed size elsewhere.
         max_lookahead: The most masks in a drafter pass.
         high_temperature: The last candidate's temperature; None keeps all at `temperature`.
         n_low_temp_samples: How many candidates use `temperature`.
@@ -70,7 +74,7 @@ def fast_generate(
             recomputes only that many tokens before the new ones; this changes the output at w>0.
         selection: "resample", or "logit_gap" to reproduce the released code.
         seed: None takes one from torch's global generator.
-        backend: "auto", "triton" or "torch".
+        backend: "auto", "triton", "native" or "torch".
         attention: "auto", "triton", "sdpa" or "flash".
         reuse_prefix: Keep the caches after the call, so that the next such call on these models reads only
             what follows the longest common prefix. A small edit through a weight's `.data` goes unseen.

@@ -12,10 +12,9 @@ from poebridge_kernels.layout import Layout, WindowLayout
 from .. import backends, compat
 from ..backends import pytorch
 from . import families, layers
-from .cache import KVCache
-from .decoder import Decoder
 from .forward_target import ForwardPasses
 from .layers import device_of
+from .native_decoder import decoder_for
 
 PROMPT, STEPS = 4, 4  # tokens
 # A row's error, as a share of its spread. In bfloat16, rounding alone gives SmolLM2 0.07 and GPT-2 0.11.
@@ -30,10 +29,10 @@ def decoder_differs(model: Any, causal: bool) -> bool:
         weights, ids = layers.borrow(model), _some_ids(model, PROMPT + STEPS)
         rows, zero = ids.shape[1], ids.new_zeros(1)
         extent = (rows, zero, zero, zero + rows, rows)
-        decoder = Decoder(weights, pytorch, KVCache(weights, 1, rows + 1, persistent=False))
+        decoder = decoder_for(weights, backends.eager(ids.device), 1, rows + 1, persistent=False)
         layout = WindowLayout(*extent, rows) if causal else Layout(*extent)
         ours = decoder.logits(decoder.hidden(ids, layout, pytorch.attend))
-        mask = None if causal else ours.new_zeros(1, 1, rows, rows)
+        mask = None if causal else weights.norm.new_zeros(1, 1, rows, rows)
         # Through the class, so that a forward under torch.compile is not compiled for this.
         theirs = type(model).forward(model, ids, attention_mask=mask, use_cache=False, return_dict=True)
     return _differ(model, ours[0], theirs.logits[0])

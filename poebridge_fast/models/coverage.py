@@ -14,7 +14,7 @@ from transformers import AttentionInterface, DynamicCache
 
 from .. import compat
 from .families import STATIC_ROPES, is_stock_class
-from .fp8 import Fp8Linear
+from .quantized import QuantizedModule, linear_of
 
 FAMILIES = {"LlamaForCausalLM": "Llama", "Qwen2ForCausalLM": "Qwen2", "Qwen3ForCausalLM": "Qwen3"}
 OTHER_ARCHITECTURE = "it is not a Llama, Qwen2 or Qwen3, and only those have a faster path"
@@ -76,7 +76,7 @@ def unsupported_reason(model: Any, causal: bool = True) -> str | None:
     if hasattr(model, "peft_config"):
         return "it has PEFT adapters; merge them with merge_and_unload()"
     if getattr(model, "hf_quantizer", None) or getattr(model.config, "quantization_config", None):
-        return "it is quantised; load it in bfloat16 or float16"
+        return "it is quantised; load it in bfloat16 or float16, or with load_target(quantize=...)"
     if len({p.device for p in model.parameters()}) > 1 or compat.has_device_map_hook(model):
         return "a device_map splits or offloads it; put it on one device"
     if type(model).__name__ not in FAMILIES or not is_stock_class(type(model)):
@@ -130,12 +130,13 @@ def _of_modules(model: Any) -> Iterator[str]:
     if compat.global_forward_hooks():
         yield "a global forward hook is registered; remove it"
     for name, module, classes in _modules(model):
-        is_ours = type(module) is Fp8Linear and name.endswith("_proj")
+        is_ours = isinstance(module, QuantizedModule)
         if not (is_ours or (type(module).__name__ in classes and is_stock_class(type(module)))):
             yield f"{name} is a {type(module).__name__}, not a stock {classes[0]}; {_RELOAD}"
         if compat.has_users_hook(module):
             yield f"{name} has a hook; remove it"
-        if not (is_ours or _has_stock_forward(module) or compat.runs_default_hub_kernel(model, module)):
+        is_own = "forward" not in vars(module) if is_ours else _has_stock_forward(module)
+        if not (is_own or compat.runs_default_hub_kernel(model, module)):
             yield f"{name} has a replaced forward; {_RELOAD}"
 
 
@@ -152,7 +153,7 @@ def _of_weights(model: Any) -> Iterator[str]:
     weights = [
         weight
         for _, module, _ in _modules(model)
-        for name in (("bias",) if type(module) is Fp8Linear else ("weight", "bias"))
+        for name in (("bias",) if isinstance(module, QuantizedModule) else ("weight", "bias"))
         if (weight := getattr(module, name, None)) is not None
     ]
     if any(type(weight) is not nn.Parameter or not weight.is_contiguous() for weight in weights):
@@ -173,7 +174,7 @@ def _of_settings(model: Any) -> Iterator[str]:
         yield "it is in train mode, with attention dropout; call eval()"
     if len({attention.layer_idx for attention in attentions}) < max(1, len(attentions)):
         yield "its layers do not each have a layer_idx of their own; renumber them"
-    if any(len(attention.k_proj.weight) != key_heads * head_size for attention in attentions):
+    if any(linear_of(each.k_proj, model.dtype).outputs != key_heads * head_size for each in attentions):
         yield f"a layer does not have the config's {key_heads} key heads of size {head_size}; {_RELOAD}"
     required = {
         "max_norm": None,

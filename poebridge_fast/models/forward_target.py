@@ -81,7 +81,7 @@ class ForwardTarget:
     a row at a time, which leaves the NaN to the rows that see that token.
     """
 
-    capturable = False
+    capturable = batch_invariant = False
 
     def __init__(self, model: Any, observer: Observer | None = None, takes_mask: bool = False) -> None:
         self._forward = ForwardPasses(model, () if observer is None else observer.layers)

@@ -4,9 +4,9 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -30,6 +30,12 @@ _SPARE = re.compile(
     r"|\.(inv_freq|position_ids|token_type_ids)$"  # buffers that follow from the config
 )
 _OTHER_MODALITY = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector)\.")
+
+
+class Stored(NamedTuple):
+    file: str
+    shape: tuple[int, ...]
+    kind: str  # as safetensors names it
 
 
 class Checkpoint:
@@ -57,6 +63,10 @@ class Checkpoint:
             raise self.damaged("config.json", "its architectures are no list of names")
         for file in filter(self.has, _JSON_FILES):
             self.read_json(file)
+
+    @property
+    def names_dtype(self) -> bool:
+        return bool(self.settings.get("dtype") or self.settings.get("torch_dtype"))
 
     def damaged(self, file: str, cause: str | Exception) -> ValueError:
         reason = cause if isinstance(cause, str) else first_line(cause)
@@ -91,19 +101,19 @@ class Checkpoint:
         if (last := next(joined, None)) is not None and last not in made:
             raise self.damaged("merges.txt", f"it is missing or truncated: no merge makes the token {last!r}")
 
-    def stored_tensors(self) -> set[str]:
-        """The names of the tensors that transformers will read, once every weight file has proved whole."""
+    def stored_tensors(self) -> dict[str, Stored]:
+        """The tensors that transformers will read, once every weight file has proved whole."""
         files = self._weight_files()
-        stored: set[str] = set()
+        stored: dict[str, Stored] = {}
         for file, listed in files.items():
             names = self._tensors_in(file)
-            if listed is not None and (unlisted := names - listed):
+            if listed is not None and (unlisted := names.keys() - listed):
                 raise self.damaged(file, f"the index does not list {_some(unlisted)} in it")
             stored |= names
         shards = {path.name for path in self.folder.glob("model-*-of-*.safetensors")}
         if unread := sorted(shards - files.keys()):
             for file in unread:
-                if lost := self._tensors_in(file) - stored:
+                if lost := self._tensors_in(file).keys() - stored:
                     raise ValueError(f"{self.name} would lose {_some(lost)}: no index lists {file}")
             warnings.warn(
                 f"{self.name} holds its weights twice: reading {_some(files)}, not {_some(unread)}",
@@ -133,57 +143,79 @@ class Checkpoint:
             raise ValueError(f"{self.name} names {_some(others)} as weights, but only safetensors are read")
         return files
 
-    def _tensors_in(self, file: str) -> set[str]:
+    def _tensors_in(self, file: str) -> dict[str, Stored]:
         try:
             compat.optional_file(self.name, file)
             with safe_open(self.folder / file, "pt") as weights:
-                kinds = {key: weights.get_slice(key).get_dtype() for key in weights.keys()}  # noqa: SIM118
+                slices = {key: weights.get_slice(key) for key in weights.keys()}  # noqa: SIM118
+                found = {key: Stored(file, tuple(s.get_shape()), s.get_dtype()) for key, s in slices.items()}
         except (OSError, SafetensorError) as error:
             raise ValueError(
                 f"the {file} of {self.name} is missing or truncated: {first_line(error)}"
             ) from error
-        whole = {key for key, kind in kinds.items() if key.endswith(".weight") and "F" not in kind}
+        whole = {key for key, each in found.items() if key.endswith(".weight") and "F" not in each.kind}
         if whole and "quantization_config" not in self.settings:
             raise self.damaged(
                 file, f"it stores {_some(whole)} as integers, but the config has no quantisation"
             )
-        return set(kinds)
+        return found
 
-    def check_tensors(self, model: Any, report: Mapping[str, Any], stored: set[str]) -> None:
-        """Every weight of `model` must come from one stored tensor, and every stored tensor must be used."""
-        if unusable := {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}:
+    def check_loaded(self, model: Any, report: Mapping[str, Any], stored: Collection[str]) -> None:
+        """After `from_pretrained`, with its report."""
+        unusable = {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
+        weight, ties = model.get_parameter_or_buffer, model.get_expanded_tied_weights_keys(all_submodels=True)
+        # transformers unties those that differ.
+        untied = ((copy, original) for copy, original in ties.items() if weight(copy) is not weight(original))
+        self.check_tensors(model.base_model_prefix, stored, unusable, report["unexpected_keys"], untied)
+
+    def check_tensors(
+        self,
+        prefix: str,  # the base model's
+        stored: Collection[str],
+        unusable: Collection[str],  # the model's weights that are missing or misshapen
+        unused: Iterable[str],
+        untied: Iterable[tuple[str, str]],  # stored copies that differ from their originals
+    ) -> None:
+        """Every weight of a model must come from one stored tensor, and every stored tensor must be used."""
+        if unusable:
             raise ValueError(f"{self.name} is incomplete: missing or misshapen are {_some(unusable)}")
-        dropped = {key for key in report["unexpected_keys"] if not _SPARE.search(key)}
+        dropped = {key for key in unused if not _SPARE.search(key)}
         if "text_config" in self.settings:  # the text model of a multimodal checkpoint
             dropped = {key for key in dropped if not _OTHER_MODALITY.search(key)}
         if dropped:
             raise ValueError(
                 f"{self.name} does not match its config.json: the model has no place for {_some(dropped)}"
             )
-        prefix = model.base_model_prefix
         if doubled := {key for key in stored if f"{prefix}.{key}" in stored}:
             raise ValueError(f"{self.name} stores {_some(doubled)} twice, with and without '{prefix}.'")
-        weight = model.get_parameter_or_buffer
-        for copy, original in model.get_expanded_tied_weights_keys(all_submodels=True).items():
-            if weight(copy) is not weight(original):  # transformers unties those that differ
-                raise ValueError(
-                    f"{self.name} does not match its config.json, which ties {copy} to {original}: they "
-                    "differ. If they are meant to, set tie_word_embeddings to false"
-                )
+        for copy, original in untied:
+            raise ValueError(
+                f"{self.name} does not match its config.json, which ties {copy} to {original}: they "
+                "differ. If they are meant to, set tie_word_embeddings to false"
+            )
 
     def check_values(self, model: Any) -> None:
         floats = (torch.float32, torch.bfloat16, torch.float16)
         weights = {key: p.detach() for key, p in model.named_parameters() if p.dtype in floats and p.numel()}
         # A NaN or an infinity shows in the extremes, which take no copy of the weight to find.
         extremes = {key: torch.stack(p.aminmax()) for key, p in weights.items()}
+        self.check_extremes(model.dtype, extremes, matrices(weights))
+
+    def check_extremes(
+        self, dtype: torch.dtype, extremes: Mapping[str, torch.Tensor], matrices: Collection[str]
+    ) -> None:
+        """`extremes` holds each weight's lowest and highest value."""
         if bad := [key for key, ends in extremes.items() if not ends.isfinite().all()]:
-            raise ValueError(f"{self.name}, loaded as {model.dtype}, has NaN or infinity in {_some(bad)}")
+            raise ValueError(f"{self.name}, loaded as {dtype}, has NaN or infinity in {_some(bad)}")
         # Not refused, since models that were made deeper can have such layers on purpose.
-        matrices = (key for key, p in weights.items() if p.ndim > 1 and min(p.shape) > 2)
         if blank := [key for key in matrices if not extremes[key].any()]:
             warnings.warn(
                 f"{self.name} has only zeros in {_some(blank)}: was its download cut short?", stacklevel=2
             )
+
+
+def matrices(weights: Mapping[str, torch.Tensor]) -> list[str]:
+    return [key for key, p in weights.items() if p.ndim > 1 and min(p.shape) > 2]
 
 
 def first_line(error: Exception) -> str:

@@ -1,51 +1,34 @@
 """Borrowing a loaded Llama, Qwen2 or Qwen3's weights for our own decoder. Nothing is copied."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from poebridge_kernels.cpu.linear import linear
-
-from . import fp8
-from .packing import joined
-
-
-@dataclass(frozen=True)
-class Linear:
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
-AnyLinear = Linear | fp8.ScaledLinear
+from ..backends import Backend
+from .formats import Linear, WeightFormat
+from .quantized import linear_of
 
 
 class Projections(NamedTuple):
     """Linear maps of one input: one merged product, or one product each."""
 
-    linears: tuple[AnyLinear, ...]
+    linears: tuple[Linear, ...]
     sizes: tuple[int, ...]
 
     def without_first(self) -> "Projections":
         if len(self.linears) > 1:
             return Projections(self.linears[1:], self.sizes[1:])
-        (merged,), start = self.linears, self.sizes[0]
-        rest = {name: tensor[start:] for name, tensor in _tensors(merged).items()}
-        return Projections((replace(merged, **rest),), self.sizes[1:])
+        return Projections((self.linears[0].from_output(self.sizes[0]),), self.sizes[1:])
 
 
 class Ends(NamedTuple):
     """A model's way in from tokens, and its way out to logits."""
 
-    embed: Callable[[Tensor], Tensor]  # gives a new tensor
-    head: Callable[[Tensor], Tensor]
+    embed: Callable[[Tensor, Backend], Tensor]  # gives a new tensor
+    head: Callable[[Tensor, Backend], Tensor]
 
 
 @dataclass(frozen=True)
@@ -53,10 +36,10 @@ class Layer:
     attention_norm: Tensor
     qkv: Projections
     head_norms: tuple[Tensor, Tensor] | None
-    out: AnyLinear
+    out: Linear
     mlp_norm: Tensor
     gate_up: Projections
-    down: AnyLinear
+    down: Linear
 
 
 @dataclass(frozen=True)
@@ -73,9 +56,14 @@ class Weights:
     head_size: int
 
     @property
-    def quantized(self) -> bool:
-        """Whether the layers' products take their inputs in FP8."""
-        return isinstance(self.layers[0].down, fp8.ScaledLinear)
+    def format(self) -> WeightFormat:
+        """That of the layers."""
+        return self.layers[0].down.format
+
+    @property
+    def layer_linears(self) -> Iterator[Linear]:
+        for layer in self.layers:
+            yield from (*layer.qkv.linears, layer.out, *layer.gate_up.linears, layer.down)
 
 
 def device_of(model: Any) -> torch.device:
@@ -83,30 +71,15 @@ def device_of(model: Any) -> torch.device:
     return next((p.device for p in model.parameters() if p.device.type != "meta"), torch.device("cpu"))
 
 
-def _linear(module: Any, dtype: torch.dtype) -> AnyLinear:
-    if isinstance(module, fp8.Fp8Linear):
-        return fp8.ScaledLinear(module.weight, module.bias, module.scale, dtype)
-    return Linear(module.weight, module.bias)
-
-
-def _tensors(linear: AnyLinear) -> dict[str, Any]:
-    """Those with an entry for each output."""
-    return {name: value for name, value in vars(linear).items() if isinstance(value, Tensor)}
-
-
 def _projections(group: Sequence[Any], dtype: torch.dtype) -> Projections:
-    linears, sizes = tuple(_linear(m, dtype) for m in group), tuple(len(m.weight) for m in group)
-    tensors = [_tensors(linear) for linear in linears]
-    if all(each.keys() == tensors[0].keys() for each in tensors):
-        merged: dict[str, Any] = {name: joined([each[name] for each in tensors]) for name in tensors[0]}
-        if all(whole is not None for whole in merged.values()):
-            return Projections((replace(linears[0], **merged),), sizes)
-    return Projections(linears, sizes)
+    linears = tuple(linear_of(module, dtype) for module in group)
+    merged = linears[0].format.join(linears)
+    return Projections(linears if merged is None else (merged,), tuple(each.outputs for each in linears))
 
 
 def ends_of(model: Any) -> Ends:
-    embed = partial(F.embedding, weight=model.model.embed_tokens.weight)
-    return Ends(embed, Linear(model.lm_head.weight, model.lm_head.bias))
+    dtype = model.model.norm.weight.dtype
+    return Ends(linear_of(model.model.embed_tokens, dtype).embed, linear_of(model.lm_head, dtype))
 
 
 def borrow(model: Any) -> Weights:
@@ -122,10 +95,10 @@ def borrow_body(body: Any, ends: Ends) -> Weights:
             head_norms=(attention.q_norm.weight, attention.k_norm.weight)
             if hasattr(attention, "q_norm")
             else None,
-            out=_linear(attention.o_proj, dtype),
+            out=linear_of(attention.o_proj, dtype),
             mlp_norm=layer.post_attention_layernorm.weight,
             gate_up=_projections([mlp.gate_proj, mlp.up_proj], dtype),
-            down=_linear(mlp.down_proj, dtype),
+            down=linear_of(mlp.down_proj, dtype),
         )
 
     return Weights(

@@ -9,9 +9,14 @@ from typing import Any
 import jinja2
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
-from .. import compat, devices
-from .integrity import Checkpoint, first_line
+from .. import checks, compat, devices
+from ..config import FORMATS
+from .coverage import FAMILIES
+from .formats import QUANTIZED, Quantized
+from .integrity import Checkpoint, Stored, first_line
+from .quantized_loading import fill
 
 # model_type -> the stock architecture that it is, and whether output i-1 predicts position i
 DIFFUSION_TYPES = {
@@ -20,32 +25,100 @@ DIFFUSION_TYPES = {
     "a2d-qwen3": ("qwen3", False),
     "a2d-llama": ("llama", False),
 }
+_STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 Name = str | os.PathLike[str]
 Device = torch.device | str | int | None
 Dtype = torch.dtype | str | None
 
 
-def load_target(name_or_path: Name, device: Device = None, dtype: Dtype = None) -> tuple[Any, Any]:
-    """Load a causal LM and its tokenizer, placed as `load_draft_model` would.
+def load_target(
+    name_or_path: Name,
+    device: Device = None,
+    dtype: Dtype = None,
+    *,
+    revision: str | None = None,
+    quantize: str | None = None,
+) -> Any:
+    """Load a causal LM, by default in the checkpoint's dtype, and on a GPU if there is one.
+
+    `quantize` is "int8" or "int4" on a CPU, or "fp8". It rounds the weights as they are read, so the full model
+    is never in memory, and `dtype` is then that of the norms and the cache. The result is a transformers model
+    whose own `generate()` works too. `revision` is a branch, tag or commit of a hub model.
 
     Its generation config gains the end ids that it lacks: the chat's, and config.json's if it names none.
     """
+    return load_with_tokenizer(name_or_path, device, dtype, revision=revision, quantize=quantize)[0]
+
+
+def load_with_tokenizer(
+    name_or_path: Name,
+    device: Device = None,
+    dtype: Dtype = None,
+    *,
+    revision: str | None = None,
+    quantize: str | None = None,
+) -> tuple[Any, Any]:
     device, dtype = placement(device, dtype)
-    return target_from(Checkpoint(os.fspath(name_or_path)), device, dtype)
+    form = format_named(quantize, device)
+    return target_from(checkpoint_at(name_or_path, revision), device, dtype, form)
 
 
-def target_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> tuple[Any, Any]:
+def format_named(quantize: str | None, device: torch.device) -> Quantized | None:
+    checks.choice("quantize", quantize, (None, *FORMATS))
+    if (form := QUANTIZED.get(quantize or "none")) is not None:
+        form.check_loads_on(device)
+    return form
+
+
+def checkpoint_at(name_or_path: Name, revision: str | None) -> Checkpoint:
+    name = os.fspath(name_or_path)
+    if revision is None:
+        return Checkpoint(name)
+    if os.path.isdir(name):
+        raise ValueError(f"revision={revision!r} is for a hub model, but {name} is a folder")
+    files = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
+    try:
+        folder = snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{name} has no reachable revision {revision!r}: {first_line(error)}") from error
+    return Checkpoint(folder)
+
+
+def has_our_layers(checkpoint: Checkpoint) -> bool:
+    """A block drafter's model_type is Qwen3's."""
+    model_type = checkpoint.settings["model_type"]
+    return model_type in DIFFUSION_TYPES or model_type in map(str.lower, FAMILIES.values())
+
+
+def why_not_quantizable(checkpoint: Checkpoint) -> str | None:
+    if not has_our_layers(checkpoint):
+        return f"a {checkpoint.settings['model_type']}"
+    return "quantised already" if "quantization_config" in checkpoint.settings else None
+
+
+def check_quantizable(checkpoint: Checkpoint, form: Quantized | None) -> None:
+    if form is not None and (reason := why_not_quantizable(checkpoint)):
+        raise ValueError(
+            f"quantize={form.name!r} needs plain Llama, Qwen2 or Qwen3 layers, as in Dream and DFlash, but "
+            f"{checkpoint.name} is {reason}"
+        )
+
+
+def target_from(
+    checkpoint: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None = None
+) -> tuple[Any, Any]:
     name, kind = checkpoint.name, checkpoint.settings["model_type"]
     is_masked = kind in DIFFUSION_TYPES or any(a.endswith("MaskedLM") for a in checkpoint.architectures)
     if is_masked or "dflash_config" in checkpoint.settings:
         raise ValueError(f"{name} is a drafter, not a causal LM: are the drafter and the target swapped?")
     if not supports(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, kind):
         raise ValueError(f"{name} cannot be a target: transformers has no causal LM of model_type {kind!r}")
+    check_quantizable(checkpoint, form)
     tokenizer = stock_tokenizer(checkpoint)
     _check_generation_config(checkpoint)
     turn_ends = _turn_ends(checkpoint, tokenizer)
-    model = load_model(transformers.AutoModelForCausalLM, checkpoint, device, dtype)
+    model = load_model(transformers.AutoModelForCausalLM, checkpoint, device, dtype, form)
     own = _as_list(model.generation_config.eos_token_id)
     ends = own or _as_list(getattr(model.config.get_text_config(), "eos_token_id", None))
     if (ends := list(dict.fromkeys(ends + turn_ends))) != own:
@@ -67,7 +140,7 @@ def find_tokenizer(model: Any) -> Any:
 def placement(device: Device, dtype: Dtype) -> tuple[torch.device, torch.dtype | str]:
     device = devices.choose(device)
     if dtype is None or dtype == "auto":
-        return device, torch.float32 if dtype is None and device.type == "cpu" else "auto"
+        return device, "auto"
     found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if found not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}")
@@ -135,16 +208,19 @@ def load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
 
 
 def load_model(
-    loader: Any, checkpoint: Checkpoint, device: torch.device, dtype: Dtype, **options: Any
+    loader: Any,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: Dtype,
+    form: Quantized | None = None,
+    **options: Any,
 ) -> Any:
     """On the meta device it is an outline: it has the model's modules and sizes, and no weight is read."""
     if device.type == "meta":
-        config = options.get("config") or transformers.AutoConfig.from_pretrained(
-            checkpoint.name, trust_remote_code=False
-        )
-        with device:
-            return compat.from_config(loader, config, config.dtype if dtype == "auto" else dtype).eval()
+        return _outline(loader, checkpoint, dtype, options.get("config"))
     stored = checkpoint.stored_tensors()
+    if form is not None:
+        return _load_quantized(loader, checkpoint, stored, device, dtype, form, **options)
     try:
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(
@@ -158,9 +234,43 @@ def load_model(
             **options,
         )
     except Exception as error:  # sizes or names that no model can have fail anywhere in its constructor
-        raise ValueError(
-            f"{checkpoint.name} does not load from its config.json and safetensors: {first_line(error)}"
-        ) from error
-    checkpoint.check_tensors(model, report, stored)
+        raise _does_not_load(checkpoint, error) from error
+    checkpoint.check_loaded(model, report, stored)
     checkpoint.check_values(model.to(device))
     return model.eval()
+
+
+def _load_quantized(
+    loader: Any,
+    checkpoint: Checkpoint,
+    stored: dict[str, Stored],
+    device: torch.device,
+    dtype: Dtype,
+    form: Quantized,
+    config: Any = None,
+    generation_config: Any = None,
+) -> Any:
+    if not stored:
+        raise ValueError(f"{checkpoint.name} has no model.safetensors, and only safetensors are read")
+    if dtype == "auto" and not checkpoint.names_dtype:
+        dtype = next((_STORED_DTYPES[x.kind] for x in stored.values() if x.kind in _STORED_DTYPES), None)
+    try:
+        model = _outline(loader, checkpoint, dtype, config)
+    except Exception as error:  # as in `load_model`
+        raise _does_not_load(checkpoint, error) from error
+    if generation_config is None and model.can_generate() and checkpoint.has("generation_config.json"):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.name)
+    fill(model, checkpoint, stored, form, device)
+    return model.eval()
+
+
+def _outline(loader: Any, checkpoint: Checkpoint, dtype: Dtype, config: Any) -> Any:
+    config = config or transformers.AutoConfig.from_pretrained(checkpoint.name, trust_remote_code=False)
+    with torch.device("meta"):
+        return compat.from_config(loader, config, config.dtype if dtype == "auto" else dtype).eval()
+
+
+def _does_not_load(checkpoint: Checkpoint, error: Exception) -> ValueError:
+    return ValueError(
+        f"{checkpoint.name} does not load from its config.json and safetensors: {first_line(error)}"
+    )

@@ -8,7 +8,6 @@ from ..backends import Backend
 from ..engine.interfaces import Drafter, EngineConfig, Head, Observer, Target
 from ..engine.request import Request
 from . import dflash, families, layers, route
-from .cache import KVCache
 from .decoder import Decoder
 from .drafters.block import BlockDrafter
 from .drafters.causal import CausalDrafter
@@ -20,11 +19,16 @@ from .drafters.checkpoint import (
     TokenDraftModel,
 )
 from .drafters.masked import DecoderDrafter, ForwardDrafter
+from .drafters.native_causal import NativeCausalDrafter
 from .forward_target import ForwardTarget
 from .layers import device_of
+from .native_decoder import NativeDecoder, decoder_for
+from .native_target import NativeTarget
 from .route import Reading, Route
 from .target import DecoderTarget
 from .vocabulary import Aligner, Vocabulary, end_ids
+
+STEP_OVERHEAD = 0.02  # of a drafter's step, beside reading its weights, as a share of the target's pass
 
 
 def check_pair(model: Any, draft: DraftModel, request: Request) -> None:
@@ -79,6 +83,7 @@ class Pair:
         self.target_route = route.read(model).route
         self.drafter_route = Route() if draft is None else read_drafter(draft).route
         self.scores_trees = self.target_route.best_path is None
+        self.draft_share = 0.0 if draft is None else STEP_OVERHEAD + _bytes(draft) / _bytes(model)
         self._model, self._draft = weakref.ref(model), None if draft is None else weakref.ref(draft)
         self._aligner = Aligner(vocabulary, ends, draft) if isinstance(draft, TokenDraftModel) else None
         self.lacking = () if self._aligner is None else self._aligner.lacking
@@ -97,20 +102,19 @@ class Pair:
         vocab = self.head.size
         if isinstance(draft, BlockDraftModel):
             on_decoder = self.target_route.own_forward is None
-            return BlockDrafter(
-                draft, self._model(), on_decoder, vocab, config.batch, capacity, backend, attention
-            )
+            return BlockDrafter(draft, self._model(), on_decoder, vocab, config, capacity, backend, attention)
         assert aligner is not None
         if isinstance(draft, CausalDraftModel):
             network = _target(draft.model, self.drafter_route, config, capacity, backend, None)
             branches = self.scores_trees and self.drafter_route.best_path is None
-            return CausalDrafter(draft, network, branches, aligner, vocab, config, capacity, backend)
+            kind = NativeCausalDrafter if isinstance(network, NativeTarget) else CausalDrafter
+            return kind(draft, network, branches, aligner, vocab, config, capacity, backend)
         assert isinstance(draft, MaskedDraftModel)
         if (reason := self.drafter_route.own_forward) is not None:
             if policy.kv_window is not None:
                 raise ValueError(f"kv_window needs a drafter that runs on the built-in decoder, but {reason}")
             return ForwardDrafter(draft, aligner, policy, config.batch)
-        decoder = _decoder(draft.model, backend, config.batch, capacity, policy.kv_window is not None)
+        decoder = _decoder(draft.model, backend, config, capacity, policy.kv_window is not None)
         return DecoderDrafter(draft, aligner, policy, decoder, attention)
 
 
@@ -120,9 +124,15 @@ def _target(
     if way.own_forward is not None:
         return ForwardTarget(model, observer, takes_mask=way.best_path is None)
     attention = backends.choose_attention(config.attention, backend, device_of(model))
-    return DecoderTarget(_decoder(model, backend, config.batch, capacity, True), attention, observer)
+    decoder = _decoder(model, backend, config, capacity, True)
+    return (NativeTarget if isinstance(decoder, NativeDecoder) else DecoderTarget)(
+        decoder, attention, observer
+    )
 
 
-def _decoder(model: Any, backend: Backend, batch: int, capacity: int, keeps_text: bool) -> Decoder:
-    weights = layers.borrow(model)
-    return Decoder(weights, backend, KVCache(weights, batch, capacity, persistent=keeps_text))
+def _decoder(model: Any, backend: Backend, config: EngineConfig, capacity: int, keeps_text: bool) -> Decoder:
+    return decoder_for(layers.borrow(model), backend, config.batch, capacity, keeps_text, config.attention)
+
+
+def _bytes(model: Any) -> int:
+    return sum(p.nbytes for p in model.parameters())

@@ -21,6 +21,8 @@ PREFILL_TOKENS = 2048  # at a time, over the batch, so that a long prompt needs 
 class DecoderTarget:
     """A round's rows are written to the slots after the text, and the winner's are then moved up to it."""
 
+    batch_invariant = False
+
     def __init__(self, decoder: Decoder, attention: Attention, observer: Observer | None = None) -> None:
         self.decoder, self._attention, self._observer = decoder, attention, observer
         self._scored: Taps | None = None  # the last round's rows, until they are accepted

@@ -7,11 +7,14 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..baselines import autoregressive_generate
 from ..engine import graphs
 from ..hf.engine_cache import kept_engines
 from ..hf.generation import fast_generate
 from ..models import route
-from ..models.drafters.checkpoint import MaskedDraftModel
+from ..models.drafters.checkpoint import CausalDraftModel, MaskedDraftModel
+from ..models.formats import INT4, INT8
+from ..models.quantized import quantize
 from ..reference import Cuts
 from .tolerance import Disagreement
 from .tree import check_tree, check_walk
@@ -82,6 +85,30 @@ def greedy(device: torch.device, backend: str) -> None:
     for tree_size in (0, rows):
         if not torch.equal(fast_generate(model, tree_size=tree_size, **arguments), wanted):
             raise Disagreement(f"greedy output differs from generate()'s, with tree_size={tree_size}")
+
+
+def native(device: torch.device, backend: str) -> None:
+    """In each weight format: logits against the PyTorch path's, and a tree's against a text's, bit for bit."""
+    arguments = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    for dtype, form in (
+        (torch.bfloat16, None),
+        (torch.float16, None),
+        *((torch.float32, f) for f in (INT8, INT4)),
+    ):
+        model, given = _pair(device, dtype)
+        if form is not None:
+            quantize(model, form, device)
+        ids, draft, name = given["input_ids"], CausalDraftModel(model, None), form.name if form else dtype
+        ours, theirs = (
+            autoregressive_generate(model, ids, backend=b, **arguments).logits for b in (backend, "torch")
+        )
+        if not (ours[0] - theirs[0]).norm() < 0.1 * theirs[0].norm():
+            raise Disagreement(f"logits differ from PyTorch's, in {name}")
+        on_tree = fast_generate(
+            model, ids, draft_model=draft, tree_size=12, backend=backend, **arguments
+        ).logits
+        if not torch.equal(torch.stack(ours), torch.stack(on_tree)):
+            raise Disagreement(f"a row's logits depend on the rest of its pass, in {name}")
 
 
 def replay(device: torch.device, backend: str) -> None:

@@ -45,7 +45,7 @@ def describe(
     tokens = pair.head.size - len(pair.head.unused_ids)
     lines.append(("tokens", f"the drafter lacks {len(pair.lacking):,} of the target's {tokens:,}"))
     defaults = vars(draft.options(device))
-    lines.append(("defaults", ", ".join(f"{name}={defaults[name] or 0:g}" for name in BY_DRAFTER)))
+    lines.append(("defaults", ", ".join(f"{name}={defaults[name] or 0}" for name in BY_DRAFTER)))
     memory, fits = _memory(model, draft, device)
     return [*lines, ("memory", memory)], fits
 

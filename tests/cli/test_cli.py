@@ -21,7 +21,7 @@ from poebridge_fast.cli.completion import Completion
 from poebridge_fast.cli.main import build_parser, main
 from poebridge_fast.cli.streaming import PlainStreamer
 from poebridge_fast.cli.terminal import printable
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import hub, machines
 
@@ -75,7 +75,7 @@ def chat_ids(tokenizer, content):
 
 def greedy_answers(contents):
     """What transformers' own generate() says, under the settings of GREEDY."""
-    model, tokenizer = load_target(TARGET, "cpu")
+    model, tokenizer = load_with_tokenizer(TARGET, "cpu")
     padding = list(range(len(tokenizer), model.config.vocab_size))
     answers = []
     for ids in (chat_ids(tokenizer, content) for content in contents):
@@ -106,7 +106,7 @@ def test_greedy_text_is_that_of_generate(generate):
 
 
 def test_defaults_are_the_papers_whatever_the_targets_config(generate):
-    model, tokenizer = load_target(TARGET, "cpu")
+    model, tokenizer = load_with_tokenizer(TARGET, "cpu")
     ids = chat_ids(tokenizer, "Hello")
     want = fast_generate(
         model, ids, draft_model=load_draft_model(DRAFT, "cpu"), mixture_weight=0.3, n_parallel_samples=4,

@@ -11,7 +11,7 @@ from poebridge_fast import toy
 from poebridge_fast.cli import sweep
 from poebridge_fast.cli.main import build_parser, main
 from poebridge_fast.evaluation import comparison
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.models.vocabulary import Vocabulary
 
 from .. import factory
@@ -147,7 +147,7 @@ def test_bad_input_is_one_line_before_any_weights_load(compare, no_weights, argv
     ids=["block", "block, asked to", "causal"],
 )
 def test_thinking_is_off_by_default_with_a_block_drafter(generate, calls, tmp_path, draft, flags, thinks):  # noqa: F811
-    model, tokenizer = load_target(MINI_DFLASH / "target", "cpu")
+    model, tokenizer = load_with_tokenizer(MINI_DFLASH / "target", "cpu")
     tokenizer.chat_template = "{{ messages[0].content }}{{ '!' if enable_thinking is false else '?' }}"
     for each in (model, tokenizer):
         each.save_pretrained(tmp_path)

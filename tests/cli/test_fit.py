@@ -9,7 +9,7 @@ import transformers
 from poebridge_fast import load_draft_model, presets, toy
 from poebridge_fast.cli import placement, sizes
 from poebridge_fast.cli.main import build_parser, main
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import hub, machines
 from ..checkpoints import edit_json
@@ -179,7 +179,7 @@ def test_a_drafters_size_is_that_of_its_loaded_weights(name):
 
 
 def test_fp8_halves_the_layers_but_not_the_embedding_or_head():
-    model, _ = load_target(toy.TARGET, "cpu", "bfloat16")
+    model, _ = load_with_tokenizer(toy.TARGET, "cpu", "bfloat16")
     whole = sum(p.nbytes for p in model.parameters())
     layers = sum(m.weight.nbytes for m in model.model.layers.modules() if isinstance(m, torch.nn.Linear))
     assert sizes.measure("toy", False).weight_bytes("cpu", "auto", None) == whole

@@ -9,7 +9,7 @@ import transformers
 from poebridge_fast import fast_generate, load_draft_model, poe_bridge, reference, warm_up
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.hf.engine_cache import kept_engines
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import factory, hub
 from ..drafters import tiny_block, tiny_causal
@@ -108,7 +108,7 @@ def test_triton_gives_the_pytorch_paths_tokens(device):
 @pytest.mark.download
 @pytest.mark.filterwarnings("ignore:.*own forward")
 def test_roberta_with_gpt2_gives_the_demos_first_tokens_through_triton(device):
-    target, tokenizer = load_target(hub.require("openai-community/gpt2"), device, torch.float32)
+    target, tokenizer = load_with_tokenizer(hub.require("openai-community/gpt2"), device, torch.float32)
     draft = load_draft_model(hub.require("FacebookAI/roberta-base"), device, torch.float32)
     arguments = {
         **tokenizer("The history of the city begins", return_tensors="pt").to(device),

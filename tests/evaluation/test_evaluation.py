@@ -84,7 +84,7 @@ def refused(monkeypatch, capsys):
     """Runs a command that must fail before any model loads, and gives its message."""
 
     def run(*arguments):
-        monkeypatch.setattr(harness, "load_target", lambda *_: pytest.fail("a model was loaded"))
+        monkeypatch.setattr(harness, "load_with_tokenizer", lambda *_: pytest.fail("a model was loaded"))
         assert main(["eval", *arguments]) == 1
         return capsys.readouterr().err
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from poebridge_fast import load_draft_model
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import hub
 from ..factory import MINI_PADDING, assert_same_as_generate, mini_pair, tiny_drafter
@@ -16,7 +16,7 @@ PROMPTS = ["The capital of France is", "One, two, three, four, five, six, seven,
 
 @pytest.mark.download
 def test_gpt2_drafted_by_roberta():
-    target, tokenizer = load_target(hub.require("openai-community/gpt2"), "cpu")
+    target, tokenizer = load_with_tokenizer(hub.require("openai-community/gpt2"), "cpu")
     draft = load_draft_model(hub.require("FacebookAI/roberta-base"), "cpu")
     tokenizer.pad_token = tokenizer.eos_token
     inputs = tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt")
@@ -27,7 +27,7 @@ def test_gpt2_drafted_by_roberta():
 
 @pytest.mark.download
 def test_smollm2_through_its_chat_template():
-    target, tokenizer = load_target(hub.require("HuggingFaceTB/SmolLM2-135M-Instruct"), "cpu")
+    target, tokenizer = load_with_tokenizer(hub.require("HuggingFaceTB/SmolLM2-135M-Instruct"), "cpu")
     draft = tiny_drafter(len(tokenizer), tokenizer=copy.deepcopy(tokenizer))
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": "What is the capital of France?"}],

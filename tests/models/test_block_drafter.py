@@ -14,7 +14,7 @@ from poebridge_fast.evaluation.contenders import dflash_assistant
 from poebridge_fast.models import forward_target
 from poebridge_fast.models import target as decoder_target
 from poebridge_fast.models.drafters import loading
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import factory
 from ..checkpoints import edit_json, edit_weights
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*own forward", "ignore:.*best p
 
 
 def mini(device="cpu"):
-    return load_target(MINI_DFLASH / "target", device, "float32")[0], load_draft_model(
+    return load_with_tokenizer(MINI_DFLASH / "target", device, "float32")[0], load_draft_model(
         MINI_DFLASH / "draft", device, "float32"
     )
 
@@ -273,7 +273,7 @@ def test_what_has_no_meaning_for_it_is_refused():
     with pytest.raises(ValueError, match="only a masked drafter can decode alone"):
         diffusion_generate(target, ids, draft_model=draft)
     with pytest.raises(ValueError, match="swapped"):
-        load_target(MINI_DFLASH / "draft")
+        load_with_tokenizer(MINI_DFLASH / "draft")
     with pytest.raises(ValueError, match="must be on cpu, not on meta"):
         fast_generate(target, ids, draft_model=draft.to("meta"), max_new_tokens=2)
 

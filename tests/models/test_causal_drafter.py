@@ -7,7 +7,7 @@ import torch
 
 from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import drafters, factory, hub
 from ..engines import request_for, steps, watched_engine
@@ -134,7 +134,7 @@ def test_refusals(draft, options, cause):
 @pytest.mark.slow
 @pytest.mark.download
 def test_distilgpt2_drafts_for_gpt2():
-    target, tokenizer = load_target(hub.require("openai-community/gpt2"), "cpu")
+    target, tokenizer = load_with_tokenizer(hub.require("openai-community/gpt2"), "cpu")
     draft = load_draft_model(hub.require("distilbert/distilgpt2"), "cpu", revision="main")
     arguments = dict(tokenizer("The history of the city begins", return_tensors="pt"), max_new_tokens=24)
     out = fast_generate(target, draft_model=draft, return_dict_in_generate=True, **arguments)

@@ -9,8 +9,9 @@ import torch
 from poebridge_fast import backends, fast_generate, load_draft_model, toy
 from poebridge_fast.models import layers, packing, route
 from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
-from poebridge_fast.models.fp8 import Fp8Linear
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.formats import FP8
+from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.quantized import quantize
 from poebridge_fast.toy.checkpoints import chat_prompt
 
 from .. import drafters, engines, factory
@@ -23,6 +24,12 @@ def run(backend, device):
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         pytest.skip("this card has no FP8")
     return backends.choose(backend, device)
+
+
+def in_fp8(linear):
+    model = torch.nn.ModuleDict({"a_proj": linear})
+    quantize(model, FP8, linear.weight.device)
+    return model["a_proj"]
 
 
 def assert_quantised(found, exact):
@@ -49,7 +56,7 @@ def test_each_kernel_rounds_what_its_plain_twin_gives(run, device, dtype, size):
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
 def test_a_broken_row_stays_broken_and_spoils_no_other(fault):
-    x, linear = torch.randn(2, 32), Fp8Linear(torch.nn.Linear(32, 16))
+    x, linear = torch.randn(2, 32), in_fp8(torch.nn.Linear(32, 16))
     x[0, 3] = fault
     assert linear(x).isfinite().tolist() == [[False] * 16, [True] * 16]
 
@@ -60,7 +67,7 @@ def test_the_product_is_that_of_the_rounded_rows(run, device):
     linear.weight.data *= sizes[:, None]
     linear.bias.data *= sizes
     with torch.no_grad():
-        exact, found = linear(x), Fp8Linear(linear)(x)
+        exact, found = linear(x), in_fp8(linear)(x)
     errors = (found - exact).norm(dim=(0, 1)) / (exact - linear.bias).norm(dim=(0, 1))
     assert errors.min() > 1e-3 and errors.max() < 0.1
 
@@ -74,7 +81,8 @@ def quantised(kind, target):
         )
     draft.to(target.device)
     full = copy.deepcopy(draft)
-    packing.quantize(draft.model.base_model, target.device)
+    quantize(draft.model, FP8, target.device)
+    packing.pack(draft.model)
     return draft, full
 
 
@@ -104,10 +112,10 @@ def test_the_decoder_gives_what_the_quantised_modules_give(run, device, kind):
 @pytest.mark.filterwarnings("error:.*swapped")
 @pytest.mark.parametrize("name", [toy.DRAFT, toy.BLOCK_DRAFT, toy.TARGET], ids=["masked", "block", "causal"])
 def test_at_w_zero_the_tokens_are_those_of_the_full_drafter(name):
-    model, tokenizer = load_target(toy.TARGET, "cpu")
+    model, tokenizer = load_with_tokenizer(toy.TARGET, "cpu", "float32")
     ids = torch.tensor([tokenizer.encode(chat_prompt(toy.EXAMPLE))])
     arguments = {"mixture_weight": 0, "tree_size": 8, "do_sample": True, "seed": 1, "max_new_tokens": 30}
-    full, small = (load_draft_model(name, "cpu", quantize=how) for how in (None, "fp8"))
+    full, small = (load_draft_model(name, "cpu", "float32", quantize=how) for how in ("none", "fp8"))
     wanted, found = (
         fast_generate(model, ids, draft_model=draft, return_dict_in_generate=True, **arguments)
         for draft in (full, small)
@@ -117,21 +125,23 @@ def test_at_w_zero_the_tokens_are_those_of_the_full_drafter(name):
     assert {p.dtype for n, p in small.named_parameters() if n.endswith("_proj.weight")} == {torch.uint8}
 
 
-@pytest.mark.parametrize("quantize", [None, "fp8"])
-def test_a_converted_drafter_stays_merged(quantize):
-    draft = load_draft_model(toy.DRAFT, "cpu", quantize=quantize)
+@pytest.mark.parametrize("how", [None, "fp8", "int8", "int4"])
+def test_a_converted_drafter_stays_merged(how):
+    draft = load_draft_model(toy.DRAFT, "cpu", "float32", quantize=how)
     before = layers.borrow(draft.model).layers[0].gate_up.linears[0].weight
     weights = layers.borrow(draft.to(torch.bfloat16).model)
     assert all(len(group.linears) == 1 for layer in weights.layers for group in (layer.qkv, layer.gate_up))
-    assert torch.equal(weights.layers[0].gate_up.linears[0].weight, before if quantize else before.bfloat16())
+    assert torch.equal(weights.layers[0].gate_up.linears[0].weight, before if how else before.bfloat16())
     assert draft.dtype == torch.bfloat16
 
 
 def test_refusals_name_their_cause(monkeypatch, tmp_path):
-    with pytest.raises(ValueError, match="quantize must be one of None, 'fp8', not 'int8'"):
-        load_draft_model(toy.DRAFT, quantize="int8")
-    with pytest.raises(ValueError, match="multiples of 16, but this drafter's gate_proj is 24 by"):
-        packing.quantize(drafters.tiny_block(factory.full_target()).model, torch.device("cpu"))
+    with pytest.raises(
+        ValueError, match="quantize must be one of None, 'int8', 'int4', 'fp8', 'none', not 'int2'"
+    ):
+        load_draft_model(toy.DRAFT, quantize="int2")
+    with pytest.raises(ValueError, match=r"multiples of 16, but layers\.0\.mlp\.gate_proj is 24 by"):
+        quantize(drafters.tiny_block(factory.full_target()).model, FP8, torch.device("cpu"))
     factory.tiny_target(family="gpt2").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"needs plain Llama.* is a gpt2"):
         load_draft_model(tmp_path, "cpu", quantize="fp8")
@@ -139,7 +149,7 @@ def test_refusals_name_their_cause(monkeypatch, tmp_path):
     cast = load_draft_model(toy.DRAFT, "cpu").to(torch.float8_e4m3fn)
     with pytest.raises(ValueError, match=r"draft_model is in torch\.float8_e4m3fn.*quantize='fp8'"):
         fast_generate(
-            load_target(toy.TARGET, "cpu")[0], torch.tensor([[5]]), draft_model=cast, max_new_tokens=1
+            load_with_tokenizer(toy.TARGET, "cpu")[0], torch.tensor([[5]]), draft_model=cast, max_new_tokens=1
         )
 
     stand_ins = {"is_available": True, "device_count": 1, "get_device_capability": (8, 0)}

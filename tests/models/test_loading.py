@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.cli.main import main
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import hub
 from ..checkpoints import copied, dllm_hub, edit_json, edit_weights, masked_lm, shard
 from ..factory import MINI, assert_same_as_generate, padded, shared_mini_pair, tiny_target
 
-LOADERS = {"draft": load_draft_model, "target": load_target}
+LOADERS = {"draft": load_draft_model, "target": load_with_tokenizer}
 ROLES = pytest.mark.parametrize("role", LOADERS)
 
 
@@ -114,21 +114,23 @@ def test_pickled_weights_are_never_read(tmp_path, monkeypatch, role, named_by):
 def test_a_pickled_adapter_is_never_read(tmp_path, monkeypatch):
     peft = pytest.importorskip("peft")
     folder = copied("target", tmp_path)
-    adapted = peft.get_peft_model(load_target(folder, "cpu")[0], peft.LoraConfig(task_type="CAUSAL_LM"))
+    adapted = peft.get_peft_model(
+        load_with_tokenizer(folder, "cpu")[0], peft.LoraConfig(task_type="CAUSAL_LM")
+    )
     adapted.save_pretrained(folder, safe_serialization=False)
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("a pickle was read"))
     with pytest.raises(ValueError, match="safetensors"):
-        load_target(folder, "cpu")
+        load_with_tokenizer(folder, "cpu")
 
 
 def test_a_sharded_checkpoint_loads_and_a_lost_shard_is_an_error(tmp_path):
     target, _, tokenizer = shared_mini_pair()
     target.save_pretrained(tmp_path, max_shard_size="300KB")
     tokenizer.save_pretrained(tmp_path)
-    torch.testing.assert_close(load_target(tmp_path, "cpu")[0].state_dict(), target.state_dict())
+    torch.testing.assert_close(load_with_tokenizer(tmp_path, "cpu")[0].state_dict(), target.state_dict())
     next(tmp_path.glob("model-00002*")).unlink()
     with pytest.raises(ValueError, match="missing or truncated"):
-        load_target(tmp_path, "cpu")
+        load_with_tokenizer(tmp_path, "cpu")
 
 
 def cut(name, size):
@@ -232,22 +234,22 @@ def test_a_targets_unusable_settings_are_refused_by_file(tmp_path, file, text):
     folder = copied("target", tmp_path)
     (folder / file).write_text(text)
     with pytest.raises(ValueError, match=f"{file} of .* is damaged"):
-        load_target(folder, "cpu")
+        load_with_tokenizer(folder, "cpu")
 
 
 def test_a_weight_that_overflows_the_dtype_is_refused(tmp_path):
     folder = copied("target", tmp_path)
     stored("model.norm.weight", torch.full((112,), 1e5))(folder)
-    assert load_target(folder, "cpu")[0].model.norm.weight[0] == 1e5
+    assert load_with_tokenizer(folder, "cpu")[0].model.norm.weight[0] == 1e5
     with pytest.raises(ValueError, match=r"float16, has NaN or infinity in model\.norm\.weight"):
-        load_target(folder, "cpu", "float16")
+        load_with_tokenizer(folder, "cpu", "float16")
 
 
 def test_a_matrix_of_zeros_is_named(tmp_path):
     folder, name = copied("target", tmp_path), "model.layers.1.self_attn.o_proj.weight"
     stored(name, torch.zeros(112, 112))(folder)
     with pytest.warns(UserWarning, match=f"only zeros in {name}"):
-        load_target(folder, "cpu")
+        load_with_tokenizer(folder, "cpu")
 
 
 def test_a_second_copy_of_the_weights_is_not_skipped_in_silence(tmp_path):
@@ -255,13 +257,15 @@ def test_a_second_copy_of_the_weights_is_not_skipped_in_silence(tmp_path):
     shard(folder)
     (folder / "model.safetensors").write_bytes((MINI / "target/model.safetensors").read_bytes())
     with pytest.warns(UserWarning, match=f"reading model.safetensors, not {FIRST}"):
-        load_target(folder, "cpu")
+        load_with_tokenizer(folder, "cpu")
 
 
 def test_tensors_that_no_logit_depends_on_may_be_stored(tmp_path):
     folder = copied("target", tmp_path)
     stored("model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(8))(folder)
-    torch.testing.assert_close(load_target(folder, "cpu")[0].state_dict(), shared_mini_pair()[0].state_dict())
+    torch.testing.assert_close(
+        load_with_tokenizer(folder, "cpu")[0].state_dict(), shared_mini_pair()[0].state_dict()
+    )
     bert = masked_lm("bert", tmp_path / "bert", "ab")
     for name in ("bert.pooler.dense.bias", "cls.seq_relationship.bias", "bert.embeddings.position_ids"):
         stored(name, torch.ones(2))(tmp_path / "bert")
@@ -285,7 +289,7 @@ def test_sound_public_checkpoints_load_as_they_are(name, expected):
         if "roberta" in name:
             assert load_draft_model(hub.require(name), "cpu").mask_id == expected
         else:
-            assert load_target(hub.require(name), "cpu")[0].generation_config.eos_token_id == expected
+            assert load_with_tokenizer(hub.require(name), "cpu")[0].generation_config.eos_token_id == expected
 
 
 @pytest.mark.parametrize(
@@ -303,7 +307,7 @@ def test_a_target_gains_the_end_ids_that_it_lacks(tmp_path, generation, tokenize
     folder = copied("target", tmp_path)
     edit_json(folder / "generation_config.json", eos_token_id=generation)
     edit_json(folder / "tokenizer_config.json", **tokenizer)
-    assert load_target(folder, "cpu")[0].generation_config.eos_token_id == expected
+    assert load_with_tokenizer(folder, "cpu")[0].generation_config.eos_token_id == expected
 
 
 def test_the_command_stops_at_the_turns_end(tmp_path, capsys):
@@ -339,8 +343,8 @@ def test_a_drafter_needs_a_mask_token(tmp_path):
 def test_swapped_checkpoints(tmp_path):
     masked_lm("bert", tmp_path, "ab")
     for load, folder in (
-        (load_target, MINI / "draft"),
-        (load_target, tmp_path),
+        (load_with_tokenizer, MINI / "draft"),
+        (load_with_tokenizer, tmp_path),
     ):
         with pytest.raises(ValueError, match="swapped"):
             load(folder)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from poebridge_fast import fast_generate, load_draft_model
-from poebridge_fast.models.loading import load_target
+from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.models.vocabulary import Aligner, Vocabulary, end_ids
 
 from .. import hub
@@ -176,7 +176,7 @@ def test_one_warning_when_the_drafter_lacks_over_a_hundredth(size, expected):
 @pytest.mark.download
 @pytest.mark.parametrize("tree_size", [0, 16])
 def test_a_real_target_keeps_its_indentation(tree_size):
-    target, tokenizer = load_target(hub.require("HuggingFaceTB/SmolLM2-135M-Instruct"), "cpu")
+    target, tokenizer = load_with_tokenizer(hub.require("HuggingFaceTB/SmolLM2-135M-Instruct"), "cpu")
     draft = load_draft_model(hub.require("FacebookAI/roberta-base"), "cpu")
     inputs = tokenizer("def add(a, b):", return_tensors="pt")
     with pytest.warns(UserWarning, match="the drafter lacks"):

@@ -16,9 +16,7 @@ from .rows import draw, fields, log_probability, rows_at_a_time, tiled
 def build_tree(
     logits: Tensor, rows: int, children: int, limits: Tensor, stops: Tensor, expanded: Expanded | None = None
 ) -> Tree:
-    blocks = logits.flatten(0, 1).split(rows_at_a_time(logits, 1))
-    parts = zip(*(_top_tokens(tiled(d), children) for d in blocks), strict=True)
-    tokens, log_q = (torch.cat(part).unflatten(0, logits.shape[:2]) for part in parts)
+    tokens, log_q = (x.unflatten(0, logits.shape[:2]) for x in likeliest(logits.flatten(0, 1), children))
     broken = log_q[..., 0].isnan()
     offered = (log_q > -math.inf) & ~stops[tokens.clamp(max=len(stops) - 1)]
     order = offered.byte().argsort(dim=-1, descending=True, stable=True)  # closes the gaps of stop ids
@@ -31,6 +29,11 @@ def build_tree(
     table = torch.tensor([tree + [padding] * (rows - len(tree)) for tree in trees], device=logits.device)
     tokens, parents, depths, ends, draft_rows = table.permute(2, 0, 1).contiguous()
     return Tree(tokens, parents, depths, ends, ends[:, 0].clone(), broken, draft_rows)
+
+
+def likeliest(logits: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    parts = [_top_tokens(tiled(d), n) for d in logits.split(rows_at_a_time(logits, 1))]
+    return torch.cat([tokens for tokens, _ in parts]), torch.cat([log_q for _, log_q in parts])
 
 
 def _top_tokens(d: Tensor, n: int) -> tuple[Tensor, Tensor]:

@@ -13,21 +13,25 @@ from poebridge_kernels.outputs import Expanded
 
 from ...backends import Attention, Backend
 from ...engine import buckets
-from ...engine.interfaces import DraftPlan, Observer
+from ...engine.interfaces import DraftPlan, EngineConfig, Observer
+from ...engine.paths import Path
 from ...engine.prefixes import Saved
 from ...engine.request import Request
 from ...engine.state import DeviceState, Snapshot
 from .. import layers
-from ..cache import KVCache
 from ..decoder import Decoder
-from ..layers import Ends, Linear
+from ..layers import Ends
+from ..native_decoder import decoder_for
+from ..quantized import linear_of
 from .checkpoint import BlockDraftModel, logits_dtype
 
 
 def called_ends(target: Any) -> Ends:
     """For a target on its own forward, whose embedding and head may be adapted, quantised or offloaded."""
     model: Any = weakref.proxy(target)
-    return Ends(lambda ids: model.get_input_embeddings()(ids), lambda x: model.get_output_embeddings()(x))
+    return Ends(
+        lambda ids, _: model.get_input_embeddings()(ids), lambda x, _: model.get_output_embeddings()(x)
+    )
 
 
 class Context:
@@ -35,13 +39,13 @@ class Context:
 
     def __init__(self, network: Any, decoder: Decoder) -> None:
         self.layers: tuple[int, ...] = network.shape.target_layers
-        self._fc, self._norm = Linear(network.fc.weight, None), network.hidden_norm.weight
+        self._fc, self._norm = linear_of(network.fc, network.dtype), network.hidden_norm.weight
         self._decoder = decoder
 
     def observe(self, states: Tensor, start: Tensor, count: Tensor) -> None:
         decoder = self._decoder
         with torch.autocast(decoder.device.type, enabled=False):
-            joined = self._fc(states.to(self._norm.dtype))
+            joined = self._fc(states.to(self._norm.dtype), decoder.backend)
         context = decoder.backend.add_rms_norm(None, joined, self._norm, decoder.weights.eps)
         # Nothing attends in this pass, so only its rows' slots matter.
         decoder.store_context(context, Layout(states.shape[1], start, start, count, decoder.cache.capacity))
@@ -51,6 +55,7 @@ class BlockDrafter:
     """A pass reads the text's last token and then masks. Each mask's row predicts its own position."""
 
     expanded: Expanded | None = None
+    branches, steps = True, False
 
     def __init__(
         self,
@@ -58,16 +63,16 @@ class BlockDrafter:
         target: Any,
         on_decoder: bool,  # the target, that is
         vocab: int,
-        batch: int,
+        config: EngineConfig,
         capacity: int,
         backend: Backend,
         attention: Attention,
     ) -> None:
-        network = draft.model
+        network, batch = draft.model, config.batch
         self._block, self._vocab = network.shape.block_size, vocab
         weights = layers.borrow_body(network, layers.ends_of(target) if on_decoder else called_ends(target))
-        cache = KVCache(weights, batch, self._slots(capacity), persistent=True)
-        self.decoder, self._attend = Decoder(weights, backend, cache), attention.text
+        self.decoder = decoder_for(weights, backend, batch, self._slots(capacity), True, config.attention)
+        self._attend = attention.text
         self.observer: Observer | None = Context(network, self.decoder)
         self.positions: int | None = self._block - 1
         self.device, self.dtype = draft.device, logits_dtype(target.dtype)
@@ -121,3 +126,9 @@ class BlockDrafter:
     def propose(self, state: DeviceState, positions: int) -> Tensor:
         rows = torch.arange(positions, device=self.device).clamp(max=self._block - 2)
         return self.decoder.logits(self._outputs[:, rows])[..., : self._vocab]
+
+    def guess(self, state: DeviceState, paths: Sequence[Path]) -> Tensor:
+        if len(paths[0]) == 1:
+            self.run(self._plan(int(state.length.max())), state, state.active, None)
+            self._guessed = self.propose(state, self._block - 1)
+        return torch.stack([self._guessed[path[0], len(path) - 1] for path in paths])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...config import BY_DRAFTER, Options, drafter_defaults
+from ...config import Options, by_drafter
 from .. import packing
 
 
@@ -44,10 +44,10 @@ class DraftModel(nn.Module):
 
         `device` is the target's, which pays for a tree's rows; by default, the drafter's own.
         """
-        given = {name: value for name, value in given.items() if value is not None or name not in BY_DRAFTER}
         if self.kind != "masked" and given.get("kv_window") is not None:
             raise ValueError(f"kv_window has no meaning for a {self.kind} drafter, which caches all its text")
-        return self._fitted(Options(**drafter_defaults(self.kind, (device or self.device).type) | given))
+        devices = (self.device.type, (device or self.device).type)
+        return self._fitted(Options(**given | by_drafter(self.kind, devices, given)))
 
     def _fitted(self, options: Options) -> Options:
         return options

@@ -1,28 +1,31 @@
 """Telling a drafter's kind from its config, and loading it."""
 
-import os
 import warnings
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
-from ... import checks
-from .. import dflash, fp8, packing
-from ..coverage import FAMILIES
-from ..integrity import Checkpoint, first_line
+from ... import backends
+from .. import dflash, packing
+from ..formats import Quantized
+from ..integrity import Checkpoint
 from ..loading import (
     DIFFUSION_TYPES,
     Device,
     Dtype,
     Name,
+    check_quantizable,
+    checkpoint_at,
+    format_named,
+    has_our_layers,
     load_model,
     load_tokenizer,
     placement,
     stock_tokenizer,
     supports,
     target_from,
+    why_not_quantizable,
 )
 from .checkpoint import BlockDraftModel, CausalDraftModel, DraftModel, MaskedDraftModel
 
@@ -39,49 +42,34 @@ def load_draft_model(
 ) -> DraftModel:
     """Load a drafter: a block one in DFlash's format, a small causal LM, or a masked one such as Dream.
 
-    By default it goes to the GPU in the checkpoint's dtype, or without one to the CPU in float32.
-    `revision` is a branch, tag or commit of a hub model. `quantize="fp8"` halves its layers' weights,
-    and changes only the drafts: at mixture_weight=0 the output still follows the target exactly.
+    By default it keeps the checkpoint's dtype, and goes to a GPU if there is one. `revision` is a branch, tag or
+    commit of a hub model. `quantize` is as for `load_target`; on a CPU, a causal or block drafter defaults to
+    "int8", and "none" turns that off. It changes only the drafts: at mixture_weight=0 the output still follows
+    the target exactly.
     """
-    checks.choice("quantize", quantize, (None, "fp8"))
     device, dtype = placement(device, dtype)
-    if quantize is not None:
-        fp8.check_device(device)
-    name = os.fspath(name_or_path)
-    checkpoint = Checkpoint(name if revision is None else _folder_of(name, revision))
-    return (drafter_from if quantize is None else _quantized_from)(checkpoint, device, dtype)
+    form = format_named(quantize, device)
+    checkpoint = checkpoint_at(name_or_path, revision)
+    if quantize is None and not why_not_quantizable(checkpoint):
+        form = format_named(default_format(drafter_kind(checkpoint), device.type), device)
+    return drafter_from(checkpoint, device, dtype, form)
 
 
-def _quantized_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
-    drafter_kind(checkpoint)  # what can be no drafter at all is refused as that
-    on_decoder, model_type = _has_our_layers(checkpoint), checkpoint.settings["model_type"]
-    if not on_decoder or "quantization_config" in checkpoint.settings:
-        raise ValueError(
-            f"quantize='fp8' needs plain Llama, Qwen2 or Qwen3 layers, as in Dream and DFlash, but "
-            f"{checkpoint.name} is {'quantised already' if on_decoder else f'a {model_type}'}"
-        )
-    draft = _unpacked_from(checkpoint, torch.device("cpu"), dtype)
-    packing.quantize(draft.model.base_model, device)
-    return draft.to(device)
+def default_format(kind: str, device: str) -> str | None:
+    """For a drafter that can be quantised. A masked one is not, since by default it has a say in the output."""
+    return "int8" if kind != "masked" and device == "cpu" and backends.has_native() else None
 
 
-def drafter_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
+def drafter_from(
+    checkpoint: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None = None
+) -> DraftModel:
     """See `load_model` for the meta device."""
-    draft = _unpacked_from(checkpoint, device, dtype)
-    if _has_our_layers(checkpoint):
+    load = {"block": _load_block, "causal": _load_causal, "masked": _load_masked}[drafter_kind(checkpoint)]
+    check_quantizable(checkpoint, form)
+    draft = load(checkpoint, device, dtype, form).eval()
+    if has_our_layers(checkpoint):
         packing.pack(draft.model.base_model)
     return draft
-
-
-def _has_our_layers(checkpoint: Checkpoint) -> bool:
-    """A block drafter's model_type is Qwen3's."""
-    model_type = checkpoint.settings["model_type"]
-    return model_type in DIFFUSION_TYPES or model_type in map(str.lower, FAMILIES.values())
-
-
-def _unpacked_from(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
-    loaders = {"block": _load_block, "causal": _load_causal, "masked": _load_masked}
-    return loaders[drafter_kind(checkpoint)](checkpoint, device, dtype).eval()
 
 
 def drafter_kind(checkpoint: Checkpoint) -> str:
@@ -105,27 +93,23 @@ def drafter_kind(checkpoint: Checkpoint) -> str:
     )
 
 
-def _folder_of(name: str, revision: str) -> str:
-    if os.path.isdir(name):
-        raise ValueError(f"revision={revision!r} is for a hub model, but {name} is a folder")
-    files = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
-    try:
-        return snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{name} has no reachable revision {revision!r}: {first_line(error)}") from error
+def _load_block(
+    checkpoint: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None
+) -> DraftModel:
+    return BlockDraftModel(load_model(dflash.DFlashModel, checkpoint, device, dtype, form), None)
 
 
-def _load_block(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
-    return BlockDraftModel(load_model(dflash.DFlashModel, checkpoint, device, dtype), None)
+def _load_causal(
+    checkpoint: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None
+) -> DraftModel:
+    return CausalDraftModel(*target_from(checkpoint, device, dtype, form))
 
 
-def _load_causal(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
-    return CausalDraftModel(*target_from(checkpoint, device, dtype))
-
-
-def _load_masked(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
+def _load_masked(
+    checkpoint: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None
+) -> DraftModel:
     if checkpoint.settings["model_type"] in DIFFUSION_TYPES:
-        return _load_diffusion(checkpoint, device, dtype)
+        return _load_diffusion(checkpoint, device, dtype, form)
     tokenizer = stock_tokenizer(checkpoint)
     mask_id = _mask_id(checkpoint, tokenizer)
     model = load_model(transformers.AutoModelForMaskedLM, checkpoint, device, dtype)
@@ -141,7 +125,9 @@ def _load_masked(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> 
     return MaskedDraftModel(model, tokenizer, mask_id, positions - sum(map(len, frame)), frame=frame)
 
 
-def _load_diffusion(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) -> DraftModel:
+def _load_diffusion(
+    checkpoint: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None
+) -> DraftModel:
     name, settings = checkpoint.name, checkpoint.settings
     architecture, shifted = DIFFUSION_TYPES[settings["model_type"]]
     # Only a name tells these from the bidirectional ones, whose model types they share.
@@ -174,6 +160,7 @@ def _load_diffusion(checkpoint: Checkpoint, device: torch.device, dtype: Dtype) 
         checkpoint,
         device,
         dtype,
+        form,
         config=config,
         generation_config=transformers.GenerationConfig(),
     )

@@ -179,7 +179,7 @@ class DecoderDrafter(MaskedDrafter):
             layout = Layout(plan.rows, kv_start, prefix_len, query_len, plan.max_kv_len)
             hidden = self.decoder.hidden(ids[piece], layout, self._attend, keep[piece], sequences=piece)
             kept = self._outputs[piece, :masks]
-            torch.where(wanted[piece, None, None], hidden, kept, out=kept)
+            torch.where(wanted[piece, None, None], hidden.to(kept.dtype), kept, out=kept)
 
     def _head(self, outputs: Tensor) -> Tensor:
         return self.decoder.logits(outputs)

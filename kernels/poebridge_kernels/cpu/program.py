@@ -1,0 +1,172 @@
+"""Describing a pass to the native library, and running it. The structures mirror `src/program.h`."""
+
+import ctypes
+import importlib.util
+import itertools
+import os
+import struct
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_HEAD_SIZE = 512  # `BLOCK` in float_tiles.h
+HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
+FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
+
+
+class Format(IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    INT8 = 3  # see `packed.py`
+    INT4 = 4
+
+
+FLOAT_FORMATS = {
+    torch.float32: Format.FLOAT32,
+    torch.bfloat16: Format.BFLOAT16,
+    torch.float16: Format.FLOAT16,
+}
+
+
+class Op(IntEnum):
+    """What a step does to each row of the pass. Activations are float32, with `count` parts of `width`."""
+
+    EMBED = 0  # out = weight[the row's token], for a packed weight
+    COPY = 1  # out = x
+    NORM = 2  # x += y, if there is a y; then out = RMSNorm(x) * weight, part by part
+    ROTATE = 3  # each part of x, by weight[the row's position], which holds cosines and then sines
+    STORE = 4  # the parts of x go to the row's slot, in the cache plane `out`
+    SWIGLU = 5  # out = silu(x) * y
+    PREPARE = 6  # x becomes the input of the matmuls that follow, in the form that suits `weight`
+    TOP = 7  # out = the `count` highest of log_softmax(x), and then their ids; the lowest id wins a tie
+    PACK = 8  # out = x [count, width], rounded. The pass has a row for each panel
+    MATMUL = 9  # out = weight [count, width] @ the input
+    ATTEND = 10  # x's parts, over the key plane y and the value plane `weight`, along `links`
+    BIAS = 11  # x += weight
+
+
+# One token of a pass. It sees the slots from `start` up to `end`. If its own slot lies past those, it also
+# sees that one, then links[sequence, slot], and so on back to `end`.
+ROW = np.dtype([(name, np.int64) for name in ("token", "sequence", "slot", "position", "start", "end")])
+
+
+def rows_of(**fields: np.ndarray) -> np.ndarray:
+    """Fields that are left out are 0."""
+    rows = np.zeros(len(fields["token"]), ROW)
+    for name, values in fields.items():
+        rows[name] = values
+    return rows
+
+
+class Operand(NamedTuple):
+    tensor: int = -1  # its place in the program's table
+    offset: int = 0  # bytes
+
+    def at(self, column: int) -> "Operand":
+        """Further along a row of float32."""
+        return Operand(self.tensor, self.offset + 4 * column)
+
+
+_NONE = Operand()
+_STEP = struct.Struct("4qd10q")
+_TENSOR = struct.Struct("3q")
+
+
+class Pass(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_char_p) for name in ("steps", "tensors", "rows")),
+        *((name, ctypes.c_int64) for name in ("step_count", "row_count", "capacity", "threads")),
+    )
+
+
+def _load() -> Any:
+    """None if the install had no C compiler with OpenMP."""
+    spec = importlib.util.find_spec(f"{__package__}._native")
+    if spec is None:
+        return None
+    library = ctypes.CDLL(spec.origin)
+    library.poebridge_instruction_set.restype = ctypes.c_char_p
+    return library
+
+
+def _names() -> Iterable[bytes]:
+    return itertools.takewhile(bool, map(_library.poebridge_instruction_set, itertools.count()))
+
+
+_library = _load()
+INSTRUCTION_SETS = tuple(name.decode() for name in _names()) if _library else ()  # this CPU's, the best first
+
+
+def instruction_set() -> str:
+    name = os.environ.get(FORCING_VARIABLE) or INSTRUCTION_SETS[0]
+    if name not in INSTRUCTION_SETS:
+        raise ValueError(f"{FORCING_VARIABLE} is {name!r}, but this CPU has {', '.join(INSTRUCTION_SETS)}")
+    return name
+
+
+class Program:
+    """Steps over a table of tensors, which it keeps alive. The library trusts their shapes."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.table, self.steps = bytearray(), bytearray()
+
+    def __len__(self) -> int:
+        return len(self.steps) // _STEP.size
+
+    def operand(self, tensor: Tensor, form: Format | None = None) -> Operand:
+        """Its rows are the last axis but one, and each is contiguous."""
+        self.tensors.append(tensor.detach())  # a parameter's `data` can be replaced
+        self.table += _entry(tensor, form)
+        return Operand(len(self.tensors) - 1)
+
+    def add(
+        self,
+        op: Op,
+        width: int,
+        count: int = 1,
+        key_heads: int = 0,
+        eps: float = 0,
+        x: Operand = _NONE,
+        y: Operand = _NONE,
+        out: Operand = _NONE,
+        weight: Operand = _NONE,
+        links: Operand = _NONE,
+    ) -> None:
+        self.steps += _STEP.pack(op, width, count, key_heads, eps, *x, *y, *out, *weight, *links)
+
+    def run(
+        self,
+        rows: np.ndarray | int,  # of dtype `ROW`; or their number, if no step needs to know more
+        capacity: int = 0,
+        steps: slice = slice(None),
+        bound: Mapping[Operand, Tensor] = {},  # float tensors that take operands' places in this run
+    ) -> None:
+        count, described = (rows, b"") if isinstance(rows, int) else (len(rows), rows.tobytes())
+        table, tensors = self.table.copy(), self.tensors.copy()
+        for (place, _), tensor in bound.items():
+            table[place * _TENSOR.size : (place + 1) * _TENSOR.size], tensors[place] = _entry(tensor), tensor
+        first, end, _ = steps.indices(len(self))
+        if count:
+            chosen = bytes(self.steps[first * _STEP.size : end * _STEP.size])
+            sizes = (end - first, count, capacity, torch.get_num_threads())
+            execute(Pass(chosen, bytes(table), described, *sizes), tensors)
+
+
+def _entry(tensor: Tensor, form: Format | None = None) -> bytes:
+    assert tensor.is_cpu and (tensor.stride(-1) == 1 or tensor.shape[-1] <= 1)
+    stride = tensor.stride(-2) * tensor.itemsize if tensor.ndim > 1 else 0
+    return _TENSOR.pack(
+        tensor.data_ptr(), stride, FLOAT_FORMATS.get(tensor.dtype, 0) if form is None else form
+    )
+
+
+def execute(described: Pass, tensors: list[Tensor]) -> None:
+    """The one call into the library, which works on the memory of `tensors`. It releases the GIL."""
+    if _library.poebridge_run(INSTRUCTION_SETS.index(instruction_set()), ctypes.byref(described)):
+        raise MemoryError(f"the native kernels found no memory for a pass over {described.row_count} rows")

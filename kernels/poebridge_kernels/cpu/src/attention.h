@@ -1,0 +1,166 @@
+/* Attention over a cache of [sequences, key heads, slots, head size], whose heads are padded to whole spans.
+ *
+ * A job is a few queries of one key head. They read the slots that they all see together, and each then reads the
+ * rest of its own path. Scores are laid out, and values are summed, in the order of the path. So a token gets the
+ * same result in a tree as it would at the end of a text.
+ */
+#pragma once
+
+enum {
+    QUERIES = 2 * FLOAT_TOKENS, /* in a job */
+    RUN_SLOTS = 32,             /* that all of a job's queries read before any goes on */
+};
+
+INLINE Matrix head_of(const Pass *pass, Operand plane, int64_t sequence, int64_t heads, int64_t head) {
+    Matrix cache = matrix(pass, plane);
+    cache.data = row_of(cache, (sequence * heads + head) * pass->capacity);
+    return cache;
+}
+
+static void store_row(const Pass *pass, const Step *step, int64_t token) {
+    const Row *row = pass->rows + token;
+    const float *x = row_of(matrix(pass, step->x), token);
+    for (int64_t head = 0, n = step->width; head < step->count; head++, x += n) {
+        const Matrix cache = head_of(pass, step->out, row->sequence, step->count, head);
+        uint16_t *out = row_of(cache, row->slot);
+        if (cache.format == FLOAT32) memcpy(out, x, n * sizeof *x);
+        else if (cache.format == BFLOAT16) for (int64_t i = 0; i < n; i++) out[i] = to_bfloat16(x[i]);
+        else for (int64_t i = 0; i < n; i++) out[i] = to_float16(x[i]);
+    }
+}
+
+/* Adds n values, times weights [queries, n], to sums [queries, BLOCK], which are in `load_half`'s order. */
+INLINE void value_tiles(float *sums, Matrix weights, Matrix values, int64_t n, int64_t width, int queries,
+                        Format format) {
+    const int64_t span_bytes = SPAN * bytes_of(format);
+    const char *ahead = row_of(values, RUN_SLOTS);
+    for (int64_t column = 0; column < width; column += SPAN, values.data += span_bytes) {
+        floats tile[FLOAT_TOKENS][2];
+        UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int half = 0; half < 2; half++)
+            tile[q][half] = load(sums + q * BLOCK + column + half * LANES);
+        ROLLED for (int64_t i = 0; i < n; i++, ahead += span_bytes) {
+            UNROLLED for (int line = 0; line < span_bytes; line += LINE) prefetch(ahead + line);
+            const floats first = load_half(row_of(values, i), 0, format), second = load_half(row_of(values, i), 1, format);
+            UNROLLED for (int q = 0; q < queries; q++) {
+                const floats weight = spread(((float *)row_of(weights, q))[i]);
+                tile[q][0] = fused(weight, first, tile[q][0]), tile[q][1] = fused(weight, second, tile[q][1]);
+            }
+        }
+        UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int half = 0; half < 2; half++)
+            store(sums + q * BLOCK + column + half * LANES, tile[q][half]);
+    }
+}
+
+OUTLINE void add_values(float *sums, Matrix weights, Matrix values, int64_t n, int64_t width, int queries) {
+    if (values.format == BFLOAT16) WITH_COUNT(queries, FLOAT_TOKENS, value_tiles(sums, weights, values, n, width, T, BFLOAT16))
+    else if (values.format == FLOAT16) WITH_COUNT(queries, FLOAT_TOKENS, value_tiles(sums, weights, values, n, width, T, FLOAT16))
+    else WITH_COUNT(queries, FLOAT_TOKENS, value_tiles(sums, weights, values, n, width, T, FLOAT32))
+}
+
+/* The state of one job, whose queries belong to one sequence and have one `start`. */
+typedef struct {
+    int64_t count, width; /* of the queries; their padded size, at most BLOCK */
+    const Row *rows[QUERIES];
+    const int64_t *links;
+    float *vectors; /* [count, BLOCK]: the queries, and later the sums of values */
+    Matrix scores;  /* [count, the slots that each sees] */
+    int64_t *path;  /* room for one path's slots */
+    int64_t seen[QUERIES];
+} Queries;
+
+/* Queries `first` to `end` read n slots from `slot` on, which are their slots number `place` and so on. */
+INLINE void read_slots(const Queries *q, int64_t first, int64_t end, Matrix cache, int64_t slot, int64_t n,
+                       int64_t place, int are_keys) {
+    const int64_t tiles = pieces(end - first, FLOAT_TOKENS), units = RUN_SLOTS / STREAMS;
+    cache.data = row_of(cache, slot);
+    Product keys = {.weight = cache, .outputs = n, .width = q->width, .run = pieces(n, STREAMS)};
+    for (int64_t done = 0; done < n; done += RUN_SLOTS) {
+        if (are_keys) aim(&keys, done / STREAMS, units, tiles, units * cache.stride);
+        for (int64_t tile = 0, from = first, to; tile < tiles; tile++, from = to) {
+            to = tile + 1 == tiles ? end : (first + end) / 2;
+            Matrix scores = q->scores, values = cache;
+            scores.data = (char *)((float *)row_of(scores, from) + place + (are_keys ? 0 : done));
+            keys.x = (char *)(q->vectors + from * BLOCK), keys.out = scores, values.data = row_of(cache, done);
+            if (are_keys) multiply_floats(&keys, to - from);
+            else add_values(q->vectors + from * BLOCK, scores, values, least(RUN_SLOTS, n - done), q->width, to - from);
+        }
+    }
+}
+
+/* Every query reads all that it sees, in order: keys for its scores, or values for its sums. */
+INLINE void read_all(Queries *q, Matrix cache, int are_keys) {
+    const int64_t start = q->rows[0]->start;
+    int64_t shared = q->rows[0]->end;
+    for (int64_t i = 1; i < q->count; i++) shared = least(shared, q->rows[i]->end);
+    read_slots(q, 0, q->count, cache, start, shared - start, 0, are_keys);
+
+    for (int64_t first = 0, end; first < q->count; first = end) { /* the heads of one row go together */
+        const Row *row = q->rows[first];
+        for (end = first + 1; end < q->count && q->rows[end] == row;) end++;
+        read_slots(q, first, end, cache, shared, row->end - shared, shared - start, are_keys);
+        int64_t left = 0, place = row->end - start;
+        for (int64_t slot = row->slot; slot >= row->end; slot = q->links[slot]) q->path[left++] = slot;
+        for (int64_t n; left > 0; left -= n, place += n) {
+            const int64_t slot = q->path[left - 1];
+            for (n = 1; n < left && q->path[left - 1 - n] == slot + n;) n++;
+            read_slots(q, first, end, cache, slot, n, place, are_keys);
+        }
+        for (int64_t i = first; i < end; i++) q->seen[i] = place;
+    }
+}
+
+/* A bound on the slots that a row sees, in whole cache lines of scores. */
+static int64_t most_seen(const Pass *pass) {
+    int64_t seen = 0;
+    for (const Row *row = pass->rows; row < pass->rows + pass->row_count; row++)
+        seen = most(seen, most(row->end, row->position + 1) - row->start);
+    return (pieces(seen, 16) | 1) * 16; /* an odd number, so that the rows of scores fall into other cache sets */
+}
+
+static int64_t attention_bytes(const Pass *pass) {
+    return QUERIES * (BLOCK + most_seen(pass)) * sizeof(float) + most_seen(pass) * sizeof(int64_t);
+}
+
+static void attend(Worker *w, const Step *step) {
+    const Pass *pass = w->pass;
+    const Matrix x = matrix(pass, step->x), out = matrix(pass, step->out);
+    const int64_t size = step->width, group = step->count / step->key_heads, room = most_seen(pass);
+    const int64_t all = pass->row_count * group; /* queries of one key head */
+    const int64_t blocks = least(all, most(pieces(all, QUERIES), pieces(2 * w->threads, step->key_heads)));
+    const float scale = 1 / sqrtf(size);
+    Queries q = {.width = pieces(size, SPAN) * SPAN, .vectors = (float *)w->scratch};
+    q.scores = (Matrix){(char *)(q.vectors + QUERIES * BLOCK), room * sizeof(float), FLOAT32};
+    q.path = row_of(q.scores, QUERIES);
+
+    for (int64_t job; (job = next_job(w, step->key_heads * blocks)) >= 0;) {
+        const int64_t head = job / blocks, end = all * (job % blocks + 1) / blocks;
+        for (int64_t first = all * (job % blocks) / blocks; first < end; first += q.count) {
+            const Row *leader = pass->rows + first / group;
+            const Matrix keys = head_of(pass, step->y, leader->sequence, step->key_heads, head);
+            float *results[QUERIES], totals[QUERIES];
+            for (q.count = 0; first + q.count < end; q.count++) {
+                const int64_t token = (first + q.count) / group, column = (head * group + (first + q.count) % group) * size;
+                const Row *row = q.rows[q.count] = pass->rows + token;
+                if (row->sequence != leader->sequence || row->start != leader->start) break;
+                arrange(q.vectors + q.count * BLOCK, (float *)row_of(x, token) + column, size, keys.format);
+                results[q.count] = (float *)row_of(out, token) + column;
+            }
+            q.links = row_of(matrix(pass, step->links), leader->sequence);
+
+            read_all(&q, keys, 1);
+            for (int64_t i = 0; i < q.count; i++) {
+                float *scores = row_of(q.scores, i);
+                totals[i] = sum_exp(scores, q.seen[i], highest(scores, q.seen[i]), scale, scores);
+                memset(q.vectors + i * BLOCK, 0, q.width * sizeof(float));
+            }
+            read_all(&q, head_of(pass, step->weight, leader->sequence, step->key_heads, head), 0);
+            for (int64_t i = 0; i < q.count; i++) {
+                const float *sums = q.vectors + i * BLOCK, factor = 1 / totals[i];
+                for (uint64_t j = 0; j < (uint64_t)size; j++) {
+                    const uint64_t split = j / SPAN * SPAN + j % 2 * LANES + j % SPAN / 2;
+                    results[i][j] = sums[keys.format == BFLOAT16 ? split : j] * factor;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,52 @@
+/* The kernels on AVX-512 with VNNI. The including file names their FEATURES. */
+
+#define LANES 16
+#include "base.h"
+
+#ifdef __x86_64__
+#ifndef EMULATES_AVX512
+#include <immintrin.h>
+#endif
+BEGIN_TARGET(FEATURES)
+
+enum { TALL_TOKENS = 6, INT_TOKENS = 8 };
+
+INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE floats widen_float16(const char *p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)p)); }
+
+INLINE floats widen_bfloat16(const char *p) {
+    return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)p)) << 16);
+}
+
+INLINE words masked(words bits, const words *mask) { return bits & *mask; }
+
+INLINE words broadcast(const uint32_t *word) { return *word + (words){0}; }
+
+INLINE four_floats sum_four(floats a, floats b, floats c, floats d) {
+    const floats ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    const floats cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    const floats all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
+    return (_mm512_extractf32x4_ps(all, 0) + _mm512_extractf32x4_ps(all, 2)) +
+           (_mm512_extractf32x4_ps(all, 1) + _mm512_extractf32x4_ps(all, 3));
+}
+
+INLINE ints dot_shorts(ints sums, words w, words x) {
+    return (ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
+}
+
+INLINE ints dot_bytes(ints sums, words w, words x) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
+}
+
+INLINE ints settle_bytes(ints sums) { return sums; }
+
+#ifdef HAS_BFLOAT16_DOT
+INLINE floats dot_bfloat16(floats sums, words w, words x) {
+    return _mm512_dpbf16_ps(sums, (__m512bh)w, (__m512bh)x);
+}
+#endif
+
+#include "run.h"
+END_TARGET
+#endif

@@ -1,0 +1,48 @@
+/* What the file of an instruction set includes first, after it has defined LANES.
+ *
+ * The kernels are written once, on the compiler's vector types. Each instruction set's file defines these few
+ * primitives and tile sizes, and then includes `run.h`:
+ *
+ *   fused(a, b, c)           a * b + c, always rounded in the same way
+ *   masked(bits, mask)       bits & *mask
+ *   broadcast(word)          *word in every lane
+ *   widen_float16(p)         LANES float16 values, as float32
+ *   widen_bfloat16(p)        the same for bfloat16
+ *   sum_four(a, b, c, d)     the sum of each one's lanes, all four in the same order
+ *   dot_shorts(sums, w, x)   adds to each lane the dot product of its two int16
+ *   dot_bytes(sums, w, x)    the same for four bytes: w's from 0 to 15, x's signed. At most 8 calls may add up,
+ *   settle_bytes(sums)       and then this turns the sums into int32
+ *   dot_bfloat16(sums, w, x) only with HAS_BFLOAT16_DOT: adds each lane's dot product of two bfloat16
+ *   TALL_TOKENS              the most tokens with which a float tile of four rows fits in the registers
+ *   INT_TOKENS               the most tokens in an integer tile
+ */
+#pragma once
+
+#include <math.h>
+#include <omp.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "program.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")
+
+/* From BEGIN_TARGET to END_TARGET, the compiler may use these features. So one build holds every set. */
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
+typedef float four_floats __attribute__((vector_size(16)));

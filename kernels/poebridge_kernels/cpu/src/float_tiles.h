@@ -1,0 +1,119 @@
+/* Dot products of a few tokens with the rows of a float matrix, as transformers lays it out.
+ *
+ * A tile keeps one vector of sums for each pair of a row and a token, and adds its lanes up at the end. Wide rows
+ * go a block of columns at a time, so that the tokens stay in the L1 cache. The sums are carried from block to
+ * block, which leaves their order as it is.
+ */
+#pragma once
+
+enum {
+    FLOAT_TOKENS = 6, /* the most in a tile */
+    BLOCK = 512,      /* columns */
+    MOST_UNITS = 12,  /* of each stream in one call, if rows are wider than a block */
+};
+
+/* Writes n values in the order and type that `dot_span` takes, and zeros up to a whole span. */
+INLINE void arrange(float *restrict out, const float *restrict x, int64_t n, Format format) {
+    for (int64_t i = 0; i < n; i += SPAN, out += SPAN) {
+        float padded[SPAN];
+        const float *span = x + i;
+        if (i + SPAN > n) span = memcpy(memset(padded, 0, sizeof padded), span, (n - i) * sizeof *x);
+        if (format != BFLOAT16) {
+            memcpy(out, span, sizeof padded);
+            continue;
+        }
+#ifdef HAS_BFLOAT16_DOT
+        uint16_t rounded[SPAN];
+        for (int j = 0; j < SPAN; j++) rounded[j] = to_bfloat16(span[j]);
+        memcpy(out, rounded, sizeof rounded);
+#else
+        ROLLED for (int j = 0; j < LANES; j++) out[j] = span[2 * j], out[LANES + j] = span[2 * j + 1];
+#endif
+    }
+}
+
+/* The prepared input is [blocks, tokens, BLOCK]. */
+static void prepare_floats(float *prepared, int64_t token, int64_t tokens, const float *x, int64_t width,
+                           Format format) {
+    for (int64_t column = 0; column < width; column += BLOCK)
+        arrange(prepared + column * tokens + token * BLOCK, x + column, least(BLOCK, width - column), format);
+}
+
+/* Sum t * rows + r belongs to token t and row r. `rows`, `tokens` and `format` are constants in all that follows. */
+INLINE void dot_span(floats *sums, const char *const *w, int64_t at, const float *x, int rows, int tokens,
+                     Format format) {
+#ifdef HAS_BFLOAT16_DOT
+    if (format == BFLOAT16) {
+        UNROLLED for (int t = 0; t < tokens; t++) UNROLLED for (int r = 0; r < rows; r++) sums[t * rows + r] =
+            dot_bfloat16(sums[t * rows + r], (words)load(w[r] + at), (words)load(x + t * BLOCK));
+        return;
+    }
+#endif
+    UNROLLED for (int half = 0; half < 2; half++) {
+        __asm__("" : "+r"(at)); /* each half loads its weights anew: there is no register to keep them in */
+        /* The shorter side of the tile stays in registers, while the other passes through one. */
+        floats weights[4], values[FLOAT_TOKENS];
+        UNROLLED for (int i = 0; i < rows * tokens; i++) {
+            const int r = tokens < rows ? i / tokens : i % rows, t = tokens < rows ? i % tokens : i / rows;
+            if (t == 0) weights[r] = load_half(w[r] + at, half, format);
+            if (r == 0) values[t] = load(x + t * BLOCK + half * LANES);
+            sums[t * rows + r] = fused(weights[r], values[t], sums[t * rows + r]);
+        }
+    }
+}
+
+INLINE void float_tiles(Product *p, int tokens, Format format) {
+    const int rows = tokens <= TALL_TOKENS ? 4 : 2;
+    const int64_t span_bytes = SPAN * bytes_of(format), gap = pieces(span_bytes, p->ratio);
+    floats carried[MOST_UNITS * STREAMS * FLOAT_TOKENS];
+
+    for (int64_t column = 0; column < p->width; column += BLOCK) {
+        const int64_t columns = least(BLOCK, p->width - column), whole = columns / SPAN * span_bytes;
+        for (int64_t i = 0; i < p->count * STREAMS; i += rows) {
+            const int64_t stream = i % STREAMS, row = stream * p->run + p->first + i / STREAMS;
+            if (row >= p->outputs) continue;
+            const char *w[4], *ahead[4]; /* rows past the end repeat the last, and are not stored */
+            UNROLLED for (int r = 0; r < rows; r++) {
+                w[r] = (char *)row_of(p->weight, least(row + r * p->run, p->outputs - 1)) + column * bytes_of(format);
+                ahead[r] = p->ahead[stream + r];
+            }
+            floats sums[4 * FLOAT_TOKENS] = {0};
+            if (column > 0) UNROLLED for (int j = 0; j < rows * tokens; j++) sums[j] = carried[i * tokens + j];
+
+            const float *x = (const float *)p->x + column * p->all_tokens;
+            int64_t fetched = 0;
+            ROLLED for (int64_t at = 0; at < whole; at += span_bytes, x += SPAN, fetched += gap) {
+                UNROLLED for (int r = 0; r < rows; r++)
+                    UNROLLED for (int line = 0; line < span_bytes; line += LINE) prefetch(ahead[r] + fetched + line);
+                dot_span(sums, w, at, x, rows, tokens, format);
+            }
+            UNROLLED for (int r = 0; r < rows; r++) p->ahead[stream + r] += fetched;
+            if (__builtin_expect(columns % SPAN, 0)) {
+                char padded[4][SPAN * sizeof(float)] = {0};
+                for (int64_t j = 0; j < columns % SPAN * bytes_of(format); j++)
+                    UNROLLED for (int r = 0; r < rows; r++) padded[r][j] = w[r][whole + j];
+                dot_span(sums, (const char *[]){padded[0], padded[1], padded[2], padded[3]}, 0, x, rows, tokens, format);
+            }
+
+            if (column + BLOCK < p->width) {
+                UNROLLED for (int j = 0; j < rows * tokens; j++) carried[i * tokens + j] = sums[j];
+                continue;
+            }
+            float totals[4 * FLOAT_TOKENS];
+            UNROLLED for (int j = 0; j < rows * tokens; j += 4) {
+                const four_floats four = sum_four(sums[j], sums[j + 1], sums[j + 2], sums[j + 3]);
+                memcpy(totals + j, &four, sizeof four);
+            }
+            UNROLLED for (int r = 0; r < rows; r++)
+                if (row + r * p->run < p->outputs) UNROLLED for (int t = 0; t < tokens; t++)
+                    ((float *)row_of(p->out, t))[row + r * p->run] = totals[t * rows + r];
+        }
+    }
+}
+
+/* For at most FLOAT_TOKENS tokens. */
+OUTLINE void multiply_floats(Product *p, int tokens) {
+    if (p->weight.format == BFLOAT16) WITH_COUNT(tokens, FLOAT_TOKENS, float_tiles(p, T, BFLOAT16))
+    else if (p->weight.format == FLOAT16) WITH_COUNT(tokens, FLOAT_TOKENS, float_tiles(p, T, FLOAT16))
+    else WITH_COUNT(tokens, FLOAT_TOKENS, float_tiles(p, T, FLOAT32))
+}

@@ -1,0 +1,48 @@
+/* A matmul, cut into jobs of a few weight rows.
+ *
+ * A job's weights come from memory once, and then serve every token from the cache. Meanwhile the next job's are
+ * fetched. So tokens are nearly free until their arithmetic takes as long as reading the weights does.
+ */
+#pragma once
+
+enum {
+    BATCH_TOKENS = 256, /* the most in a job, so that their input stays in the last cache */
+    NEAR = 1024,        /* bytes that a stream is fetched ahead, if each weight is used at once */
+};
+
+static int64_t prepared_bytes(int64_t width) { return pieces(width, BLOCK) * BLOCK * sizeof(float); }
+
+static void prepare(const Worker *w, const Step *step, int64_t token) {
+    const float *x = row_of(matrix(w->pass, step->x), token);
+    const Format format = matrix(w->pass, step->weight).format;
+    Input *inputs = (Input *)w->prepared + token * pieces(step->width, GROUP);
+    if (format == INT8) prepare_ints(inputs, x, step->width, INT8);
+    else if (format == INT4) prepare_ints(inputs, x, step->width, INT4);
+    else prepare_floats((float *)w->prepared, token, w->pass->row_count, x, step->width, format);
+}
+
+static void matmul(Worker *w, const Step *step) {
+    const Matrix weight = matrix(w->pass, step->weight), out = matrix(w->pass, step->out);
+    const int packed = is_packed(weight.format);
+    const int64_t tokens = w->pass->row_count, batches = pieces(tokens, BATCH_TOKENS);
+    const int64_t token_bytes = packed ? pieces(step->width, GROUP) * sizeof(Input) : BLOCK * sizeof(float);
+    /* With more tokens a job has more rows, so that each block of input is used more often from the L1 cache. */
+    int64_t units = packed || tokens <= 2 ? 1 : tokens <= 16 ? 2 : 8;
+    if (getenv("UNITS")) units = atoi(getenv("UNITS"));
+    Product p = {.weight = weight, .outputs = step->count, .width = step->width, .all_tokens = tokens, .out = out};
+    p.run = pieces(p.outputs, STREAMS * (packed ? PANEL : 1));
+    const int64_t jobs = pieces(p.run, units);
+
+    for (int64_t job; (job = next_job(w, batches * jobs)) >= 0;) {
+        const int64_t start = tokens * (job / jobs) / batches, count = tokens * (job / jobs + 1) / batches - start;
+        const int64_t tiles = pieces(count, packed ? INT_TOKENS : FLOAT_TOKENS);
+        int64_t distance = tiles == 1 && units == 1 ? NEAR : units * weight.stride;
+        if (getenv("DIST")) distance = atoi(getenv("DIST"));
+        aim(&p, job % jobs * units, units, tiles, distance);
+        for (int64_t tile = 0, first = start, end; tile < tiles; tile++, first = end) {
+            end = start + count * (tile + 1) / tiles;
+            p.x = w->prepared + first * token_bytes, p.out.data = row_of(out, first);
+            (packed ? multiply_ints : multiply_floats)(&p, end - first);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+/* Rounding float weights to int8 or int4, and reading a row back. Every instruction set gives the same bytes. */
+#pragma once
+
+/* The nearest level to each x / scale. */
+INLINE floats levels_of(floats x, floats inverse, float zero) {
+    const floats level = x * inverse + ROUNDER - ROUNDER;
+    return choose(level < -zero, spread(-zero), choose(level > zero - 1, spread(zero - 1), level));
+}
+
+INLINE floats inverse_of(floats scale) { return choose(scale * scale > 0.0f, 1.0f / scale, (floats){0}); }
+
+INLINE floats nearest_bfloat16(floats x) { return (floats)(((words)x + 0x8000) & 0xFFFF0000); }
+
+/* The scale for one group of each lane's output. The first trial puts the weight of the greatest size on the lowest
+ * level, which has no positive twin; the others put it a little to either side. Least squares then fits each
+ * trial's scale to its levels, and the least error wins. */
+INLINE floats best_scale(const floats *x, float zero) {
+    floats extreme = {0}, best = {0}, least_error = spread(INFINITY);
+    for (int i = 0; i < GROUP; i++) extreme = choose(x[i] * x[i] > extreme * extreme, x[i], extreme);
+    const float shifts[] = {0, -0.3f, 0.3f, -0.6f, 0.6f, -0.9f, -1.2f};
+    for (size_t trial = 0; trial < sizeof shifts / sizeof *shifts; trial++) {
+        const floats inverse = inverse_of(extreme / -(zero + shifts[trial]));
+        floats along = {0}, length = {0}, error = {0}, levels[GROUP];
+        for (int i = 0; i < GROUP; i++) {
+            levels[i] = levels_of(x[i], inverse, zero);
+            along += levels[i] * x[i], length += levels[i] * levels[i];
+        }
+        const floats scale = nearest_bfloat16(along * inverse_of(length));
+        for (int i = 0; i < GROUP; i++) error += (levels[i] * scale - x[i]) * (levels[i] * scale - x[i]);
+        best = choose(error < least_error, scale, best);
+        least_error = choose(error < least_error, error, least_error);
+    }
+    return best;
+}
+
+/* Where the level of a group's input i lies in an output's words: in which line, and from which bit on. */
+INLINE int line_of(int i, Format format) { return i / 4 % group_lines(format); }
+INLINE int bit_of(int i, Format format) { return i % 4 * 8 + i / 4 / group_lines(format) * 4; }
+
+static void pack_panel(const Pass *pass, const Step *step, int64_t panel) {
+    const Matrix weight = matrix(pass, step->x), packed = matrix(pass, step->out);
+    const int lines = group_lines(packed.format);
+    char *out = row_of(packed, panel);
+    for (int64_t column = 0; column < step->width; column += GROUP, out += group_bytes(packed.format))
+        for (int v = 0; v < VECTORS; v++) {
+            const int64_t first = panel * PANEL + v * LANES;
+            floats x[GROUP] = {0};
+            for (int lane = 0; lane < LANES && first + lane < step->count; lane++)
+                for (int i = 0; i < GROUP && column + i < step->width; i += LANES) {
+                    const floats values = load_at(row_of(weight, first + lane), column + i, step->width, weight.format);
+                    UNROLLED for (int j = 0; j < LANES; j++) x[i + j][lane] = values[j];
+                }
+            const float zero = zero_point(packed.format);
+            const floats scale = best_scale(x, zero), inverse = inverse_of(scale);
+            words stored[8] = {0};
+            UNROLLED for (int i = 0; i < GROUP; i++) stored[line_of(i, packed.format)] |=
+                (words)__builtin_convertvector(levels_of(x[i], inverse, zero) + zero, ints) << bit_of(i, packed.format);
+            for (int line = 0; line < lines; line++) store(out + line * LINE + v * sizeof(words), (floats)stored[line]);
+            uint16_t *scales = (uint16_t *)(out + lines * LINE) + v * LANES;
+            for (int lane = 0; lane < LANES; lane++) scales[lane] = ((words)scale)[lane] >> 16;
+        }
+}
+
+static void unpack_row(float *out, Matrix packed, int64_t row, int64_t width) {
+    const Format format = packed.format;
+    for (int64_t column = 0; column < width; column++) {
+        const char *group = (char *)row_of(packed, row / PANEL) + column / GROUP * group_bytes(format);
+        const uint32_t word = ((const uint32_t *)(group + line_of(column % GROUP, format) * LINE))[row % PANEL];
+        const uint32_t scale = ((const uint16_t *)(group + group_lines(format) * LINE))[row % PANEL];
+        const int level = word >> bit_of(column % GROUP, format) & (2 * zero_point(format) - 1);
+        out[column] = (level - zero_point(format)) * float_of(scale << 16);
+    }
+}

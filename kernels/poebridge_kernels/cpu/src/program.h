@@ -1,0 +1,50 @@
+/* The library's interface. Python describes a pass as a list of steps over a table of tensors, and one call
+ * runs them all on one team of threads. `program.py` mirrors these types, and says what each step does.
+ *
+ * Every result is summed in an order that depends only on its own row. So it is the same, bit for bit,
+ * whatever the other rows are and however many threads run. That needs -ffp-contract=off.
+ */
+#pragma once
+
+#include <stdint.h>
+
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 } Format;
+typedef enum { EMBED, COPY, NORM, ROTATE, STORE, SWIGLU, PREPARE, TOP, PACK, MATMUL, ATTEND, BIAS } Op;
+
+typedef struct {
+    char *data;
+    int64_t stride; /* bytes from one row to the next */
+    int64_t format;
+} Tensor;
+
+typedef struct {
+    int64_t tensor; /* its index in the table, or -1 for none */
+    int64_t offset; /* in bytes */
+} Operand;
+
+typedef struct {
+    int64_t op, width, count, key_heads;
+    double eps;
+    Operand x, y, out, weight, links;
+} Step;
+
+/* One token of a pass. It sees the cache slots from `start` up to `end`. If its own `slot` lies past those, it
+ * also sees the path that the cache's links trace back from there. */
+typedef struct {
+    int64_t token, sequence, slot, position, start, end;
+} Row;
+
+typedef struct {
+    const Step *steps;
+    const Tensor *tensors;
+    const Row *rows; /* only EMBED, ROTATE, STORE and ATTEND read them */
+    int64_t step_count, row_count;
+    int64_t capacity; /* cache slots for each sequence and head */
+    int64_t threads;
+} Pass;
+
+/* The name of the i-th best instruction set that this CPU has, or NULL after the last. */
+const char *poebridge_instruction_set(int i);
+
+/* Runs a pass on the i-th. Returns 0, or 1 if memory ran out. */
+int poebridge_run(int i, const Pass *pass);

@@ -1,0 +1,74 @@
+/* The steps that work on one row at a time, in float32. */
+#pragma once
+
+static void embed(const Pass *pass, const Step *step, int64_t token) {
+    unpack_row(row_of(matrix(pass, step->out), token), matrix(pass, step->weight), pass->rows[token].token, step->width);
+}
+
+static void copy(const Pass *pass, const Step *step, int64_t token) {
+    memcpy(row_of(matrix(pass, step->out), token), row_of(matrix(pass, step->x), token), step->width * sizeof(float));
+}
+
+static void add_bias(const Pass *pass, const Step *step, int64_t token) {
+    const Matrix bias = matrix(pass, step->weight);
+    float *x = row_of(matrix(pass, step->x), token);
+    for (int64_t i = 0, n = step->width; i < n; i += LANES)
+        store_at(x, i, n, load_at(x, i, n, FLOAT32) + load_at(bias.data, i, n, bias.format));
+}
+
+static void norm(const Pass *pass, const Step *step, int64_t token) {
+    const Matrix weight = matrix(pass, step->weight), added = matrix(pass, step->y);
+    const int64_t n = step->width;
+    float *x = row_of(matrix(pass, step->x), token), *out = row_of(matrix(pass, step->out), token);
+    if (added.data) {
+        const float *y = row_of(added, token);
+        for (int64_t i = 0; i < n * step->count; i++) x[i] += y[i];
+    }
+    for (int64_t part = 0; part < step->count; part++, x += n, out += n) {
+        floats squares = {0};
+        for (int64_t i = 0; i < n; i += LANES) squares = fused(load_at(x, i, n, FLOAT32), load_at(x, i, n, FLOAT32), squares);
+        const float factor = 1 / sqrtf(sum_lanes(squares) / n + (float)step->eps);
+        for (int64_t i = 0; i < n; i += LANES)
+            store_at(out, i, n, load_at(x, i, n, FLOAT32) * factor * load_at(weight.data, i, n, weight.format));
+    }
+}
+
+static void rotate(const Pass *pass, const Step *step, int64_t token) {
+    const int64_t half = step->width / 2;
+    const float *cosines = row_of(matrix(pass, step->weight), pass->rows[token].position), *sines = cosines + half;
+    float *x = row_of(matrix(pass, step->x), token);
+    for (int64_t head = 0; head < step->count; head++, x += step->width)
+        for (int64_t i = 0; i < half; i++) {
+            const float low = x[i], high = x[half + i];
+            x[i] = low * cosines[i] - high * sines[i];
+            x[half + i] = high * cosines[i] + low * sines[i];
+        }
+}
+
+static void swiglu(const Pass *pass, const Step *step, int64_t token) {
+    const float *gates = row_of(matrix(pass, step->x), token), *ups = row_of(matrix(pass, step->y), token);
+    float *out = row_of(matrix(pass, step->out), token);
+    for (int64_t i = 0, n = step->width; i < n; i += LANES) {
+        const floats gate = load_at(gates, i, n, FLOAT32);
+        store_at(out, i, n, gate / (1.0f + exp_of(-gate)) * load_at(ups, i, n, FLOAT32));
+    }
+}
+
+/* Most blocks of a row hold nothing above the lowest logit that is kept so far, and are passed over. */
+static void top(const Pass *pass, const Step *step, int64_t token) {
+    const float *x = row_of(matrix(pass, step->x), token);
+    float *values = row_of(matrix(pass, step->out), token), *ids = values + step->count;
+    const int64_t last = step->count - 1, n = step->width;
+    for (int64_t k = 0; k <= last; k++) values[k] = -INFINITY, ids[k] = 0;
+    for (int64_t first = 0; first < n; first += 128) {
+        const int64_t end = least(first + 128, n);
+        if (highest(x + first, end - first) <= values[last]) continue;
+        for (int64_t i = first, k; i < end; i++) {
+            if (!(x[i] > values[last])) continue;
+            for (k = last; k > 0 && x[i] > values[k - 1]; k--) values[k] = values[k - 1], ids[k] = ids[k - 1];
+            values[k] = x[i], ids[k] = i;
+        }
+    }
+    const float best = values[0], log_total = logf(sum_exp(x, n, best, 1, NULL));
+    for (int64_t k = 0; k <= last; k++) values[k] = values[k] - best - log_total;
+}

@@ -1,0 +1,71 @@
+/* Running a pass. The including file has defined the primitives, and RUN as this function's name. */
+
+#include "numbers.h"
+#include "team.h"
+
+#include "product.h"
+
+#include "float_tiles.h"
+#include "int_tiles.h"
+
+#include "attention.h"
+#include "matmul.h"
+#include "pack.h"
+#include "rows.h"
+
+INLINE int works_by_row(const Step *step) { return step->op != MATMUL && step->op != ATTEND; }
+
+static void run_on_row(const Worker *w, const Step *step, int64_t row) {
+    switch (step->op) {
+    case EMBED: embed(w->pass, step, row); break;
+    case COPY: copy(w->pass, step, row); break;
+    case BIAS: add_bias(w->pass, step, row); break;
+    case NORM: norm(w->pass, step, row); break;
+    case ROTATE: rotate(w->pass, step, row); break;
+    case STORE: store_row(w->pass, step, row); break;
+    case SWIGLU: swiglu(w->pass, step, row); break;
+    case PREPARE: prepare(w, step, row); break;
+    case TOP: top(w->pass, step, row); break;
+    case PACK: pack_panel(w->pass, step, row); break;
+    }
+}
+
+/* Steps that work by row run back to back on each row, with no barrier between them. */
+OUTLINE void work(Worker w) {
+    const Step *step = w.pass->steps, *end = step + w.pass->step_count;
+    while (step < end) {
+        const Step *first = step++;
+        if (first->op == MATMUL) {
+            matmul(&w, first);
+        } else if (first->op == ATTEND) {
+            attend(&w, first);
+        } else {
+            while (step < end && works_by_row(step)) step++;
+            for (int64_t row = w.thread; row < w.pass->row_count; row += w.threads)
+                for (const Step *each = first; each < step; each++) run_on_row(&w, each, row);
+        }
+        if (step < end) wait_for_all(&w);
+    }
+}
+
+int RUN(const Pass *pass) {
+    int64_t widest = 0, attends = 0, by_row = 1;
+    for (const Step *step = pass->steps; step < pass->steps + pass->step_count; step++) {
+        widest = most(widest, step->op == PREPARE ? step->width : 0);
+        attends |= step->op == ATTEND, by_row &= works_by_row(step);
+    }
+    const int threads = by_row ? least(pass->threads, pass->row_count) : pass->threads;
+    const int64_t counters = threads * sizeof(Counter), prepared = pass->row_count * prepared_bytes(widest);
+    const int64_t scratch = attends ? attention_bytes(pass) : 0;
+    char *memory = aligned_alloc(LINE, counters + prepared + threads * scratch);
+    if (!memory) return 1;
+    memset(memory, 0, counters);
+#pragma omp parallel num_threads(threads)
+    {
+        const int thread = omp_get_thread_num();
+        char *own = memory + counters + prepared + thread * scratch;
+        work((Worker){pass, memory + counters, own, (Counter *)memory, thread, omp_get_num_threads(), 0, 0});
+    }
+    free(memory);
+    return 0;
+}

@@ -1,0 +1,49 @@
+"""What a round costs on a CPU: the target's pass by its rows, and a step of the drafter."""
+
+import math
+
+import numpy as np
+
+FREE_ROWS = 5  # before any timing: with this many rows, arithmetic takes as long as reading the weights
+NOISE, DRIFT, WARP = 0.08, 0.03, 0.004  # in log seconds: of one timing; of the level and the shape, a round
+SHAPE_DOUBT = 0.06  # of the first guess, from one row count to the next
+
+
+class Costs:
+    """In units of a pass over one row. Without timings, they stay at their first guesses.
+
+    A Kalman filter follows the pass's log seconds at some row counts. It takes most of a surprise for a change
+    in the machine's speed, which moves all of them, so one slow round does not condemn its size of tree.
+    """
+
+    def __init__(self, most_rows: int, step: float) -> None:
+        self.step = step
+        beyond = np.geomspace(16, max(most_rows, 16), 2 * math.ceil(math.log2(max(most_rows / 16, 1))) + 1)
+        self._rows = np.concatenate([np.arange(1, 16), beyond])
+        self._log_seconds = np.log1p((self._rows / FREE_ROWS) ** 3) / 3
+        places = np.arange(len(self._rows))
+        self._shape = np.minimum.outer(places, places)  # the covariance of a random walk over row counts
+        self._covariance = 100.0 + SHAPE_DOUBT**2 * self._shape  # the level is unknown
+        self._is_timed = False
+
+    def passes(self, rows: np.ndarray) -> np.ndarray:
+        rising = np.maximum.accumulate(self._log_seconds)
+        return np.exp(np.interp(rows, self._rows, rising) - rising[0])
+
+    def in_passes(self, seconds: float) -> float:
+        return seconds / math.exp(self._log_seconds[0])
+
+    def time_pass(self, rows: int, seconds: float) -> None:
+        place = np.interp(rows, self._rows, np.arange(len(self._rows)))
+        share = (1 - abs(np.arange(len(self._rows)) - place)).clip(min=0)  # of each row count in this timing
+        self._covariance += DRIFT**2 + WARP**2 * self._shape
+        spread = self._covariance @ share
+        variance = share @ spread + NOISE**2
+        surprise, limit = math.log(seconds) - share @ self._log_seconds, 3 * math.sqrt(variance)
+        self._log_seconds += spread / variance * min(max(surprise, -limit), limit)
+        self._covariance -= np.outer(spread, spread) / variance
+        self._is_timed = True
+
+    def time_step(self, seconds: float) -> None:
+        if self._is_timed:
+            self.step += 0.2 * (min(self.in_passes(seconds), 3 * self.step + 0.01) - self.step)

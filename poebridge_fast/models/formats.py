@@ -1,0 +1,238 @@
+"""The formats that a linear map's weight can have. Nothing outside this file tells them apart."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from poebridge_kernels.cpu import packed
+from poebridge_kernels.cpu.program import FLOAT_FORMATS, Format
+
+from .. import backends
+from ..backends import Backend, pytorch
+
+
+class FormatError(ValueError):
+    """The device cannot run a format."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The tensors of a linear map or an embedding. Each has a first axis that runs over the outputs."""
+
+    format: "WeightFormat"
+    outputs: int
+    inputs: int
+    dtype: torch.dtype  # of the model around it
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+
+    def __call__(self, x: Any, backend: Backend) -> Tensor:
+        """x comes from one of the format's `Inputs`."""
+        return self.format.multiply(x, self, backend)
+
+    def embed(self, ids: Tensor, backend: Backend) -> Tensor:
+        """The weight's rows `ids`, as a new float tensor."""
+        return self.format.rows(ids, self, backend)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def from_output(self, start: int) -> "Linear":
+        rest: dict[str, Any] = {name: tensor[start:] for name, tensor in self.tensors.items()}
+        rest["weight"] = self.weight[start // self.format.panel :]
+        return replace(self, outputs=self.outputs - start, **rest)
+
+
+class Inputs(NamedTuple):
+    """The steps before a layer's matmuls. Each gives its result in the form that the matmuls take."""
+
+    norm: Callable[[Tensor | None, Tensor, Tensor, float], Any]
+    swiglu: Callable[[Tensor, Tensor], Any]
+    cast: Callable[[Tensor], Any]
+
+
+class WeightFormat(ABC):
+    name: str
+    bits: float  # for each weight, with its share of the scales
+    panel = 1  # the outputs in one row of the stored weight
+    speed_up = 1  # of a GPU's arithmetic, over bfloat16
+
+    @abstractmethod
+    def multiply(self, x: Any, linear: Linear, backend: Backend) -> Tensor: ...
+
+    @abstractmethod
+    def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor: ...
+
+    def inputs(self, backend: Backend) -> Inputs:
+        return Inputs(backend.add_rms_norm, backend.swiglu, lambda x: x)
+
+    def native(self, weight: Tensor) -> Format | None:
+        """What the native library calls it; None if that cannot run it."""
+        return None
+
+    def check_runs_on(self, device: torch.device) -> None:  # noqa: B027
+        """Raise a `FormatError` if it cannot run there at all."""
+
+    def join(self, linears: Sequence[Linear]) -> Linear | None:
+        """One map with the outputs of all, if their tensors follow each other in memory."""
+        first = linears[0]
+        if any(
+            each.format is not self
+            or each.tensors.keys() != first.tensors.keys()
+            or each.outputs % self.panel
+            for each in linears
+        ):
+            return None
+        whole: dict[str, Any] = {
+            name: joined([each.tensors[name] for each in linears]) for name in first.tensors
+        }
+        if any(tensor is None for tensor in whole.values()):
+            return None
+        return replace(first, outputs=sum(each.outputs for each in linears), **whole)
+
+    def __reduce__(self) -> Any:
+        """There is one of each, in copies of a model too."""
+        return self.name.upper()
+
+
+class Plain(WeightFormat):
+    """float32, bfloat16 or float16, as transformers lays it out."""
+
+    name, bits = "plain", 16
+
+    def multiply(self, x: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        return backend.matmul(x, linear.weight, linear.bias)
+
+    def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        return F.embedding(ids, linear.weight)
+
+    def native(self, weight: Tensor) -> Format | None:
+        return FLOAT_FORMATS.get(weight.dtype)
+
+
+class Quantized(WeightFormat):
+    """Its tensors are stored as integers, which `to(dtype)` leaves alone."""
+
+    @property
+    @abstractmethod
+    def for_head(self) -> "Quantized | None":
+        """The format of the embedding and the head beside such layers. None leaves them as they are."""
+
+    @abstractmethod
+    def empty(self, outputs: int, inputs: int) -> dict[str, Tensor]:
+        """A `Linear`'s weight and any scale, on the meta device. Raises if it cannot have these sizes."""
+
+    @abstractmethod
+    def pack(self, weight: Tensor) -> dict[str, Tensor]:
+        """Those tensors, for some whole panels of a float weight."""
+
+    def check_loads_on(self, device: torch.device) -> None:
+        """Raise a `FormatError` if it would be of no use there."""
+        self.check_runs_on(device)
+
+
+class Integers(Quantized):
+    """int8 or int4, with a scale for each 32 inputs of an output. See `poebridge_kernels.cpu.packed`."""
+
+    panel = packed.PANEL
+
+    def __init__(self, name: str, bits: float, form: Format) -> None:
+        self.name, self.bits, self._form = name, bits, form
+
+    @property
+    def for_head(self) -> Quantized:
+        return INT8  # a head in 4 bits would cost far more accuracy than it saves time
+
+    def empty(self, outputs: int, inputs: int) -> dict[str, Tensor]:
+        return {
+            "weight": torch.empty(packed.shape(outputs, inputs, self._form), dtype=torch.uint8, device="meta")
+        }
+
+    def pack(self, weight: Tensor) -> dict[str, Tensor]:
+        return {"weight": packed.pack(weight, self._form)}
+
+    def multiply(self, x: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        return backend.matmul_packed(x, linear.weight, self._form, linear.outputs, linear.bias)
+
+    def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        return backend.embed_packed(ids, linear.weight, self._form, linear.inputs)
+
+    def native(self, weight: Tensor) -> Format:
+        return self._form
+
+    def check_loads_on(self, device: torch.device) -> None:
+        if device.type != "cpu":
+            raise FormatError(
+                f"quantize={self.name!r} has kernels for a CPU only, not for {device}: "
+                "load the model on the CPU, in 'fp8', or unquantised"
+            )
+        if not backends.has_native():
+            raise FormatError(
+                f"quantize={self.name!r} needs the native CPU kernels; {backends.NATIVE_REMEDY}"
+            )
+
+
+class Fp8(Quantized):
+    """Weights and activations each have one scale a row."""
+
+    name, bits, speed_up = "fp8", 8, 2
+    MULTIPLE = 16  # of every width in a scaled matmul
+
+    @property
+    def for_head(self) -> None:
+        return None
+
+    def empty(self, outputs: int, inputs: int) -> dict[str, Tensor]:
+        if outputs % self.MULTIPLE or inputs % self.MULTIPLE:
+            raise ValueError(f"quantize='fp8' needs widths that are multiples of {self.MULTIPLE}")
+        return self.pack(torch.empty(outputs, inputs, device="meta"))
+
+    def pack(self, weight: Tensor) -> dict[str, Tensor]:
+        values, scales = pytorch.quantize(weight)
+        return {"weight": values.view(torch.uint8), "scale": scales[:, 0].view(torch.int32)}
+
+    def inputs(self, backend: Backend) -> Inputs:
+        return Inputs(backend.add_rms_norm_fp8, backend.swiglu_fp8, backend.quantize)
+
+    def multiply(self, x: Any, linear: Linear, backend: Backend) -> Tensor:
+        return backend.matmul_fp8(x, *self._viewed(linear), linear.bias, linear.dtype)
+
+    def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        weight, scale = self._viewed(linear)
+        return weight[ids].float() * scale[ids, None]
+
+    def check_runs_on(self, device: torch.device) -> None:
+        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
+            raise FormatError(
+                f"quantize='fp8' needs an NVIDIA card of compute capability 8.9 or later (RTX 4090, L4, H100), "
+                f"but {device} is a {torch.cuda.get_device_name(device)}; load the model without it"
+            )
+
+    def _viewed(self, linear: Linear) -> tuple[Tensor, Tensor]:
+        assert linear.scale is not None
+        return linear.weight.view(torch.float8_e4m3fn), linear.scale.view(torch.float32)
+
+
+PLAIN, FP8 = Plain(), Fp8()
+INT8, INT4 = Integers("int8", 8.5, Format.INT8), Integers("int4", 4.5, Format.INT4)
+QUANTIZED: dict[str, Quantized] = {each.name: each for each in (INT8, INT4, FP8)}
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor | None:
+    """One view over `parts`, if they follow each other in one storage."""
+    first, offset = parts[0], parts[0].storage_offset()
+    for part in parts:
+        if (
+            part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr()
+            or part.storage_offset() != offset
+        ):
+            return None
+        offset += part.numel()
+    return first.detach().as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())

@@ -1,0 +1,140 @@
+"""The modules of a quantised model, and putting them in the place of its own."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import backends
+from .formats import PLAIN, Linear, Quantized
+
+PIECE_WEIGHTS = 2**22  # that are rounded at a time, so that no whole float matrix need be in memory
+
+Read = Callable[[str, slice], Tensor]  # some rows of the parameter with this name
+
+
+class QuantizedModule(nn.Module):
+    def __init__(
+        self, form: Quantized, shape: torch.Size, tensors: dict[str, nn.Parameter], bias: Any
+    ) -> None:
+        super().__init__()
+        self.format, (self.out_features, self.in_features) = form, shape
+        self.weight, self.scale, self.bias = tensors["weight"], tensors.get("scale"), bias
+
+    def extra_repr(self) -> str:
+        return f"{self.out_features} by {self.in_features}, {self.format.name}"
+
+    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
+        raise ValueError(
+            f"a model loaded with quantize={self.format.name!r} cannot be saved, since nothing could read it "
+            "back: keep its checkpoint, and quantise that again when you load it"
+        )
+
+
+class QuantizedLinear(QuantizedModule):
+    def forward(self, x: Tensor) -> Tensor:
+        backend = backends.eager(x.device)
+        return linear_of(self, x.dtype)(self.format.inputs(backend).cast(x), backend)
+
+
+class QuantizedEmbedding(QuantizedModule):
+    def __init__(
+        self, form: Quantized, shape: torch.Size, tensors: dict[str, nn.Parameter], like: Tensor
+    ) -> None:
+        super().__init__(form, shape, tensors, None)
+        self.like = nn.Buffer(like, persistent=False)  # empty; it follows the model's dtype
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return linear_of(self, self.like.dtype).embed(ids, backends.eager(ids.device)).to(self.like.dtype)
+
+
+def linear_of(module: Any, dtype: torch.dtype) -> Linear:
+    """The tensors of a linear map or an embedding, quantised or not, in a model of this dtype."""
+    if isinstance(module, QuantizedModule):
+        sizes = module.out_features, module.in_features
+        return Linear(module.format, *sizes, dtype, module.weight, module.bias, module.scale)
+    outputs, inputs = module.weight.shape
+    return Linear(PLAIN, outputs, inputs, dtype, module.weight, getattr(module, "bias", None))
+
+
+def parameter_count(model: nn.Module) -> int:
+    """As before any quantising."""
+    counts = {id(p): p.numel() for p in model.parameters()}
+    for module in model.modules():
+        if isinstance(module, QuantizedModule):
+            counts |= {id(module.weight): module.out_features * module.in_features, id(module.scale): 0}
+    return sum(counts.values())
+
+
+def float_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter by name, with the quantised ones turned back into floats."""
+    for prefix, module in model.named_modules():
+        tensors: dict[str, Any] = dict(module.named_parameters(recurse=False))
+        if isinstance(module, QuantizedModule):
+            ids = torch.arange(module.out_features, device=module.weight.device)
+            tensors["weight"] = linear_of(module, torch.float32).embed(ids, backends.eager(ids.device))
+            tensors.pop("scale", None)
+        yield from ((f"{prefix}.{name}", tensor) for name, tensor in tensors.items())
+
+
+def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:
+    """The modules of a Llama, Qwen2, Qwen3 or DFlash model that quantising replaces, and their formats."""
+    found = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and name.endswith("_proj"):
+            found[name] = form
+        elif (isinstance(module, nn.Embedding) or name == "lm_head") and form.for_head is not None:
+            found[name] = form.for_head
+    return found
+
+
+def quantize(model: Any, form: Quantized, device: torch.device, read: Read | None = None) -> None:
+    """Round a model's own weights, or else those that `read` gives for a model on the meta device."""
+    formats, modules = formats_for(model, form), dict(model.named_modules())
+    plans = {}  # by the weight, since an embedding and a head may share theirs
+    for name, each in formats.items():
+        outputs, inputs = modules[name].weight.shape
+        try:
+            plans[id(modules[name].weight)] = each.empty(outputs, inputs)
+        except ValueError as error:
+            raise ValueError(f"{error}, but {name} is {outputs} by {inputs}") from error
+    allocate = _allocator(sum(t.nbytes for plan in plans.values() for t in plan.values()), device)
+
+    made: dict[int, dict[str, nn.Parameter]] = {}
+    for name, each in formats.items():
+        old = modules.pop(name)
+        if id(old.weight) not in made:
+            tensors = {key: allocate(t) for key, t in plans[id(old.weight)].items()}
+            step = max(1, PIECE_WEIGHTS // old.weight.shape[1] // each.panel) * each.panel
+            for first in range(0, len(old.weight), step):
+                rows = slice(first, first + step)
+                piece = old.weight.detach()[rows] if read is None else read(f"{name}.weight", rows)
+                for key, part in each.pack(piece.to(device)).items():
+                    tensors[key][first // each.panel :][: len(part)] = part
+            made[id(old.weight)] = {key: nn.Parameter(t, requires_grad=False) for key, t in tensors.items()}
+        parts = (each, old.weight.shape, made[id(old.weight)])
+        if isinstance(old, nn.Embedding):
+            new: nn.Module = QuantizedEmbedding(*parts, old.weight.new_empty(0, device=device))
+        else:
+            new = QuantizedLinear(*parts, old.bias)
+        model.set_submodule(name, new.train(old.training))
+
+
+def _allocator(size: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """On a CPU under Linux, tensors follow each other in huge pages, which spares a pass its TLB misses."""
+    if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE") or not size:
+        return lambda like: torch.empty_like(like, device=device)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel can be built without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    free = torch.frombuffer(pages, dtype=torch.uint8)
+
+    def allocate(like: Tensor) -> Tensor:
+        nonlocal free
+        taken, free = free[: like.nbytes], free[like.nbytes :]
+        return taken.view(like.dtype).view(like.shape)
+
+    return allocate
