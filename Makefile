@@ -13,7 +13,7 @@ ifneq ($(TOY),)
 export BENCH_RESULTS ?= build/bench
 endif
 
-.PHONY: demo test test-slow test-oldest lint bench-toy bench gpu-test gpu-bench gpu-tune
+.PHONY: demo test test-slow test-builds test-oldest lint bench-toy bench bench-cpu gpu-test gpu-bench gpu-tune
 
 .venv/.base: pyproject.toml $(wildcard setup.py kernels/poebridge_kernels/cpu/src/*)
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "This needs Python 3.11 or later, but $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
@@ -34,22 +34,22 @@ $(OLDEST)/.done: .venv/.dev
 
 demo: .venv/.base
 	@$(BIN)/python -W ignore -c 'from poebridge_fast import devices; cause = devices.why_no_gpu(); print("== Device:", devices.choose(), *["(the GPU is unused: %s)" % cause] if cause else [])'
-	@echo "== The bundled toy pair (offline; it knows only its own word problems)"
-	@$(BIN)/poebridge generate --draft toy --target toy --seed 0 "$$($(BIN)/python -c 'from poebridge_fast.toy import EXAMPLE; print(EXAMPLE)')"
-	@echo "== The same with the bundled block drafter, which is exact by default"
-	@$(BIN)/poebridge generate --draft toy-block --target toy --seed 0 "$$($(BIN)/python -c 'from poebridge_fast.toy import EXAMPLE; print(EXAMPLE)')"
-	@echo "== roberta-base drafts a tree for gpt2 (a 1 GB download; it shows correctness, not speed)"
-	@$(BIN)/poebridge generate --draft FacebookAI/roberta-base --target openai-community/gpt2 --tree-size 16 --seed 0 --repetition-penalty 1.2 --max-new-tokens 48 "The history of the city begins"
+	@$(BIN)/python -m bench.demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not slow"
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not slow and not builds"
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m slow
 
+# The native kernels under the address sanitiser, with AVX-512 emulated, and for Arm under qemu. A build whose
+# tools are missing is skipped. On Debian they are libsimde-dev, gcc-aarch64-linux-gnu and qemu-user.
+test-builds: .venv/.dev
+	$(BIN)/pytest -q -m builds tests/native
+
 # Triton 3.6's interpreter does not work with current numpy, so its kernels are only compiled here.
 test-oldest: $(OLDEST)/.done
-	$(OLD_PYTEST) $(SIDE_BY_SIDE) -m "not slow and not kernels"
+	$(OLD_PYTEST) $(SIDE_BY_SIDE) -m "not slow and not kernels and not builds"
 	$(OLD_PYTEST) $(SIDE_BY_SIDE) tests/backends/test_compile.py
 
 lint: .venv/.dev
@@ -74,6 +74,12 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.memory
 	$(BIN)/python -m bench.counts
 	$(BIN)/python -m bench.report
+
+# It builds llama.cpp with cmake, and takes about an hour on two cores, with 12 GB of disk. Run nothing beside it.
+bench-cpu: .venv/.dev
+	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
+	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
+	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
 
 gpu-test:
 	$(CHECKOUT) -c "import torch; assert torch.cuda.is_available(), 'gpu-test needs a CUDA device'"

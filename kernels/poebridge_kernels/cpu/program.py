@@ -77,11 +77,18 @@ _STEP = struct.Struct("4qd10q")
 _TENSOR = struct.Struct("3q")
 
 
-class Pass(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_char_p) for name in ("steps", "tensors", "rows")),
-        *((name, ctypes.c_int64) for name in ("step_count", "row_count", "capacity", "threads")),
-    )
+class Pass(NamedTuple):
+    steps: bytes
+    tensors: bytes
+    rows: bytes
+    step_count: int
+    row_count: int
+    capacity: int
+    threads: int
+
+
+class _Pass(ctypes.Structure):
+    _fields_ = tuple(zip(Pass._fields, 3 * [ctypes.c_char_p] + 4 * [ctypes.c_int64], strict=True))
 
 
 def _load() -> Any:
@@ -168,5 +175,5 @@ def _entry(tensor: Tensor, form: Format | None = None) -> bytes:
 
 def execute(described: Pass, tensors: list[Tensor]) -> None:
     """The one call into the library, which works on the memory of `tensors`. It releases the GIL."""
-    if _library.poebridge_run(INSTRUCTION_SETS.index(instruction_set()), ctypes.byref(described)):
+    if _library.poebridge_run(INSTRUCTION_SETS.index(instruction_set()), ctypes.byref(_Pass(*described))):
         raise MemoryError(f"the native kernels found no memory for a pass over {described.row_count} rows")

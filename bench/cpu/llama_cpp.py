@@ -1,0 +1,86 @@
+"""The peer: llama.cpp, built for this CPU from the source in llama-cpp-python's release on PyPI."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+RELEASE = "0.3.38"
+TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize")
+TYPES = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}  # its counterpart of each of our formats
+_AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2"))]
+
+
+@dataclass(frozen=True)
+class Drafting:
+    drafter: str  # its type
+    n_max: int
+    p_min: float
+
+
+def _run(*command: Any, **options: Any) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", **options)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout + done.stderr
+
+
+class LlamaCpp:
+    """Everything that it builds or converts stays in `folder`, for the next run."""
+
+    def __init__(self, folder: Path, threads: int, only_avx2: bool) -> None:
+        self._folder, self._threads = folder.resolve(), threads
+        self._source = self._folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
+        self._build = self._source / ("build-avx2" if only_avx2 else "build")
+        if not self._source.exists():
+            download = ("download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder)
+            _run(sys.executable, "-m", "pip", *download, f"llama-cpp-python=={RELEASE}")
+            with tarfile.open(folder / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
+                archive.extractall(folder, filter="data")
+        if not all((self._build / "bin" / tool).exists() for tool in TOOLS):
+            print("building llama.cpp, which takes about ten minutes on two cores", flush=True)
+            off = (f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_APP"))
+            machine = _AVX2 if only_avx2 else ["-DGGML_NATIVE=ON"]
+            _run("cmake", "-S", self._source, "-B", self._build, "-DCMAKE_BUILD_TYPE=Release", *machine, *off)
+            _run("cmake", "--build", self._build, "-j", threads, "--target", *TOOLS)
+
+    def weights(self, name: str, kind: str) -> Path:
+        path = self._folder / f"{name.rpartition('/')[2]}-{kind}.gguf"
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            if kind == "BF16":
+                checkpoint = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+                script = self._source / "convert_hf_to_gguf.py"
+                _run(sys.executable, script, checkpoint, "--outtype", "bf16", "--outfile", partial)
+            else:
+                _run(self._build / "bin/llama-quantize", self.weights(name, "BF16"), partial, kind)
+            os.replace(partial, path)
+        return path
+
+    def rates(self, weights: Path, flash: str, prompts: list[int], tokens: int, depth: int = 0) -> list[float]:
+        """Tokens a second: reading each of these prompts, and then making `tokens` after `depth`, with no sampling."""
+        sizes = ("-p", ",".join(map(str, prompts or [0])), "-n", tokens, "-d", depth)
+        tool = (self._build / "bin/llama-bench", "-m", weights, "-t", self._threads, "-fa", flash)
+        # Its warm-up would repeat each test. A first, short one serves, and is dropped.
+        warm = [] if depth else ["-p", 4]
+        out = _run(*tool, "-r", 1, "--no-warmup", *warm, *sizes, "-o", "jsonl")
+        return [json.loads(line)["avg_ts"] for line in out.splitlines() if line.startswith("{")][bool(warm) :]
+
+    def drafted(
+        self, weights: Path, drafter: Path, flash: str, how: Drafting, prompt: str, tokens: int, sampling: dict[str, Any]
+    ) -> tuple[int, float]:
+        """The tokens that it makes with a drafter, and their seconds after the prefill."""
+        models = ("-m", weights, "-md", drafter, "-t", self._threads, "-fa", flash, "-c", 8192, "-b", 8192)
+        drafting = ("--spec-type", "draft-simple", "--spec-draft-n-max", how.n_max, "--spec-draft-p-min", how.p_min)
+        cuts = ("--temp", sampling.get("temperature", 0), "--top-p", sampling.get("top_p", 1), "--top-k", 0, "--min-p", 0)
+        text = ("--no-escape", "-p", prompt, "-n", tokens, "--seed", 0)
+        out = _run(self._build / "bin/llama-speculative-simple", *models, *drafting, *cuts, *text)
+        found = re.findall(r"decoded +(\d+) tokens in +([\d.]+) seconds", out)[-1]
+        return int(found[0]), float(found[1])

@@ -1,0 +1,84 @@
+"""The tables and the chart for a record of `speed.py`."""
+
+from statistics import mean
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from poebridge_fast.evaluation.report import markdown
+
+from .llama_cpp import TYPES
+
+TOPICS = ("maths", "code", "chat")  # of `presets.PROMPTS`, in turn
+Record = dict[str, Any]
+
+
+def _rows(record: Record, kind: str, test: str, topic: str | None = None) -> list[Record]:
+    rows = (row for row in record["rows"] if (row["format"], row["test"]) == (kind, test))
+    return [row for row in rows if topic in (None, row.get("topic"))]
+
+
+def _rate(rows: list[Record], key: str) -> float:
+    return sum(row[key][0] for row in rows) / sum(row[key][1] for row in rows)
+
+
+def _their_best(rows: list[Record]) -> float:
+    """With its drafter or without, whichever is faster on each prompt."""
+    seconds = (row["ours_drafted"][0] / max(_rate([row], f"theirs_{way}") for way in ("plain", "drafted")) for row in rows)
+    return sum(row["ours_drafted"][0] for row in rows) / sum(seconds)
+
+
+def _against(ours: float, theirs: float) -> str:
+    return f"{ours:.1f} / {theirs:.1f} = {ours / theirs:.2f}x"
+
+
+def _column(record: Record, kind: str) -> dict[str, str]:
+    def drafted(rows: list[Record]) -> str:
+        return _against(_rate(rows, "ours_drafted"), _their_best(rows)) if rows else ""
+
+    def alone(rows: list[Record], way: str) -> str:
+        return _against(_rate(rows, f"ours_{way}"), _rate(rows, f"theirs_{way}")) if rows else ""
+
+    greedy, long, about = _rows(record, kind, "greedy"), _rows(record, kind, "long"), record["formats"][kind]
+    bandwidth, sides = mean(row["bandwidth"] for row in greedy), ("ours", "theirs")
+    shares = (_rate(greedy, f"{side}_plain") * about[f"{side}_bytes"] / bandwidth for side in sides)
+    return {
+        "with the drafter": drafted(greedy),
+        **{f"... on {topic}": drafted(_rows(record, kind, "greedy", topic)) for topic in TOPICS},
+        "... at temperature 0.7, top-p 0.95": drafted(_rows(record, kind, "sampled")),
+        "... after 4,000 tokens": drafted(long),
+        "plain decoding": alone(greedy, "plain"),
+        "... after 4,000 tokens, plain": alone(long, "plain"),
+        "prefill of 256 tokens": alone(_rows(record, kind, "prefill"), "prefill"),
+        "seconds to the first token": " / ".join(f"{mean(r[f'{side}_first_token'] for r in greedy):.2f}" for side in sides),
+        "plain decoding's share of the bandwidth": " / ".join(f"{share:.0%}" for share in shares),
+        "the bandwidth, GB/s": f"{bandwidth / 1e9:.0f}",
+        "our tokens a round": f"{sum(r['ours_drafted'][0] for r in greedy) / sum(r['rounds'] for r in greedy):.2f}",
+    }
+
+
+def tables(record: Record) -> str:
+    columns = {f"{kind} / {TYPES[kind]}": _column(record, kind) for kind in record["formats"]}
+    labels = {"tokens a second: ours / llama.cpp's": list(next(iter(columns.values())))}
+    return markdown(labels | {heading: list(column.values()) for heading, column in columns.items()})
+
+
+def chart(record: Record) -> Figure:
+    groups = {kind: _rows(record, kind, "greedy") for kind in record["formats"]}
+    bars = {
+        "llama.cpp, plain": ("#c9c9c9", [_rate(rows, "theirs_plain") for rows in groups.values()]),
+        "llama.cpp, at its best": ("#8a8a8a", [_their_best(rows) for rows in groups.values()]),
+        "poebridge_fast, plain": ("#8fc1e3", [_rate(rows, "ours_plain") for rows in groups.values()]),
+        "poebridge_fast, with the drafter": ("#1b6ca8", [_rate(rows, "ours_drafted") for rows in groups.values()]),
+    }
+    figure = Figure(figsize=(8, 3.6), dpi=110, layout="constrained")
+    axes, machine = figure.subplots(), record["environment"]
+    for place, (label, (colour, rates)) in enumerate(bars.items()):
+        places = [group + (place - 1.5) / 5 for group in range(len(groups))]
+        axes.bar_label(axes.bar(places, rates, 0.19, color=colour, label=label), fmt="%.1f")
+    axes.set_xticks(range(len(groups)), [f"{kind} / {TYPES[kind]}" for kind in groups])
+    title = f"SmolLM2-1.7B, greedy, on {machine['threads']} cores of an {machine['device']} ({record['instruction_set']})"
+    axes.set(ylabel="tokens a second after the prefill", title=title)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left")
+    return figure

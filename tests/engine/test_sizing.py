@@ -1,0 +1,191 @@
+"""tree_size="auto". The sizer runs against simulated costs here, so no test reads a clock."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from poebridge_fast import backends, fast_generate
+from poebridge_fast.config import by_drafter
+from poebridge_fast.engine.costs import Costs
+from poebridge_fast.engine.paths import paths_of, tree_of
+from poebridge_fast.engine.sizing import TreeSizer
+from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
+from poebridge_fast.models.native_decoder import NativeDecoder
+
+from .. import drafters, engines, factory
+
+native = pytest.mark.skipif(not backends.has_native(), reason="needs the native kernels")
+
+
+def simulate(seconds, step, claimed, true, tokens=400, seed=0):
+    """The drafter's first guess is always token 0. Returns the speed-up over plain decoding, and the mean rows."""
+    draw, sizer, made, spent, rows = random.Random(seed), TreeSizer(Costs(16, 0.1), 16), 0, 0.0, []
+    while made < tokens:
+        steps = []
+
+        def guess(paths, steps=steps):
+            if steps:
+                sizer.costs.time_step(step)
+            steps.append(step)
+            return [[(0, claimed), (1, (1 - claimed) / 3)]] * len(paths)
+
+        paths, chunk = [(0,), *sizer.grow({0: 16}, (), guess)], []
+        while (0, *chunk) in paths:
+            chunk.append(0 if draw.random() < true else 2)
+        took = seconds(len(paths)) * draw.lognormvariate(0, 0.05)
+        sizer.costs.time_pass(len(paths), took)
+        sizer.learn({0: chunk}, sizer.costs.in_passes(took + sum(steps)))
+        made, spent, rows = made + len(chunk), spent + took + sum(steps), [*rows, len(paths)]
+    return made * seconds(1) / spent, np.mean(rows)
+
+
+def best_chain(seconds, step, true):
+    """The speed-up of the best fixed depth."""
+    return max(sum(true**i for i in range(n)) * seconds(1) / (seconds(n) + (n - 1) * step) for n in range(1, 17))
+
+
+MACHINES = {
+    "free rows": lambda rows: 0.1 + 0.001 * rows,
+    "four free rows": lambda rows: 0.1 * max(1, rows / 4),
+    "dear rows": lambda rows: 0.05 + 0.05 * rows,
+}
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("true", [0.6, 0.9])
+def test_it_comes_close_to_the_best_fixed_tree(machine, true):
+    speed_up, _ = simulate(MACHINES[machine], 0.008, 0.7, true, tokens=3000)
+    assert speed_up > 0.9 * best_chain(MACHINES[machine], 0.008, true)
+
+
+def test_rows_follow_their_cost_and_the_drafters_confidence():
+    rows = [simulate(MACHINES[name], 0.004, 0.9, 0.9)[1] for name in MACHINES]
+    assert rows[0] > 1.5 * rows[1] > 1.5 * rows[2]
+    assert rows[0] > 1.5 * simulate(MACHINES["free rows"], 0.004, 0.4, 0.4)[1]
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("step", [0.01, 0.05])
+@pytest.mark.parametrize(("claimed", "true"), [(0.95, 0.0), (0.05, 0.05), (0.5, 0.1)])
+def test_a_poor_drafter_costs_under_five_percent(machine, step, claimed, true):
+    assert simulate(MACHINES[machine], step, claimed, true, tokens=256)[0] > 0.95
+
+
+def test_a_change_in_the_machines_speed_is_not_taken_for_the_cost_of_rows():
+    costs = Costs(16, 0.1)
+    for turn in range(200):
+        rows = 1 + turn * 5 % 8
+        costs.time_pass(rows, (0.1 + 0.01 * rows) * (1.6 if turn > 150 else 1))
+    np.testing.assert_allclose(costs.passes(np.arange(1, 9)), (10 + np.arange(1, 9)) / 11, rtol=0.1)
+
+
+def test_a_tree_keeps_within_each_sequences_limits_and_holds_no_stop_id():
+    sizer = TreeSizer(Costs(24, 0.0), 8)
+    sizer.costs.passes = lambda rows: np.ones_like(rows, dtype=float)
+    paths = sizer.grow({0: 8, 2: 2, 3: 1}, (9,), lambda nodes: [[(9, 0.5), (1, 0.3), (2, 0.2)]] * len(nodes))
+    assert [sum(path[0] == b for path in paths) for b in range(4)] == [7, 0, 2, 0]
+    assert all(9 not in path and (len(path) == 2 or path[:-1] in paths) for path in paths)
+
+
+def test_paths_become_a_tree_in_depth_first_order():
+    paths = [(0,), (2,), (0, 5), (0, 6), (2, 1), (0, 6, 3), (0, 5, 4)]
+    tree, rows = tree_of(paths, 3, torch.device("cpu"))
+    assert tree.tokens[0].tolist() == [-1, 5, 4, 6, 3] and tree.ends[0].tolist() == [5, 3, 3, 5, 5]
+    assert tree.sizes.tolist() == [5, 0, 2] and paths_of(tree) == list(rows)
+
+
+@pytest.mark.parametrize(
+    ("devices", "given", "wanted"),
+    [
+        (("cpu", "cpu"), {}, ("auto", 15)),
+        (("cpu", "cpu"), {"verify_window_size": 2}, ("auto", 2)),
+        (("cpu", "cpu"), {"tree_size": 8}, (8, 3)),
+        (("cpu", "cpu"), {"mixture_weight": 0.3}, (4, 3)),
+        (("cpu", "cpu"), {"backend": "triton"}, (4, 3)),
+        (("cuda:0", "cpu"), {}, (4, 3)),
+        (("cuda", "cuda"), {"tree_size": "auto"}, (64, 6)),
+    ],
+    ids=str,
+)
+def test_where_auto_is_a_fixed_tree(devices, given, wanted):
+    found = by_drafter("causal", devices, given)
+    assert (found["tree_size"], found["verify_window_size"]) == wanted
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="'auto' is for causal and block drafters"):
+        factory.tiny_drafter().options(tree_size="auto")
+    with pytest.raises(ValueError, match="tree_size must be an integer or 'auto', not 'big'"):
+        drafters.tiny_causal().options(tree_size="big")
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """For each native pass: the embedding's owner, and its rows."""
+    found, read = [], NativeDecoder.read
+
+    def noting(self, rows, *arguments, **more):
+        found.append((self.weights.norm.data_ptr(), rows.copy()))
+        return read(self, rows, *arguments, **more)
+
+    monkeypatch.setattr(NativeDecoder, "read", noting)
+    return lambda model: [rows for owner, rows in found if owner == model.model.norm.weight.data_ptr()]
+
+
+@native
+@pytest.mark.parametrize("options", [{}, {"tree_size": 9, "verify_window_size": 4}], ids=["auto", "fixed"])
+def test_a_causal_drafter_reads_each_node_once_and_the_first_token_takes_no_pass(reads, options):
+    target = factory.counting_pair()[0]
+    draft = CausalDraftModel(factory.tabular(factory.tiny_target(), torch.eye(12).roll(1, 1) * 6), None)
+    request = engines.request_for(target, torch.tensor([[0, 1, 2]]), draft, max_new_tokens=30, **options)
+    engine = engines.engine_for(target, draft, request)
+    passes = [len(reads(target)), len(reads(draft.model))]
+    rounds = engines.steps(engine, request)
+    first = next(rounds)
+    if not options:
+        assert len(reads(target)) == passes[0] + 1 and first.after.chunk_len.tolist() == [1]
+        passes[1] = len(reads(draft.model)) - 1
+        next(rounds)
+    nodes = [(r["token"], r["position"], r["slot"]) for rows in reads(draft.model)[passes[1] + 2 :] for r in rows]
+    assert len(nodes) >= 2 and len({slot for *_, slot in nodes}) == len(nodes)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gptj"])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_each_guess_is_a_fresh_passes_even_after_undrafted_rounds(family, backend):
+    target, draft = factory.full_target(), drafters.tiny_causal(48, family, spread=3)
+    request = engines.request_for(target, **factory.random_prompts(9, 2), draft=draft, max_new_tokens=20, backend=backend)
+    engine = engines.engine_for(target, draft, request)
+    for turn, _ in enumerate(engines.steps(engine, request)):
+        engine._sizer._credit = -1.0
+        if turn % 5 == 1 and turn < 15:
+            siblings = [(1, 4), (0, 8)] if engine.drafter.model.branches else []
+            for paths in ([(0,), (1,)], [(0, 5), (1, 6), *siblings], [(0, 5, 7)]):
+                for (b, *tokens), row in zip(paths, engine.drafter.model.guess(engine.state, paths), strict=True):
+                    text = engine.state.token_ids[b, : engine.state.length[b]].tolist() + tokens
+                    torch.testing.assert_close(row, draft.model(torch.tensor([text])).logits[0, -1], atol=1e-4, rtol=1e-4)
+    assert engine.draft_passes == 0
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_a_target_that_is_not_batch_invariant_gets_the_same_trees_in_every_call(family):
+    target = factory.tiny_target(48, family, spread=6, num_hidden_layers=6)
+    small = copy.deepcopy(target)
+    small.config.num_hidden_layers = 6
+    draft, arguments = CausalDraftModel(small, None), factory.random_prompts(5) | {"max_new_tokens": 30}
+    for name, p in draft.named_parameters():
+        p.data += 0.01 * torch.randn_like(p) * ("norm" not in name)
+    traces = [[], [], []]
+    for trace in traces:
+        found = fast_generate(target, draft_model=draft, backend="torch", trace=trace.append, **arguments)
+    assert traces[0] == traces[1] == traces[2] and torch.equal(found, target.generate(**arguments))
+
+
+def test_a_drafter_with_broken_logits_only_loses_its_guesses():
+    target, draft = factory.full_target(), drafters.tiny_causal(48)
+    draft.model.lm_head.weight.data[3] = torch.nan
+    arguments = factory.random_prompts(4) | {"max_new_tokens": 6}
+    assert torch.equal(fast_generate(target, draft_model=draft, **arguments), target.generate(**arguments))

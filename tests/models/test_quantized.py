@@ -1,0 +1,124 @@
+"""`load_target(quantize=...)`, and the drafters' default on a CPU."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from poebridge_fast import backends, fast_generate, load_draft_model, load_target, toy
+from poebridge_fast.baselines import autoregressive_generate
+from poebridge_fast.models import layers, quantized, route
+from poebridge_fast.models.formats import QUANTIZED
+from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.toy.checkpoints import chat_prompt
+
+from .. import factory
+
+pytestmark = pytest.mark.skipif(not backends.has_native(), reason="needs the native kernels")
+ERRORS = {"int8": 0.01, "int4": 0.12, "fp8": 0.04}  # a weight's, as a share of its norm
+
+
+def formats_of(model):
+    return {m.format.name for m in model.modules() if isinstance(m, quantized.QuantizedModule)}
+
+
+def saved(folder, model):
+    shutil.copytree(toy.TARGET, folder, dirs_exist_ok=True)
+    model.save_pretrained(folder, max_shard_size="20KB")
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    return folder
+
+
+@pytest.mark.parametrize("how", QUANTIZED)
+@pytest.mark.parametrize("family", factory.FAMILIES)
+def test_loading_in_pieces_equals_rounding_the_loaded_model(monkeypatch, tmp_path, how, family):
+    full = factory.full_target(family)
+    monkeypatch.setattr(quantized, "PIECE_WEIGHTS", 600)
+    model = load_target(saved(tmp_path, full), "cpu", quantize=how)
+    monkeypatch.undo()
+    wanted = dict(full.named_parameters(remove_duplicate=False))
+    for name, weight in quantized.float_weights(model):
+        assert (weight - wanted[name]).norm() <= ERRORS[how] * wanted[name].norm(), name
+    assert quantized.parameter_count(model) == full.num_parameters()
+    quantized.quantize(full, QUANTIZED[how], torch.device("cpu"))
+    ids = factory.random_prompts(9)["input_ids"]
+    assert torch.equal(model(ids).logits, full(ids).logits)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
+    assert route.read(model).route.own_forward is None
+
+
+@pytest.mark.parametrize("how", QUANTIZED)
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_its_own_generate_is_the_oracle(how, dtype):
+    model, tokenizer = load_with_tokenizer(toy.TARGET, "cpu", dtype, quantize=how)
+    assert model.dtype == (torch.float32 if dtype else torch.bfloat16) and how in formats_of(model)
+    assert model.generation_config.to_dict() == load_target(toy.TARGET, "cpu").generation_config.to_dict()
+    ids, arguments = torch.tensor([tokenizer.encode(chat_prompt(toy.EXAMPLE))]), {"do_sample": False, "max_new_tokens": 80}
+    wanted = model.generate(ids, **arguments)
+    assert "\\boxed{8}" in tokenizer.decode(wanted[0])
+    draft = load_draft_model(toy.BLOCK_DRAFT, "cpu")
+    for backend in ("native", "torch"):
+        assert torch.equal(fast_generate(model, ids, draft_model=draft, backend=backend, **arguments), wanted)
+    assert torch.equal(autoregressive_generate(copy.deepcopy(model), ids, **arguments), wanted)
+
+
+def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypatch):
+    assert not formats_of(load_target(toy.TARGET, "cpu")) and not formats_of(load_draft_model(toy.DRAFT, "cpu"))
+    for name in (toy.BLOCK_DRAFT, toy.TARGET):
+        assert formats_of(draft := load_draft_model(name, "cpu")) == {"int8"}
+        assert len(layers.borrow_body(draft.model.base_model, None).layers[0].qkv.linears) == 1
+        assert not formats_of(load_draft_model(name, "cpu", quantize="none"))
+    assert not formats_of(load_draft_model(saved(tmp_path, factory.tiny_target(200, "gpt2")), "cpu"))
+    monkeypatch.setattr(backends, "has_native", lambda: False)
+    assert not formats_of(load_draft_model(toy.BLOCK_DRAFT, "cpu"))
+
+
+def test_refusals_name_their_cause(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match=r"quantize='int4' needs plain Llama.* is a gpt2"):
+        load_target(saved(tmp_path / "gpt2", factory.tiny_target(200, "gpt2")), "cpu", quantize="int4")
+    with pytest.raises(ValueError, match="cannot be saved"):
+        load_target(toy.TARGET, "cpu", quantize="int8").save_pretrained(tmp_path / "out")
+    assert not list((tmp_path / "out").glob("*.safetensors"))
+    monkeypatch.setattr(backends, "has_native", lambda: False)
+    with pytest.raises(ValueError, match="needs the native CPU kernels; install this package again"):
+        load_target("no/such-model", "cpu", quantize="int8")
+    for name, value in {"is_available": True, "device_count": 1}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    with pytest.raises(ValueError, match="quantize='int4' has kernels for a CPU only"):
+        load_target("no/such-model", quantize="int4")
+
+
+UP, NORM, EMBEDDING = "model.layers.0.mlp.up_proj.weight", "model.norm.weight", "model.embed_tokens.weight"
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda t: t.pop(UP), "missing or misshapen are model.layers.0.mlp.up_proj"),
+        (lambda t: t.update({NORM: t[NORM][:-1]}), "missing or misshapen are model.norm"),
+        (lambda t: t.update(extra=t[NORM].clone()), "no place for extra"),
+        (lambda t: t.update({"norm.weight": t[NORM].clone()}), "stores norm.weight twice"),
+        (lambda t: t.update({"lm_head.weight": t[EMBEDDING] + 1}), "ties lm_head.weight to model.embed"),
+        (lambda t: t[UP][-1].fill_(torch.nan), "NaN or infinity in model.layers.0.mlp.up_proj"),
+        (lambda t: t[NORM].fill_(torch.inf), "NaN or infinity in model.norm"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_as_it_is_unquantised(tmp_path, damage, cause):
+    shutil.copytree(toy.TARGET, tmp_path, dirs_exist_ok=True)
+    damage(tensors := {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()})
+    save_file(tensors, tmp_path / "model.safetensors")
+    for how in (None, "int4"):
+        with pytest.raises(ValueError, match=cause):
+            load_target(tmp_path, "cpu", quantize=how)
+
+
+def test_a_checkpoint_without_its_prefix_or_its_dtype_loads(tmp_path):
+    shutil.copytree(toy.TARGET, tmp_path, dirs_exist_ok=True)
+    tensors = {name.removeprefix("model."): t.half() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in config.items() if "dtype" not in k}))
+    assert load_target(tmp_path, "cpu", quantize="int8").dtype == load_target(tmp_path, "cpu").dtype == torch.float16

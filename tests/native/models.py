@@ -1,0 +1,20 @@
+"""Tiny models in each weight format."""
+
+import torch
+
+from poebridge_fast.models import packing
+from poebridge_fast.models.formats import QUANTIZED
+from poebridge_fast.models.quantized import quantize
+
+from .. import factory
+
+KINDS = ["float32", "bfloat16", "float16", "int8", "int4"]
+
+
+def target(kind, family="qwen2", layers=2):
+    model = factory.full_target(family, layers=layers)
+    if kind not in QUANTIZED:
+        return model.to(getattr(torch, kind))
+    quantize(model.bfloat16(), QUANTIZED[kind], torch.device("cpu"))
+    packing.pack(model)
+    return model

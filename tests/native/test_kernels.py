@@ -1,0 +1,150 @@
+"""Single native steps, on every instruction set, against float64."""
+
+import math
+
+import pytest
+import torch
+
+from bench.cpu.formats import llama_cpps_rounding
+from poebridge_fast.backends import pytorch
+from poebridge_kernels.cpu import ops, packed, program
+from poebridge_kernels.cpu.program import Format, Op, Program, rows_of
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+PACKED = [Format.INT8, Format.INT4]
+SHAPES = [(1, 1), (7, 24), (70, 96), (131, 1100)]  # outputs, inputs: with and without tails, and several blocks
+TOKENS = [*range(1, 10), 13, 17]
+
+
+def unpacked(weight, shape, form):
+    return packed.unpack(weight, torch.arange(shape[0]), shape[1], form)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_small_integers_multiply_exactly(instruction_set, dtype):
+    for outputs, inputs in SHAPES:
+        weight, bias = torch.randint(-8, 9, (outputs, inputs)).to(dtype), torch.randint(9, (outputs,)).to(dtype)
+        for tokens in (*TOKENS, 300):
+            x = torch.randint(-8, 9, (tokens, inputs)).float()
+            assert torch.equal(ops.matmul(x, weight, bias), x @ weight.float().T + bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_float_matmul_errs_only_by_float32s_rounding(instruction_set, dtype):
+    weight, x = torch.randn(50, 700).to(dtype), torch.randn(5, 700)
+    read = x.bfloat16() if instruction_set == "avx512_bf16" and dtype == torch.bfloat16 else x
+    assert (ops.matmul(x, weight) - read.double() @ weight.double().T).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("form", PACKED, ids=lambda form: form.name)
+def test_a_packed_matmul_is_that_of_the_rounded_input_and_weight(instruction_set, form):
+    limit = 32767 if form == Format.INT8 else 127
+    for shape in SHAPES:
+        weight = packed.pack(torch.randn(shape) * torch.logspace(-2, 2, shape[0])[:, None], form)
+        exact = unpacked(weight, shape, form).double()
+        for tokens in (*TOKENS, 300):
+            # Whole levels, with the highest in each group, so that rounding the input changes nothing.
+            levels = torch.randint(-limit, limit + 1, (tokens, -(-shape[1] // 32), 32))
+            levels[..., 0] = limit
+            x = (levels * 2.0 ** torch.randint(-12, 0, (*levels.shape[:2], 1))).flatten(1)[:, : shape[1]]
+            error = ops.matmul_packed(x, weight, form, shape[0], None) - x.double() @ exact.T
+            assert (error.abs() <= 1e-6 * (x.double().abs() @ exact.abs().T)).all()
+
+
+@pytest.mark.parametrize("form", PACKED, ids=lambda form: form.name)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_greatest_sums_do_not_overflow(instruction_set, form, sign):
+    weight = torch.ones(16, 64)
+    weight[:, ::32] = -1.02  # takes the lowest level, and leaves the highest to all the others
+    stored, x = packed.pack(weight, form), torch.full((2, 64), 3.0 * sign)
+    wanted = x @ unpacked(stored, weight.shape, form).T
+    torch.testing.assert_close(ops.matmul_packed(x, stored, form, 16, None), wanted)
+
+
+@pytest.mark.parametrize("kind", [*DTYPES, *PACKED], ids=str)
+def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set, kind):
+    weight, x = torch.randn(131, 1100), torch.randn(270, 1100)
+    x[3, 5], x[4, 1099] = math.nan, math.inf
+    stored = packed.pack(weight, kind) if kind in PACKED else weight.to(kind)
+
+    def multiply(rows):
+        return ops.matmul_packed(rows, stored, kind, 131, None) if kind in PACKED else ops.matmul(rows, stored)
+
+    whole = multiply(x)
+    assert not whole[3:5].isfinite().any() and whole[:3].isfinite().all() and whole[5:].isfinite().all()
+    for tokens in TOKENS:
+        torch.set_num_threads(1 + tokens % 3)
+        assert torch.equal(multiply(x[-tokens:]), whole[-tokens:])
+
+
+@pytest.mark.parametrize("form", PACKED, ids=lambda form: form.name)
+def test_packing_errs_less_than_llama_cpps_rounding(instruction_set, form):
+    weight = torch.distributions.StudentT(6.0).sample((64, 512)) * 0.02
+    ours = unpacked(packed.pack(weight, form), weight.shape, form)
+    assert (ours - weight).norm() < 0.98 * (llama_cpps_rounding(weight, 8 if form == Format.INT8 else 4) - weight).norm()
+
+
+@pytest.mark.parametrize("form", PACKED, ids=lambda form: form.name)
+def test_packing_gives_the_same_bytes_everywhere_and_keeps_zeros_and_any_size(instruction_set, form):
+    weight = torch.randn(37, 70).bfloat16() * torch.logspace(-15, 15, 37)[:, None].bfloat16()
+    weight[5] = weight[6, :32] = 0
+    stored = packed.pack(weight, form)
+    found = unpacked(stored, weight.shape, form)
+    assert ((found - weight).abs() <= weight.abs().amax(1, keepdim=True) * (0.02 if form == Format.INT8 else 0.2)).all()
+    ids = torch.tensor([[36, 0, 17]])
+    assert torch.equal(ops.embed_packed(ids, stored, form, 70), found[ids])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program, "execute", NATIVELY)
+        patch.setenv(program.FORCING_VARIABLE, "portable")
+        assert torch.equal(packed.pack(weight, form), stored)
+
+
+NATIVELY = program.execute
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_half_precision_converts_as_in_pytorch(instruction_set, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    widened, steps = torch.zeros(1, len(every)), Program()
+    steps.add(Op.BIAS, len(every), x=steps.operand(widened), weight=steps.operand(every))
+    steps.run(1)
+    torch.testing.assert_close(widened[0], every.float(), rtol=0, atol=0, equal_nan=True)
+
+    ties = (every[1:].double() + every[:-1].double()).float() / 2
+    x = torch.cat([widened[0], ties, ties * (1 + 2**-20), torch.tensor([65519.9, 65520, 1e-9, 3.4e38])])[None]
+    cache, steps = torch.zeros_like(x, dtype=dtype), Program()
+    steps.add(Op.STORE, x.shape[1], x=steps.operand(x), out=steps.operand(cache))
+    steps.run(rows_of(token=[0]), capacity=1)
+    torch.testing.assert_close(cache, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_swiglu_over_the_whole_range(instruction_set):
+    gate = torch.cat([torch.linspace(-120, 120, 1001), torch.tensor([math.inf, math.nan, 1e30])])[None]
+    out, steps = torch.empty_like(gate), Program()
+    steps.add(Op.SWIGLU, gate.shape[1], x=steps.operand(gate), y=steps.operand(gate * 0 + 2), out=steps.operand(out))
+    steps.run(1)
+    wanted = torch.nn.functional.silu(gate.double()) * (gate * 0 + 2)
+    torch.testing.assert_close(out, wanted.float(), rtol=1e-6, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize(("size", "n"), [(3, 3), (130, 1), (1001, 7)])
+def test_the_likeliest_tokens_are_pytorchs(instruction_set, size, n):
+    logits = torch.randint(-20, 20, (6, size)) / 2  # with ties
+    logits[1, 1:] = logits[2] = -math.inf
+    logits[3, -1], logits[4, 0] = math.nan, math.inf
+    (tokens, log_q), wanted = ops.likeliest(logits, n), pytorch.likeliest(logits, n)
+    torch.testing.assert_close(log_q, wanted[1], equal_nan=True)
+    assert log_q[2:5].isnan().all() and torch.equal(tokens[log_q.isfinite()], wanted[0][log_q.isfinite()])
+
+
+def test_bad_calls_name_their_cause(monkeypatch):
+    stored = packed.pack(torch.randn(16, 32), Format.INT8)
+    with pytest.raises(ValueError, match="does not take 64 inputs"):
+        ops.matmul_packed(torch.zeros(1, 64), stored, Format.INT8, 16, None)
+    with pytest.raises(ValueError, match="a weight of 8 inputs was given 9"):
+        ops.matmul(torch.zeros(1, 9), torch.zeros(4, 8))
+    with pytest.raises(IndexError, match="outside the embedding"):
+        ops.embed_packed(torch.tensor([16]), stored, Format.INT8, 32)
+    monkeypatch.setenv(program.FORCING_VARIABLE, "sse")
+    with pytest.raises(ValueError, match=r"POEBRIDGE_CPU is 'sse', but this CPU has .*portable"):
+        ops.matmul(torch.zeros(1, 8), torch.zeros(4, 8))
