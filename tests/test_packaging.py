@@ -83,13 +83,13 @@ def test_the_wheel_holds_both_packages_and_nothing_else(source, wheel):
     assert {"poebridge_kernels/sampling/verify.py", "poebridge_fast/toy/draft/model.safetensors"} <= want
     with zipfile.ZipFile(wheel) as archive:
         found = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert found - {"poebridge_kernels/cpu/avx2_linear.abi3.so"} == want  # which is built where it can be
+    assert found - {"poebridge_kernels/cpu/_native.abi3.so"} == want  # which is built where it can be
 
 
 def test_it_installs_without_a_compiler(source, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
     pip("install", f"git+{source.as_uri()}", "--target", tmp_path)
-    assert (tmp_path / "poebridge_kernels/cpu/linear.py").exists() and not list(tmp_path.rglob("*.so"))
+    assert (tmp_path / "poebridge_kernels/cpu/program.py").exists() and not list(tmp_path.rglob("*.so"))
 
 
 @pytest.mark.parametrize(("origin", "without_triton"), [("wheel", True), ("git", False)])

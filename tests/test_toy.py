@@ -24,8 +24,8 @@ PROBLEMS = held_out_problems()
 
 @pytest.fixture(scope="module")
 def pair():
-    model, tokenizer = load_with_tokenizer(toy.TARGET, "cpu")
-    return model, tokenizer, load_draft_model(toy.DRAFT, "cpu")
+    model, tokenizer = load_with_tokenizer(toy.TARGET, "cpu", "float32")
+    return model, tokenizer, load_draft_model(toy.DRAFT, "cpu", "float32")
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +166,7 @@ def test_a_tree_gets_more_tokens_from_the_papers_rows_at_the_same_accuracy(pair)
 def test_the_block_drafter_is_small_and_drafts_well(pair):
     assert sum(file.stat().st_size for file in Path(toy.BLOCK_DRAFT).iterdir()) < 1e6
     accuracy, tokens_per_round = solve(
-        pair, fast_generate, 40, draft_model=load_draft_model(toy.BLOCK_DRAFT, "cpu")
+        pair, fast_generate, 40, draft_model=load_draft_model(toy.BLOCK_DRAFT, "cpu"), tree_size=16
     )
     assert accuracy == 1 and tokens_per_round > 8
 
@@ -176,7 +176,7 @@ def test_the_block_drafter_is_small_and_drafts_well(pair):
 )
 def test_a_window_gives_the_chunks_of_transformers_own_dflash_decoding(pair):
     model, tokenizer, _ = pair
-    draft = load_draft_model(toy.BLOCK_DRAFT, "cpu")
+    draft = load_draft_model(toy.BLOCK_DRAFT, "cpu", "float32", quantize="none")
     assisted = {"assistant_model": dflash_assistant(draft), "speculation_type": "dflash"}
     for problem in PROBLEMS[:8]:
         ids = tokenizer(checkpoints.chat_prompt(problem.question), return_tensors="pt").input_ids

@@ -35,7 +35,7 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
     points = [fixed | point for point in grid]
     for point in points:
         options = runner.draft.options(runner.model.device, **point)
-        point["tree_size"] = options.tree_size or 0
+        point["tree_size"], point["verify_window_size"] = options.tree_size or 0, options.verify_window_size
         for each in encoded:  # now, and not after the baselines have run
             check_pair(
                 runner.model, runner.draft, Request([each.ids], each.settings["max_new_tokens"], options)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 FREE_ROWS = 5  # before any timing: with this many rows, arithmetic takes as long as reading the weights
-NOISE, DRIFT, WARP = 0.08, 0.03, 0.004  # in log seconds: of one timing; of the level and the shape, a round
-SHAPE_DOUBT = 0.06  # of the first guess, from one row count to the next
+NOISE, DRIFT, WARP = 0.08, 0.03, 0.004  # in log seconds: of a timing; of the level and shape, a round
+SHAPE_DOUBT = 0.12  # of the first guess, from one row count to the next
 
 
 class Costs:
@@ -16,10 +16,10 @@ class Costs:
     in the machine's speed, which moves all of them, so one slow round does not condemn its size of tree.
     """
 
-    def __init__(self, most_rows: int, step: float) -> None:
-        self.step = step
+    def __init__(self, most_rows: int, first_step: float, step: float) -> None:
+        self.first_step, self.step = first_step, step  # a round's first also reads the new text
         beyond = np.geomspace(16, max(most_rows, 16), 2 * math.ceil(math.log2(max(most_rows / 16, 1))) + 1)
-        self._rows = np.concatenate([np.arange(1, 16), beyond])
+        self._rows = np.array([*range(1, 16), *beyond], dtype=float)
         self._log_seconds = np.log1p((self._rows / FREE_ROWS) ** 3) / 3
         places = np.arange(len(self._rows))
         self._shape = np.minimum.outer(places, places)  # the covariance of a random walk over row counts
@@ -30,8 +30,8 @@ class Costs:
         rising = np.maximum.accumulate(self._log_seconds)
         return np.exp(np.interp(rows, self._rows, rising) - rising[0])
 
-    def in_passes(self, seconds: float) -> float:
-        return seconds / math.exp(self._log_seconds[0])
+    def round(self, rows: int, steps: int) -> float:
+        return float(self.passes(np.array(rows))) + (self.first_step + (steps - 1) * self.step if steps else 0)
 
     def time_pass(self, rows: int, seconds: float) -> None:
         place = np.interp(rows, self._rows, np.arange(len(self._rows)))
@@ -44,6 +44,9 @@ class Costs:
         self._covariance -= np.outer(spread, spread) / variance
         self._is_timed = True
 
-    def time_step(self, seconds: float) -> None:
+    def time_step(self, seconds: float, is_first: bool) -> None:
+        """A stall counts only as a somewhat slower step."""
         if self._is_timed:
-            self.step += 0.2 * (min(self.in_passes(seconds), 3 * self.step + 0.01) - self.step)
+            known = self.first_step if is_first else self.step
+            known += 0.25 * (min(seconds / math.exp(self._log_seconds[0]), 2 * known + 0.05) - known)
+            self.first_step, self.step = (known, self.step) if is_first else (self.first_step, known)

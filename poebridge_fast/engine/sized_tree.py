@@ -34,34 +34,28 @@ class SizedTreeEngine(TreeEngine):
         super().__init__(models, request, runtime)
         self._guesser = cast(Guesser, self.drafter.model)
         self._children = min(CHILDREN, self._max_children) if self._guesser.branches else 1
-        self._is_timed, self._draft_share = self.target.model.batch_invariant, models.draft_share
+        self._draft_share = models.draft_share
         self._no_logits = self._params.settings.new_zeros(self.config.batch, 0, models.head.size)
         self._sizer = self._new_sizer()
         self._steps, self._rows, self._drafted_at = 0, 0, 0.0  # of the last round
 
     def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
-        if not self._is_timed:
+        if not self._sizer.is_timed:
             self._sizer = self._new_sizer()
         super().begin(request, prefixes)
 
     def _new_sizer(self) -> TreeSizer:
-        step = self._draft_share if self._guesser.steps else 0.0
-        return TreeSizer(Costs(self.config.batch * self.config.max_rows, step), self.config.max_rows)
+        first = self._draft_share
+        costs = Costs(self.config.batch * self.config.max_rows, first, first if self._guesser.steps else 0.0)
+        return TreeSizer(costs, self.config.max_rows, is_timed=self.target.model.batch_invariant)
 
     def _launch_round(self, key: TreeKey) -> Outcome:
-        host, sizer, began = self.snapshot, self._sizer, time.perf_counter()
-        outcome = self._round(key)
-        ended = time.perf_counter()
+        host, outcome = self.snapshot, self._round(key)
         if host.new_tokens.any():
-            if self._is_timed:
-                sizer.costs.time_pass(self._rows, ended - self._drafted_at)
-                cost = sizer.costs.in_passes(ended - began)
-            else:
-                cost = sizer.plain_cost(self._rows) + self._draft_share * (
-                    self._steps if self._guesser.steps else 1
-                )
+            if self._sizer.is_timed:
+                self._sizer.costs.time_pass(self._rows, time.perf_counter() - self._drafted_at)
             after = Snapshot(self.state.table.numpy())
-            sizer.learn({b: after.chunk[: after.chunk_len[b], b].tolist() for b in _active(host)}, cost)
+            self._sizer.learn({b: after.chunk[: after.chunk_len[b], b].tolist() for b in _active(host)})
         return outcome
 
     def _tree(self, key: TreeKey) -> tuple[Tensor, Tree]:
@@ -80,8 +74,8 @@ class SizedTreeEngine(TreeEngine):
         """Broken logits offer nothing."""
         began = time.perf_counter()
         tokens, log_q = self.backend.likeliest(self._guesser.guess(self.state, paths), self._children)
-        if self._is_timed and self._steps:  # the first step also reads the text, and is never weighed
-            self._sizer.costs.time_step(time.perf_counter() - began)
+        if self._sizer.is_timed:
+            self._sizer.costs.time_step(time.perf_counter() - began, is_first=self._steps == 0)
         self._steps += 1
         rows = (zip(*row, strict=True) for row in zip(tokens.tolist(), log_q.tolist(), strict=True))
         return [[(token, math.exp(x)) for token, x in row if x > -math.inf] for row in rows]

@@ -20,7 +20,8 @@ Guess = Callable[[list[Path]], list[Offer]]
 
 LEAST_CHANCE = 0.01
 ALLOWANCE = 0.015  # the share of plain decoding's time that may go on trying a drafter that does not pay
-FIRST_CREDIT, MOST_CREDIT = 1.0, 3.0  # in passes
+FIRST_CREDIT, MOST_CREDIT = 1.0, 3.0  # in plain rounds
+CLEAR_GAIN, RECHECK = 1.3, 8  # below this speed-up, every so many rounds one is plain, to time it again
 
 
 class Node(NamedTuple):
@@ -64,21 +65,25 @@ class TreeSizer:
     none left, rounds go undrafted. That bounds what a poor drafter can cost.
     """
 
-    def __init__(self, costs: Costs, most_rows: int) -> None:
+    def __init__(self, costs: Costs, most_rows: int, is_timed: bool) -> None:
+        """If it `is_timed`, its caller keeps `costs` up to date."""
+        self.is_timed = is_timed
         self.costs, self._most_rows, self._trust = costs, most_rows, Trust()
         self._offers: dict[Path, Offer] = {}  # of the round in hand
         self._tokens, self._time = 1.5, 1.0  # running means of a round, against those of a plain one
-        self._credit = FIRST_CREDIT
+        self._credit, self._rounds = FIRST_CREDIT, 0
+        self._rows = self._steps = 0  # of the round in hand
 
     def grow(self, limits: dict[int, int], stops: Collection[int], guess: Guess) -> list[Path]:
         """The nodes below the roots, likeliest first. `limits` holds each active sequence's longest chunk."""
-        batch, self._offers = len(limits), {}
-        frontier = [Node(1.0, (b,)) for b in limits] if self._credit > 0 and max(limits.values()) > 1 else []
+        batch, self._offers, self._steps = len(limits), {}, 0
+        frontier = [Node(1.0, (b,)) for b in limits] if self._drafts and max(limits.values()) > 1 else []
         nodes: list[Node] = []
         read, count = Counter[int](), 0
-        rate = batch * max(1.0, self._tokens / self._time) / self.plain_cost(batch)  # tokens for each pass
+        rate = batch * max(1.0, self._tokens / self._time) / self.costs.round(batch, 0)  # tokens for each pass
         prices = rate * self.costs.passes(np.arange(batch, batch * self._most_rows + 1))
         while frontier:
+            self._steps += 1
             for node, offer in zip(frontier, guess([node.path for node in frontier]), strict=True):
                 self._offers[node.path] = offer
                 children = (Node(node.chance * self._trust(q), (*node.path, token)) for token, q in offer)
@@ -94,23 +99,28 @@ class TreeSizer:
             hopes = [node.chance * self._trust.first_child for node in frontier]
             if _best(sorted(chances + hopes, reverse=True), prices)[1] - worth <= rate * self.costs.step:
                 break
+        self._rows = batch + count
         return [node.path for node in nodes[:count]]
 
-    def learn(self, chunks: dict[int, Sequence[int]], cost: float) -> None:
-        """After the round that `grow` was for. Its `cost` is in passes."""
+    def learn(self, chunks: dict[int, Sequence[int]]) -> None:
+        """After the round that `grow` was for."""
+        self._rounds += 1
         for b, chunk in chunks.items():
             for depth, token in enumerate(chunk):
                 if (offer := self._offers.get((b, *chunk[:depth]))) is not None:
                     self._trust.learn(offer, token)
         if self._offers:
-            tokens, time = sum(map(len, chunks.values())) / len(chunks), cost / self.plain_cost(len(chunks))
+            tokens = sum(map(len, chunks.values())) / len(chunks)
+            time = self.costs.round(self._rows, self._steps) / self.costs.round(len(chunks), 0)
             self._tokens += 0.1 * (tokens - self._tokens)
             self._time += 0.1 * (time - self._time)
-            self._credit += max(tokens - time, -MOST_CREDIT)
+            self._credit += tokens - time
         self._credit = min(self._credit + ALLOWANCE, MOST_CREDIT)
 
-    def plain_cost(self, batch: int) -> float:
-        return float(self.costs.passes(np.array(batch)))
+    @property
+    def _drafts(self) -> bool:
+        is_unsure = self._rounds == 0 or (self._tokens < CLEAR_GAIN * self._time and self._rounds % RECHECK == 0)
+        return self._credit > 0 and not (is_unsure and self.is_timed)
 
     def _within(self, nodes: list[Node], taken: Counter[int]) -> list[Node]:
         """The first of them that each sequence has rows for, beside its root and those `taken` before."""

@@ -48,10 +48,8 @@ class _Steps:
 
     def norm(self, weight: Tensor, adds: bool = True) -> None:
         """x = RMSNorm(residual), after the residual has gained x."""
-        operands = {"x": self.residual, "out": self.x, "weight": self.program.operand(weight)}
-        self.program.add(
-            Op.NORM, self.hidden, eps=self.weights.eps, y=self.x if adds else Operand(), **operands
-        )
+        y, scales = self.x if adds else Operand(), self.program.operand(weight)
+        self.program.add(Op.NORM, self.hidden, eps=self.weights.eps, x=self.residual, y=y, out=self.x, weight=scales)
 
     def project(self, x: Operand, linears: Sequence[Linear], out: Operand) -> None:
         """Their outputs follow each other."""
@@ -86,8 +84,8 @@ class _Steps:
 
     def attend(self, layer: Layer, keys: Operand, values: Operand) -> None:
         w, width, out = self.weights, layer.qkv.sizes[0], self.inner.at(sum(layer.qkv.sizes))
-        operands = {"x": self.inner, "y": keys, "weight": values, "links": self._links, "out": out}
-        self.program.add(Op.ATTEND, w.head_size, width // w.head_size, w.key_heads, **operands)
+        sizes = (w.head_size, width // w.head_size, w.key_heads)
+        self.program.add(Op.ATTEND, *sizes, x=self.inner, y=keys, weight=values, links=self._links, out=out)
         self.project(out, [layer.out], self.x)
 
     def mlp(self, layer: Layer) -> None:

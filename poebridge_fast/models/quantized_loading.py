@@ -60,7 +60,8 @@ def _sources(model: Any, checkpoint: Checkpoint, stored: dict[str, Stored]) -> d
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
-    sources, unusable, unused, untied = {}, set(), set(stored), []
+    sources: dict[str, str] = {}
+    unusable, unused, untied = set(), set(stored), []
     for parameter, names in aliases.items():
         spellings = [*names, *(name.removeprefix(f"{model.base_model_prefix}.") for name in names)]
         found = [name for name in dict.fromkeys(spellings) if name in stored]

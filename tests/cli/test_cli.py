@@ -133,11 +133,11 @@ def test_every_flag_arrives(generate, calls):
         min_p=0.1, repetition_penalty=1.2,
     )  # fmt: skip
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
-    others = ["--no-anneal-temp", "--no-chat-template", "--draft-dtype", "bfloat16"]
+    others = ["--no-anneal-temp", "--no-chat-template", "--draft-dtype", "float16"]
     assert generate("Hello", *MINI, *flags, *others)[0] == 0
     (call,) = calls
     assert {name: call[name] for name in given} == given and call["anneal_temp"] is False
-    assert (call["model"].dtype, call["draft_model"].dtype) == (torch.float32, torch.bfloat16)
+    assert (call["model"].dtype, call["draft_model"].dtype) == (torch.bfloat16, torch.float16)
     assert call["tokenizer"].decode(call["input_ids"][0]) == "Hello"
 
 
@@ -239,17 +239,17 @@ def test_streamed_text_is_never_a_terminal_code(monkeypatch, encoding, accent):
 @pytest.mark.parametrize(
     ("free_gb", "flags", "seat", "want"),
     [
-        ([], [], (0, 1), (presets.SMALL, "cpu", "cpu")),
-        ([24], [], (0, 1), (presets.SMALL, "cuda:0", "cuda:0")),
+        ([], [], (0, 1), (presets.SMOL, "cpu", "cpu")),
+        ([24], [], (0, 1), (presets.SMOL, "cuda:0", "cuda:0")),
         ([40], [], (0, 1), (presets.PAPER, "cuda:0", "cuda:0")),
         ([20, 80], [], (0, 1), (presets.PAPER, "cuda:1", "cuda:1")),
         ([24, 24], [], (0, 1), (presets.PAPER, "cuda:1", "cuda:0")),
-        ([24, 8], [], (0, 1), (presets.SMALL, "cuda:0", "cuda:0")),
-        ([40], ["--dtype", "float32"], (0, 1), (presets.SMALL, "cuda:0", "cuda:0")),
-        ([80], ["--device", "cpu"], (0, 1), (presets.SMALL, "cpu", "cpu")),
+        ([24, 8], [], (0, 1), (presets.SMOL, "cuda:0", "cuda:0")),
+        ([40], ["--dtype", "float32"], (0, 1), (presets.SMOL, "cuda:0", "cuda:0")),
+        ([80], ["--device", "cpu"], (0, 1), (presets.SMOL, "cpu", "cpu")),
         ([80, 80], ["--draft-device", "cuda:1"], (0, 1), (presets.PAPER, "cuda:1", "cuda:0")),
         ([80, 80], ["--device", "cuda"], (1, 2), (presets.PAPER, "cuda:1", "cuda:1")),
-        ([24, 24], [], (1, 2), (presets.SMALL, "cuda:1", "cuda:1")),
+        ([24, 24], [], (1, 2), (presets.SMOL, "cuda:1", "cuda:1")),
         ([24] * 4, [], (1, 2), (presets.PAPER, "cuda:3", "cuda:1")),
         ([28], ["--draft-quantize", "fp8"], (0, 1), (presets.PAPER, "cuda:0", "cuda:0")),
     ],
@@ -279,12 +279,22 @@ def test_the_small_pair_has_its_own_settings(names):
 
 
 @pytest.mark.download
-def test_the_default_pair_on_a_cpu_continues_a_text_as_gpt2_does(generate):
-    for name in presets.SMALL:
+def test_roberta_drafts_what_gpt2_says(generate):
+    draft, target = map(hub.require, presets.SMALL)
+    flags = ["--draft", draft, "--target", target, "--device", "cpu", *GREEDY, "--max-new-tokens", 3]
+    code, out, err = generate("One, two, three,", *flags)
+    assert (code, out) == (0, " four, five\n") and re.fullmatch(f"poebridge: {STATISTICS}", err)
+
+
+@pytest.mark.slow
+@pytest.mark.download
+@pytest.mark.parametrize("flags", [[], ["--quantize", "int4"]], ids=str)
+def test_the_default_pair_on_a_cpu_answers_a_question(generate, flags):
+    for name in presets.SMOL:
         hub.require(name)
-    code, out, err = generate("One, two, three,", "--device", "cpu", *GREEDY, "--max-new-tokens", 3)
-    assert (code, out) == (0, " four, five\n")
-    assert re.fullmatch(f"poebridge: using FacebookAI/roberta-base with .*\npoebridge: {STATISTICS}", err)
+    code, out, err = generate("What is the capital of France?", "--device", "cpu", "--temperature", 0, *flags)
+    assert code == 0 and "Paris" in out
+    assert re.fullmatch(f"poebridge: using HuggingFaceTB/SmolLM2-135M-Instruct with .*\npoebridge: {STATISTICS}", err)
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from .. import factory
 from ..drafters import MINI_DFLASH
 from .test_cli import TARGET, assert_refused, calls, edited_target, generate, no_weights  # noqa: F401
 
-CAUSAL = ["--draft", toy.TARGET, "--target", "toy"]
+CAUSAL = ["--draft", toy.TARGET, "--target", "toy", "--dtype", "float32", "--draft-quantize", "none"]
 BLOCK = ["--draft", "toy-block", "--target", "toy"]
 
 
@@ -52,7 +52,7 @@ def test_a_causal_pair_over_a_grid(compare, tmp_path):
         "bridge, w=0.5, tree=2",
         "bridge, w=0.5, tree=4",
     ]
-    assert content["settings"]["temperature"] == 0 and content["settings"]["verify_window_size"] == 3
+    assert content["settings"]["temperature"] == 0 and rows["exact, tree=4"]["arguments"]["verify_window_size"] == 3
     for label, row in rows.items():  # the drafter is the target, so all agree
         assert f"| {label} " in out and f"{label}: 100%" in err
         assert row["same_as_target"] == 1 and "\\boxed{8}" in row["answers"][1]["completion"]
@@ -64,7 +64,7 @@ def test_a_causal_pair_over_a_grid(compare, tmp_path):
 
 
 def test_the_bridges_cost_shows(compare, tmp_path):
-    assert compare("--draft", "toy", "--target", "toy", "--limit", 3, "--mixture-weight", 1)[0] == 0
+    assert compare("--draft", "toy", "--target", "toy", "--dtype", "float32", "--limit", 3, "--mixture-weight", 1)[0] == 0
     _, rows = saved(tmp_path)
     assert list(rows) == ["generate()", "plain decoding", "exact, windows", "bridge, w=1, windows"]
     exact, bridge = rows["exact, windows"], rows["bridge, w=1, windows"]
@@ -91,7 +91,7 @@ def test_a_prompt_file_with_sampling(compare, tmp_path):
     assert all([a["tokens"] for a in row["answers"]] == [1, 9] for row in rows.values())
 
 
-@pytest.mark.parametrize("fastest", ["generate()", "plain decoding", "exact, tree=4"])
+@pytest.mark.parametrize("fastest", ["generate()", "plain decoding", "exact, tree=auto"])
 def test_it_ends_with_the_fastest_exact_setting(compare, monkeypatch, generate, fastest):  # noqa: F811
     true = comparison.Comparison._answer
 
@@ -101,8 +101,8 @@ def test_it_ends_with_the_fastest_exact_setting(compare, monkeypatch, generate, 
 
     monkeypatch.setattr(comparison.Comparison, "_answer", timed)
     last = compare(*CAUSAL, "--limit", 1, "--max-new-tokens", 3, "--no-anneal-temp")[1].splitlines()[-1]
-    if fastest == "exact, tree=4":
-        assert last == "  --mixture-weight 0.0 --tree-size 4 --verify-window-size 3 --no-anneal-temp"
+    if fastest == "exact, tree=auto":
+        assert last == "  --no-anneal-temp --tree-size auto --mixture-weight 0.0 --verify-window-size 15"
         assert generate("Hi", *CAUSAL, "--max-new-tokens", 3, *shlex.split(last))[0] == 0
     else:
         assert (
@@ -167,7 +167,7 @@ def test_answers_record_a_drafters_own_defaults(generate, tmp_path):  # noqa: F8
         )
         assert code == 0 and "warning" not in err
     settings = json.loads((tmp_path / "out").read_text())["settings"]
-    assert (settings["mixture_weight"], settings["tree_size"]) == (0, 16)
+    assert (settings["mixture_weight"], settings["tree_size"], settings["draft_quantize"]) == (0, "auto", "int8")
 
 
 def test_eval_and_sweep_take_a_drafters_tree_and_leave_out_the_drafter_alone(capsys):

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from poebridge_fast import toy
+from poebridge_fast import backends, toy
 from poebridge_fast.backends import pytorch
 from poebridge_fast.cli.main import main
 
@@ -13,7 +13,14 @@ from ..factory import MINI
 def test_a_sound_cpu_passes(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     out = capsys.readouterr().out
-    assert "PyTorch" in out and out.count("\nok ") == 3 and "skipped  graphs" in out
+    assert "native kernels for" in out and out.count("\nok ") == 4 and "skipped  graphs" in out
+
+
+def test_without_the_native_kernels_it_says_what_is_lost(capsys, monkeypatch):
+    monkeypatch.setattr(backends, "has_native", lambda: False)
+    assert main(["doctor", "--device", "cpu"]) == 0
+    out = capsys.readouterr().out
+    assert "PyTorch\n" in out and "several times slower" in out and "OpenMP" in out and out.count("\nok ") == 3
 
 
 @pytest.mark.gpu
@@ -34,8 +41,14 @@ def test_a_sound_gpu_passes(capsys):
 )
 def test_a_mismatch_exits_non_zero(capsys, monkeypatch, fault, finding):
     monkeypatch.setattr(pytorch, *fault)
-    assert main(["doctor", "--device", "cpu"]) == 1
+    assert main(["doctor", "--device", "cpu", "--backend", "torch"]) == 1
     assert finding in capsys.readouterr().out
+
+
+def test_native_kernels_that_differ_from_pytorch_exit_non_zero(capsys, monkeypatch):
+    monkeypatch.setattr(pytorch, "swiglu", lambda gate, up: gate * up)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert "FAILED   native kernels" in capsys.readouterr().out
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from poebridge_fast.cli import runner
 from poebridge_fast.cli.main import main
 
 TOY = ["--draft", "toy", "--target", "toy", "--device", "cpu", "--seed", "0", "--max-new-tokens", "4"]
+FLOAT32 = ["--dtype", "float32"]  # that release's default on a CPU
 FP8 = ["--draft-quantize", "fp8"]
 
 # Written with the flags of TOY by a release that had no --draft-quantize: never edit these bytes.
@@ -53,7 +54,7 @@ def test_the_loader_gets_it(monkeypatch):
     seen = keywords_of_loads(monkeypatch, runner)
     assert [main(["generate", "x", *TOY, *flags]) for flags in ([], FP8)] == [0, 0]
     assert seen == [{"quantize": None}, {"quantize": "fp8"}]
-    assert main(["generate", "x", *TOY, "--draft-quantize", "int4"]) == 2
+    assert main(["generate", "x", *TOY, "--draft-quantize", "int2"]) == 2
 
 
 def test_compare_passes_it_on_and_records_it(monkeypatch, tmp_path):
@@ -73,12 +74,18 @@ def test_eval_passes_it_on_and_records_it(monkeypatch, tmp_path):
 
 
 def test_answers_from_before_the_flag_resume_unchanged(resume):
-    settings, err = resume()
+    settings, err = resume(*FLOAT32)
     assert settings == json.loads(STORED)["settings"] and "warning" not in err
 
 
 def test_a_change_either_way_is_warned_of_on_resuming(resume):
-    settings, err = resume(*FP8)
+    settings, err = resume(*FLOAT32, *FP8)
     assert settings == json.loads(STORED)["settings"] | {"draft_quantize": "fp8"}
     assert 'draft_quantize was unset and is now "fp8"' in err
-    assert 'draft_quantize was "fp8" and is now unset' in resume()[1]
+    assert 'draft_quantize was "fp8" and is now unset' in resume(*FLOAT32, "--draft-quantize", "none")[1]
+
+
+def test_they_resume_under_the_new_defaults_too_with_each_change_named(resume):
+    settings, err = resume("--quantize", "int8")
+    assert settings == json.loads(STORED)["settings"] | {"dtype": "auto", "draft_dtype": "auto", "quantize": "int8"}
+    assert 'dtype was "float32" and is now "auto"' in err and 'quantize was unset and is now "int8"' in err

@@ -127,16 +127,15 @@ def test_a_card_that_cannot_be_asked_is_passed_over(monkeypatch, pair):
 
 
 def test_a_cpu_is_held_to_its_memory_and_swap_where_they_are_known(pair, memory):
-    names = pair()
-    assert places(names, "--device", "cpu") == ["cpu", "cpu"]
+    names, flags = pair(), ("--device", "cpu", "--dtype", "float32", "--draft-quantize", "none")
+    assert places(names, *flags) == ["cpu", "cpu"]
     memory(32, swap_gb=16)
-    assert places(names, "--device", "cpu") == ["cpu", "cpu"]
+    assert places(names, *flags) == ["cpu", "cpu"]
     memory(32)
-    assert places(names, "--device", "cpu", "--dtype", "bfloat16") == ["cpu", "cpu"]
-    with pytest.raises(
-        ValueError, match=r"41\.5 GB on cpu, which has 32\.0 GB of memory and swap\. Try --dtype"
-    ):
-        places(names, "--device", "cpu")
+    assert places(names, "--device", "cpu") == places(names, *flags, "--quantize", "int4") == ["cpu", "cpu"]
+    refusal = r"41\.5 GB on cpu, which has 32\.0 GB of memory and swap\. Try --quantize int4, --dtype"
+    with pytest.raises(ValueError, match=refusal):
+        places(names, *flags)
 
 
 def test_the_papers_pair_by_name_is_refused_like_any_other(monkeypatch):
@@ -173,9 +172,15 @@ def test_eval_passes_on_a_split_but_not_under_accelerate(monkeypatch, capsys, pa
     ids=["masked", "block", "causal", "roberta"],
 )
 def test_a_drafters_size_is_that_of_its_loaded_weights(name):
-    draft = load_draft_model(hub.require(name) if name in presets.SMALL else name, "cpu")
+    draft = load_draft_model(hub.require(name) if name in presets.SMALL else name, "cpu", "float32", quantize="none")
     loaded = sum(p.nbytes for p in draft.parameters())
-    assert sizes.measure(name, True).weight_bytes("cpu", None, None) == loaded
+    assert sizes.measure(name, True).weight_bytes("cpu", "float32", "none") == loaded
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_a_quantised_drafters_size_is_known_but_for_its_norms_and_padding(quantize):
+    loaded = sum(p.nbytes for p in load_draft_model(toy.TARGET, "cpu", quantize=quantize).parameters())
+    assert 0.99 * loaded < sizes.measure(toy.TARGET, True).weight_bytes("cpu", None, quantize) <= loaded
 
 
 def test_fp8_halves_the_layers_but_not_the_embedding_or_head():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from poebridge_fast import fast_generate, release, warm_up
+from poebridge_fast import backends, fast_generate, release, warm_up
 from poebridge_fast.backends import pytorch
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine import engine as engine_module
@@ -28,6 +28,7 @@ METHODS = {
 def as_on_a_gpu(monkeypatch):
     """The PyTorch backend claims graphs, so that engines plan and queue their rounds as they do there."""
     monkeypatch.setattr(pytorch, "capturable", True)
+    monkeypatch.setattr(backends, "has_native", lambda: False)
 
 
 @pytest.fixture

@@ -2,12 +2,14 @@
 
 import copy
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from poebridge_fast import backends, fast_generate
+from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.config import by_drafter
 from poebridge_fast.engine.costs import Costs
 from poebridge_fast.engine.paths import paths_of, tree_of
@@ -22,13 +24,12 @@ native = pytest.mark.skipif(not backends.has_native(), reason="needs the native 
 
 def simulate(seconds, step, claimed, true, tokens=400, seed=0):
     """The drafter's first guess is always token 0. Returns the speed-up over plain decoding, and the mean rows."""
-    draw, sizer, made, spent, rows = random.Random(seed), TreeSizer(Costs(16, 0.1), 16), 0, 0.0, []
+    draw, sizer, made, spent, rows = random.Random(seed), TreeSizer(Costs(16, 0.1, 0.1), 16, True), 0, 0.0, []
     while made < tokens:
         steps = []
 
         def guess(paths, steps=steps):
-            if steps:
-                sizer.costs.time_step(step)
+            sizer.costs.time_step(step, is_first=not steps)
             steps.append(step)
             return [[(0, claimed), (1, (1 - claimed) / 3)]] * len(paths)
 
@@ -37,7 +38,7 @@ def simulate(seconds, step, claimed, true, tokens=400, seed=0):
             chunk.append(0 if draw.random() < true else 2)
         took = seconds(len(paths)) * draw.lognormvariate(0, 0.05)
         sizer.costs.time_pass(len(paths), took)
-        sizer.learn({0: chunk}, sizer.costs.in_passes(took + sum(steps)))
+        sizer.learn({0: chunk})
         made, spent, rows = made + len(chunk), spent + took + sum(steps), [*rows, len(paths)]
     return made * seconds(1) / spent, np.mean(rows)
 
@@ -75,7 +76,7 @@ def test_a_poor_drafter_costs_under_five_percent(machine, step, claimed, true):
 
 
 def test_a_change_in_the_machines_speed_is_not_taken_for_the_cost_of_rows():
-    costs = Costs(16, 0.1)
+    costs = Costs(16, 0.1, 0.1)
     for turn in range(200):
         rows = 1 + turn * 5 % 8
         costs.time_pass(rows, (0.1 + 0.01 * rows) * (1.6 if turn > 150 else 1))
@@ -83,7 +84,7 @@ def test_a_change_in_the_machines_speed_is_not_taken_for_the_cost_of_rows():
 
 
 def test_a_tree_keeps_within_each_sequences_limits_and_holds_no_stop_id():
-    sizer = TreeSizer(Costs(24, 0.0), 8)
+    sizer = TreeSizer(Costs(24, 0.0, 0.0), 8, False)
     sizer.costs.passes = lambda rows: np.ones_like(rows, dtype=float)
     paths = sizer.grow({0: 8, 2: 2, 3: 1}, (9,), lambda nodes: [[(9, 0.5), (1, 0.3), (2, 0.2)]] * len(nodes))
     assert [sum(path[0] == b for path in paths) for b in range(4)] == [7, 0, 2, 0]
@@ -136,21 +137,24 @@ def reads(monkeypatch):
 
 
 @native
-@pytest.mark.parametrize("options", [{}, {"tree_size": 9, "verify_window_size": 4}], ids=["auto", "fixed"])
-def test_a_causal_drafter_reads_each_node_once_and_the_first_token_takes_no_pass(reads, options):
+def test_the_first_token_takes_no_pass_after_the_prefill(reads):
+    target, draft = factory.full_target(), drafters.tiny_causal(48)
+    arguments = factory.random_prompts(9) | {"max_new_tokens": 1}
+    for generate in (partial(fast_generate, draft_model=draft), autoregressive_generate):
+        generate(target, **arguments)  # the first call also checks the model
+        before = len(reads(target))
+        assert torch.equal(generate(target, **arguments), target.generate(**arguments))
+        assert [len(rows) for rows in reads(target)[before:]] == [9]
+
+
+@native
+def test_a_causal_drafter_reads_only_new_nodes(reads):
     target = factory.counting_pair()[0]
-    draft = CausalDraftModel(factory.tabular(factory.tiny_target(), torch.eye(12).roll(1, 1) * 6), None)
+    draft, options = CausalDraftModel(copy.deepcopy(target), None), {"tree_size": 5, "verify_window_size": 4}
     request = engines.request_for(target, torch.tensor([[0, 1, 2]]), draft, max_new_tokens=30, **options)
     engine = engines.engine_for(target, draft, request)
-    passes = [len(reads(target)), len(reads(draft.model))]
-    rounds = engines.steps(engine, request)
-    first = next(rounds)
-    if not options:
-        assert len(reads(target)) == passes[0] + 1 and first.after.chunk_len.tolist() == [1]
-        passes[1] = len(reads(draft.model)) - 1
-        next(rounds)
-    nodes = [(r["token"], r["position"], r["slot"]) for rows in reads(draft.model)[passes[1] + 2 :] for r in rows]
-    assert len(nodes) >= 2 and len({slot for *_, slot in nodes}) == len(nodes)
+    next(engines.steps(engine, request))
+    assert [rows["token"].tolist() for rows in reads(draft.model)[-5:]] == [[0, 1, 2], [2], [3], [4], [5]]
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "gptj"])
@@ -174,7 +178,6 @@ def test_each_guess_is_a_fresh_passes_even_after_undrafted_rounds(family, backen
 def test_a_target_that_is_not_batch_invariant_gets_the_same_trees_in_every_call(family):
     target = factory.tiny_target(48, family, spread=6, num_hidden_layers=6)
     small = copy.deepcopy(target)
-    small.config.num_hidden_layers = 6
     draft, arguments = CausalDraftModel(small, None), factory.random_prompts(5) | {"max_new_tokens": 30}
     for name, p in draft.named_parameters():
         p.data += 0.01 * torch.randn_like(p) * ("norm" not in name)

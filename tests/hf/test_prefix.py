@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from poebridge_fast import fast_generate, poe_bridge, release
-from poebridge_fast.models.decoder import Decoder
+from poebridge_fast.models.native_decoder import NativeDecoder
 
 from .. import drafters
 from ..factory import FULL_VOCAB, full_drafter, full_target, padded, tiny_target, warns_once
@@ -56,8 +56,8 @@ def test_a_chat_with_a_small_drafter(monkeypatch, kind, family, options):
         assert reused == max(0, len(text) - 1)
         text = longer
     assert turn(pair, [[*text[:60], 0, *text[61:]]], **options)[1] == 60
-    read, hidden = [], Decoder.hidden
-    monkeypatch.setattr(Decoder, "hidden", lambda *a, **k: read.append(a[1].shape[1]) or hidden(*a, **k))
+    read, hidden = [], NativeDecoder.read
+    monkeypatch.setattr(NativeDecoder, "read", lambda *a, **k: read.append(len(a[1])) or hidden(*a, **k))
     fast_generate(
         target, **padded([text[:64]]), draft_model=pair[1], reuse_prefix=True, max_new_tokens=2, **options
     )
@@ -88,13 +88,13 @@ def test_a_turn_that_a_criterion_cut_short(tree_size):
 
 @pytest.mark.parametrize("options", [{}, {"tree_size": 9, "do_sample": True, "seed": 1}], ids=str)
 def test_neither_model_reads_the_old_turns(monkeypatch, options):
-    pair, read, hidden = (full_target(), full_drafter()), [], Decoder.hidden
+    pair, read, hidden = (full_target(), full_drafter()), [], NativeDecoder.read
     options |= {"mixture_weight": 0, "kv_window": 2, "max_lookahead": 4, "max_new_tokens": 7}
     (text,), _ = turn(pair, [words(100)], **options)
     (text,), _ = turn(pair, [text + words(5)], **options)
-    monkeypatch.setattr(Decoder, "hidden", lambda *a, **k: read.append(a[1].shape[1]) or hidden(*a, **k))
+    monkeypatch.setattr(NativeDecoder, "read", lambda *a, **k: read.append(len(a[1])) or hidden(*a, **k))
     fast_generate(pair[0], **padded([text + words(5)]), draft_model=pair[1], reuse_prefix=True, **options)
-    assert read[0] == 5 and max(read) <= 5 + 5 + 2 + 4  # the new turn, the last chunk, kv_window, the masks
+    assert read[0] == 1 + 5 and max(read) <= 5 + 5 + 2 + 4  # the turn, the last chunk, kv_window, the masks
 
 
 def edited(target, _):

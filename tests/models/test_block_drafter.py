@@ -13,7 +13,7 @@ from poebridge_fast.engine import graphs
 from poebridge_fast.evaluation.contenders import dflash_assistant
 from poebridge_fast.models import forward_target
 from poebridge_fast.models import target as decoder_target
-from poebridge_fast.models.drafters import loading
+from poebridge_fast.models import loading
 from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import factory
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*own forward", "ignore:.*best p
 
 def mini(device="cpu"):
     return load_with_tokenizer(MINI_DFLASH / "target", device, "float32")[0], load_draft_model(
-        MINI_DFLASH / "draft", device, "float32"
+        MINI_DFLASH / "draft", device, "float32", quantize="none"
     )
 
 
@@ -87,7 +87,7 @@ def test_three_rounds_give_upstreams_logits(backend, device):
 def test_logits_equal_those_of_transformers_class(shape):
     target, text = factory.full_target("llama", layers=3), torch.randint(48, (1, 9))
     draft = tiny_block(target, **shape)
-    request = request_for(target, text, draft, max_new_tokens=9)
+    request = request_for(target, text, draft, max_new_tokens=9, tree_size=16)
     engine, seen = watched_engine(target, draft, request)
     next(steps(engine, request))
 
@@ -163,7 +163,7 @@ def test_the_same_through_the_kernels_with_the_pytorch_paths_tokens(device, tree
 def test_the_two_may_differ_in_dtype(dtypes):
     target, draft = mini()
     text, expected = upstream_blocks()[0]
-    request = request_for(target.to(dtypes[0]), text[None], draft.to(dtypes[1]), max_new_tokens=9)
+    request = request_for(target.to(dtypes[0]), text[None], draft.to(dtypes[1]), max_new_tokens=9, tree_size=16)
     engine, seen = watched_engine(target, draft, request)
     next(steps(engine, request))
     assert (seen.d[0] - expected).norm() < 0.1 * expected.norm()

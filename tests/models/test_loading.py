@@ -43,7 +43,7 @@ def test_dream():
 
 @pytest.mark.parametrize(
     ("given", "found"),
-    [(None, torch.float32), ("auto", torch.bfloat16), ("float16", torch.float16), (torch.bfloat16,) * 2],
+    [(None, torch.bfloat16), ("float32", torch.float32), ("auto", torch.bfloat16), ("float16", torch.float16), (torch.bfloat16,) * 2],
     ids=str,
 )
 def test_dtypes_on_a_cpu(given, found):
@@ -264,7 +264,7 @@ def test_tensors_that_no_logit_depends_on_may_be_stored(tmp_path):
     folder = copied("target", tmp_path)
     stored("model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(8))(folder)
     torch.testing.assert_close(
-        load_with_tokenizer(folder, "cpu")[0].state_dict(), shared_mini_pair()[0].state_dict()
+        load_with_tokenizer(folder, "cpu", "float32")[0].state_dict(), shared_mini_pair()[0].state_dict()
     )
     bert = masked_lm("bert", tmp_path / "bert", "ab")
     for name in ("bert.pooler.dense.bias", "cls.seq_relationship.bias", "bert.embeddings.position_ids"):

@@ -103,7 +103,7 @@ def test_two_swapped_ids_give_the_same_text(tmp_path):
     edit_json(folder / "vocab.json", **{tokens[swap[0]]: swap[1], tokens[swap[1]]: swap[0]})
 
     def with_new_ids():
-        swapped = load_draft_model(folder, "cpu")
+        swapped = load_draft_model(folder, "cpu", "float32")
         return fast_generate(target, **inputs, draft_model=swapped, mixture_weight=0.8, **SAMPLED)
 
     def swap_rows(tensors):

@@ -21,7 +21,7 @@ def shape(outputs: int, inputs: int, form: Format) -> tuple[int, int]:
 
 def pack(weight: Tensor, form: Format) -> Tensor:
     """Round a finite float weight [N, K]."""
-    out, program = torch.empty(shape(*weight.shape, form), dtype=torch.uint8, device="cpu"), Program()
+    out, program = torch.empty(shape(len(weight), weight.shape[1], form), dtype=torch.uint8, device="cpu"), Program()
     source, packed = program.operand(weight.contiguous()), program.operand(out, form)
     program.add(Op.PACK, weight.shape[1], len(weight), x=source, out=packed)
     program.run(len(out))

@@ -138,6 +138,7 @@ class Program:
         width: int,
         count: int = 1,
         key_heads: int = 0,
+        *,
         eps: float = 0,
         x: Operand = _NONE,
         y: Operand = _NONE,

@@ -22,6 +22,8 @@ class NativeCausalDrafter(CausalDrafter):
     """A node that has been read keeps a slot after the text, linked to its parent's, until the next pass."""
 
     network: NativeTarget
+    _slots: dict[Path, int]
+    _known: dict[Path, Tensor]  # the nodes' logits, for a fixed tree, which is built from all of them
 
     def _score_text(self, own: DeviceState, ids: Tensor, layout: WindowLayout, last: Tensor) -> Tensor:
         decoder = self.network.decoder
