@@ -31,7 +31,8 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--limit", type=int, default=100, help="problems (default: %(default)s)")
     args = parser.parse_args()
-    (model, tokenizer), draft = load_with_tokenizer(toy.TARGET), load_draft_model(toy.BLOCK_DRAFT)
+    model, tokenizer = load_with_tokenizer(toy.TARGET, dtype="float32")
+    draft = load_draft_model(toy.BLOCK_DRAFT, dtype="float32", quantize="none")
     problems = held_out_problems()[: args.limit]
     prompts = [
         torch.tensor([tokenizer.encode(chat_prompt(p.question))], device=model.device) for p in problems

@@ -19,7 +19,9 @@ def main() -> None:
     model, draft = load_target(target), load_draft_model(drafter)
     tokenizer, question = transformers.AutoTokenizer.from_pretrained(target), presets.PROMPTS[0]
     chat = [{"role": "user", "content": question}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(model.device)
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(
+        model.device
+    )
 
     def tokens_a_second(label: str, generate: Callable[..., Any]) -> float:
         generate(**inputs, max_new_tokens=TOKENS if model.device.type == "cuda" else 2)  # checks and compiles
@@ -32,7 +34,9 @@ def main() -> None:
     ours = tokens_a_second("fast_generate()", partial(fast_generate, model, draft_model=draft))
     theirs = tokens_a_second("generate()", model.generate)
     dtype = str(model.dtype).removeprefix("torch.")
-    print(f"\n== {ours / theirs:.1f} times as fast as generate(), on the same {dtype} weights, prefill included")
+    print(
+        f"\n== {ours / theirs:.1f} times as fast as generate(), on the same {dtype} weights, prefill included"
+    )
     print(f"   ({ours:.1f} against {theirs:.1f} tokens a second)")
 
 

@@ -54,8 +54,8 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="leave out the pair that needs a download")
     args, rows = parser.parse_args(), []
     for name, (draft_name, target_name, settings) in (TOY if args.toy else TOY | REAL).items():
-        model, tokenizer = load_with_tokenizer(target_name)
-        drafts = [load_draft_model(draft_name, quantize=how) for how in ("none", "fp8")]
+        model, tokenizer = load_with_tokenizer(target_name, dtype="float32")
+        drafts = [load_draft_model(draft_name, dtype="float32", quantize=how) for how in ("none", "fp8")]
         questions = [p.question for p in held_out_problems()] if name in TOY else list(presets.PROMPTS)
         for options in settings:
             runs = [answers(model, tokenizer, draft, questions[: args.limit], options) for draft in drafts]

@@ -78,7 +78,10 @@ def settings(study: Study) -> Iterator[dict[str, Any]]:
 
 
 def measure(name: str, study: Study, limit: int | None) -> Iterator[dict[str, Any]]:
-    draft, (model, tokenizer) = load_draft_model(study.models[0]), load_with_tokenizer(study.models[1])
+    draft, (model, tokenizer) = (
+        load_draft_model(study.models[0], dtype="float32"),
+        load_with_tokenizer(study.models[1], dtype="float32"),
+    )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     problems = held_out_problems() if name == "toy" else []
     prompts = ([chat_prompt(problem.question) for problem in problems] or list(OPENINGS))[

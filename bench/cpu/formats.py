@@ -58,15 +58,21 @@ def _log_probabilities(model: Any, texts: list[tuple[Tensor, int]]) -> Tensor:
 
 
 def _loading(name: str, quantize: str) -> dict[str, float]:
-    """In a new process, on Linux. Loading a toy first leaves out what the interpreter and its libraries take."""
-    autoregressive_generate(load_target(toy.TARGET, "cpu", quantize=quantize), torch.tensor([[5]]), max_new_tokens=2)
+    """In a new process, on Linux. Loading a toy first leaves out what the libraries take."""
+    autoregressive_generate(
+        load_target(toy.TARGET, "cpu", quantize=quantize), torch.tensor([[5]]), max_new_tokens=2
+    )
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     began = time.perf_counter()
     model = load_target(name, "cpu", quantize=quantize)
     seconds, status = time.perf_counter() - began, Path("/proc/self/status").read_text()
     peak = 1024 * int(status.partition("VmHWM:")[2].split()[0]) - pages * resource.getpagesize()
-    return {"bytes": sum(p.nbytes for p in model.parameters()), "peak_bytes": peak, "loading_seconds": seconds}
+    return {
+        "bytes": sum(p.nbytes for p in model.parameters()),
+        "peak_bytes": peak,
+        "loading_seconds": seconds,
+    }
 
 
 def main() -> None:
@@ -83,7 +89,10 @@ def main() -> None:
     def add(label: str, model: Any, **more: float) -> None:
         found = _log_probabilities(model, texts)
         divergence = (exact.exp() * (exact - found)).sum(-1)
-        row = {"mean_kl": float(divergence.mean()), "same_top": float((exact.argmax(-1) == found.argmax(-1)).float().mean())}
+        row = {
+            "mean_kl": float(divergence.mean()),
+            "same_top": float((exact.argmax(-1) == found.argmax(-1)).float().mean()),
+        }
         record["rows"].append({"weights": label, **row, **more})
         print(record["rows"][-1], flush=True)
         write_json(args.output, record | {"environment": environment(model)})

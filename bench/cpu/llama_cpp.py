@@ -15,7 +15,10 @@ from huggingface_hub import snapshot_download
 RELEASE = "0.3.38"
 TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize")
 TYPES = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}  # its counterpart of each of our formats
-_AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2"))]
+_AVX2 = [
+    "-DGGML_NATIVE=OFF",
+    *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")),
+]
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,9 @@ class Drafting:
 
 
 def _run(*command: Any, **options: Any) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", **options)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace", **options
+    )
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr
@@ -64,8 +69,10 @@ class LlamaCpp:
             os.replace(partial, path)
         return path
 
-    def rates(self, weights: Path, flash: str, prompts: list[int], tokens: int, depth: int = 0) -> list[float]:
-        """Tokens a second: reading each of these prompts, and then making `tokens` after `depth`, with no sampling."""
+    def rates(
+        self, weights: Path, flash: str, prompts: list[int], tokens: int, depth: int = 0
+    ) -> list[float]:
+        """Tokens a second: reading each prompt, and making `tokens` after `depth`, with no sampling."""
         sizes = ("-p", ",".join(map(str, prompts or [0])), "-n", tokens, "-d", depth)
         tool = (self._build / "bin/llama-bench", "-m", weights, "-t", self._threads, "-fa", flash)
         # Its warm-up would repeat each test. A first, short one serves, and is dropped.
@@ -74,12 +81,35 @@ class LlamaCpp:
         return [json.loads(line)["avg_ts"] for line in out.splitlines() if line.startswith("{")][bool(warm) :]
 
     def drafted(
-        self, weights: Path, drafter: Path, flash: str, how: Drafting, prompt: str, tokens: int, sampling: dict[str, Any]
+        self,
+        weights: Path,
+        drafter: Path,
+        flash: str,
+        how: Drafting,
+        prompt: str,
+        tokens: int,
+        sampling: dict[str, Any],
     ) -> tuple[int, float]:
         """The tokens that it makes with a drafter, and their seconds after the prefill."""
         models = ("-m", weights, "-md", drafter, "-t", self._threads, "-fa", flash, "-c", 8192, "-b", 8192)
-        drafting = ("--spec-type", "draft-simple", "--spec-draft-n-max", how.n_max, "--spec-draft-p-min", how.p_min)
-        cuts = ("--temp", sampling.get("temperature", 0), "--top-p", sampling.get("top_p", 1), "--top-k", 0, "--min-p", 0)
+        drafting = (
+            "--spec-type",
+            "draft-simple",
+            "--spec-draft-n-max",
+            how.n_max,
+            "--spec-draft-p-min",
+            how.p_min,
+        )
+        cuts = (
+            "--temp",
+            sampling.get("temperature", 0),
+            "--top-p",
+            sampling.get("top_p", 1),
+            "--top-k",
+            0,
+            "--min-p",
+            0,
+        )
         text = ("--no-escape", "-p", prompt, "-n", tokens, "--seed", 0)
         out = _run(self._build / "bin/llama-speculative-simple", *models, *drafting, *cuts, *text)
         found = re.findall(r"decoded +(\d+) tokens in +([\d.]+) seconds", out)[-1]

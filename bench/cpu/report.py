@@ -24,7 +24,10 @@ def _rate(rows: list[Record], key: str) -> float:
 
 def _their_best(rows: list[Record]) -> float:
     """With its drafter or without, whichever is faster on each prompt."""
-    seconds = (row["ours_drafted"][0] / max(_rate([row], f"theirs_{way}") for way in ("plain", "drafted")) for row in rows)
+    seconds = (
+        row["ours_drafted"][0] / max(_rate([row], f"theirs_{way}") for way in ("plain", "drafted"))
+        for row in rows
+    )
     return sum(row["ours_drafted"][0] for row in rows) / sum(seconds)
 
 
@@ -42,6 +45,7 @@ def _column(record: Record, kind: str) -> dict[str, str]:
     greedy, long, about = _rows(record, kind, "greedy"), _rows(record, kind, "long"), record["formats"][kind]
     bandwidth, sides = mean(row["bandwidth"] for row in greedy), ("ours", "theirs")
     shares = (_rate(greedy, f"{side}_plain") * about[f"{side}_bytes"] / bandwidth for side in sides)
+    tokens, rounds = sum(r["ours_drafted"][0] for r in greedy), sum(r["rounds"] for r in greedy)
     return {
         "with the drafter": drafted(greedy),
         **{f"... on {topic}": drafted(_rows(record, kind, "greedy", topic)) for topic in TOPICS},
@@ -50,10 +54,12 @@ def _column(record: Record, kind: str) -> dict[str, str]:
         "plain decoding": alone(greedy, "plain"),
         "... after 4,000 tokens, plain": alone(long, "plain"),
         "prefill of 256 tokens": alone(_rows(record, kind, "prefill"), "prefill"),
-        "seconds to the first token": " / ".join(f"{mean(r[f'{side}_first_token'] for r in greedy):.2f}" for side in sides),
+        "seconds to the first token": " / ".join(
+            f"{mean(r[f'{side}_first_token'] for r in greedy):.2f}" for side in sides
+        ),
         "plain decoding's share of the bandwidth": " / ".join(f"{share:.0%}" for share in shares),
         "the bandwidth, GB/s": f"{bandwidth / 1e9:.0f}",
-        "our tokens a round": f"{sum(r['ours_drafted'][0] for r in greedy) / sum(r['rounds'] for r in greedy):.2f}",
+        "our tokens a round": f"{tokens / rounds:.2f}",
     }
 
 
@@ -69,7 +75,10 @@ def chart(record: Record) -> Figure:
         "llama.cpp, plain": ("#c9c9c9", [_rate(rows, "theirs_plain") for rows in groups.values()]),
         "llama.cpp, at its best": ("#8a8a8a", [_their_best(rows) for rows in groups.values()]),
         "poebridge_fast, plain": ("#8fc1e3", [_rate(rows, "ours_plain") for rows in groups.values()]),
-        "poebridge_fast, with the drafter": ("#1b6ca8", [_rate(rows, "ours_drafted") for rows in groups.values()]),
+        "poebridge_fast, with the drafter": (
+            "#1b6ca8",
+            [_rate(rows, "ours_drafted") for rows in groups.values()],
+        ),
     }
     figure = Figure(figsize=(8, 3.6), dpi=110, layout="constrained")
     axes, machine = figure.subplots(), record["environment"]
@@ -77,7 +86,8 @@ def chart(record: Record) -> Figure:
         places = [group + (place - 1.5) / 5 for group in range(len(groups))]
         axes.bar_label(axes.bar(places, rates, 0.19, color=colour, label=label), fmt="%.1f")
     axes.set_xticks(range(len(groups)), [f"{kind} / {TYPES[kind]}" for kind in groups])
-    title = f"SmolLM2-1.7B, greedy, on {machine['threads']} cores of an {machine['device']} ({record['instruction_set']})"
+    cpu = f"{machine['device']}, {record['instruction_set']}, {machine['threads']} threads"
+    title = f"SmolLM2-1.7B, greedy ({cpu})"
     axes.set(ylabel="tokens a second after the prefill", title=title)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")

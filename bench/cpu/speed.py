@@ -40,10 +40,14 @@ class Contest:
     def __init__(self, kind: str, peer: LlamaCpp, draft: Any, bandwidth: Path) -> None:
         self.kind, self._peer, self._draft, self._bandwidth = kind, peer, draft, bandwidth
         self._weights = peer.weights(TARGET, TYPES[kind])
-        self.model, self._tokenizer = load_with_tokenizer(TARGET, "cpu", quantize=None if kind == "bfloat16" else kind)
+        self.model, self._tokenizer = load_with_tokenizer(
+            TARGET, "cpu", quantize=None if kind == "bfloat16" else kind
+        )
         self.flash = max(FLASH, key=lambda flash: peer.rates(self._weights, flash, [], 16)[0])
         self.drafting = self._best_drafting()
-        self._ours(self._chat(presets.PROMPTS[0]), 8, draft_model=draft)  # checks the model, and maps its pages
+        self._ours(
+            self._chat(presets.PROMPTS[0]), 8, draft_model=draft
+        )  # checks the model, and maps its pages
 
     def _best_drafting(self) -> Drafting:
         """On a maths prompt and a code prompt, which gain the most."""
@@ -61,7 +65,9 @@ class Contest:
         """Each entry is tokens and seconds, after the prefill."""
         prompt = self._chat(question)
         length = len(self._tokenizer.encode(prompt))
-        row: dict[str, Any] = {"bandwidth": float(subprocess.check_output([self._bandwidth, str(torch.get_num_threads())]))}
+        row: dict[str, Any] = {
+            "bandwidth": float(subprocess.check_output([self._bandwidth, str(torch.get_num_threads())]))
+        }
         row["ours_plain"], _, _ = self._ours(prompt, PLAIN_TOKENS, **sampling)
         reading, making = self._peer.rates(self._weights, self.flash, [length], PLAIN_TOKENS)
         row |= {"theirs_plain": (PLAIN_TOKENS, PLAIN_TOKENS / making), "theirs_first_token": length / reading}
@@ -79,20 +85,32 @@ class Contest:
         return {"ours_prefill": (PREFILL, ours), "theirs_prefill": (PREFILL, PREFILL / rate)}
 
     def long_context(self) -> dict[str, Any]:
-        """After a long text. The prefills are long too, so each side's rounds lie minutes from the other's."""
+        """After a long text, whose prefills put minutes between the two sides' rounds."""
         licence = (Path(__file__).parents[2] / "LICENSE").read_text()
         copies = LONG // len(self._tokenizer.encode(licence))
         prompt = self._chat(f"{licence * copies}\n{LONG_QUESTION}")
         length = len(self._tokenizer.encode(prompt))
-        plain = max(self._peer.rates(self._weights, flash, [], PLAIN_TOKENS, length)[0] for flash in FLASH)
-        row: dict[str, Any] = {"context": length, "theirs_plain": (PLAIN_TOKENS, PLAIN_TOKENS / plain)}
+        self.flash = max(
+            FLASH, key=lambda flash: self._peer.rates(self._weights, flash, [], 16, length // 5)[0]
+        )
+        (plain,) = self._peer.rates(self._weights, self.flash, [], PLAIN_TOKENS, length)
+        row: dict[str, Any] = {
+            "context": length,
+            "flash_attention": self.flash,
+            "theirs_plain": (PLAIN_TOKENS, PLAIN_TOKENS / plain),
+        }
         row["ours_plain"], _, _ = self._ours(prompt, PLAIN_TOKENS)
-        row["ours_drafted"], row["ours_first_token"], row["rounds"] = self._ours(prompt, TOKENS, draft_model=self._draft)
+        row["ours_drafted"], row["ours_first_token"], row["rounds"] = self._ours(
+            prompt, TOKENS, draft_model=self._draft
+        )
         row["theirs_drafted"] = self._theirs(prompt, TOKENS, self.drafting, {})
         return row
 
     def about(self) -> dict[str, Any]:
-        sizes = {"ours_bytes": sum(p.nbytes for p in self.model.parameters()), "theirs_bytes": self._weights.stat().st_size}
+        sizes = {
+            "ours_bytes": sum(p.nbytes for p in self.model.parameters()),
+            "theirs_bytes": self._weights.stat().st_size,
+        }
         return sizes | {"flash_attention": self.flash, "drafting": asdict(self.drafting)}
 
     def _chat(self, question: str) -> str:
@@ -100,11 +118,16 @@ class Contest:
         return self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
     def _ours(self, prompt: str, tokens: int, **arguments: Any) -> tuple[tuple[int, float], float, int]:
-        """The tokens after the first with their seconds; the seconds from the call to the first; the rounds."""
+        """The tokens after the first with their seconds; the seconds to the first; the rounds."""
         generate: Any = fast_generate if "draft_model" in arguments else autoregressive_generate
         inputs, clock = self._tokenizer(prompt, return_tensors="pt"), _Clock()
         stats = generate(
-            self.model, **inputs, max_new_tokens=tokens, streamer=clock, return_dict_in_generate=True, **arguments
+            self.model,
+            **inputs,
+            max_new_tokens=tokens,
+            streamer=clock,
+            return_dict_in_generate=True,
+            **arguments,
         ).stats
         first, last = clock.times[2], clock.times[-1]
         return (stats.new_tokens - 1, last - first), first - clock.times[0], stats.rounds - 1
@@ -131,8 +154,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a JSON file; the chart goes beside it")
     parser.add_argument("--formats", nargs="+", choices=TYPES, default=list(TYPES))
-    parser.add_argument("--long", nargs="*", choices=TYPES, default=["int4"], help="those to try after 4,000 tokens")
-    parser.add_argument("--folder", type=Path, default=Path("build/llama.cpp"), help="for llama.cpp and its weights")
+    parser.add_argument(
+        "--long", nargs="*", choices=TYPES, default=["int4"], help="those to try after 4,000 tokens"
+    )
+    parser.add_argument(
+        "--folder", type=Path, default=Path("build/llama.cpp"), help="for llama.cpp and its weights"
+    )
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
     args.folder.mkdir(parents=True, exist_ok=True)

@@ -36,7 +36,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--draft-quantize",
         choices=FORMATS,
-        help="the drafter's (default: int8 for a causal or block drafter on a CPU, else none)",
+        help="the drafter's (default: int4 for a causal or block drafter on a CPU, else none)",
     )
 
 
@@ -79,7 +79,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "The paper's settings are in brackets. With a block or causal drafter, the default is an exact tree, of size auto."
+    about = "The paper's settings are in brackets. A block or causal drafter defaults to an exact auto tree."
     add = parser.add_argument_group("PoE-Bridge", about).add_argument
     add(
         "--mixture-weight",

@@ -56,17 +56,19 @@ def run(args: argparse.Namespace) -> int:
     backend = backends.choose(args.backend, device).name
     captures = on_gpu and backend == "triton"
     if backend == "native":
-        path = f"native kernels for {program.instruction_set()}; this CPU runs {', '.join(program.INSTRUCTION_SETS)}"
+        others = ", ".join(program.INSTRUCTION_SETS)
+        path = f"native kernels for {program.instruction_set()}; this CPU runs {others}"
     elif backend == "triton":
         path = "Triton kernels in CUDA graphs" if captures else "Triton's interpreter"
     else:
         path = "PyTorch"
     if not on_gpu and not backends.has_native():
-        path += (
-            f"\n{'':<16}The native kernels were not built. Without them decoding is several times slower, int8 and "
-            f"int4\n{'':<16}are refused, and in half precision a drafter can change a greedy answer.\n{'':<16}"
-            f"To get them, {backends.NATIVE_REMEDY}."
+        lost = (
+            "The native kernels were not built. Without them decoding is several times slower,",
+            "int8 and int4 are refused, and in half precision a drafter can change a greedy answer.",
+            f"To get them, {backends.NATIVE_REMEDY}.",
         )
+        path = f"\n{'':<16}".join((path, *lost))
     print(f"{'path':<16}{path}\n", flush=True)
 
     if args.draft is not None:

@@ -23,7 +23,7 @@ def add_parser(subparsers: Any) -> None:
         help="answer a prompt, or a file of prompts",
         usage="%(prog)s (PROMPT | --input FILE --output FILE) [--draft NAME --target NAME] [options]",
         description="Answer a prompt, or a file of prompts. With no models named: the paper's pair "
-        "if the GPUs hold it (a download of about 30 GB), or else SmolLM2-1.7B with its 135M drafter (3.7 GB).",
+        "if the GPUs hold it (a download of about 30 GB), or else SmolLM2-1.7B with SmolLM2-135M (3.7 GB).",
     )
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed to stdout")
     parser.add_argument("--trace", action="store_true", help="show every round's candidates")

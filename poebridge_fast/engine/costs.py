@@ -5,15 +5,16 @@ import math
 import numpy as np
 
 FREE_ROWS = 5  # before any timing: with this many rows, arithmetic takes as long as reading the weights
-NOISE, DRIFT, WARP = 0.08, 0.03, 0.004  # in log seconds: of a timing; of the level and shape, a round
-SHAPE_DOUBT = 0.12  # of the first guess, from one row count to the next
+NOISE, DRIFT, WARP = 0.08, 0.03, 0.008  # in log seconds: of a timing; of the level and shape, a round
+SHAPE_DOUBT = 0.08  # of the first guess, from one row count to the next
 
 
 class Costs:
     """In units of a pass over one row. Without timings, they stay at their first guesses.
 
-    A Kalman filter follows the pass's log seconds at some row counts. It takes most of a surprise for a change
-    in the machine's speed, which moves all of them, so one slow round does not condemn its size of tree.
+    A Kalman filter follows the pass's log seconds at some row counts. It takes most of a surprise for a
+    change in the machine's speed, which moves all of them, so one slow round does not condemn its size of
+    tree.
     """
 
     def __init__(self, most_rows: int, first_step: float, step: float) -> None:
@@ -24,14 +25,20 @@ class Costs:
         places = np.arange(len(self._rows))
         self._shape = np.minimum.outer(places, places)  # the covariance of a random walk over row counts
         self._covariance = 100.0 + SHAPE_DOUBT**2 * self._shape  # the level is unknown
-        self._is_timed = False
+        self._last: int | None = None  # the place of the last timing's row count
 
-    def passes(self, rows: np.ndarray) -> np.ndarray:
-        rising = np.maximum.accumulate(self._log_seconds)
-        return np.exp(np.interp(rows, self._rows, rising) - rising[0])
+    def passes(self, rows: np.ndarray, hope: float = 0) -> np.ndarray:
+        """With `hope`, each is lowered by so many standard deviations, so that untried counts get a trial."""
+        log_seconds, covariance, last = self._log_seconds, self._covariance, self._last
+        if hope and last is not None:
+            doubt = covariance.diagonal() + covariance[last, last] - 2 * covariance[last]
+            log_seconds = log_seconds - hope * np.sqrt(abs(doubt))
+        return np.exp(np.interp(rows, self._rows, np.maximum.accumulate(log_seconds)) - self._log_seconds[0])
 
     def round(self, rows: int, steps: int) -> float:
-        return float(self.passes(np.array(rows))) + (self.first_step + (steps - 1) * self.step if steps else 0)
+        return float(self.passes(np.array(rows))) + (
+            self.first_step + (steps - 1) * self.step if steps else 0
+        )
 
     def time_pass(self, rows: int, seconds: float) -> None:
         place = np.interp(rows, self._rows, np.arange(len(self._rows)))
@@ -42,11 +49,11 @@ class Costs:
         surprise, limit = math.log(seconds) - share @ self._log_seconds, 3 * math.sqrt(variance)
         self._log_seconds += spread / variance * min(max(surprise, -limit), limit)
         self._covariance -= np.outer(spread, spread) / variance
-        self._is_timed = True
+        self._last = round(place)
 
     def time_step(self, seconds: float, is_first: bool) -> None:
         """A stall counts only as a somewhat slower step."""
-        if self._is_timed:
+        if self._last is not None:
             known = self.first_step if is_first else self.step
             known += 0.25 * (min(seconds / math.exp(self._log_seconds[0]), 2 * known + 0.05) - known)
             self.first_step, self.step = (known, self.step) if is_first else (self.first_step, known)

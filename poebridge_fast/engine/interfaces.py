@@ -142,7 +142,7 @@ class Guesser(Protocol):
     steps: bool  # each call takes a pass of the network, and not only the first
 
     def guess(self, state: DeviceState, paths: Sequence[Path]) -> Tensor:
-        """Logits [n, V] after these nodes. A round asks for all active roots, and then for known nodes' children."""
+        """Logits [n, V] after these nodes. A round asks for all active roots, and then for children."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ Path = tuple[int, ...]  # a sequence's place in the batch, and then the tokens a
 
 
 def tree_of(paths: Sequence[Path], batch: int, device: torch.device) -> tuple[Tree, dict[Path, int]]:
-    """The `Tree` of these nodes, and each one's row. Parents come before children, and likelier siblings first.
+    """The `Tree` of these nodes, and each one's row. Parents and likelier siblings must come first.
 
     No node has a row of the drafter's.
     """

@@ -26,8 +26,8 @@ CHILDREN = 4  # that a node offers
 class SizedTreeEngine(TreeEngine):
     """At w=0 the tree decides only how many tokens a round makes, never which.
 
-    But only a batch-invariant target gives the same logits, to the bit, on every tree. Any other gets trees by
-    assumed costs, with no clock and no memory of earlier requests, so that a seed still fixes its text.
+    But only a batch-invariant target gives the same logits, to the bit, on every tree. Any other gets trees
+    by assumed costs, with no clock and no memory of earlier requests, so that a seed still fixes its text.
     """
 
     def __init__(self, models: Models, request: Request, runtime: Runtime = DEFAULT_RUNTIME) -> None:

@@ -19,6 +19,7 @@ Offer = list[tuple[int, float]]  # a node's likeliest children, with the drafter
 Guess = Callable[[list[Path]], list[Offer]]
 
 LEAST_CHANCE = 0.01
+HOPE = 0.5  # see `Costs.passes`
 ALLOWANCE = 0.015  # the share of plain decoding's time that may go on trying a drafter that does not pay
 FIRST_CREDIT, MOST_CREDIT = 1.0, 3.0  # in plain rounds
 CLEAR_GAIN, RECHECK = 1.3, 8  # below this speed-up, every so many rounds one is plain, to time it again
@@ -36,7 +37,7 @@ class Trust:
     """
 
     EDGES = (0.03, 0.08, 0.16, 0.3, 0.5, 0.7, 0.9)
-    MEMORY, PRIOR = 0.99, 2.0  # what a token leaves of earlier counts; the hits that a first guess weighs
+    MEMORY, PRIOR = 0.995, 4.0  # what a token leaves of earlier counts; the hits that a first guess weighs
 
     def __init__(self) -> None:
         self._hits, self._expected = np.zeros((2, len(self.EDGES) + 1))
@@ -80,8 +81,10 @@ class TreeSizer:
         frontier = [Node(1.0, (b,)) for b in limits] if self._drafts and max(limits.values()) > 1 else []
         nodes: list[Node] = []
         read, count = Counter[int](), 0
-        rate = batch * max(1.0, self._tokens / self._time) / self.costs.round(batch, 0)  # tokens for each pass
-        prices = rate * self.costs.passes(np.arange(batch, batch * self._most_rows + 1))
+        rate = (
+            batch * max(1.0, self._tokens / self._time) / self.costs.round(batch, 0)
+        )  # tokens for each pass
+        prices = rate * self.costs.passes(np.arange(batch, batch * self._most_rows + 1), HOPE)
         while frontier:
             self._steps += 1
             for node, offer in zip(frontier, guess([node.path for node in frontier]), strict=True):
@@ -119,7 +122,9 @@ class TreeSizer:
 
     @property
     def _drafts(self) -> bool:
-        is_unsure = self._rounds == 0 or (self._tokens < CLEAR_GAIN * self._time and self._rounds % RECHECK == 0)
+        is_unsure = self._rounds == 0 or (
+            self._tokens < CLEAR_GAIN * self._time and self._rounds % RECHECK == 0
+        )
         return self._credit > 0 and not (is_unsure and self.is_timed)
 
     def _within(self, nodes: list[Node], taken: Counter[int]) -> list[Node]:

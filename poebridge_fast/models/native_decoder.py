@@ -49,7 +49,9 @@ class _Steps:
     def norm(self, weight: Tensor, adds: bool = True) -> None:
         """x = RMSNorm(residual), after the residual has gained x."""
         y, scales = self.x if adds else Operand(), self.program.operand(weight)
-        self.program.add(Op.NORM, self.hidden, eps=self.weights.eps, x=self.residual, y=y, out=self.x, weight=scales)
+        self.program.add(
+            Op.NORM, self.hidden, eps=self.weights.eps, x=self.residual, y=y, out=self.x, weight=scales
+        )
 
     def project(self, x: Operand, linears: Sequence[Linear], out: Operand) -> None:
         """Their outputs follow each other."""

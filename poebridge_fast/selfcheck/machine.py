@@ -88,7 +88,7 @@ def greedy(device: torch.device, backend: str) -> None:
 
 
 def native(device: torch.device, backend: str) -> None:
-    """In each weight format: logits against the PyTorch path's, and a tree's against a text's, bit for bit."""
+    """In each weight format: logits against PyTorch's, and a tree's against a text's, bit for bit."""
     arguments: dict[str, Any] = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
     for dtype, form in (
         (torch.bfloat16, None),

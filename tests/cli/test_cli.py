@@ -294,7 +294,9 @@ def test_the_default_pair_on_a_cpu_answers_a_question(generate, flags):
         hub.require(name)
     code, out, err = generate("What is the capital of France?", "--device", "cpu", "--temperature", 0, *flags)
     assert code == 0 and "Paris" in out
-    assert re.fullmatch(f"poebridge: using HuggingFaceTB/SmolLM2-135M-Instruct with .*\npoebridge: {STATISTICS}", err)
+    assert re.fullmatch(
+        f"poebridge: using HuggingFaceTB/SmolLM2-135M-Instruct with .*\npoebridge: {STATISTICS}", err
+    )
 
 
 @pytest.mark.slow

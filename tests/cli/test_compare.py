@@ -52,7 +52,10 @@ def test_a_causal_pair_over_a_grid(compare, tmp_path):
         "bridge, w=0.5, tree=2",
         "bridge, w=0.5, tree=4",
     ]
-    assert content["settings"]["temperature"] == 0 and rows["exact, tree=4"]["arguments"]["verify_window_size"] == 3
+    assert (
+        content["settings"]["temperature"] == 0
+        and rows["exact, tree=4"]["arguments"]["verify_window_size"] == 3
+    )
     for label, row in rows.items():  # the drafter is the target, so all agree
         assert f"| {label} " in out and f"{label}: 100%" in err
         assert row["same_as_target"] == 1 and "\\boxed{8}" in row["answers"][1]["completion"]
@@ -64,7 +67,12 @@ def test_a_causal_pair_over_a_grid(compare, tmp_path):
 
 
 def test_the_bridges_cost_shows(compare, tmp_path):
-    assert compare("--draft", "toy", "--target", "toy", "--dtype", "float32", "--limit", 3, "--mixture-weight", 1)[0] == 0
+    assert (
+        compare(
+            "--draft", "toy", "--target", "toy", "--dtype", "float32", "--limit", 3, "--mixture-weight", 1
+        )[0]
+        == 0
+    )
     _, rows = saved(tmp_path)
     assert list(rows) == ["generate()", "plain decoding", "exact, windows", "bridge, w=1, windows"]
     exact, bridge = rows["exact, windows"], rows["bridge, w=1, windows"]
@@ -167,7 +175,11 @@ def test_answers_record_a_drafters_own_defaults(generate, tmp_path):  # noqa: F8
         )
         assert code == 0 and "warning" not in err
     settings = json.loads((tmp_path / "out").read_text())["settings"]
-    assert (settings["mixture_weight"], settings["tree_size"], settings["draft_quantize"]) == (0, "auto", "int8")
+    assert (settings["mixture_weight"], settings["tree_size"], settings["draft_quantize"]) == (
+        0,
+        "auto",
+        "int4",
+    )
 
 
 def test_eval_and_sweep_take_a_drafters_tree_and_leave_out_the_drafter_alone(capsys):

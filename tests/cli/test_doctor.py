@@ -20,7 +20,9 @@ def test_without_the_native_kernels_it_says_what_is_lost(capsys, monkeypatch):
     monkeypatch.setattr(backends, "has_native", lambda: False)
     assert main(["doctor", "--device", "cpu"]) == 0
     out = capsys.readouterr().out
-    assert "PyTorch\n" in out and "several times slower" in out and "OpenMP" in out and out.count("\nok ") == 3
+    assert (
+        "PyTorch\n" in out and "several times slower" in out and "OpenMP" in out and out.count("\nok ") == 3
+    )
 
 
 @pytest.mark.gpu

@@ -87,5 +87,9 @@ def test_a_change_either_way_is_warned_of_on_resuming(resume):
 
 def test_they_resume_under_the_new_defaults_too_with_each_change_named(resume):
     settings, err = resume("--quantize", "int8")
-    assert settings == json.loads(STORED)["settings"] | {"dtype": "auto", "draft_dtype": "auto", "quantize": "int8"}
+    assert settings == json.loads(STORED)["settings"] | {
+        "dtype": "auto",
+        "draft_dtype": "auto",
+        "quantize": "int8",
+    }
     assert 'dtype was "float32" and is now "auto"' in err and 'quantize was unset and is now "int8"' in err

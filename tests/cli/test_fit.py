@@ -172,7 +172,9 @@ def test_eval_passes_on_a_split_but_not_under_accelerate(monkeypatch, capsys, pa
     ids=["masked", "block", "causal", "roberta"],
 )
 def test_a_drafters_size_is_that_of_its_loaded_weights(name):
-    draft = load_draft_model(hub.require(name) if name in presets.SMALL else name, "cpu", "float32", quantize="none")
+    draft = load_draft_model(
+        hub.require(name) if name in presets.SMALL else name, "cpu", "float32", quantize="none"
+    )
     loaded = sum(p.nbytes for p in draft.parameters())
     assert sizes.measure(name, True).weight_bytes("cpu", "float32", "none") == loaded
 

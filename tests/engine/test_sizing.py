@@ -23,7 +23,7 @@ native = pytest.mark.skipif(not backends.has_native(), reason="needs the native 
 
 
 def simulate(seconds, step, claimed, true, tokens=400, seed=0):
-    """The drafter's first guess is always token 0. Returns the speed-up over plain decoding, and the mean rows."""
+    """The drafter's first guess is always token 0. Returns the speed-up, and the mean rows."""
     draw, sizer, made, spent, rows = random.Random(seed), TreeSizer(Costs(16, 0.1, 0.1), 16, True), 0, 0.0, []
     while made < tokens:
         steps = []
@@ -45,7 +45,9 @@ def simulate(seconds, step, claimed, true, tokens=400, seed=0):
 
 def best_chain(seconds, step, true):
     """The speed-up of the best fixed depth."""
-    return max(sum(true**i for i in range(n)) * seconds(1) / (seconds(n) + (n - 1) * step) for n in range(1, 17))
+    return max(
+        sum(true**i for i in range(n)) * seconds(1) / (seconds(n) + (n - 1) * step) for n in range(1, 17)
+    )
 
 
 MACHINES = {
@@ -85,7 +87,7 @@ def test_a_change_in_the_machines_speed_is_not_taken_for_the_cost_of_rows():
 
 def test_a_tree_keeps_within_each_sequences_limits_and_holds_no_stop_id():
     sizer = TreeSizer(Costs(24, 0.0, 0.0), 8, False)
-    sizer.costs.passes = lambda rows: np.ones_like(rows, dtype=float)
+    sizer.costs.passes = lambda rows, hope=0: np.ones_like(rows, dtype=float)
     paths = sizer.grow({0: 8, 2: 2, 3: 1}, (9,), lambda nodes: [[(9, 0.5), (1, 0.3), (2, 0.2)]] * len(nodes))
     assert [sum(path[0] == b for path in paths) for b in range(4)] == [7, 0, 2, 0]
     assert all(9 not in path and (len(path) == 2 or path[:-1] in paths) for path in paths)
@@ -161,16 +163,22 @@ def test_a_causal_drafter_reads_only_new_nodes(reads):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_each_guess_is_a_fresh_passes_even_after_undrafted_rounds(family, backend):
     target, draft = factory.full_target(), drafters.tiny_causal(48, family, spread=3)
-    request = engines.request_for(target, **factory.random_prompts(9, 2), draft=draft, max_new_tokens=20, backend=backend)
+    request = engines.request_for(
+        target, **factory.random_prompts(9, 2), draft=draft, max_new_tokens=20, backend=backend
+    )
     engine = engines.engine_for(target, draft, request)
     for turn, _ in enumerate(engines.steps(engine, request)):
         engine._sizer._credit = -1.0
         if turn % 5 == 1 and turn < 15:
             siblings = [(1, 4), (0, 8)] if engine.drafter.model.branches else []
             for paths in ([(0,), (1,)], [(0, 5), (1, 6), *siblings], [(0, 5, 7)]):
-                for (b, *tokens), row in zip(paths, engine.drafter.model.guess(engine.state, paths), strict=True):
+                for (b, *tokens), row in zip(
+                    paths, engine.drafter.model.guess(engine.state, paths), strict=True
+                ):
                     text = engine.state.token_ids[b, : engine.state.length[b]].tolist() + tokens
-                    torch.testing.assert_close(row, draft.model(torch.tensor([text])).logits[0, -1], atol=1e-4, rtol=1e-4)
+                    torch.testing.assert_close(
+                        row, draft.model(torch.tensor([text])).logits[0, -1], atol=1e-4, rtol=1e-4
+                    )
     assert engine.draft_passes == 0
 
 

@@ -11,9 +11,8 @@ from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.baselines import diffusion_generate
 from poebridge_fast.engine import graphs
 from poebridge_fast.evaluation.contenders import dflash_assistant
-from poebridge_fast.models import forward_target
+from poebridge_fast.models import forward_target, loading
 from poebridge_fast.models import target as decoder_target
-from poebridge_fast.models import loading
 from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import factory
@@ -163,7 +162,9 @@ def test_the_same_through_the_kernels_with_the_pytorch_paths_tokens(device, tree
 def test_the_two_may_differ_in_dtype(dtypes):
     target, draft = mini()
     text, expected = upstream_blocks()[0]
-    request = request_for(target.to(dtypes[0]), text[None], draft.to(dtypes[1]), max_new_tokens=9, tree_size=16)
+    request = request_for(
+        target.to(dtypes[0]), text[None], draft.to(dtypes[1]), max_new_tokens=9, tree_size=16
+    )
     engine, seen = watched_engine(target, draft, request)
     next(steps(engine, request))
     assert (seen.d[0] - expected).norm() < 0.1 * expected.norm()

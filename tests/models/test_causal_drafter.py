@@ -101,7 +101,9 @@ def test_tokens_are_matched_by_string_and_those_it_lacks_are_left_to_the_target(
 def test_a_causal_checkpoint_loads_and_is_exact_by_default():
     target = factory.mini_pair()[0]
     draft = load_draft_model(drafters.MINI_DFLASH / "target", "cpu")
-    assert draft.kind == "causal" and draft.options().mixture_weight == 0 and draft.options().tree_size == "auto"
+    assert (
+        draft.kind == "causal" and draft.options().mixture_weight == 0 and draft.options().tree_size == "auto"
+    )
     arguments = factory.padded([[5, 6, 7]]) | {"max_new_tokens": 12, "do_sample": False}
     found = fast_generate(target, draft_model=draft, **arguments)
     assert torch.equal(found, target.generate(**arguments, suppress_tokens=factory.MINI_PADDING))

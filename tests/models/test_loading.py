@@ -43,7 +43,13 @@ def test_dream():
 
 @pytest.mark.parametrize(
     ("given", "found"),
-    [(None, torch.bfloat16), ("float32", torch.float32), ("auto", torch.bfloat16), ("float16", torch.float16), (torch.bfloat16,) * 2],
+    [
+        (None, torch.bfloat16),
+        ("float32", torch.float32),
+        ("auto", torch.bfloat16),
+        ("float16", torch.float16),
+        (torch.bfloat16,) * 2,
+    ],
     ids=str,
 )
 def test_dtypes_on_a_cpu(given, found):

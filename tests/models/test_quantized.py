@@ -35,7 +35,8 @@ def saved(folder, model):
 
 
 @pytest.mark.parametrize(  # FP8 does not take that Qwen3's heads of 24
-    ("how", "family"), [pair for pair in itertools.product(QUANTIZED, factory.FAMILIES) if pair != ("fp8", "qwen3")]
+    ("how", "family"),
+    [pair for pair in itertools.product(QUANTIZED, factory.FAMILIES) if pair != ("fp8", "qwen3")],
 )
 def test_loading_in_pieces_equals_rounding_the_loaded_model(monkeypatch, tmp_path, how, family):
     full = factory.full_target(family)
@@ -62,7 +63,10 @@ def test_its_own_generate_is_the_oracle(how, dtype):
     assert model.generation_config.to_dict() == load_target(toy.TARGET, "cpu").generation_config.to_dict()
     ids = torch.tensor([tokenizer.encode(chat_prompt(toy.EXAMPLE))])
     arguments, draft = {"do_sample": False, "max_new_tokens": 80}, load_draft_model(toy.BLOCK_DRAFT, "cpu")
-    wanted, found = model.generate(ids, **arguments), fast_generate(model, ids, draft_model=draft, **arguments)
+    wanted, found = (
+        model.generate(ids, **arguments),
+        fast_generate(model, ids, draft_model=draft, **arguments),
+    )
     assert torch.equal(found, wanted) or dtype is None
     assert torch.equal(autoregressive_generate(copy.deepcopy(model), ids, **arguments), found) or how == "fp8"
     unrounded = autoregressive_generate(model, ids, backend="torch", **arguments)
@@ -70,9 +74,13 @@ def test_its_own_generate_is_the_oracle(how, dtype):
 
 
 def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypatch):
-    assert not formats_of(load_target(toy.TARGET, "cpu")) and not formats_of(load_draft_model(toy.DRAFT, "cpu"))
+    assert not formats_of(load_target(toy.TARGET, "cpu")) and not formats_of(
+        load_draft_model(toy.DRAFT, "cpu")
+    )
     for name in (toy.BLOCK_DRAFT, toy.TARGET):
-        assert formats_of(draft := load_draft_model(name, "cpu")) == {"int8"}
+        assert formats_of(draft := load_draft_model(name, "cpu")) == {"int4"} | (
+            {"int8"} if name == toy.TARGET else set()
+        )  # its head
         assert len(layers.borrow_body(draft.model.base_model, None).layers[0].qkv.linears) == 1
         assert not formats_of(load_draft_model(name, "cpu", quantize="none"))
     assert not formats_of(load_draft_model(saved(tmp_path, factory.tiny_target(200, "gpt2")), "cpu"))
@@ -122,8 +130,14 @@ def test_a_damaged_checkpoint_is_refused_as_it_is_unquantised(tmp_path, damage, 
 
 def test_a_checkpoint_without_its_prefix_or_its_dtype_loads(tmp_path):
     shutil.copytree(toy.TARGET, tmp_path, dirs_exist_ok=True)
-    tensors = {name.removeprefix("model."): t.half() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    tensors = {
+        name.removeprefix("model."): t.half() for name, t in load_file(tmp_path / "model.safetensors").items()
+    }
     save_file(tensors, tmp_path / "model.safetensors")
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in config.items() if "dtype" not in k}))
-    assert load_target(tmp_path, "cpu", quantize="int8").dtype == load_target(tmp_path, "cpu").dtype == torch.float16
+    assert (
+        load_target(tmp_path, "cpu", quantize="int8").dtype
+        == load_target(tmp_path, "cpu").dtype
+        == torch.float16
+    )

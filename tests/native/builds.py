@@ -34,7 +34,9 @@ BUILDS = {
         ("-O1", "-fsanitize=address", "-DEMULATES_AVX512"),
         ("avx512_bf16", "avx512", "avx2", "portable"),
     ),
-    "arm": Build("aarch64-linux-gnu-gcc", ("-O3",), ("portable",), ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")),
+    "arm": Build(
+        "aarch64-linux-gnu-gcc", ("-O3",), ("portable",), ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
+    ),
 }
 
 
@@ -47,13 +49,24 @@ def compiled(build, folder):
 
     def compile_one(source):
         own = EMULATING if emulates and source.stem.startswith("avx512") else []
-        command = [build.compiler, *FLAGS, *build.flags, *own, "-c", source, "-o", folder / f"{source.stem}.o"]
+        command = [
+            build.compiler,
+            *FLAGS,
+            *build.flags,
+            *own,
+            "-c",
+            source,
+            "-o",
+            folder / f"{source.stem}.o",
+        ]
         subprocess.run(command, check=True)
         return command[-1]
 
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compile_one, [*sorted(SOURCES.glob("*.c")), HERE / "replay.c"]))
-    subprocess.run([build.compiler, *FLAGS, *build.flags, *objects, "-lm", "-o", folder / "replay"], check=True)
+    subprocess.run(
+        [build.compiler, *FLAGS, *build.flags, *objects, "-lm", "-o", folder / "replay"], check=True
+    )
     return [*build.runner, folder / "replay"]
 
 

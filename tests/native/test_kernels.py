@@ -12,7 +12,12 @@ from poebridge_kernels.cpu.program import Format, Op, Program, rows_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PACKED = [Format.INT8, Format.INT4]
-SHAPES = [(1, 1), (7, 24), (70, 96), (131, 1100)]  # outputs, inputs: with and without tails, and several blocks
+SHAPES = [
+    (1, 1),
+    (7, 24),
+    (70, 96),
+    (131, 1100),
+]  # outputs, inputs: with and without tails, and several blocks
 TOKENS = [*range(1, 10), 13, 17]
 
 
@@ -23,7 +28,10 @@ def unpacked(weight, shape, form):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_small_integers_multiply_exactly(instruction_set, dtype):
     for outputs, inputs in SHAPES:
-        weight, bias = torch.randint(-8, 9, (outputs, inputs)).to(dtype), torch.randint(9, (outputs,)).to(dtype)
+        weight, bias = (
+            torch.randint(-8, 9, (outputs, inputs)).to(dtype),
+            torch.randint(9, (outputs,)).to(dtype),
+        )
         for tokens in (*TOKENS, 300):
             x = torch.randint(-8, 9, (tokens, inputs)).float()
             assert torch.equal(ops.matmul(x, weight, bias), x @ weight.float().T + bias)
@@ -68,7 +76,9 @@ def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set,
     stored = packed.pack(weight, kind) if kind in PACKED else weight.to(kind)
 
     def multiply(rows):
-        return ops.matmul_packed(rows, stored, kind, 131, None) if kind in PACKED else ops.matmul(rows, stored)
+        return (
+            ops.matmul_packed(rows, stored, kind, 131, None) if kind in PACKED else ops.matmul(rows, stored)
+        )
 
     whole = multiply(x)
     assert not whole[3:5].isfinite().any() and whole[:3].isfinite().all() and whole[5:].isfinite().all()
@@ -81,7 +91,9 @@ def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set,
 def test_packing_errs_less_than_llama_cpps_rounding(instruction_set, form):
     weight = torch.distributions.StudentT(6.0).sample((64, 512)) * 0.02
     ours = unpacked(packed.pack(weight, form), weight.shape, form)
-    assert (ours - weight).norm() < 0.98 * (llama_cpps_rounding(weight, 8 if form == Format.INT8 else 4) - weight).norm()
+    assert (ours - weight).norm() < 0.98 * (
+        llama_cpps_rounding(weight, 8 if form == Format.INT8 else 4) - weight
+    ).norm()
 
 
 @pytest.mark.parametrize("form", PACKED, ids=lambda form: form.name)
@@ -90,7 +102,9 @@ def test_packing_gives_the_same_bytes_everywhere_and_keeps_zeros_and_any_size(in
     weight[5] = weight[6, :32] = 0
     stored = packed.pack(weight, form)
     found = unpacked(stored, weight.shape, form)
-    assert ((found - weight).abs() <= weight.abs().amax(1, keepdim=True) * (0.02 if form == Format.INT8 else 0.2)).all()
+    assert (
+        (found - weight).abs() <= weight.abs().amax(1, keepdim=True) * (0.02 if form == Format.INT8 else 0.2)
+    ).all()
     ids = torch.tensor([[36, 0, 17]])
     assert torch.equal(ops.embed_packed(ids, stored, form, 70), found[ids])
     with pytest.MonkeyPatch.context() as patch:
@@ -121,7 +135,9 @@ def test_half_precision_converts_as_in_pytorch(instruction_set, dtype):
 def test_swiglu_over_the_whole_range(instruction_set):
     gate = torch.cat([torch.linspace(-120, 120, 1001), torch.tensor([math.inf, math.nan, 1e30])])[None]
     out, steps = torch.empty_like(gate), Program()
-    steps.add(Op.SWIGLU, gate.shape[1], x=steps.operand(gate), y=steps.operand(gate * 0 + 2), out=steps.operand(out))
+    steps.add(
+        Op.SWIGLU, gate.shape[1], x=steps.operand(gate), y=steps.operand(gate * 0 + 2), out=steps.operand(out)
+    )
     steps.run(1)
     wanted = torch.nn.functional.silu(gate.double()) * (gate * 0 + 2)
     torch.testing.assert_close(out, wanted.float(), rtol=1e-6, atol=1e-30, equal_nan=True)

@@ -43,7 +43,9 @@ def test_in_any_batch_and_after_a_reused_prefix(kind, drafter):
         assert same(together, alone, row)
     longer = together.sequences[1:2]
     resumed = fast_generate(target, longer, attention_mask=torch.ones_like(longer), **arguments)
-    cold = autoregressive_generate(target, longer, attention_mask=torch.ones_like(longer), max_new_tokens=12, **SHOWN)
+    cold = autoregressive_generate(
+        target, longer, attention_mask=torch.ones_like(longer), max_new_tokens=12, **SHOWN
+    )
     assert resumed.stats.reused_tokens > 400 and same(resumed, cold)
 
 
@@ -56,4 +58,6 @@ def test_a_seed_gives_one_sampled_text_on_trained_models(quantize):
     for name in (toy.BLOCK_DRAFT, toy.TARGET):
         for size in ("auto", 3, 40):
             draft = load_draft_model(name, "cpu")
-            assert torch.equal(fast_generate(target, ids, draft_model=draft, tree_size=size, **arguments), wanted)
+            assert torch.equal(
+                fast_generate(target, ids, draft_model=draft, tree_size=size, **arguments), wanted
+            )

@@ -1,9 +1,10 @@
 """The layout of int8 and int4 weights.
 
-A weight [N, K] is padded to panels of 16 outputs and groups of 32 inputs, and stored as uint8 [panels, bytes].
-A panel holds its groups in order. A group is 8 lines of 64 bytes, or 4 for int4, and then the 16 outputs'
-scales in bfloat16. Line i holds four bytes for each output: its inputs 4i to 4i + 3. In int4 those are the low
-nibbles, and the high ones are the inputs 16 further on. A weight is `(level - zero point) * scale`.
+A weight [N, K] is padded to panels of 16 outputs and groups of 32 inputs, and stored as uint8 [panels,
+bytes]. A panel holds its groups in order. A group is 8 lines of 64 bytes, or 4 for int4, and then the 16
+outputs' scales in bfloat16. Line i holds four bytes for each output: its inputs 4i to 4i + 3. In int4 those
+are the low nibbles, and the high ones are the inputs 16 further on. A weight is `(level - zero point) *
+scale`.
 """
 
 import torch
@@ -21,7 +22,10 @@ def shape(outputs: int, inputs: int, form: Format) -> tuple[int, int]:
 
 def pack(weight: Tensor, form: Format) -> Tensor:
     """Round a finite float weight [N, K]."""
-    out, program = torch.empty(shape(len(weight), weight.shape[1], form), dtype=torch.uint8, device="cpu"), Program()
+    out, program = (
+        torch.empty(shape(len(weight), weight.shape[1], form), dtype=torch.uint8, device="cpu"),
+        Program(),
+    )
     source, packed = program.operand(weight.contiguous()), program.operand(out, form)
     program.add(Op.PACK, weight.shape[1], len(weight), x=source, out=packed)
     program.run(len(out))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_HEAD_SIZE = 512  # `BLOCK` in float_tiles.h
+MAX_HEAD_SIZE = 256  # the least `BLOCK` in float_tiles.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
 

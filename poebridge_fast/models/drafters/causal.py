@@ -61,7 +61,7 @@ class CausalDrafter:
         # Rows are padded, for wide loads.
         self._logits = self._zeros.new_zeros(*shape, vocab + -vocab % 64, dtype=self.dtype)[..., :vocab]
         self.expanded: Expanded | None = self._nodes
-        # As a `Guesser`, it can lag behind the texts: the tokens that it has read of each, and this round's nodes.
+        # As a `Guesser`, it can lag: the tokens that it has read of each text, and this round's nodes.
         self._is_sized, self._cached = config.is_sized, self._zeros
         self._paths: list[Path] = []
 
@@ -142,7 +142,7 @@ class CausalDrafter:
         ids = torch.where(tree.tokens < 0, roots, self._aligner.to_draft[tree.tokens])
         return ids, TreeLayout(ids.shape[1], self._zeros, prefix_len, tree.sizes, max_kv_len, tree, children)
 
-    # The network's own logits: for the rows `last` [B, 1] of the texts; for a whole tree; for a few new nodes.
+    # The network's own logits: for the rows `last` [B, 1] of the texts; for a whole tree; for new nodes.
 
     def _score_text(self, own: DeviceState, ids: Tensor, layout: WindowLayout, last: Tensor) -> Tensor:
         return self.network.score(own, ids, layout).take_along_dim(last[..., None], 1)

@@ -42,10 +42,10 @@ def load_draft_model(
 ) -> DraftModel:
     """Load a drafter: a block one in DFlash's format, a small causal LM, or a masked one such as Dream.
 
-    By default it keeps the checkpoint's dtype, and goes to a GPU if there is one. `revision` is a branch, tag or
-    commit of a hub model. `quantize` is as for `load_target`; on a CPU, a causal or block drafter defaults to
-    "int8", and "none" turns that off. It changes only the drafts: at mixture_weight=0 the output still follows
-    the target exactly.
+    By default it keeps the checkpoint's dtype, and goes to a GPU if there is one. `revision` is a branch, tag
+    or commit of a hub model. `quantize` is as for `load_target`; on a CPU, a causal or block drafter defaults
+    to "int4", and "none" turns that off. It changes only the drafts: at mixture_weight=0 the output still
+    follows the target exactly.
     """
     device, dtype = placement(device, dtype)
     form = format_named(quantize, device)
@@ -56,8 +56,8 @@ def load_draft_model(
 
 
 def default_format(kind: str, device: str) -> str | None:
-    """For a drafter that can be quantised. A masked one is not, since by default it has a say in the output."""
-    return "int8" if kind != "masked" and device == "cpu" and backends.has_native() else None
+    """For a drafter that can be quantised. A masked one is not: by default it has a say in the output."""
+    return "int4" if kind != "masked" and device == "cpu" and backends.has_native() else None
 
 
 def drafter_from(

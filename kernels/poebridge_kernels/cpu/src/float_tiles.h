@@ -8,8 +8,8 @@
 
 enum {
     FLOAT_TOKENS = 6, /* the most in a tile */
-    BLOCK = 512,      /* columns */
-    MOST_UNITS = 12,  /* of each stream in one call, if rows are wider than a block */
+    BLOCK = LANES < 16 ? 256 : 512, /* columns */
+    MOST_UNITS = 8,  /* of each stream in one call, if rows are wider than a block */
 };
 
 /* Writes n values in the order and type that `dot_span` takes, and zeros up to a whole span. */

@@ -27,8 +27,7 @@ static void matmul(Worker *w, const Step *step) {
     const int64_t tokens = w->pass->row_count, batches = pieces(tokens, BATCH_TOKENS);
     const int64_t token_bytes = packed ? pieces(step->width, GROUP) * sizeof(Input) : BLOCK * sizeof(float);
     /* With more tokens a job has more rows, so that each block of input is used more often from the L1 cache. */
-    int64_t units = packed || tokens <= 2 ? 1 : tokens <= 16 ? 2 : 8;
-    if (getenv("UNITS")) units = atoi(getenv("UNITS"));
+    const int64_t units = packed || tokens <= 3 ? 1 : tokens <= 16 ? 2 : MOST_UNITS;
     Product p = {.weight = weight, .outputs = step->count, .width = step->width, .all_tokens = tokens, .out = out};
     p.run = pieces(p.outputs, STREAMS * (packed ? PANEL : 1));
     const int64_t jobs = pieces(p.run, units);
@@ -36,9 +35,7 @@ static void matmul(Worker *w, const Step *step) {
     for (int64_t job; (job = next_job(w, batches * jobs)) >= 0;) {
         const int64_t start = tokens * (job / jobs) / batches, count = tokens * (job / jobs + 1) / batches - start;
         const int64_t tiles = pieces(count, packed ? INT_TOKENS : FLOAT_TOKENS);
-        int64_t distance = tiles == 1 && units == 1 ? NEAR : units * weight.stride;
-        if (getenv("DIST")) distance = atoi(getenv("DIST"));
-        aim(&p, job % jobs * units, units, tiles, distance);
+        aim(&p, job % jobs * units, units, tiles, tiles == 1 && units == 1 ? NEAR : units * weight.stride);
         for (int64_t tile = 0, first = start, end; tile < tiles; tile++, first = end) {
             end = start + count * (tile + 1) / tiles;
             p.x = w->prepared + first * token_bytes, p.out.data = row_of(out, first);

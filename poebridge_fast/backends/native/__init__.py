@@ -1,28 +1,25 @@
-"""The `Backend` for a CPU: native matmuls, and PyTorch for the rest.
+"""The `Backend` for a CPU: native matmuls, light sampling for a few sequences, and PyTorch for the rest.
 
 A whole pass runs natively in `models.native_decoder`, which needs no functions from here.
 """
 
 from poebridge_kernels.cpu.ops import embed_packed, likeliest, matmul, matmul_packed
 
-from .pytorch import (
+from ..pytorch import (
     add_rms_norm,
     add_rms_norm_fp8,
     attend,
     build_tree,
     commit,
-    draft,
     keep_path,
     matmul_fp8,
     quantize,
     rotate_and_store,
-    select,
     swiglu,
     swiglu_fp8,
-    uniforms,
     verify,
-    walk,
 )
+from .draws import draft, select, uniforms, walk
 
 name = "native"
 capturable = False
