@@ -6,14 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from poebridge_fast import toy
+from poebridge_fast import presets, toy
 from poebridge_fast.cli.main import main
+
+from . import hub
 
 ROOT = Path(__file__).parents[1]
 STAND_INS = {
-    "z-lab/Qwen3-8B-DFlash-b16": toy.BLOCK_DRAFT,
-    "Qwen/Qwen3-8B": toy.TARGET,
-    "How many primes lie below 100?": toy.EXAMPLE,
+    presets.SMOL[0]: toy.BLOCK_DRAFT,
+    presets.SMOL[1]: toy.TARGET,
+    "What is the capital of France?": toy.EXAMPLE,
 }
 
 
@@ -33,6 +35,15 @@ def test_python_examples(capsys):
     assert names["rounds"] and names["verdict"].lengths.min() >= 1
 
 
+@pytest.mark.slow
+@pytest.mark.download
+def test_the_readmes_example_as_it_stands(capsys):
+    for name in presets.SMOL:
+        hub.require(name)
+    exec(blocks("README.md", "python")[0], {})
+    assert "Paris" in capsys.readouterr().out
+
+
 def test_command_examples(capsys):
     commands = [shlex.split(line) for block in blocks("README.md", "sh") for line in block.splitlines()]
     ours = [command[1:] for command in commands if command[0] == "poebridge"]
@@ -44,7 +55,7 @@ def test_command_examples(capsys):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
 )
 def test_links(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())

@@ -196,7 +196,7 @@ def _cache_for(
 
 
 def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str | None) -> None:
-    # On a CPU, another architecture's own forward is no slower than ours would be.
+    # Another architecture has no remedy, and on a CPU it loses no graphs.
     if reason is not None and (reason != coverage.OTHER_ARCHITECTURE or device_of(model).type == "cuda"):
         cache.warn_once(
             f"the {role} runs through its own forward(), without fused layers or CUDA graphs, "
