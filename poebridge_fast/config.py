@@ -130,8 +130,8 @@ class Options:
             raise ValueError(f"tree_size must be an integer or 'auto', not {self.tree_size!r}")
         if self.tree_size and self.verify_window_size == "auto":
             raise ValueError(
-                "verify_window_size 'auto' has no meaning on a tree, whose cost does not depend on its "
-                "depth: give the greatest depth as a number, or a tree size of 0"
+                "verify_window_size 'auto' has no meaning on a tree, where it is the greatest depth: "
+                "give a number, or leave it out"
             )
         if self.tree_size and self.selection == "logit_gap":
             raise ValueError(

@@ -66,7 +66,11 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
                 report.write_json(args.output, record | {"results": _results(comparison, runner)})
     finally:
         if comparison.results:
-            print(f"prompts: {len(cases)}, one at a time; {machine['device']}, {machine['dtype']}\n")
+            weights = arguments.as_flags(
+                {name: x for name, x in settings.items() if "quantize" in name and x}
+            )
+            about = ", ".join(filter(None, (machine["device"], machine["dtype"], weights)))
+            print(f"prompts: {len(cases)}, one at a time; {about}\n")
             print(comparison.table())
     print(f"\n{_advice(comparison)}")
 
@@ -93,7 +97,7 @@ def _advice(comparison: Comparison) -> str:
     best, row = comparison.fastest_exact()
     if not best.is_ours:
         return f"Nothing exact is faster here than transformers' {best.label}."
-    lead = f"The fastest exact setting, at {row.speed_up:.2f} times generate()'s speed:"
+    lead = f"The fastest exact setting, at {row.speed_up:.2f} times generate()'s speed, with the models as above:"
     if not best.arguments:
         return f"{lead} no drafter.\n  baselines.autoregressive_generate(model, **inputs)"
     keywords = ", ".join(f"{name}={value!r}" for name, value in best.arguments.items())

@@ -128,6 +128,8 @@ def check_extra_entries(config: GenerationConfig, models_own: GenerationConfig) 
 def _hint(name: str) -> str:
     if name == "verifier_model":
         return "; the target is the first argument"
+    if name == "quantize":
+        return "; pass it to load_target or load_draft_model"
     known = [known for known in (*NAMES, *ARGUMENTS, *_OURS) if name not in _OURS]
     close = difflib.get_close_matches(name, known, 1, 0.8) or [k for k in known if k.startswith(f"{name}_")]
     return f"; did you mean {close[0]!r}?" if close else ""

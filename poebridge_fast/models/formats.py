@@ -167,12 +167,15 @@ class Integers(Quantized):
     def native(self, weight: Tensor) -> Format:
         return self._form
 
-    def check_loads_on(self, device: torch.device) -> None:
+    def check_runs_on(self, device: torch.device) -> None:
         if device.type != "cpu":
             raise FormatError(
                 f"quantize={self.name!r} has kernels for a CPU only, not for {device}: "
                 "load the model on the CPU, in 'fp8', or unquantised"
             )
+
+    def check_loads_on(self, device: torch.device) -> None:
+        self.check_runs_on(device)
         if not backends.has_native():
             raise FormatError(
                 f"quantize={self.name!r} needs the native CPU kernels; {backends.NATIVE_REMEDY}"

@@ -72,6 +72,11 @@ def format_named(quantize: str | None, device: torch.device) -> Quantized | None
 
 
 def checkpoint_at(name_or_path: Name, revision: str | None) -> Checkpoint:
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise TypeError(
+            f"name_or_path must be a hub name or a folder, not a {type(name_or_path).__name__}: "
+            "the loaders read a checkpoint, and take no model that is loaded already"
+        )
     name = os.fspath(name_or_path)
     if revision is None:
         return Checkpoint(name)

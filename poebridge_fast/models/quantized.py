@@ -29,8 +29,8 @@ class QuantizedModule(nn.Module):
 
     def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
         raise ValueError(
-            f"a model loaded with quantize={self.format.name!r} cannot be saved, since nothing could read it "
-            "back: keep its checkpoint, and quantise that again when you load it"
+            "a model that was quantised on loading cannot be saved, since nothing could read it back: "
+            "keep its checkpoint, and quantise that again when you load it"
         )
 
 
@@ -69,15 +69,35 @@ def parameter_count(model: nn.Module) -> int:
     return sum(counts.values())
 
 
+def _rows(module: QuantizedModule) -> Tensor:
+    ids = torch.arange(module.out_features, device=module.weight.device)
+    return linear_of(module, torch.float32).embed(ids, backends.eager(ids.device))
+
+
 def float_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Each parameter by name, with the quantised ones turned back into floats."""
     for prefix, module in model.named_modules():
         tensors: dict[str, Any] = dict(module.named_parameters(recurse=False))
         if isinstance(module, QuantizedModule):
-            ids = torch.arange(module.out_features, device=module.weight.device)
-            tensors["weight"] = linear_of(module, torch.float32).embed(ids, backends.eager(ids.device))
+            tensors["weight"] = _rows(module)
             tensors.pop("scale", None)
         yield from ((f"{prefix}.{name}", tensor) for name, tensor in tensors.items())
+
+
+def widen_off_cpu(model: nn.Module, dtype: torch.dtype) -> None:
+    """After a move off the CPU: the modules that only its native kernels serve become stock ones again."""
+    widened: dict[Tensor, nn.Parameter] = {}
+    for name, old in list(model.named_modules()):
+        if isinstance(old, QuantizedModule) and old.format.native(old.weight) and not old.weight.is_cpu:
+            if old.weight not in widened:
+                widened[old.weight] = nn.Parameter(_rows(old).to(dtype).contiguous())
+            if isinstance(old, QuantizedEmbedding):
+                new: nn.Module = nn.Embedding(old.out_features, old.in_features, device="meta")
+            else:
+                new = nn.Linear(old.in_features, old.out_features, bias=False, device="meta")
+                new.bias = old.bias
+            new.weight = widened[old.weight]
+            model.set_submodule(name, new.train(old.training))
 
 
 def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:

@@ -27,7 +27,7 @@ from .. import hub, machines
 
 ROOT = Path(__file__).parents[2]
 DRAFT, TARGET = (str(ROOT / "tests/data/mini-pair" / role) for role in ("draft", "target"))
-MINI = ["--draft", DRAFT, "--target", TARGET, "--device", "cpu"]
+MINI = ["--draft", DRAFT, "--target", TARGET, "--device", "cpu", "--dtype", "float32"]
 GREEDY = ["--temperature", "0", "--mixture-weight", "0", "--max-new-tokens", "6"]
 COMMAND = [sys.executable, "-m", "poebridge_fast"]
 STATISTICS = r"(\d+) tokens in [\d.]+ s \([\d.]+ tokens/s\), (\d+) rounds \(([\d.]+) tokens a round\)\n"
@@ -75,7 +75,7 @@ def chat_ids(tokenizer, content):
 
 def greedy_answers(contents):
     """What transformers' own generate() says, under the settings of GREEDY."""
-    model, tokenizer = load_with_tokenizer(TARGET, "cpu")
+    model, tokenizer = load_with_tokenizer(TARGET, "cpu", "float32")
     padding = list(range(len(tokenizer), model.config.vocab_size))
     answers = []
     for ids in (chat_ids(tokenizer, content) for content in contents):
@@ -106,7 +106,7 @@ def test_greedy_text_is_that_of_generate(generate):
 
 
 def test_defaults_are_the_papers_whatever_the_targets_config(generate):
-    model, tokenizer = load_with_tokenizer(TARGET, "cpu")
+    model, tokenizer = load_with_tokenizer(TARGET, "cpu", "float32")
     ids = chat_ids(tokenizer, "Hello")
     want = fast_generate(
         model, ids, draft_model=load_draft_model(DRAFT, "cpu"), mixture_weight=0.3, n_parallel_samples=4,
@@ -137,7 +137,7 @@ def test_every_flag_arrives(generate, calls):
     assert generate("Hello", *MINI, *flags, *others)[0] == 0
     (call,) = calls
     assert {name: call[name] for name in given} == given and call["anneal_temp"] is False
-    assert (call["model"].dtype, call["draft_model"].dtype) == (torch.bfloat16, torch.float16)
+    assert (call["model"].dtype, call["draft_model"].dtype) == (torch.float32, torch.float16)
     assert call["tokenizer"].decode(call["input_ids"][0]) == "Hello"
 
 

@@ -137,7 +137,7 @@ def test_an_answer_says_what_made_it(answer, tokenizer):
         "models": {"draft": DRAFT, "target": TARGET},
     }
     want = {"mixture_weight": 0, "n_parallel_samples": 4, "max_new_tokens": 6, "top_p": 0.95}
-    assert (want | {"dtype": "auto", "chat_template": True}).items() <= settings.items()
+    assert (want | {"dtype": "float32", "chat_template": True}).items() <= settings.items()
 
 
 def test_an_end_token_finishes_its_own_row(answer, monkeypatch, tokenizer):

@@ -14,6 +14,7 @@ from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.models import layers, quantized, route
 from poebridge_fast.models.formats import QUANTIZED
 from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.native_decoder import decoder_for
 from poebridge_fast.toy.checkpoints import chat_prompt
 
 from .. import factory
@@ -57,20 +58,34 @@ def test_loading_in_pieces_equals_rounding_the_loaded_model(monkeypatch, tmp_pat
 @pytest.mark.parametrize("how", QUANTIZED)
 @pytest.mark.parametrize("dtype", [None, "float32"])
 def test_its_own_generate_is_the_oracle(how, dtype):
-    """Token for token in float32. bfloat16 rounds its activations, so there only the answer must agree."""
+    """Token for token in int8 with float32. The others round activations coarsely, so near ties can part."""
     model, tokenizer = load_with_tokenizer(toy.TARGET, "cpu", dtype, quantize=how)
     assert model.dtype == (torch.float32 if dtype else torch.bfloat16) and how in formats_of(model)
     assert model.generation_config.to_dict() == load_target(toy.TARGET, "cpu").generation_config.to_dict()
     ids = torch.tensor([tokenizer.encode(chat_prompt(toy.EXAMPLE))])
     arguments, draft = {"do_sample": False, "max_new_tokens": 80}, load_draft_model(toy.BLOCK_DRAFT, "cpu")
-    wanted, found = (
-        model.generate(ids, **arguments),
-        fast_generate(model, ids, draft_model=draft, **arguments),
+    wanted = model.generate(ids, **arguments)
+    found = fast_generate(
+        model, ids, draft_model=draft, output_logits=True, return_dict_in_generate=True, **arguments
     )
-    assert torch.equal(found, wanted) or dtype is None
-    assert torch.equal(autoregressive_generate(copy.deepcopy(model), ids, **arguments), found) or how == "fp8"
-    unrounded = autoregressive_generate(model, ids, backend="torch", **arguments)
-    assert all("\\boxed{8}" in tokenizer.decode(each[0]) for each in (wanted, found, unrounded))
+    assert torch.equal(found.sequences, wanted) or (how, dtype) != ("int8", "float32")
+    own = model(found.sequences[:, :-1]).logits[0, ids.shape[1] - 1 :]
+    assert (torch.cat(found.logits) - own).norm() < 0.05 * own.norm()
+    unrounded = autoregressive_generate(copy.deepcopy(model), ids, backend="torch", **arguments)
+    assert all("\\boxed{8}" in tokenizer.decode(each[0]) for each in (wanted, found.sequences, unrounded))
+
+
+def test_off_the_cpu_a_drafter_is_widened_and_a_target_is_refused():
+    for name in (toy.BLOCK_DRAFT, toy.TARGET):
+        moved, plain = (
+            load_draft_model(name, "cpu").to("meta"),
+            load_draft_model(name, "cpu", quantize="none"),
+        )
+        shapes = [{n: (p.shape, p.dtype) for n, p in each.named_parameters()} for each in (moved, plain)]
+        assert not formats_of(moved) and shapes[0] == shapes[1]
+    weights = layers.borrow(load_target(toy.TARGET, "cpu", quantize="int8").to("meta"))
+    with pytest.raises(ValueError, match="has kernels for a CPU only"):
+        decoder_for(weights, backends.pytorch, 1, 8, persistent=True)
 
 
 def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypatch):
@@ -91,6 +106,8 @@ def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypat
 def test_refusals_name_their_cause(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"quantize='int4' needs plain Llama.* is a gpt2"):
         load_target(saved(tmp_path / "gpt2", factory.tiny_target(200, "gpt2")), "cpu", quantize="int4")
+    with pytest.raises(TypeError, match="a hub name or a folder, not a Qwen2ForCausalLM"):
+        load_target(factory.tiny_target(), quantize="int8")
     with pytest.raises(ValueError, match="cannot be saved"):
         load_target(toy.TARGET, "cpu", quantize="int8").save_pretrained(tmp_path / "out")
     assert not list((tmp_path / "out").glob("*.safetensors"))

@@ -153,6 +153,11 @@ def test_the_likeliest_tokens_are_pytorchs(instruction_set, size, n):
     assert log_q[2:5].isnan().all() and torch.equal(tokens[log_q.isfinite()], wanted[0][log_q.isfinite()])
 
 
+def test_float64_is_left_to_pytorch():
+    x, weight = torch.randn(2, 3, 8, dtype=torch.float64)
+    assert torch.equal(ops.matmul(x, weight), torch.nn.functional.linear(x, weight))
+
+
 def test_bad_calls_name_their_cause(monkeypatch):
     stored = packed.pack(torch.randn(16, 32), Format.INT8)
     with pytest.raises(ValueError, match="does not take 64 inputs"):

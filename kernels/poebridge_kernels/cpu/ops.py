@@ -13,6 +13,8 @@ def _floats(x: Tensor) -> Tensor:
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, summed in float32, with no gradient."""
+    if weight.dtype not in FLOAT_FORMATS:
+        return torch.nn.functional.linear(x, weight, bias)
     if x.shape[-1] != weight.shape[1]:
         raise ValueError(f"a weight of {weight.shape[1]} inputs was given {x.shape[-1]}")
     return _multiply(x, weight.contiguous(), FLOAT_FORMATS[weight.dtype], len(weight), bias)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...config import Options, by_drafter
 from .. import packing
+from ..quantized import widen_off_cpu
 
 
 def logits_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -35,6 +36,7 @@ class DraftModel(nn.Module):
         """Behind `to()`, `half()` and the like, which convert each tensor on its own."""
         was_packed = packing.is_packed(self)
         super()._apply(fn, recurse)
+        widen_off_cpu(self, self.dtype)
         if was_packed:
             packing.pack(self)
         return self

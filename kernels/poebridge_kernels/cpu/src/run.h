@@ -54,7 +54,8 @@ int RUN(const Pass *pass) {
         widest = most(widest, step->op == PREPARE ? step->width : 0);
         attends |= step->op == ATTEND, by_row &= works_by_row(step);
     }
-    const int threads = by_row ? least(pass->threads, pass->row_count) : pass->threads;
+    /* One thread or all: for any team in between, libgomp would end the others, and then start them again. */
+    const int threads = by_row && pass->row_count == 1 ? 1 : pass->threads;
     const int64_t counters = threads * sizeof(Counter), prepared = pass->row_count * prepared_bytes(widest);
     const int64_t scratch = attends ? attention_bytes(pass) : 0;
     char *memory = aligned_alloc(LINE, counters + prepared + threads * scratch);
