@@ -80,6 +80,7 @@ bench-cpu: .venv/.dev
 	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
+	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
 
 gpu-test:
 	$(CHECKOUT) -c "import torch; assert torch.cuda.is_available(), 'gpu-test needs a CUDA device'"

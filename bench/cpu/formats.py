@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import resource
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -64,15 +63,10 @@ def _loading(name: str, quantize: str) -> dict[str, float]:
     )
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    began = time.perf_counter()
     model = load_target(name, "cpu", quantize=quantize)
-    seconds, status = time.perf_counter() - began, Path("/proc/self/status").read_text()
+    status = Path("/proc/self/status").read_text()
     peak = 1024 * int(status.partition("VmHWM:")[2].split()[0]) - pages * resource.getpagesize()
-    return {
-        "bytes": sum(p.nbytes for p in model.parameters()),
-        "peak_bytes": peak,
-        "loading_seconds": seconds,
-    }
+    return {"bytes": sum(p.nbytes for p in model.parameters()), "peak_bytes": peak}
 
 
 def main() -> None:

@@ -97,7 +97,7 @@ def _advice(comparison: Comparison) -> str:
     best, row = comparison.fastest_exact()
     if not best.is_ours:
         return f"Nothing exact is faster here than transformers' {best.label}."
-    lead = f"The fastest exact setting, at {row.speed_up:.2f} times generate()'s speed, with the models as above:"
+    lead = f"The fastest exact setting, at {row.speed_up:.2f} times generate()'s speed, on these weights:"
     if not best.arguments:
         return f"{lead} no drafter.\n  baselines.autoregressive_generate(model, **inputs)"
     keywords = ", ".join(f"{name}={value!r}" for name, value in best.arguments.items())

@@ -51,7 +51,8 @@ class CausalDrafter:
         self.network, self._aligner, self._backend = network, aligner, backend
         self.device, self.dtype, self.capturable = draft.device, logits_dtype(draft.dtype), network.capturable
         self.branches, self._max_chunk, self._depth = branches, config.max_chunk, config.max_chunk - 1
-        self._sizes = step_sizes(config.max_rows if branches else config.max_chunk, self._depth)
+        rows = config.max_rows if branches else config.max_chunk
+        self._sizes = [1] if config.is_sized else step_sizes(rows, self._depth)  # of a fixed tree's steps
         self._state = DeviceState(config.batch, capacity, config.max_chunk, self.device)  # in its own tokens
         self._zeros = torch.zeros_like(self._state.length)
         self._no_stops = torch.zeros(vocab, dtype=torch.bool, device=self.device)

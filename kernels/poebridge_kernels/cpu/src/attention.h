@@ -40,7 +40,8 @@ INLINE void value_tiles(float *sums, Matrix weights, Matrix values, int64_t n, i
             tile[q][half] = load(sums + q * BLOCK + column + half * LANES);
         ROLLED for (int64_t i = 0; i < n; i++, ahead += span_bytes) {
             UNROLLED for (int line = 0; line < span_bytes; line += LINE) prefetch(ahead + line);
-            const floats first = load_half(row_of(values, i), 0, format), second = load_half(row_of(values, i), 1, format);
+            const char *span = row_of(values, i);
+            const floats first = load_half(span, 0, format), second = load_half(span, 1, format);
             UNROLLED for (int q = 0; q < queries; q++) {
                 const floats weight = spread(((float *)row_of(weights, q))[i]);
                 tile[q][0] = fused(weight, first, tile[q][0]), tile[q][1] = fused(weight, second, tile[q][1]);
@@ -52,9 +53,8 @@ INLINE void value_tiles(float *sums, Matrix weights, Matrix values, int64_t n, i
 }
 
 OUTLINE void add_values(float *sums, Matrix weights, Matrix values, int64_t n, int64_t width, int queries) {
-    if (values.format == BFLOAT16) WITH_COUNT(queries, FLOAT_TOKENS, value_tiles(sums, weights, values, n, width, T, BFLOAT16))
-    else if (values.format == FLOAT16) WITH_COUNT(queries, FLOAT_TOKENS, value_tiles(sums, weights, values, n, width, T, FLOAT16))
-    else WITH_COUNT(queries, FLOAT_TOKENS, value_tiles(sums, weights, values, n, width, T, FLOAT32))
+    WITH_FLOAT_FORMAT(values.format,
+                      WITH_COUNT(queries, FLOAT_TOKENS, value_tiles(sums, weights, values, n, width, T, F)))
 }
 
 /* The state of one job, whose queries belong to one sequence and have one `start`. */
@@ -139,7 +139,8 @@ static void attend(Worker *w, const Step *step) {
             const Matrix keys = head_of(pass, step->y, leader->sequence, step->key_heads, head);
             float *results[QUERIES], totals[QUERIES];
             for (q.count = 0; first + q.count < end; q.count++) {
-                const int64_t token = (first + q.count) / group, column = (head * group + (first + q.count) % group) * size;
+                const int64_t token = (first + q.count) / group;
+                const int64_t column = (head * group + (first + q.count) % group) * size;
                 const Row *row = q.rows[q.count] = pass->rows + token;
                 if (row->sequence != leader->sequence || row->start != leader->start) break;
                 arrange(q.vectors + q.count * BLOCK, (float *)row_of(x, token) + column, size, keys.format);

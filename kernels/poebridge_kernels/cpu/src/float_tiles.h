@@ -92,7 +92,8 @@ INLINE void float_tiles(Product *p, int tokens, Format format) {
                 char padded[4][SPAN * sizeof(float)] = {0};
                 for (int64_t j = 0; j < columns % SPAN * bytes_of(format); j++)
                     UNROLLED for (int r = 0; r < rows; r++) padded[r][j] = w[r][whole + j];
-                dot_span(sums, (const char *[]){padded[0], padded[1], padded[2], padded[3]}, 0, x, rows, tokens, format);
+                const char *tails[] = {padded[0], padded[1], padded[2], padded[3]};
+                dot_span(sums, tails, 0, x, rows, tokens, format);
             }
 
             if (column + BLOCK < p->width) {
@@ -113,7 +114,5 @@ INLINE void float_tiles(Product *p, int tokens, Format format) {
 
 /* For at most FLOAT_TOKENS tokens. */
 OUTLINE void multiply_floats(Product *p, int tokens) {
-    if (p->weight.format == BFLOAT16) WITH_COUNT(tokens, FLOAT_TOKENS, float_tiles(p, T, BFLOAT16))
-    else if (p->weight.format == FLOAT16) WITH_COUNT(tokens, FLOAT_TOKENS, float_tiles(p, T, FLOAT16))
-    else WITH_COUNT(tokens, FLOAT_TOKENS, float_tiles(p, T, FLOAT32))
+    WITH_FLOAT_FORMAT(p->weight.format, WITH_COUNT(tokens, FLOAT_TOKENS, float_tiles(p, T, F)))
 }

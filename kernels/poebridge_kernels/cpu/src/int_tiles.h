@@ -41,7 +41,8 @@ INLINE void prepare_ints(Input *restrict out, const float *restrict x, int64_t w
             peak = size > peak ? size : peak;
         }
         const float factor = limit / float_of(peak);
-        ROLLED for (int j = 0; j < GROUP; j++) sum += levels[j] = bits_of(group[j] * factor + ROUNDER) - bits_of(ROUNDER);
+        ROLLED for (int j = 0; j < GROUP; j++)
+            sum += levels[j] = bits_of(group[j] * factor + ROUNDER) - bits_of(ROUNDER);
         out->scale = float_of(peak) / limit, out->offset = (int32_t)(sum * -zero_point(format));
         if (format == INT4) {
             ROLLED for (int j = 0; j < GROUP; j++) out->bytes[j] = (int8_t)levels[j];
@@ -80,7 +81,8 @@ INLINE void dot_group(floats *totals, const char *w, const Input *x, int64_t gro
     UNROLLED for (int v = 0; v < VECTORS; v++) {
         const floats scales = widen_bfloat16(w + lines * LINE + v * 2 * LANES);
         UNROLLED for (int t = 0, i = v; t < tokens; t++, i += VECTORS) {
-            const words exact = (words)(format == INT4 ? settle_bytes(sums[i]) : sums[i]) + (uint32_t)x[t * groups].offset;
+            const words sum = (words)(format == INT4 ? settle_bytes(sums[i]) : sums[i]);
+            const words exact = sum + (uint32_t)x[t * groups].offset;
             totals[i] = fused(__builtin_convertvector((ints)exact, floats), scales * x[t * groups].scale, totals[i]);
         }
     }

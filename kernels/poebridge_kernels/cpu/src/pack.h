@@ -12,14 +12,15 @@ INLINE floats inverse_of(floats scale) { return choose(scale * scale > 0.0f, 1.0
 INLINE floats nearest_bfloat16(floats x) { return (floats)(((words)x + 0x8000) & 0xFFFF0000); }
 
 /* The scale for one group of each lane's output. The first trial puts the weight of the greatest size on the lowest
- * level, which has no positive twin; the others put it a little to either side. Least squares then fits each
- * trial's scale to its levels, and the least error wins. */
-INLINE floats best_scale(const floats *x, float zero) {
+ * level, which has no positive twin. The others put it a little further in or out. In int8 that costs so little
+ * range that many are worth trying, for the luck of their rounding. Least squares then fits each trial's scale to
+ * its levels, and the least error wins. */
+INLINE floats best_scale(const floats *x, Format format) {
+    const float zero = zero_point(format), int4_shifts[] = {0, -0.3f, 0.3f, -0.6f, 0.6f, -0.9f, -1.2f};
     floats extreme = {0}, best = {0}, least_error = spread(INFINITY);
     for (int i = 0; i < GROUP; i++) extreme = choose(x[i] * x[i] > extreme * extreme, x[i], extreme);
-    const float shifts[] = {0, -0.3f, 0.3f, -0.6f, 0.6f, -0.9f, -1.2f};
-    for (size_t trial = 0; trial < sizeof shifts / sizeof *shifts; trial++) {
-        const floats inverse = inverse_of(extreme / -(zero + shifts[trial]));
+    for (int trial = 0; trial < (format == INT4 ? 7 : 20); trial++) {
+        const floats inverse = inverse_of(extreme / -(zero + (format == INT4 ? int4_shifts[trial] : -0.6f * trial)));
         floats along = {0}, length = {0}, error = {0}, levels[GROUP];
         for (int i = 0; i < GROUP; i++) {
             levels[i] = levels_of(x[i], inverse, zero);
@@ -51,7 +52,7 @@ static void pack_panel(const Pass *pass, const Step *step, int64_t panel) {
                     UNROLLED for (int j = 0; j < LANES; j++) x[i + j][lane] = values[j];
                 }
             const float zero = zero_point(packed.format);
-            const floats scale = best_scale(x, zero), inverse = inverse_of(scale);
+            const floats scale = best_scale(x, packed.format), inverse = inverse_of(scale);
             words stored[8] = {0};
             UNROLLED for (int i = 0; i < GROUP; i++) stored[line_of(i, packed.format)] |=
                 (words)__builtin_convertvector(levels_of(x[i], inverse, zero) + zero, ints) << bit_of(i, packed.format);

@@ -26,6 +26,19 @@ INLINE void aim(Product *p, int64_t first, int64_t count, int64_t tiles, int64_t
     for (int s = 0; s < STREAMS; s++) p->ahead[s] = (char *)row_of(p->weight, s * p->run + first) + distance;
 }
 
+/* Runs the statement with `F` as a constant equal to this float format. */
+#define WITH_FLOAT_FORMAT(format, statement)                                                                     \
+    if (format == BFLOAT16) {                                                                                    \
+        const Format F = BFLOAT16;                                                                               \
+        statement                                                                                                \
+    } else if (format == FLOAT16) {                                                                              \
+        const Format F = FLOAT16;                                                                                \
+        statement                                                                                                \
+    } else {                                                                                                     \
+        const Format F = FLOAT32;                                                                                \
+        statement                                                                                                \
+    }
+
 /* Runs the statement with `T` as a constant equal to n, which lies from 1 to `limit`, at most 8. */
 #define WITH_COUNT(n, limit, statement)                                                                          \
     switch (n) {                                                                                                 \

@@ -2,7 +2,8 @@
 #pragma once
 
 static void embed(const Pass *pass, const Step *step, int64_t token) {
-    unpack_row(row_of(matrix(pass, step->out), token), matrix(pass, step->weight), pass->rows[token].token, step->width);
+    float *out = row_of(matrix(pass, step->out), token);
+    unpack_row(out, matrix(pass, step->weight), pass->rows[token].token, step->width);
 }
 
 static void copy(const Pass *pass, const Step *step, int64_t token) {
@@ -26,7 +27,8 @@ static void norm(const Pass *pass, const Step *step, int64_t token) {
     }
     for (int64_t part = 0; part < step->count; part++, x += n, out += n) {
         floats squares = {0};
-        for (int64_t i = 0; i < n; i += LANES) squares = fused(load_at(x, i, n, FLOAT32), load_at(x, i, n, FLOAT32), squares);
+        for (int64_t i = 0; i < n; i += LANES)
+            squares = fused(load_at(x, i, n, FLOAT32), load_at(x, i, n, FLOAT32), squares);
         const float factor = 1 / sqrtf(sum_lanes(squares) / n + (float)step->eps);
         for (int64_t i = 0; i < n; i += LANES)
             store_at(out, i, n, load_at(x, i, n, FLOAT32) * factor * load_at(weight.data, i, n, weight.format));
