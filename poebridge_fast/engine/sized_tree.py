@@ -52,7 +52,8 @@ class SizedTreeEngine(TreeEngine):
     def _launch_round(self, key: TreeKey) -> Outcome:
         host, outcome = self.snapshot, self._round(key)
         if host.new_tokens.any():
-            if self._sizer.is_timed:
+            # A paused drafter's rounds should cost what plain ones do, so few of them are timed.
+            if self._sizer.is_timed and not (self._sizer.is_paused and host.passes.max() % 8):
                 self._sizer.costs.time_pass(self._rows, time.perf_counter() - self._drafted_at)
             after = Snapshot(self.state.table.numpy())
             self._sizer.learn({b: after.chunk[: after.chunk_len[b], b].tolist() for b in _active(host)})

@@ -20,7 +20,7 @@ Guess = Callable[[list[Path]], list[Offer]]
 
 LEAST_CHANCE = 0.01
 HOPE = 0.5  # see `Costs.passes`
-ALLOWANCE = 0.015  # the share of plain decoding's time that may go on trying a drafter that does not pay
+ALLOWANCE = 0.01  # the share of plain decoding's time that may go on trying a drafter that does not pay
 FIRST_CREDIT, MOST_CREDIT = 1.0, 3.0  # in plain rounds
 CLEAR_GAIN, RECHECK = 1.3, 8  # below this speed-up, every so many rounds one is plain, to time it again
 
@@ -78,7 +78,9 @@ class TreeSizer:
     def grow(self, limits: dict[int, int], stops: Collection[int], guess: Guess) -> list[Path]:
         """The nodes below the roots, likeliest first. `limits` holds each active sequence's longest chunk."""
         batch, self._offers, self._steps = len(limits), {}, 0
-        frontier = [Node(1.0, (b,)) for b in limits] if self._drafts and max(limits.values()) > 1 else []
+        if not self._drafts or max(limits.values()) == 1:
+            return []
+        frontier = [Node(1.0, (b,)) for b in limits]
         nodes: list[Node] = []
         read, count = Counter[int](), 0
         rate = (
@@ -121,11 +123,15 @@ class TreeSizer:
         self._credit = min(self._credit + ALLOWANCE, MOST_CREDIT)
 
     @property
+    def is_paused(self) -> bool:
+        return self._credit <= 0
+
+    @property
     def _drafts(self) -> bool:
         is_unsure = self._rounds == 0 or (
             self._tokens < CLEAR_GAIN * self._time and self._rounds % RECHECK == 0
         )
-        return self._credit > 0 and not (is_unsure and self.is_timed)
+        return not self.is_paused and not (is_unsure and self.is_timed)
 
     def _within(self, nodes: list[Node], taken: Counter[int]) -> list[Node]:
         """The first of them that each sequence has rows for, beside its root and those `taken` before."""

@@ -57,7 +57,7 @@ class TreeEngine(Engine[TreeKey]):
             tree.sizes,
             key.score.max_kv_len,
             tree,
-            self._max_children,
+            self._max_children if ids.shape[1] > 1 else 1,
         )
         scored, processors = self.target.score(key.score, ids, layout, self.request), self.request.processors
 

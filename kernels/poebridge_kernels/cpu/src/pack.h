@@ -14,20 +14,26 @@ INLINE floats nearest_bfloat16(floats x) { return (floats)(((words)x + 0x8000) &
 /* The scale for one group of each lane's output. The first trial puts the weight of the greatest size on the lowest
  * level, which has no positive twin. The others put it a little further in or out. In int8 that costs so little
  * range that many are worth trying, for the luck of their rounding. Least squares then fits each trial's scale to
- * its levels, and the least error wins. */
+ * its levels, and the least error wins. In int4 each error counts by its weight's square: with equal shares, the fit
+ * clips the large weights, and the model's KL rises. */
 INLINE floats best_scale(const floats *x, Format format) {
     const float zero = zero_point(format), int4_shifts[] = {0, -0.3f, 0.3f, -0.6f, 0.6f, -0.9f, -1.2f};
     floats extreme = {0}, best = {0}, least_error = spread(INFINITY);
     for (int i = 0; i < GROUP; i++) extreme = choose(x[i] * x[i] > extreme * extreme, x[i], extreme);
+    floats shares[GROUP];
+    for (int i = 0; i < GROUP; i++) {
+        const floats size = x[i] * inverse_of(extreme);
+        shares[i] = format == INT4 ? size * size : spread(1);
+    }
     for (int trial = 0; trial < (format == INT4 ? 7 : 20); trial++) {
         const floats inverse = inverse_of(extreme / -(zero + (format == INT4 ? int4_shifts[trial] : -0.6f * trial)));
         floats along = {0}, length = {0}, error = {0}, levels[GROUP];
         for (int i = 0; i < GROUP; i++) {
             levels[i] = levels_of(x[i], inverse, zero);
-            along += levels[i] * x[i], length += levels[i] * levels[i];
+            along += shares[i] * levels[i] * x[i], length += shares[i] * levels[i] * levels[i];
         }
         const floats scale = nearest_bfloat16(along * inverse_of(length));
-        for (int i = 0; i < GROUP; i++) error += (levels[i] * scale - x[i]) * (levels[i] * scale - x[i]);
+        for (int i = 0; i < GROUP; i++) error += shares[i] * (levels[i] * scale - x[i]) * (levels[i] * scale - x[i]);
         best = choose(error < least_error, scale, best);
         least_error = choose(error < least_error, error, least_error);
     }
