@@ -71,11 +71,11 @@ typedef struct {
 /* Queries `first` to `end` read n slots from `slot` on, which are their slots number `place` and so on. */
 INLINE void read_slots(const Queries *q, int64_t first, int64_t end, Matrix cache, int64_t slot, int64_t n,
                        int64_t place, int are_keys) {
-    const int64_t tiles = pieces(end - first, FLOAT_TOKENS), units = RUN_SLOTS / STREAMS;
+    const int64_t tiles = pieces(end - first, FLOAT_TOKENS), units = RUN_SLOTS / UNIT_ROWS;
     cache.data = row_of(cache, slot);
-    Product keys = {.weight = cache, .outputs = n, .width = q->width, .run = pieces(n, STREAMS)};
+    Product keys = {.weight = cache, .outputs = n, .width = q->width, .run = pieces(n, UNIT_ROWS)};
     for (int64_t done = 0; done < n; done += RUN_SLOTS) {
-        if (are_keys) aim(&keys, done / STREAMS, units, tiles, units * cache.stride);
+        if (are_keys) aim(&keys, done / UNIT_ROWS, units, tiles, RUN_SLOTS / STREAMS * cache.stride);
         for (int64_t tile = 0, from = first, to; tile < tiles; tile++, from = to) {
             to = tile + 1 == tiles ? end : (first + end) / 2;
             Matrix scores = q->scores, values = cache;

@@ -9,7 +9,7 @@
 #endif
 BEGIN_TARGET(FEATURES)
 
-enum { TALL_TOKENS = 6, INT_TOKENS = 8 };
+enum { TALL_TOKENS = 6, INT_TOKENS = 8, STREAMS = 1 };
 
 INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 

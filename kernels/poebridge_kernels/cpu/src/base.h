@@ -15,6 +15,7 @@
  *   dot_bfloat16(sums, w, x) only with HAS_BFLOAT16_DOT: adds each lane's dot product of two bfloat16
  *   TALL_TOKENS              the most tokens with which a float tile of four rows fits in the registers
  *   INT_TOKENS               the most tokens in an integer tile
+ *   STREAMS                  how many far-apart places in a matrix are read at once: 1 or 4
  */
 #pragma once
 

@@ -9,7 +9,7 @@
 enum {
     FLOAT_TOKENS = 6, /* the most in a tile */
     BLOCK = LANES < 16 ? 256 : 512, /* columns */
-    MOST_UNITS = 8,  /* of each stream in one call, if rows are wider than a block */
+    MOST_UNITS = 8,  /* in one call, if rows are wider than a block */
 };
 
 /* Writes n values in the order and type that `dot_span` takes, and zeros up to a whole span. */
@@ -63,31 +63,33 @@ INLINE void dot_span(floats *sums, const char *const *w, int64_t at, const float
 }
 
 INLINE void float_tiles(Product *p, int tokens, Format format) {
-    const int rows = tokens <= TALL_TOKENS ? 4 : 2;
+    const int rows = tokens <= TALL_TOKENS ? UNIT_ROWS : 2;
     const int64_t span_bytes = SPAN * bytes_of(format), gap = pieces(span_bytes, p->ratio);
-    floats carried[MOST_UNITS * STREAMS * FLOAT_TOKENS];
+    const int64_t apart = STREAMS == 1 ? 1 : p->run; /* a unit's rows */
+    floats carried[MOST_UNITS * UNIT_ROWS * FLOAT_TOKENS];
 
     for (int64_t column = 0; column < p->width; column += BLOCK) {
         const int64_t columns = least(BLOCK, p->width - column), whole = columns / SPAN * span_bytes;
-        for (int64_t i = 0; i < p->count * STREAMS; i += rows) {
-            const int64_t stream = i % STREAMS, row = stream * p->run + p->first + i / STREAMS;
+        for (int64_t i = 0; i < p->count * UNIT_ROWS; i += rows) {
+            const int64_t row = (p->first + i / UNIT_ROWS) * unit_height(format) + i % UNIT_ROWS * apart;
             if (row >= p->outputs) continue;
-            const char *w[4], *ahead[4]; /* rows past the end repeat the last, and are not stored */
+            const char *w[UNIT_ROWS], *ahead[UNIT_ROWS]; /* rows past the end repeat the last, and are not stored */
             UNROLLED for (int r = 0; r < rows; r++) {
-                w[r] = (char *)row_of(p->weight, least(row + r * p->run, p->outputs - 1)) + column * bytes_of(format);
-                ahead[r] = p->ahead[stream + r];
+                w[r] = (char *)row_of(p->weight, least(row + r * apart, p->outputs - 1)) + column * bytes_of(format);
+                ahead[r] = STREAMS == 1 ? p->ahead[0] + r * gap : p->ahead[(i + r) % STREAMS];
             }
             floats sums[4 * FLOAT_TOKENS] = {0};
             if (column > 0) UNROLLED for (int j = 0; j < rows * tokens; j++) sums[j] = carried[i * tokens + j];
 
             const float *x = (const float *)p->x + column * p->all_tokens;
+            const int64_t pace = STREAMS == 1 ? rows * gap : gap;
             int64_t fetched = 0;
-            ROLLED for (int64_t at = 0; at < whole; at += span_bytes, x += SPAN, fetched += gap) {
+            ROLLED for (int64_t at = 0; at < whole; at += span_bytes, x += SPAN, fetched += pace) {
                 UNROLLED for (int r = 0; r < rows; r++)
                     UNROLLED for (int line = 0; line < span_bytes; line += LINE) prefetch(ahead[r] + fetched + line);
                 dot_span(sums, w, at, x, rows, tokens, format);
             }
-            UNROLLED for (int r = 0; r < rows; r++) p->ahead[stream + r] += fetched;
+            UNROLLED for (int r = 0; r < least(rows, STREAMS); r++) p->ahead[(i + r) % STREAMS] += fetched;
             if (__builtin_expect(columns % SPAN, 0)) {
                 char padded[4][SPAN * sizeof(float)] = {0};
                 for (int64_t j = 0; j < columns % SPAN * bytes_of(format); j++)
@@ -106,8 +108,8 @@ INLINE void float_tiles(Product *p, int tokens, Format format) {
                 memcpy(totals + j, &four, sizeof four);
             }
             UNROLLED for (int r = 0; r < rows; r++)
-                if (row + r * p->run < p->outputs) UNROLLED for (int t = 0; t < tokens; t++)
-                    ((float *)row_of(p->out, t))[row + r * p->run] = totals[t * rows + r];
+                if (row + r * apart < p->outputs) UNROLLED for (int t = 0; t < tokens; t++)
+                    ((float *)row_of(p->out, t))[row + r * apart] = totals[t * rows + r];
         }
     }
 }

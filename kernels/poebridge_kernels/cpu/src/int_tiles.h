@@ -12,7 +12,6 @@ enum {
     SCALE_BYTES = 2 * PANEL,
 };
 
-INLINE int is_packed(Format format) { return format == INT8 || format == INT4; }
 INLINE int group_lines(Format format) { return format == INT8 ? 8 : 4; }
 INLINE int64_t group_bytes(Format format) { return group_lines(format) * LINE + SCALE_BYTES; }
 INLINE int zero_point(Format format) { return format == INT8 ? 128 : 8; }

@@ -6,8 +6,8 @@
 #pragma once
 
 enum {
-    BATCH_TOKENS = 256, /* the most in a job, so that their input stays in the last cache */
-    NEAR = 1024,        /* bytes that a stream is fetched ahead, if each weight is used at once */
+    BATCH_TOKENS = 256,    /* the most in a job, so that their input stays in the last cache */
+    NEAR = 4096 / STREAMS, /* bytes that a stream is fetched ahead, if it is read once, and in order */
 };
 
 static int64_t prepared_bytes(int64_t width) { return pieces(width, BLOCK) * BLOCK * sizeof(float); }
@@ -29,13 +29,13 @@ static void matmul(Worker *w, const Step *step) {
     /* With more tokens a job has more rows, so that each block of input is used more often from the L1 cache. */
     const int64_t units = packed || tokens <= 3 ? 1 : tokens <= 16 ? 2 : MOST_UNITS;
     Product p = {.weight = weight, .outputs = step->count, .width = step->width, .all_tokens = tokens, .out = out};
-    p.run = pieces(p.outputs, STREAMS * (packed ? PANEL : 1));
-    const int64_t jobs = pieces(p.run, units);
+    p.run = pieces(p.outputs, packed ? STREAMS * PANEL : UNIT_ROWS);
+    const int64_t jobs = pieces(p.run, units), height = units * unit_height(weight.format);
 
     for (int64_t job; (job = next_job(w, batches * jobs)) >= 0;) {
         const int64_t start = tokens * (job / jobs) / batches, count = tokens * (job / jobs + 1) / batches - start;
         const int64_t tiles = pieces(count, packed ? INT_TOKENS : FLOAT_TOKENS);
-        aim(&p, job % jobs * units, units, tiles, tiles == 1 && units == 1 ? NEAR : units * weight.stride);
+        aim(&p, job % jobs * units, units, tiles, tiles == 1 && height == 1 ? NEAR : height * weight.stride);
         for (int64_t tile = 0, first = start, end; tile < tiles; tile++, first = end) {
             end = start + count * (tile + 1) / tiles;
             p.x = w->prepared + first * token_bytes, p.out.data = row_of(out, first);

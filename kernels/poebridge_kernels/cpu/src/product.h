@@ -1,9 +1,11 @@
 /* What the float and the integer tiles share: the part of a matmul that one call computes. */
 #pragma once
 
-/* A core reads memory about half again as fast in four long streams as in one. So a matrix is cut into four runs of
- * units, which are its rows, or its panels if it is packed. A call takes a few units from each run. */
-enum { STREAMS = 4 };
+/* A matrix is cut into units, which are UNIT_ROWS rows, or a panel if it is packed. How a core reads memory fastest
+ * depends on its make: Zen 3 is half again as fast in four far-apart streams as in one, and Zen 5 the other way round.
+ * With four STREAMS, a float unit has a row in each quarter of the matrix, and a call takes a panel from each. */
+enum { UNIT_ROWS = 4 };
+_Static_assert(STREAMS == 1 || STREAMS == 4, "a unit's rows are adjacent, or one in each stream");
 
 typedef struct {
     Matrix weight;
@@ -17,13 +19,20 @@ typedef struct {
     int64_t ratio;
 } Product;
 
-INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, 2); }
+/* Into the L1 cache, unless several streams would crowd it. */
+INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, STREAMS == 1 ? 3 : 2); }
 
-/* Aims the product at some units, for `tiles` calls. One call fetches what it will soon read itself. Several read
- * their weights from the cache, and between them fetch the next units at an even pace. */
+INLINE int is_packed(Format format) { return format == INT8 || format == INT4; }
+
+/* The rows, or panels, that a unit takes from each stream. */
+INLINE int64_t unit_height(Format format) { return is_packed(format) ? 1 : UNIT_ROWS / STREAMS; }
+
+/* Aims the product at some units, for `tiles` calls. Between them they fetch memory from `distance` bytes on, at an
+ * even pace. */
 INLINE void aim(Product *p, int64_t first, int64_t count, int64_t tiles, int64_t distance) {
     p->first = first, p->count = least(count, p->run - first), p->ratio = tiles;
-    for (int s = 0; s < STREAMS; s++) p->ahead[s] = (char *)row_of(p->weight, s * p->run + first) + distance;
+    for (int s = 0; s < STREAMS; s++)
+        p->ahead[s] = (char *)row_of(p->weight, s * p->run + first * unit_height(p->weight.format)) + distance;
 }
 
 /* Runs the statement with `F` as a constant equal to this float format. */
