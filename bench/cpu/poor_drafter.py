@@ -1,6 +1,6 @@
 """What a useless drafter costs under tree_size="auto": `python -m bench.cpu.poor_drafter OUTPUT`.
 
-It is SmolLM2-135M with its layers reversed, beside the target's fastest format, where its steps weigh the most.
+It is SmolLM2-135M with its layers reversed, beside the fastest target, where its steps weigh the most.
 """
 
 import argparse

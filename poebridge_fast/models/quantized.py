@@ -108,7 +108,9 @@ def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:
             found[name] = form
         elif (isinstance(module, nn.Embedding) or name == "lm_head") and form.for_head is not None:
             found[name] = form.for_head
-    return found
+    # No later layer evens out the last one's errors. For int4, this takes 8% off SmolLM2's KL.
+    last = next(name for name in reversed(found) if name.endswith("down_proj"))
+    return found | {last: form.for_head or form}
 
 
 def quantize(model: Any, form: Quantized, device: torch.device, read: Read | None = None) -> None:
