@@ -1,4 +1,4 @@
-"""A card's clocks, by nvidia-smi. Timings from a throttled card say nothing about the code."""
+"""A GPU's clocks, by nvidia-smi. Timings from a throttled GPU say nothing about the code."""
 
 import shutil
 import subprocess
@@ -15,9 +15,9 @@ FIELDS = {
     "max_memory_mhz": "clocks.max.mem",
     "reasons": "clocks_throttle_reasons.active",
 }
-# By the hardware, by heat and by the power brake. The power cap is left out: any long product meets it.
+# By the hardware, by heat and by the power brake. The power cap is left out: any long matmul meets it.
 SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80
-LEAST_SHARE = 0.75  # of the highest clock; consumer cards never reach the one that they report
+LEAST_SHARE = 0.75  # of the highest clock; consumer GPUs never reach the one that they report
 
 
 def parse(line: str) -> dict[str, int | None]:
@@ -26,17 +26,17 @@ def parse(line: str) -> dict[str, int | None]:
 
 
 def read() -> dict[str, int | None] | None:
-    """Right after some work, since an idle card slows down. None without an NVIDIA card."""
+    """Right after some work, since an idle GPU slows down. None without an NVIDIA GPU."""
     if not timing.ON_GPU or shutil.which("nvidia-smi") is None:
         return None
-    card = f"--id=GPU-{torch.cuda.get_device_properties(timing.DEVICE).uuid}"
-    query = ["nvidia-smi", card, f"--query-gpu={','.join(FIELDS.values())}", "--format=csv,noheader,nounits"]
+    gpu = f"--id=GPU-{torch.cuda.get_device_properties(timing.DEVICE).uuid}"
+    query = ["nvidia-smi", gpu, f"--query-gpu={','.join(FIELDS.values())}", "--format=csv,noheader,nounits"]
     done = subprocess.run(query, capture_output=True, text=True)
     return parse(done.stdout) if done.returncode == 0 else None
 
 
 def are_throttled(readings: list[dict[str, Any]]) -> bool | None:
-    """Whether the card ever slowed itself, or stayed far below its clocks; None with no readings."""
+    """Whether the GPU ever slowed itself, or stayed far below its clocks; None with no readings."""
     if not readings:
         return None
     shares = (

@@ -19,19 +19,19 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from poebridge_fast.backends import triton as triton_backend
-from poebridge_fast.engine.engine import Runtime
+from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.state import DeviceState, Reading
 
 from .records import RESULTS
 from .report import counts_table
-from .workloads import PAIRS, Models, Setting, engine_for, random_models
+from .workloads import PAIRS, Models, Setting, begin, engine_for, random_models
 
 SETTINGS = {
     "block": (Setting(plain=True), Setting(tree_size=64), Setting(tree_size=128), Setting()),
     "causal": (Setting(tree_size=64),),
     "masked": (Setting(), Setting(tree_size=128), Setting(fp8=True)),
 }
-PRODUCTS = {"mm", "addmm", "_scaled_mm"}
+MATMULS = {"mm", "addmm", "_scaled_mm"}
 ALLOCATIONS = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view"}
 
 
@@ -54,9 +54,9 @@ class Counts(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = operator(*args, **(kwargs or {})), operator.overloadpacket.__name__
-        if name in PRODUCTS:
-            self.totals["products"] += 1
-            self.totals["product_bytes"] += sum(
+        if name in MATMULS:
+            self.totals["matmuls"] += 1
+            self.totals["matmul_bytes"] += sum(
                 x.nbytes for x in tree_leaves((args, result)) if torch.is_tensor(x)
             )
         elif operator.namespace == "aten" and not operator.is_view and name not in ALLOCATIONS:
@@ -82,7 +82,7 @@ class Counts(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _noting(counts: Counts, order: list[str], snapshot: Callable[[], Any]) -> Iterator[None]:
-    """As on an H100, whose rounds never end: each read gives the state that the request began with."""
+    """As on an H100, whose rounds never end: each read gives the state that the batch began with."""
     driver = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
     read = DeviceState.read
 
@@ -106,8 +106,8 @@ def count(models: Models, setting: Setting) -> dict[str, Any]:
     order: list[str] = []
     with _noting(counts, order, lambda: engine.snapshot):
         backend: Any = triton_backend
-        engine, request = engine_for(models, setting, Runtime(backend, lambda *_: counts))
-        engine.begin(request)
+        engine, sequences = engine_for(models, setting, Runtime(backend, lambda *_: counts))
+        begin(engine, sequences)
         engine.step(run_ahead=True)
         counts.totals.clear()
         order.clear()

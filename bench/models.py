@@ -8,12 +8,10 @@ import transformers
 from poebridge_fast import compat
 from poebridge_fast.models import packing
 from poebridge_fast.models.dflash import DFlashModel
-from poebridge_fast.models.drafters.checkpoint import (
-    BlockDraftModel,
-    CausalDraftModel,
-    DraftModel,
-    MaskedDraftModel,
-)
+from poebridge_fast.models.drafters.base import DraftModel
+from poebridge_fast.models.drafters.block import BlockDraftModel
+from poebridge_fast.models.drafters.causal import CausalDraftModel
+from poebridge_fast.models.drafters.masked import MaskedDraftModel
 
 SHAPES = {
     "7b": {

@@ -66,9 +66,9 @@ class SamplingTap:
     def __getattr__(self, name: str) -> Any:
         function = getattr(self._backend, name)
 
-        def tapped(*arguments: Any) -> Any:
+        def states(*arguments: Any) -> Any:
             if self.on:
                 self.calls[name] = partial(function, *arguments)
             return function(*arguments)
 
-        return tapped if name in SAMPLING_STEPS else function
+        return states if name in SAMPLING_STEPS else function

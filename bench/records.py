@@ -63,13 +63,13 @@ class Records:
 
     @contextlib.contextmanager
     def unless_refused(self, **row: Any) -> Iterator[None]:
-        """What this card cannot run becomes a row that says so, and the benchmark goes on."""
+        """What this GPU cannot run becomes a row that says so, and the benchmark goes on."""
         try:
             yield
         except torch.OutOfMemoryError:
-            self.add(**row, skipped="it does not fit this card's memory")
+            self.add(**row, skipped="it does not fit this GPU's memory")
         except FormatError:
-            self.add(**row, skipped="this card has no FP8")
+            self.add(**row, skipped="this GPU has no FP8")
         except Exception as error:
             traceback.print_exc()
             self.add(**row, skipped=f"it failed with {type(error).__name__}: {str(error)[:300]}")

@@ -42,9 +42,9 @@ def _setting(row: dict[str, Any]) -> str:
 
 
 def counts_table(rows: Rows) -> str:
-    launches = {"graph_launches": "graph launches", "host_reads": "host reads", "products": "matrix products"}
+    launches = {"graph_launches": "graph launches", "host_reads": "host reads", "matmuls": "matmuls"}
     launches |= {"triton_kernels": "Triton kernels", "other_operators": "other operators"}
-    moved = {"product_bytes": "products, MB", "attention_bytes": "attention, MB", "sweep_bytes": "sweeps, MB"}
+    moved = {"matmul_bytes": "matmuls, MB", "attention_bytes": "attention, MB", "sweep_bytes": "sweeps, MB"}
     lines = [
         [_setting(r), "yes" if r["queued_early"] else "no", *(str(r[key]) for key in launches)]
         + [f"{r[key] / 1e6:,.0f}" for key in moved]
@@ -144,7 +144,7 @@ def _about(found: dict[str, Any]) -> str:
     text += " **At toy size, whatever the rows are called.**" * found.get("toy", False)
     if mhz := [row["clocks"]["sm_mhz"] for row in found["rows"] if row.get("clocks", {}).get("sm_mhz")]:
         text += f" SM clock: {min(mhz):,} to {max(mhz):,} MHz."
-    return text + " **This card was throttled, so its timings say nothing of the code.**" * bool(
+    return text + " **This GPU was throttled, so its timings say nothing of the code.**" * bool(
         found.get("throttled")
     )
 

@@ -16,15 +16,16 @@ import torch
 
 from poebridge_fast import backends, fast_generate, load_draft_model, presets, release
 from poebridge_fast.engine import graphs
-from poebridge_fast.engine.engine import Engine, Runtime
-from poebridge_fast.engine.request import Request
+from poebridge_fast.engine.engine import Engine
+from poebridge_fast.engine.method import Runtime
+from poebridge_fast.engine.sequence import Sequence as Text
 from poebridge_fast.evaluation.contenders import contenders
 from poebridge_fast.models.loading import load_with_tokenizer
 
 from . import timing
 from .probes import SamplingTap, TimedGraphs
 from .records import Records
-from .workloads import PAIRS, SAMPLED, Models, Setting, engine_for, floor_ms, random_models
+from .workloads import PAIRS, SAMPLED, Models, Setting, begin, engine_for, floor_ms, random_models
 
 # By kind of drafter. The first have targets, and the others follow with --more.
 FIRST = {
@@ -55,11 +56,11 @@ def at_toy_size(setting: Setting) -> Setting:
     )
 
 
-def round_ms(engine: Engine, request: Request, count: int) -> float:
+def round_ms(engine: Engine, texts: list[Text], count: int) -> float:
     """From one read to the next, in rounds that have a drafter pass. The first two rounds are left out."""
-    engine.begin(request)
+    begin(engine, texts)
     times: list[float] = []
-    while len(times) < count + 2 and not engine.done:
+    while len(times) < count + 2 and engine.busy:
         began = time.perf_counter()
         step = engine.step(run_ahead=True)
         if step.before.needs_draft.any():
@@ -67,10 +68,10 @@ def round_ms(engine: Engine, request: Request, count: int) -> float:
     return 1e3 * statistics.mean(times[2:] or times)
 
 
-def device_ms(engine: Engine, timed: TimedGraphs, request: Request, count: int) -> float:
+def device_ms(engine: Engine, timed: TimedGraphs, texts: list[Text], count: int) -> float:
     """The device's own time in the same rounds' graphs."""
     timed.spans = []
-    round_ms(engine, request, count)
+    round_ms(engine, texts, count)
     spans, timed.spans = timed.spans, None
     timing.synchronize()
     parts: dict[type, list[float]] = {}
@@ -79,19 +80,24 @@ def device_ms(engine: Engine, timed: TimedGraphs, request: Request, count: int) 
     return sum(statistics.mean(times[2:] or times) for times in parts.values())
 
 
-def drafter_ms(engine: Any, request: Request) -> float:
+def drafter_ms(engine: Any, texts: list[Text]) -> float:
     """The drafter's second pass and its head, alone."""
-    engine.begin(request)
-    host, drafter, state = engine.step().after, engine.drafter.model, engine.state
-    run = partial(drafter.run, drafter.plan(host, host.active), state, state.active, None)
-    return 1e3 * timing.seconds_per_call(
-        [lambda: (run(), drafter.propose(state, engine.drafter.max_positions))] * 2, 3
-    )
+    begin(engine, texts)
+    host, proposer = engine.step().after, engine.method.proposer
+    length, state = int(host.length.max()), engine.method.state
+    key, passes = proposer.key(proposer.max_positions, length, True), proposer.lookahead
+
+    def run() -> None:
+        if passes is not None:
+            passes.run(passes.plan(host, host.active), state, state.active, None)
+        proposer.builder.draft(state, state.active, key.positions, key.max_kv_len)
+
+    return 1e3 * timing.seconds_per_call([run] * 2, 3)
 
 
-def sampling_ms(engine: Engine, tap: SamplingTap, request: Request) -> float:
+def sampling_ms(engine: Engine, tap: SamplingTap, texts: list[Text]) -> float:
     """The sampling steps alone, on the logits of a new engine's first round."""
-    engine.begin(request)
+    begin(engine, texts)
     with graphs.eager():  # a capture's tensors hold nothing yet
         engine.step()
     tap.on = False
@@ -102,13 +108,13 @@ def sampling_ms(engine: Engine, tap: SamplingTap, request: Request) -> float:
 def measure(models: Models, setting: Setting, ceilings: dict[str, float], count: int) -> dict[str, float]:
     timed = TimedGraphs()
     tap: Any = SamplingTap(backends.choose("auto", timing.DEVICE))
-    engine, request = engine_for(models, setting, Runtime(tap, timed))
-    sampling = sampling_ms(engine, tap, request)
-    round_ms(engine, request, count)  # compiles and captures
-    trials = [(round_ms(engine, request, count), device_ms(engine, timed, request, count)) for _ in range(3)]
+    engine, texts = engine_for(models, setting, Runtime(tap, timed))
+    sampling = sampling_ms(engine, tap, texts)
+    round_ms(engine, texts, count)  # compiles and captures
+    trials = [(round_ms(engine, texts, count), device_ms(engine, timed, texts, count)) for _ in range(3)]
     whole, busy = map(statistics.median, zip(*trials, strict=True))
-    drafter = 0.0 if setting.plain else drafter_ms(engine, request)
-    engine.finish()
+    drafter = 0.0 if setting.plain else drafter_ms(engine, texts)
+    engine.reset(engine.method.workload)
     return {
         "round_ms": whole,
         "floor_ms": floor_ms(models, setting, engine, ceilings),

@@ -15,7 +15,7 @@ from .records import Records
 from .sampling_cases import Case, make_inputs, our_round, plain_round
 
 CASES = {
-    "no cuts": Case(),
+    "no truncation": Case(),
     "top_p 0.95": Case(top_p=0.95),
     "top_k 50": Case(top_k=50),
     "top_p 0.95, flat logits": Case(top_p=0.95, flat=True),
@@ -33,7 +33,7 @@ CASES = {
     "float32": Case(dtype="float32"),
     "float16": Case(dtype="float16"),
 }
-SMOKE_TEST = ("no cuts", "top_p 0.95", "tree of 128, top_p 0.95")
+SMOKE_TEST = ("no truncation", "top_p 0.95", "tree of 128, top_p 0.95")
 if os.environ.get("BENCH_TOY"):
     CASES = {name: replace(case, vocab=700, window=4) for name, case in CASES.items() if name in SMOKE_TEST}
 elif not timing.ON_GPU:
@@ -103,6 +103,6 @@ def test_pytorch(measure, name, implementation):
 def test_verify_sweep(measure, name):
     from poebridge_kernels.sampling.bridge import sweep
 
-    params = CASES[name].sampling()._params
+    params = CASES[name].sampling()._params_for(CASES[name].batch, CASES[name].vocab)
     stats = measure(name, "verify's sweep alone", lambda x: sweep(x.d, x.a, params), 16)
     assert (stats[..., 1, 0] >= 1).all()  # a tile's sum holds its own peak

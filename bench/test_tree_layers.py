@@ -17,7 +17,7 @@ from .models import SHAPES
 from .records import Records
 
 SHAPE = SHAPES["toy" if os.environ.get("BENCH_TOY") else "7b"]
-ROWS, PREFIX, SLOTS = 128, 400, 1024
+ROWS, PREFIX, CAPACITY = 128, 400, 1024
 DTYPE = torch.bfloat16 if timing.ON_GPU else torch.float32
 BACKEND = backends.choose("auto", timing.DEVICE)
 
@@ -31,12 +31,12 @@ def records():
 def cache():
     torch.manual_seed(0)
     head_size = SHAPE["hidden_size"] // SHAPE["num_attention_heads"]
-    shape = (SHAPE["num_hidden_layers"], 2, 1, SLOTS, SHAPE["num_key_value_heads"], head_size)
+    shape = (SHAPE["num_hidden_layers"], 2, 1, CAPACITY, SHAPE["num_key_value_heads"], head_size)
     return torch.randn(shape, dtype=DTYPE, device=timing.DEVICE)
 
 
 def layout_of(kind):
-    place = (ROWS, *torch.tensor([[0], [PREFIX], [ROWS]], device=timing.DEVICE), SLOTS)
+    place = (ROWS, *torch.tensor([[0], [PREFIX], [ROWS]], device=timing.DEVICE), CAPACITY)
     if kind == "windows":
         return WindowLayout(*place, 32)
     tree = ops.build_tree(8 * torch.randn(1, 32, 100, device=timing.DEVICE), ROWS)
@@ -68,7 +68,7 @@ def test_rotary(measure, cache, kind):
     q, k, v = (
         torch.randn(1, ROWS, n).to(cache) for n in (SHAPE["hidden_size"], *[cache[0, 0, 0, 0].numel()] * 2)
     )
-    table, layout = torch.rand(SLOTS, 2, cache.shape[-1] // 2, device=timing.DEVICE), layout_of(kind)
+    table, layout = torch.rand(CAPACITY, 2, cache.shape[-1] // 2, device=timing.DEVICE), layout_of(kind)
     calls = [partial(BACKEND.rotate_and_store, q, k, v, None, 0.0, table, layer, layout) for layer in cache]
     assert measure(f"rotary and cache write, {kind}", calls).isfinite().all()
 

@@ -53,7 +53,7 @@ def seconds_per_call(calls: Sequence[Callable[[], Any]], repeats: int = 9) -> fl
 
 
 def ceilings() -> dict[str, float]:
-    """Bytes per second of a large copy (read plus written), and FLOP/s of a large product on random data."""
+    """Bytes per second of a large copy (read plus written), and FLOP/s of a large matmul on random data."""
     source = torch.randn(2**28 if ON_GPU else 2**24, device=DEVICE)
     copy = torch.empty_like(source)
     n = 8192 if ON_GPU else 512

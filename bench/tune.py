@@ -17,8 +17,8 @@ from unittest import mock
 
 import torch
 
-from poebridge_fast import backends, config, ops
-from poebridge_fast.engine.engine import Runtime
+from poebridge_fast import backends, ops
+from poebridge_fast.engine.method import Runtime
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
 from . import timing
@@ -82,11 +82,11 @@ def _random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16 if timing.ON_GPU else torch.float32, device=timing.DEVICE)
 
 
-def _layouts(prefix: int, slots: int, rows: int) -> Iterator[Layout]:
+def _layouts(prefix: int, capacity: int, rows: int) -> Iterator[Layout]:
     """Plain decoding, a block drafter's pass, and a tree."""
 
     def extent(rows: int) -> Any:
-        return rows, *(torch.tensor([n], device=timing.DEVICE) for n in (0, prefix, rows)), slots
+        return rows, *(torch.tensor([n], device=timing.DEVICE) for n in (0, prefix, rows)), capacity
 
     yield WindowLayout(*extent(1), 1)  # type: ignore[call-arg]
     yield Layout(*extent(rows // 4))
@@ -116,17 +116,17 @@ def calls_of(work: str, toy: bool, attention: str = "triton") -> Calls:
             partial(backend.keep_path, entries, path.new_tensor([400]), path[None], path.new_tensor([10]))
         ] * layers
     attend, calls = backends.choose_attention(attention, backend, timing.DEVICE).candidates, []
-    for prefix, slots in [(20, 32)] if toy else [(400, 512), (1900, 2048)]:
-        for layout in _layouts(prefix, slots, rows):
+    for prefix, capacity in [(20, 32)] if toy else [(400, 512), (1900, 2048)]:
+        for layout in _layouts(prefix, capacity, rows):
             q = _random(1, layout.rows, 4 * heads, size)
             calls += [
-                partial(attend, q, layer, layout) for layer in _random(layers, 2, 1, slots, heads, size)
+                partial(attend, q, layer, layout) for layer in _random(layers, 2, 1, capacity, heads, size)
             ]
     return calls
 
 
 def microseconds(knob: Knob, value: int, toy: bool) -> float | None:
-    """A call's mean time; None if this candidate does not fit the card."""
+    """A call's mean time; None if this candidate does not fit the GPU."""
     from triton.runtime.errors import OutOfResources
 
     calls = calls_of(knob.work, toy)
@@ -155,13 +155,13 @@ def tokens_a_round(size: int) -> float:
 def tree_costs(toy: bool) -> dict[Any, float | None]:
     """Microseconds a token, which is a projection: the round's time over `tokens_a_round`."""
     models, costs = random_models("block", toy, timing.DEVICE), {}
-    for size in dict.fromkeys([config.by_drafter("block", ("cuda", "cuda"), {})["tree_size"], *TREE_SIZES]):
+    for size in dict.fromkeys([models.draft.spec.trees[1].rows, *TREE_SIZES]):
         setting = at_toy_size(Setting(tree_size=size)) if toy else Setting(tree_size=size)
-        engine, request = engine_for(models, setting, Runtime())
+        engine, sequences = engine_for(models, setting, Runtime())
         costs[size] = (
-            1e3 * min(round_ms(engine, request, 2 if toy else 20) for _ in range(2)) / tokens_a_round(size)
+            1e3 * min(round_ms(engine, sequences, 2 if toy else 20) for _ in range(2)) / tokens_a_round(size)
         )
-        engine.finish()
+        engine.reset(engine.method.workload)
     return dict(costs)
 
 
@@ -211,9 +211,7 @@ def main() -> None:
             lines.append(f"{name} = {best}{'' if best == present else ' (a change)'}   [{listed(costs)} us]")
     print("\nWinners, with the present value first in each list", *lines, sep="\n")
     if toy or records.throttled:
-        print(
-            f"This {'was a smoke test' if toy else 'card was throttled'}, so these say nothing of the code."
-        )
+        print(f"This {'was a smoke test' if toy else 'GPU was throttled'}, so these say nothing of the code.")
     raise SystemExit(records.failed)
 
 

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from poebridge_fast.backends.params import Sampling
 from poebridge_fast.config import Options
-from poebridge_fast.engine.engine import Engine, Runtime
-from poebridge_fast.engine.plain import PlainEngine
-from poebridge_fast.engine.request import Request
-from poebridge_fast.hf.generation import engine_kind
+from poebridge_fast.engine.engine import Engine
+from poebridge_fast.engine.method import Runtime
+from poebridge_fast.engine.sequence import Sequence, Workload
+from poebridge_fast.engine.tree_builder import step_sizes
+from poebridge_fast.hf.planning import plan
 from poebridge_fast.models import packing
-from poebridge_fast.models.drafters.causal import step_sizes
 from poebridge_fast.models.formats import FP8, Linear
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.quantized import linear_of, quantize
@@ -55,7 +56,7 @@ def random_models(kind: str, toy: bool, device: torch.device, **overrides: int) 
     return Models(*random_qwen3_pair("toy" if toy else "8b", kind, device, **overrides))
 
 
-def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engine, Request]:
+def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engine, list[Sequence]]:
     model, draft, tokenizer = models
     if setting.fp8:
         FP8.check_loads_on(draft.device)
@@ -65,17 +66,29 @@ def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engi
     options = draft.options(
         gpu, max_lookahead=setting.lookahead, kv_window=setting.kv_window, tree_size=setting.tree_size
     )
-    request = Request(
-        prompts=torch.randint(len(tokenizer) // 2, (setting.batch, setting.prefix)).tolist(),
-        # A cached pass is full only while the budget outlasts it.
-        max_new_tokens=setting.lookahead * (1 if setting.kv_window is None else 2),
-        options=Options(mixture_weight=0) if setting.plain else options,
-        temperature=SAMPLED["temperature"],
-        top_p=SAMPLED["top_p"],
+    if setting.plain:
+        options = Options(mixture_weight=0, tree_size=1)
+    temperature = SAMPLED["temperature"]
+    sampling = Sampling(
+        options.temperatures(temperature), options.mixture_weight, temperature, 0, SAMPLED["top_p"], 0
     )
+    prompts = torch.randint(len(tokenizer) // 2, (setting.batch, setting.prefix)).tolist()
+    # A cached pass is full only while the budget outlasts it.
+    budget = setting.lookahead * (1 if setting.kv_window is None else 2)
+    sequences = [Sequence(prompt, budget, sampling, stream=row) for row, prompt in enumerate(prompts)]
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
     pair.device = draft.device  # it takes weights on the meta device for offloaded ones
-    return (PlainEngine if setting.plain else engine_kind(options))(pair, request, runtime), request
+    method, _, workload, _ = plan(pair, draft, Workload.of(sequences, options))
+    return Engine(method(pair, workload, runtime)), sequences
+
+
+def begin(engine: Engine, sequences: list[Sequence]) -> None:
+    """Start afresh, up to the first round."""
+    engine.reset(engine.method.workload)
+    for sequence in sequences:
+        engine.admit(sequence)
+    engine.prefill()
+    engine.method.wait()
 
 
 def _pass_ms(model: Any, head: Any, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
@@ -90,9 +103,9 @@ def _pass_ms(model: Any, head: Any, rows: int, head_rows: int, ceilings: dict[st
 
 
 def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[str, float]) -> float:
-    """Of a round's matrix products alone."""
-    (model, draft, _), window, batch = models, engine.config.max_chunk, setting.batch
-    head, scored = model.get_output_embeddings(), batch * engine.config.max_rows
+    """Of a round's matmuls alone."""
+    (model, draft, _), window, batch = models, engine.method.config.max_chunk, setting.batch
+    head, scored = model.get_output_embeddings(), batch * engine.method.config.max_rows
     target = _pass_ms(model, head, scored, scored, ceilings)
     if setting.plain:
         return target
@@ -101,7 +114,7 @@ def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[st
             draft.model, head, batch * draft.model.shape.block_size, batch * window, ceilings
         )
     if draft.kind == "causal":
-        passes = [(rows, rows) for rows in step_sizes(engine.config.max_rows, window - 1)]
+        passes = [(rows, rows) for rows in step_sizes(engine.method.config.max_rows, window - 1)]
     else:
         read = setting.prefix if setting.kv_window is None else setting.kv_window + 1
         passes = [(min(read + setting.lookahead, draft.context), window)]

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from . import checks
 from .config import MAX_WINDOW, Options
-from .engine.diffusion import DiffusionEngine
-from .engine.plain import PlainEngine
+from .engine.diffusion import DiffusionMethod
+from .engine.plain import PlainMethod
+from .engine.sequence import Penalties
 from .hf import call
 from .hf.inputs import unwrap
-from .models.drafters.checkpoint import DraftModel
+from .models.drafters.base import DraftModel
 
 __all__ = ["autoregressive_generate", "diffusion_generate"]
 
@@ -32,9 +33,8 @@ def autoregressive_generate(
     """The target alone, one token a round."""
     with call.ending(streamer):
         options = Options(mixture_weight=0, seed=seed, backend=backend)
-        return call.generate(
-            PlainEngine, model, None, input_ids, options, streamer, tokenizer, generate_kwargs
-        )
+        read = call.read(model, input_ids, tokenizer, options, generate_kwargs)
+        return call.run(*read, None, streamer, method=PlainMethod)
 
 
 def diffusion_generate(
@@ -66,6 +66,14 @@ def diffusion_generate(
             seed=seed,
             backend=backend,
         )
-        return call.generate(
-            DiffusionEngine, model, draft_model, input_ids, options, streamer, tokenizer, generate_kwargs
-        )
+        model, tokenizer, inputs = call.read(model, input_ids, tokenizer, options, generate_kwargs)
+        if inputs.workload.processors or inputs.sequences[0].penalties != Penalties():
+            raise ValueError(
+                "the drafter alone takes no penalties or logits processors: pass repetition_penalty=1.0, "
+                "and leave out min_new_tokens, suppress_tokens and the like"
+            )
+        if inputs.workload.keeps_logits:
+            raise ValueError(
+                "output_scores and output_logits are the target's, which the drafter alone does not run"
+            )
+        return call.run(model, tokenizer, inputs, draft_model, streamer, method=DiffusionMethod)

@@ -1,7 +1,9 @@
-"""Argument checks whose errors name the argument."""
+"""Checks whose errors name the argument, or the file."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -39,6 +41,16 @@ def plain(value: Any) -> Any:
 def choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+@contextlib.contextmanager
+def naming(file: str | os.PathLike[str]) -> Iterator[None]:
+    """A write that fails, as on a full disk, does not say where."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or os.fspath(file)
+        raise
 
 
 def _within(name: str, value: Any, low: float, high: float) -> None:

@@ -45,11 +45,11 @@ def has_device_map_hook(model: Any) -> bool:
     return hasattr(model, "_hf_hook")
 
 
-def has_users_hook(module: Any) -> bool:
-    """Those that transformers leaves for output_hidden_states and checkpointing change nothing."""
+def hooks(module: Any) -> list[Any]:
+    """But for those that transformers leaves for output_hidden_states and checkpointing: they change nothing."""
     harmless = ("transformers.utils.", "transformers.modeling_utils")
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return not all((getattr(hook, "__module__", None) or "").startswith(harmless) for hook in hooks)
+    found = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return [hook for hook in found if not (getattr(hook, "__module__", None) or "").startswith(harmless)]
 
 
 def global_forward_hooks() -> tuple[int, ...]:
@@ -82,29 +82,15 @@ def module_states(model: Any) -> tuple[list[Any], list[dict[str, Any]]]:
     return modules, states
 
 
-def hook_ids(states: list[dict[str, Any]]) -> list[int]:
-    hooked = (state for state in states if state["_forward_hooks"] or state["_forward_pre_hooks"])
-    return [key for state in hooked for key in (*state["_forward_hooks"], *state["_forward_pre_hooks"])]
+def hook_ids(modules: list[Any]) -> list[tuple[int, int]]:
+    hooked = (
+        each for each in modules if each is not None and (each._forward_hooks or each._forward_pre_hooks)
+    )
+    return [(id(module), id(hook)) for module in hooked for hook in hooks(module)]
 
 
 def parameters(states: list[dict[str, Any]]) -> list[Any]:
     return [p for state in states for p in state["_parameters"].values() if p is not None]
-
-
-def edits(model: Any) -> list[Any]:
-    """Changes with the adapters in use, and with each change in place that autograd can see."""
-    _, states = module_states(model)
-    adapters = [
-        (repr(s.get("_active_adapter")), s["_disable_adapters"], repr(s.get("scaling")))
-        for s in states
-        if "_disable_adapters" in s
-    ]
-    return adapters + [version(p) for p in parameters(states) if not p.is_meta]
-
-
-def version(tensor: torch.Tensor) -> int | None:
-    """It rises with most changes in place. A tensor made in inference mode has none."""
-    return None if tensor.is_inference() else tensor._version
 
 
 def next_model_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,15 @@
-"""The PoE-Bridge arguments of `fast_generate`, and the bounds of every setting. It needs no torch."""
+"""Every setting, declared once: its default, its bounds and its flag's help. It needs no torch."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 from . import checks
 
 MAX_CANDIDATES = 256
 MAX_WINDOW = 1024
 MAX_TREE_SIZE = 1024
+SIZED_ROWS = 16  # the most in a tree that sizes itself
 MAX_LOOKAHEAD = 8192
 MAX_BATCH = 16384
 MAX_VOCABULARY = 2**24  # `RowStats` holds a token id in a float32
@@ -18,52 +18,40 @@ FORMATS = ("int8", "int4", "fp8", "none")  # the values of `quantize`
 ATTENTIONS = ("auto", "triton", "sdpa", "flash")
 SELECTIONS = ("resample", "logit_gap")
 
-# Settings that several front ends take: generate()'s, the command's flags and `ops.Sampling`.
-BOUNDS = {
-    "mixture_weight": (checks.number, 0, 1),
-    "max_new_tokens": (checks.integer, 1, math.inf),
-    "min_new_tokens": (checks.integer, 0, math.inf),
-    "temperature": (checks.number, 0, math.inf),
-    "top_k": (checks.integer, 0, math.inf),
-    "top_p": (checks.number, 0, 1),
-    "min_p": (checks.number, 0, 1),
-    "repetition_penalty": (checks.number, 0, math.inf),
+
+class Setting(NamedTuple):
+    kind: type | tuple[str, ...]  # int, float or bool; or the choices
+    help: str | None  # None if the commands have no flag for it
+    low: float = 0
+    high: float = math.inf
+    takes_auto: bool = False
+
+    def check(self, name: str, value: Any) -> None:
+        """Like all errors in this file, the message begins with the setting's name."""
+        if self.takes_auto and isinstance(value, str):
+            if value != "auto":
+                raise ValueError(f"{name} must be an integer or 'auto', not {value!r}")
+        elif self.kind in (int, float):
+            (checks.integer if self.kind is int else checks.number)(name, value, self.low, self.high)
+        else:
+            checks.choice(name, value, self.kind if isinstance(self.kind, tuple) else (True, False))
+
+
+# Those of generate() that the commands and a prompt file's records can give.
+SAMPLING = {
+    "max_new_tokens": Setting(int, "the token budget", 1),
+    "min_new_tokens": Setting(int, "no end of text before this many"),
+    "temperature": Setting(float, "0 is greedy"),
+    "top_p": Setting(float, "1 is off", 0, 1),
+    "top_k": Setting(int, "0 is off"),
+    "min_p": Setting(float, "0 is off", 0, 1),
+    "repetition_penalty": Setting(float, "1 is off"),
 }
 
 
-BY_DRAFTER = ("mixture_weight", "verify_window_size", "tree_size")  # None leaves these to the drafter's kind
-SIZED_TREE = (16, 15)  # the most rows and the greatest depth of a tree that sizes itself
-# The rows and depth that tree_size="auto" stands for where it cannot: on a CPU, and on a GPU.
-FIXED_TREES = {"block": ((16, 32), (64, 32)), "causal": ((4, 3), (64, 6))}
-
-
-def by_drafter(kind: str, devices: tuple[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings `BY_DRAFTER` that apply, for a drafter of this kind. `devices` are its and the target's.
-
-    tree_size stays "auto" only where each round can size its tree: on a CPU, uncaptured, and at w=0. Above 0
-    the tree's shape is part of the distribution, so it must not follow a clock.
-    """
-    own = {name: given[name] for name in BY_DRAFTER if given.get(name) is not None}
-    if kind not in FIXED_TREES:
-        if own.get("tree_size") == "auto":
-            raise ValueError(f"tree_size 'auto' is for causal and block drafters: give a {kind} one a number")
-        return {name: getattr(Options, name) for name in BY_DRAFTER} | own
-    found = {"mixture_weight": 0.0, "tree_size": "auto"} | own
-    rows, depth = FIXED_TREES[kind][devices[1].startswith("cuda")]
-    if found["tree_size"] == "auto":
-        on_host = all(each.startswith("cpu") for each in devices) and given.get("backend") != "triton"
-        if on_host and found["mixture_weight"] == 0:
-            depth = SIZED_TREE[1]
-        else:
-            found["tree_size"] = rows
-    return {"verify_window_size": depth} | found
-
-
 def check_settings(**values: Any) -> None:
-    """Hold each to its `BOUNDS`. Like all errors in this file, the message begins with the setting's name."""
     for name, value in values.items():
-        check, low, high = BOUNDS[name]
-        check(name, value, low, high)
+        SETTINGS[name].check(name, value)
     if values.get("repetition_penalty") == 0:
         raise ValueError("repetition_penalty must be above 0; 1.0 turns it off")
 
@@ -76,58 +64,39 @@ class DraftPolicy:
     kv_window: int | None = None
 
 
+def _option(default: Any, *setting: Any) -> Any:
+    return field(default=default, metadata={"setting": Setting(*setting)})
+
+
 @dataclass(frozen=True)
 class Options:
     """See `fast_generate`. The defaults are the paper's, which are a masked drafter's."""
 
-    mixture_weight: float = 0.3
-    n_parallel_samples: int = 4
-    verify_window_size: int | str = 32
-    max_lookahead: int = 256
-    high_temperature: float | None = 0.7
-    n_low_temp_samples: int = 1
-    anneal_temp: bool = True
-    kv_window: int | None = None
-    selection: str = "resample"
-    seed: int | None = None
-    backend: str = "auto"
-    attention: str = "auto"
-    tree_size: int | str | None = None  # None is 0: windows. See `by_drafter` for "auto"
-    reuse_prefix: bool = False
+    mixture_weight: float = _option(0.3, float, "w, the drafter's share in the bridge; 0 is exact", 0, 1)
+    n_parallel_samples: int = _option(4, int, "K, the candidates in a round", 1, MAX_CANDIDATES)
+    verify_window_size: int | str = _option(
+        32, int, "W, positions in a round, or a tree's depth", 1, MAX_WINDOW, True
+    )
+    max_lookahead: int = _option(256, int, "the most masks in a drafter pass", 1, MAX_LOOKAHEAD)
+    high_temperature: float | None = _option(0.7, float, "the last candidate's; 0 for no rise")
+    n_low_temp_samples: int = _option(1, int, "candidates that use --temperature")
+    anneal_temp: bool = _option(True, bool, "the others rise evenly")
+    kv_window: int | None = _option(None, int, "cache the drafter's text but for N tokens", 0, 2**31)
+    selection: str = _option("resample", SELECTIONS, "how the winner is chosen")
+    seed: int | None = _option(None, int, "makes sampling repeatable", 0, 2**64 - 1)
+    backend: str = _option("auto", BACKENDS, "auto is Triton on a GPU and native on a CPU")
+    attention: str = _option("auto", ATTENTIONS, "the decoder's attention kernel")
+    tree_size: int | str | None = _option(
+        None, int, "rows of each round's tree; 0 is K windows", 0, MAX_TREE_SIZE, True
+    )
+    reuse_prefix: bool = _option(False, bool, None)
 
     def __post_init__(self) -> None:
-        check_settings(mixture_weight=self.mixture_weight)
-        checks.integer("n_parallel_samples", self.n_parallel_samples, 1, MAX_CANDIDATES)
-        if isinstance(self.verify_window_size, str):
-            if self.verify_window_size != "auto":
-                raise ValueError(
-                    f"verify_window_size must be an integer or 'auto', not {self.verify_window_size!r}"
-                )
-        else:
-            checks.integer("verify_window_size", self.verify_window_size, 1, MAX_WINDOW)
-        checks.integer("max_lookahead", self.max_lookahead, 1, MAX_LOOKAHEAD)
-        if self.high_temperature is not None:
-            checks.number("high_temperature", self.high_temperature, 0)
+        for each in fields(self):
+            if (value := getattr(self, each.name)) is not None or "None" not in str(each.type):
+                SETTINGS[each.name].check(each.name, value)
+            object.__setattr__(self, each.name, checks.plain(value))
         checks.integer("n_low_temp_samples", self.n_low_temp_samples, 0, self.n_parallel_samples)
-        checks.choice("anneal_temp", self.anneal_temp, (True, False))
-        if self.kv_window is not None:
-            checks.integer("kv_window", self.kv_window, 0, 2**31)
-        checks.choice("selection", self.selection, SELECTIONS)
-        if self.seed is not None:
-            checks.integer("seed", self.seed, 0, 2**64 - 1)
-        checks.choice("backend", self.backend, BACKENDS)
-        checks.choice("attention", self.attention, ATTENTIONS)
-        checks.choice("reuse_prefix", self.reuse_prefix, (True, False))
-        if self.tree_size is not None:
-            self._check_tree()
-        for name, value in list(vars(self).items()):
-            object.__setattr__(self, name, checks.plain(value))
-
-    def _check_tree(self) -> None:
-        if not isinstance(self.tree_size, str):
-            checks.integer("tree_size", self.tree_size, 0, MAX_TREE_SIZE)
-        elif self.tree_size != "auto":
-            raise ValueError(f"tree_size must be an integer or 'auto', not {self.tree_size!r}")
         if self.tree_size and self.verify_window_size == "auto":
             raise ValueError(
                 "verify_window_size 'auto' has no meaning on a tree, where it is the greatest depth: "
@@ -142,7 +111,7 @@ class Options:
     @property
     def tree_rows(self) -> int:
         """The most that a round's tree has; 0 on windows."""
-        return SIZED_TREE[0] if isinstance(self.tree_size, str) else self.tree_size or 0
+        return SIZED_ROWS if isinstance(self.tree_size, str) else self.tree_size or 0
 
     @property
     def draft_policy(self) -> DraftPolicy:
@@ -158,3 +127,7 @@ class Options:
         return [temperature] * self.n_low_temp_samples + [
             temperature + s * (high - temperature) for s in shares
         ]
+
+
+OPTIONS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Options)}
+SETTINGS = OPTIONS | SAMPLING

@@ -4,11 +4,12 @@ import os
 import re
 import shutil
 
+import psutil
 import torch
 
 
 def gpus() -> list[str]:
-    """Those that work. PyTorch also counts cards whose driver it cannot use."""
+    """Those that work. PyTorch also counts GPUs whose driver it cannot use."""
     return [f"cuda:{i}" for i in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
 
 
@@ -54,3 +55,13 @@ def _explain(failure: str) -> str:
         )
     first_line = failure.strip().partition("\n")[0]
     return f"CUDA does not start: {first_line}"
+
+
+def room(device: torch.device | str) -> float:
+    """A GPU's free bytes, or all of the host's memory and swap."""
+    if str(device) == "cpu":
+        return psutil.virtual_memory().total + psutil.swap_memory().total
+    try:
+        return torch.cuda.mem_get_info(device)[0]
+    except RuntimeError:  # it is too full even to be asked, or another process has it to itself
+        return 0

@@ -18,7 +18,7 @@ from poebridge_kernels.layout import RowStats, SamplingParams
 from poebridge_kernels.outputs import Draft, Tree, Verdict, Walk
 
 from . import backends, checks, config
-from .backends.params import sampling_params
+from .backends import params
 
 __all__ = ["Draft", "Sampling", "Tree", "Verdict", "Walk", "build_tree", "draft", "select", "verify", "walk"]
 
@@ -51,26 +51,26 @@ class Sampling:
         )
         checks.token_ids("lacking", lacking, alone=False)
         self._lacking = ids = sorted(checks.plain(lacking)) if mixture_weight > 0 else []
-        self._params = sampling_params(
-            temperatures, temperature, mixture_weight, top_k, top_p, min_p, device, ids
-        )
+        settings = params.Sampling(temperatures, mixture_weight, temperature, top_k, top_p, min_p)
+        self._params, self._candidates = params.sampling_params([settings], device, ids), len(temperatures)
 
-    def _params_for(self, vocab: int) -> SamplingParams:
+    def _params_for(self, batch: int, vocab: int) -> SamplingParams:
         if self._lacking and not (self._lacking[0] >= 0 and self._lacking[-1] < vocab):
             raise ValueError(f"lacking must hold ids from 0 to {vocab - 1}, as the logits do")
-        return self._params
+        temperatures, settings = (x.expand(batch, -1).contiguous() for x in self._params[:2])
+        return self._params._replace(temperatures=temperatures, settings=settings)
 
 
 def draft(draft_logits: Tensor, uniforms: Tensor, sampling: Sampling, *, backend: str = "auto") -> Draft:
     """Draw K tempered tokens at each position: draft_logits [B, W, V], uniforms [B, K, W]."""
     device = _device_of(sampling)
     draft_logits = _logits("draft_logits", draft_logits, (None, None, None), device)
-    batch, window, _ = draft_logits.shape
-    uniforms = _checked(
-        "uniforms", uniforms, (batch, len(sampling._params.temperatures), window), _UNIFORMS, device
-    )
+    batch, window, vocab = draft_logits.shape
+    uniforms = _checked("uniforms", uniforms, (batch, sampling._candidates, window), _UNIFORMS, device)
     with backends.on(device):
-        return backends.choose(backend, device).draft(draft_logits, uniforms, sampling._params)
+        return backends.choose(backend, device).draft(
+            draft_logits, uniforms, sampling._params_for(batch, vocab)
+        )
 
 
 def verify(
@@ -89,7 +89,7 @@ def verify(
     device = _device_of(sampling)
     draft_logits = _logits("draft_logits", draft_logits, (None, None, None), device)
     batch, window, vocab = draft_logits.shape
-    shape = (batch, len(sampling._params.temperatures), window)
+    shape = (batch, sampling._candidates, window)
     if not isinstance(drafted, Draft):
         raise TypeError(f"drafted must be the result of ops.draft, not {type(drafted).__name__}")
     target_logits = _logits("target_logits", target_logits, (*shape, vocab), device)
@@ -106,8 +106,8 @@ def verify(
             _checked("accept_uniforms", accept_uniforms, shape, _UNIFORMS, device),
             _checked("correct_uniforms", correct_uniforms, shape[:2], _UNIFORMS, device),
             _limits(limits, batch, window, device),
-            _stops(stops, vocab, device),
-            sampling._params_for(vocab),
+            _stops(stops, batch, vocab, device),
+            sampling._params_for(batch, vocab),
         )
 
 
@@ -127,7 +127,7 @@ def build_tree(
     if max_children is not None:
         checks.integer("max_children", max_children, 1)
     children = max(1, min(tree_size - 1, vocab, max_children or vocab))
-    limits, stops = _limits(limits, batch, positions + 1, device), _stops(stops, vocab, device)
+    limits, stops = _limits(limits, batch, positions + 1, device), _stops(stops, batch, vocab, device)
     with backends.on(device):
         return backends.choose(backend, device).build_tree(
             draft_logits, int(tree_size), int(children), limits, stops
@@ -161,9 +161,7 @@ def walk(
         _checked("tree.draft_rows", tree.draft_rows, tokens.shape, (torch.int64,), device),
     )
     target_logits = _logits("target_logits", target_logits, (*tokens.shape, vocab), device)
-    uniforms = _checked(
-        "uniforms", uniforms, (batch, len(sampling._params.temperatures), None), _UNIFORMS, device
-    )
+    uniforms = _checked("uniforms", uniforms, (batch, sampling._candidates, None), _UNIFORMS, device)
     if uniforms.shape[-1] > config.MAX_TREE_SIZE:
         raise ValueError(
             f"uniforms has {uniforms.shape[-1]} for each candidate; "
@@ -175,8 +173,8 @@ def walk(
             target_logits,
             tree,
             uniforms,
-            _stops(stops, vocab, device),
-            sampling._params_for(vocab),
+            _stops(stops, batch, vocab, device),
+            sampling._params_for(batch, vocab),
         )
 
 
@@ -201,10 +199,10 @@ def _limits(limits: Tensor | None, batch: int, default: int, device: torch.devic
     return _checked("limits", limits, (batch,), (torch.int64,), device)
 
 
-def _stops(stops: Tensor | None, vocab: int, device: torch.device) -> Tensor:
+def _stops(stops: Tensor | None, batch: int, vocab: int, device: torch.device) -> Tensor:
     if stops is None:
-        return torch.zeros(vocab, dtype=torch.bool, device=device)
-    return _checked("stops", stops, (vocab,), (torch.bool,), device)
+        return torch.zeros(batch, vocab, dtype=torch.bool, device=device)
+    return _checked("stops", stops, (vocab,), (torch.bool,), device).expand(batch, -1).contiguous()
 
 
 def _checked(

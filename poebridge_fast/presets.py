@@ -23,7 +23,7 @@ DRAFTER_KINDS = {PAPER[0]: "masked", SMALL[0]: "masked", SMOL[0]: "causal"}
 LAYER_PARAMETERS = dict(zip((*PAPER, *SMOL), (6.525e9, 6.525e9, 0.106e9, 1.611e9), strict=True))
 WORKING_BYTES = 3e9  # an allowance on a GPU, beside the weights: caches, logits and graphs
 
-# The paper's. Every cut and penalty is named, so that no checkpoint's own default slips in.
+# The paper's, for masked drafters. Every truncation and penalty is named, so that no checkpoint's own default slips in.
 SAMPLING: dict[str, Any] = {
     "temperature": 0.2,
     "top_p": 0.95,
@@ -31,7 +31,7 @@ SAMPLING: dict[str, Any] = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
-_GENERATE = SAMPLING | {"do_sample": True, "max_new_tokens": 512}
+BUDGET = {"max_new_tokens": 512}
 # RoBERTa never learnt to fill long runs of masks, and GPT-2 repeats itself when cold.
 _SMALL = {"max_lookahead": 8, "verify_window_size": 8, "temperature": 0.5, "max_new_tokens": 64}
 _SHORT_NAMES = {name.split("/")[1]: name for name in SMALL}  # the hub still answers to these
@@ -60,10 +60,10 @@ def target_path(name: str) -> str:
 
 
 def settings(draft: str, target: str) -> dict[str, Any]:
-    """For `poebridge generate`. The rest are fast_generate's defaults."""
+    """What is particular to this pair, for `poebridge generate`."""
     if (_SHORT_NAMES.get(draft, draft), _SHORT_NAMES.get(target, target)) == SMALL:
-        return _GENERATE | _SMALL
-    return _GENERATE | ({"max_new_tokens": toy.MAX_NEW_TOKENS} if target == TOY else {})
+        return _SMALL
+    return {"max_new_tokens": toy.MAX_NEW_TOKENS} if target == TOY else {}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 __all__ = [
     "Chunk",
-    "Cuts",
+    "Truncation",
     "bridge",
     "build_tree",
     "distribution",
@@ -26,13 +26,13 @@ __all__ = [
 
 
 @dataclass(frozen=True)
-class Cuts:
+class Truncation:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
 
 
-NO_CUTS = Cuts()
+NO_TRUNCATION = Truncation()
 Node = tuple[int, ...]  # the tokens on the way to it; the root is ()
 
 
@@ -51,7 +51,7 @@ class Chunk:
         return sum(self.log_p) - sum(self.log_b)
 
 
-def distribution(logits: Tensor, temperature: float, cuts: Cuts = NO_CUTS) -> Tensor:
+def distribution(logits: Tensor, temperature: float, truncation: Truncation = NO_TRUNCATION) -> Tensor:
     """S(x, t): softmax(x / t), cut by top-k, then top-p, then min-p. Ties at a cut stay in."""
     x = logits.double()
     if not x.max().isfinite():
@@ -60,17 +60,22 @@ def distribution(logits: Tensor, temperature: float, cuts: Cuts = NO_CUTS) -> Te
         return torch.zeros_like(x).index_fill(0, x.argmax(), 1.0)
     p = ((x - x.max()) / temperature).softmax(0)
     ranked, order = x.sort(descending=True)
-    if 0 < cuts.top_k < len(x):
-        p = p * (x >= ranked[cuts.top_k - 1])
-    if cuts.top_p < 1:
-        short = p[order].cumsum(0) < cuts.top_p * p.sum()
+    if 0 < truncation.top_k < len(x):
+        p = p * (x >= ranked[truncation.top_k - 1])
+    if truncation.top_p < 1:
+        short = p[order].cumsum(0) < truncation.top_p * p.sum()
         p = p * (x >= ranked[short[:-1].sum()])
-    p = p * (p >= cuts.min_p * p.max())
+    p = p * (p >= truncation.min_p * p.max())
     return p / p.sum()
 
 
 def bridge(
-    d: Tensor, a: Tensor, w: float, temperature: float, cuts: Cuts = NO_CUTS, lacking: Collection[int] = ()
+    d: Tensor,
+    a: Tensor,
+    w: float,
+    temperature: float,
+    truncation: Truncation = NO_TRUNCATION,
+    lacking: Collection[int] = (),
 ) -> Tensor:
     """S(w*d + (1-w)*a, t). The target's -inf holds at every w; an empty bridge is the target.
 
@@ -80,7 +85,7 @@ def bridge(
     if lacking and (a[list(lacking)].max() - a.max()).exp() >= 0.1:
         w = 0
     mixed = torch.where(a.isneginf(), a, w * d + (1 - w) * a)
-    return distribution(a if w == 0 or mixed.isneginf().all() else mixed, temperature, cuts)
+    return distribution(a if w == 0 or mixed.isneginf().all() else mixed, temperature, truncation)
 
 
 def draw(weights: Tensor, u: float) -> int:
@@ -99,15 +104,15 @@ def verify(
     w: float,
     t: float,  # this candidate's temperature
     temperature: float,  # the target's
-    cuts: Cuts = NO_CUTS,
+    truncation: Truncation = NO_TRUNCATION,
     stop_ids: Collection[int] = (),
     lacking: Collection[int] = (),
 ) -> Chunk:
     chunk = Chunk()
     for i, x in enumerate(drafted):
-        q = distribution(d[i], t, cuts)
-        b = bridge(d[i], a[i], w, t, cuts, lacking)  # bridge
-        p = distribution(a[i], temperature, cuts)
+        q = distribution(d[i], t, truncation)
+        b = bridge(d[i], a[i], w, t, truncation, lacking)  # bridge
+        p = distribution(a[i], temperature, truncation)
         if not accept_uniforms[i] < b[x] / q[x]:  # accept
             residual = (b - q).clamp(min=0)
             x = draw(residual if residual.any() else b, correct_uniform)  # correct
@@ -160,7 +165,7 @@ def walk(
     w: float,
     t: float,  # this candidate's temperature
     temperature: float,  # the target's
-    cuts: Cuts = NO_CUTS,
+    truncation: Truncation = NO_TRUNCATION,
     stop_ids: Collection[int] = (),
     lacking: Collection[int] = (),
 ) -> Chunk:
@@ -168,11 +173,15 @@ def walk(
     chunk = Chunk()
     for depth, u in enumerate(uniforms):
         row = a[tree.index(tuple(chunk.tokens))]
-        b = bridge(d[depth], row, w, t, cuts, lacking) if depth < len(d) else distribution(row, t, cuts)
+        b = (
+            bridge(d[depth], row, w, t, truncation, lacking)
+            if depth < len(d)
+            else distribution(row, t, truncation)
+        )
         x = draw(b, u)
         chunk.tokens.append(x)
         chunk.log_b.append(float(b[x].log()))
-        chunk.log_p.append(float(distribution(row, temperature, cuts)[x].log()))
+        chunk.log_p.append(float(distribution(row, temperature, truncation)[x].log()))
         if x in stop_ids or tuple(chunk.tokens) not in tree:
             break
     return chunk
@@ -195,7 +204,7 @@ def generate(
     temperature: float,
     window: int,
     lookahead: int,
-    cuts: Cuts = NO_CUTS,
+    truncation: Truncation = NO_TRUNCATION,
     stop_ids: Collection[int] = (),
     generator: torch.Generator | None = None,
     tree_size: int = 0,  # 0: the paper's windows
@@ -208,7 +217,7 @@ def generate(
 
     def on_windows(text: list[int], d: Tensor) -> Iterator[Chunk]:
         for t in temperatures:
-            x = [draw(distribution(row, t, cuts), uniform()) for row in d[:window]]  # draft
+            x = [draw(distribution(row, t, truncation), uniform()) for row in d[:window]]  # draft
             a = torch.stack([target(text + x[:i]) for i in range(len(x))])
             yield verify(x, d, a, [uniform() for _ in x], uniform(), t=t, **shared)
 
@@ -218,7 +227,9 @@ def generate(
         for t in temperatures:
             yield walk(tree, d, a, [uniform() for _ in range(limit)], t=t, **shared)
 
-    shared: dict[str, Any] = dict(w=w, temperature=temperature, cuts=cuts, stop_ids=stop_ids, lacking=lacking)
+    shared: dict[str, Any] = dict(
+        w=w, temperature=temperature, truncation=truncation, stop_ids=stop_ids, lacking=lacking
+    )
     new: list[int] = []
     d = torch.empty(0)
     while len(new) < max_new_tokens and not (new and new[-1] in stop_ids):

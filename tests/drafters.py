@@ -6,7 +6,8 @@ from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 from poebridge_fast.models import packing
 from poebridge_fast.models.dflash import DFlashModel
-from poebridge_fast.models.drafters.checkpoint import BlockDraftModel, CausalDraftModel
+from poebridge_fast.models.drafters.block import BlockDraftModel
+from poebridge_fast.models.drafters.causal import CausalDraftModel
 
 from . import factory
 

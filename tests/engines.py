@@ -1,42 +1,61 @@
 """Engines driven step by step, on a runtime of the test's choice."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 
 from poebridge_fast import backends
-from poebridge_fast.config import Options
-from poebridge_fast.engine.engine import Runtime
-from poebridge_fast.hf.generation import engine_kind
+from poebridge_fast.config import OPTIONS, Options
+from poebridge_fast.engine.engine import Engine
+from poebridge_fast.engine.method import Runtime
 from poebridge_fast.hf.inputs import read_call
+from poebridge_fast.hf.planning import plan
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 
 def request_for(target, input_ids, draft=None, **arguments):
-    """What fast_generate makes of these arguments."""
-    given = {f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments}
-    options = Options(**given) if draft is None else draft.options(**given)
-    return replace(read_call(target, input_ids, None, options, arguments).request, seed=options.seed or 0)
+    """What fast_generate makes of these arguments: `sequences`, and their `workload`."""
+    given = {"seed": 0} | {name: arguments.pop(name) for name in OPTIONS if name in arguments}
+    return read_call(
+        target, input_ids, None, Options(**given) if draft is None else draft.options(**given), arguments
+    )
 
 
 def engine_for(target, draft, request, kind=None, tokenizer=None, **runtime):
-    pair = Pair(target, draft, Vocabulary.of(target, tokenizer), end_ids(target, tokenizer))
-    return (kind or engine_kind(request.options))(pair, request, Runtime(**runtime))
+    pair, workload = (
+        Pair(target, draft, Vocabulary.of(target, tokenizer), end_ids(target, tokenizer)),
+        request.workload,
+    )
+    if kind is None:
+        kind, _, workload, _ = plan(pair, draft, workload, is_traced=True)
+    return Engine(kind(pair, workload, Runtime(**runtime)))
+
+
+@torch.no_grad()
+def begin(engine, request):
+    options = replace(
+        request.workload.options, tree_size=engine.method.workload.options.tree_size
+    )  # as planned
+    engine.reset(replace(request.workload, options=options))
+    for sequence in request.sequences:
+        engine.admit(sequence)
+    engine.prefill()
 
 
 @torch.no_grad()
 def steps(engine, request):
-    engine.begin(request)
-    while not engine.done:
+    begin(engine, request)
+    while engine.busy:
         yield engine.step()
 
 
 def new_tokens(engine, request):
     """Run the request to its end."""
     host = list(steps(engine, request))[-1].after
-    texts = engine.state.token_ids[:, : request.max_length].tolist()
+    assert not host.broken.any()
+    texts = engine.method.state.token_ids[:, : request.workload.max_length].tolist()
     return [tuple(text[a:b]) for text, a, b in zip(texts, host.prompt_len, host.length, strict=True)]
 
 
@@ -61,12 +80,16 @@ class Uncaptured:
 
 
 def watched_engine(target, draft, request, backend=None):
-    """An engine, and an object whose `d` holds the drafter's logits in its last round."""
+    """An engine, and an object whose `d` and `expanded` hold the drafter's logits and nodes in its last round."""
     true, seen = backend or backends.choose(request.options.backend, target.device), SimpleNamespace()
 
     def watching(step, d, *arguments):
         seen.d = d.clone()
         return step(d, *arguments)
 
-    watcher = _replaced(true, {"draft": watching, "walk": watching})
+    def building(step, d, *arguments):
+        seen.expanded = arguments[-1]
+        return step(d, *arguments)
+
+    watcher = _replaced(true, {"draft": watching, "walk": watching, "build_tree": building})
     return engine_for(target, draft, request, backend=watcher, graphs=Uncaptured), seen

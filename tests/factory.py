@@ -13,12 +13,12 @@ import transformers
 
 from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.models import packing
-from poebridge_fast.models.drafters.checkpoint import MaskedDraftModel
+from poebridge_fast.models.drafters.masked import MaskedDraftModel
 from poebridge_fast.models.loading import load_with_tokenizer
 
 ROOT = Path(__file__).parents[1]
 MINI = ROOT / "tests" / "data" / "mini-pair"
-MINI_PADDING = list(range(293, 304))  # rows of the mini target's head that are no tokens
+MINI_PADDING = list(range(293, 304))  # rows of the mini target's head that its tokenizer does not name
 _SIZES = {
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -157,11 +157,11 @@ def random_prompts(*lengths, device="cpu"):
     return padded([torch.randint(1, FULL_VOCAB - 1, (n,)).tolist() for n in lengths], device=device)
 
 
-def assert_same_as_generate(target, draft, options=None, padding=(), **arguments):
-    """Greedy output at w=0 equals that of generate() with the `padding` rows suppressed. Returns it."""
+def assert_same_as_generate(target, draft, options=None, **arguments):
+    """Greedy output at w=0 equals that of generate(). Returns it."""
     arguments = {"do_sample": False, **arguments}
     options = {"mixture_weight": 0, "verify_window_size": 4, "max_lookahead": 8, **(options or {})}
-    expected = target.generate(**arguments | ({"suppress_tokens": padding} if padding else {}))
+    expected = target.generate(**arguments)
     found = fast_generate(target, draft_model=draft, **options, **arguments)
     assert found.tolist() == expected.tolist()
     assert (found.dtype, found.device) == (expected.dtype, expected.device)

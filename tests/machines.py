@@ -17,7 +17,7 @@ def with_gpus(monkeypatch, free_gb):
 
 
 def with_failing_cuda(monkeypatch, failure=OLD_DRIVER):
-    """The card is counted, but CUDA does not start. The first check of that warns, as PyTorch's does."""
+    """The GPU is counted, but CUDA does not start. The first check of that warns, as PyTorch's does."""
     unsaid = [f"CUDA initialization: {failure}"]
 
     def is_available():

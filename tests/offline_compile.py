@@ -18,17 +18,21 @@ import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from bench.models import random_pair, random_qwen3_pair
 from poebridge_fast.backends import triton as triton_backend
-from poebridge_fast.engine.engine import Runtime
-from poebridge_fast.engine.plain import PlainEngine
-from poebridge_fast.engine.request import Request
-from poebridge_fast.engine.tree import TreeEngine
-from poebridge_fast.engine.windows import WindowsEngine
+from poebridge_fast.backends.params import Sampling
+from poebridge_fast.engine.engine import Engine
+from poebridge_fast.engine.method import Runtime
+from poebridge_fast.engine.plain import PlainMethod
+from poebridge_fast.engine.prefixes import Prefix
+from poebridge_fast.engine.sequence import Sequence, Workload
+from poebridge_fast.engine.tree import TreeMethod
+from poebridge_fast.engine.windows import WindowsMethod
 from poebridge_fast.models import packing
 from poebridge_fast.models.formats import FP8
 from poebridge_fast.models.pair import Pair
@@ -37,25 +41,25 @@ from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 # The engine, the batch size, the prompts' lengths, and the options that differ from the paper's.
 LAUNCHES = [
-    (WindowsEngine, 1, (400, 2000), {}),
-    (WindowsEngine, 1, (16, 400), {"kv_window": 16, "max_lookahead": 128}),
-    (WindowsEngine, 8, (400, 2000), {}),
-    (TreeEngine, 1, (400, 2000), {"tree_size": 128}),
-    (TreeEngine, 1, (400,), {"tree_size": 8, "mixture_weight": 0}),
-    (TreeEngine, 8, (400,), {"tree_size": 256}),
-    (TreeEngine, 8, (400,), {"tree_size": 1024, "verify_window_size": 1024, "max_lookahead": 1024}),
-    (PlainEngine, 1, (400, 3000), {"mixture_weight": 0}),
+    (WindowsMethod, 1, (400, 2000), {}),
+    (WindowsMethod, 1, (16, 400), {"kv_window": 16, "max_lookahead": 128}),
+    (WindowsMethod, 8, (400, 2000), {}),
+    (TreeMethod, 1, (400, 2000), {"tree_size": 128}),
+    (TreeMethod, 1, (400,), {"tree_size": 8, "mixture_weight": 0}),
+    (TreeMethod, 8, (400,), {"tree_size": 256}),
+    (TreeMethod, 8, (400,), {"tree_size": 1024, "verify_window_size": 1024, "max_lookahead": 1024}),
+    (PlainMethod, 1, (400, 3000), {"mixture_weight": 0}),
 ]
-BRIEF = [LAUNCHES[0], (PlainEngine, 1, (400,), {"mixture_weight": 0})]
-WITH_LACKING_TOKENS = [(WindowsEngine, 1, (400,), {}), (TreeEngine, 1, (400,), {"tree_size": 128})]
+BRIEF = [LAUNCHES[0], (PlainMethod, 1, (400,), {"mixture_weight": 0})]
+WITH_LACKING_TOKENS = [(WindowsMethod, 1, (400,), {}), (TreeMethod, 1, (400,), {"tree_size": 128})]
 WITH_QWEN3 = {
     "block": [
-        (TreeEngine, 1, (400, 2000), {"tree_size": 64}),
-        (WindowsEngine, 1, (400,), {"tree_size": 0, "mixture_weight": 0.3}),
+        (TreeMethod, 1, (400, 2000), {"tree_size": 64}),
+        (WindowsMethod, 1, (400,), {"tree_size": 0, "mixture_weight": 0.3}),
     ],
     "causal": [
-        (TreeEngine, 1, (400,), {"tree_size": 64, "verify_window_size": 6}),
-        (TreeEngine, 1, (400,), {"tree_size": 1024, "verify_window_size": 3}),
+        (TreeMethod, 1, (400,), {"tree_size": 64, "verify_window_size": 6}),
+        (TreeMethod, 1, (400,), {"tree_size": 1024, "verify_window_size": 3}),
     ],
 }
 
@@ -67,13 +71,19 @@ def launch(models, launches, lacking=()):
         draft.device,
         lacking,
     )  # it takes weights on the meta device for offloaded ones
-    for kind, batch, lengths, options in launches:
+    for kind, batch, lengths, settings in launches:
         for length, top_p in itertools.product(lengths, (1.0, 0.95)):
-            request = Request(
-                [[0] * length] * batch, 256, draft.options(**options), temperature=0.2, top_p=top_p
-            )
-            engine = kind(pair, request, Runtime(triton_backend))
-            engine.begin(request)
+            options = draft.options(**settings)
+            sampling = Sampling(options.temperatures(0.2), options.mixture_weight, 0.2, 0, top_p, 0)
+            sequences = [Sequence([0] * length, 256, sampling) for _ in range(batch)]
+            engine = Engine(kind(pair, Workload.of(sequences, options), Runtime(triton_backend)))
+            for sequence in sequences:
+                engine.admit(sequence)
+            engine.prefill()
+            if batch > 1:  # a slot that is filled again is read alone
+                engine.abort(sequences[1])
+                engine.admit(sequences[1], 1, Prefix(np.zeros(0, int)))
+                engine.prefill()
             engine.launch()
 
 

@@ -26,11 +26,11 @@ def test_the_target_alone_equals_generate(family, settings):
 
 
 @torch.no_grad()
-def rows_by_entropy(draft, text, block, temperature=1.0, cuts=reference.NO_CUTS):
+def rows_by_entropy(draft, text, block, temperature=1.0, truncation=reference.NO_TRUNCATION):
     """(place, distribution) for each mask in the block, lowest entropy first."""
     logits = draft(torch.tensor([text + block]))[0, len(text) - 1 : -1, : draft.mask_id]
     rows = [
-        (i, reference.distribution(logits[i], temperature, cuts))
+        (i, reference.distribution(logits[i], temperature, truncation))
         for i, x in enumerate(block)
         if x == draft.mask_id
     ]
@@ -83,7 +83,7 @@ def test_the_drafter_alone_samples_its_exact_distribution(planted, where):
     def exact(block, mass=1.0):
         if 4 not in block:
             return {tuple(block): mass}
-        (i, p), found = rows_by_entropy(draft, [1, 0], block, 1.2, reference.Cuts(top_k=3))[0], {}
+        (i, p), found = rows_by_entropy(draft, [1, 0], block, 1.2, reference.Truncation(top_k=3))[0], {}
         for x in p.nonzero()[:, 0].tolist():
             found |= exact([*block[:i], x, *block[i + 1 :]], mass * float(p[x]))
         return found

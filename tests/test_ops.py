@@ -6,17 +6,17 @@ import pytest
 import torch
 
 from poebridge_fast import ops, reference
-from poebridge_fast.reference import Cuts
+from poebridge_fast.reference import Truncation
 from poebridge_fast.selfcheck.tolerance import Disagreement
 from poebridge_fast.selfcheck.windows import check_round
 
 LADDER = [0.4, 1.0]
-CUTS = {
-    "none": Cuts(),
-    "top_k": Cuts(top_k=5),
-    "top_p": Cuts(top_p=0.9),
-    "min_p": Cuts(min_p=0.05),
-    "all": Cuts(40, 0.8, 0.02),
+TRUNCATIONS = {
+    "none": Truncation(),
+    "top_k": Truncation(top_k=5),
+    "top_p": Truncation(top_p=0.9),
+    "min_p": Truncation(min_p=0.05),
+    "all": Truncation(40, 0.8, 0.02),
 }
 
 
@@ -35,35 +35,46 @@ def run(d, a, backend, temperatures=LADDER, u=0.5, **settings):
     return drafted, ops.verify(d, a, drafted, uniforms, uniforms[..., 0], sampling, backend=backend)
 
 
-@pytest.mark.parametrize("cuts", CUTS)
+@pytest.mark.parametrize("truncation", TRUNCATIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_round_matches_reference(backend, device, cuts, dtype):
+def test_round_matches_reference(backend, device, truncation, dtype):
     d, a = logits(device, batch=2, vocab=1100, width=1120, dtype=dtype)
     a[0, :, 1] *= -1  # the models disagree here, so there is something to correct
-    verdict = check_round(d, a, LADDER, w=0.3, cuts=CUTS[cuts], backend=backend)
+    verdict = check_round(d, a, LADDER, w=0.3, truncation=TRUNCATIONS[truncation], backend=backend)
     assert verdict.corrected.any() and verdict.lengths.max() > 1
 
 
-@pytest.mark.parametrize("cuts", [Cuts(), Cuts(top_p=0.95), Cuts(top_k=50)], ids=["none", "top_p", "top_k"])
-def test_the_papers_vocabulary(backend, device, cuts):
+@pytest.mark.parametrize(
+    "truncation", [Truncation(), Truncation(top_p=0.95), Truncation(top_k=50)], ids=["none", "top_p", "top_k"]
+)
+def test_the_papers_vocabulary(backend, device, truncation):
     candidates, window = (4, 8) if device.type == "cuda" else (1, 2)
     d, a = logits(device, 1, candidates, window, 151_667, 152_064, torch.bfloat16)
     d[:, 0, -1] = a[:, :, 0, -1] = 40  # the last real token must be within reach
-    verdict = check_round(d, a, [0.7, 0.533, 0.367, 0.2][:candidates], w=0.3, cuts=cuts, backend=backend)
+    verdict = check_round(
+        d, a, [0.7, 0.533, 0.367, 0.2][:candidates], w=0.3, truncation=truncation, backend=backend
+    )
     assert (verdict.tokens[..., 0] == 151_666).all()
 
 
 @pytest.mark.parametrize(
-    "cuts", [Cuts(top_p=0.95), Cuts(3000, 0.9), Cuts(top_k=10**9), Cuts(top_p=0), Cuts(min_p=1)]
+    "truncation",
+    [
+        Truncation(top_p=0.95),
+        Truncation(3000, 0.9),
+        Truncation(top_k=10**9),
+        Truncation(top_p=0),
+        Truncation(min_p=1),
+    ],
 )
-def test_flat_rows_where_cuts_keep_many_tokens_or_one(backend, device, cuts):
+def test_flat_rows_where_cuts_keep_many_tokens_or_one(backend, device, truncation):
     d, a = logits(device, window=1, vocab=9001, spread=0.5)
-    check_round(d, a, LADDER, w=0.5, cuts=cuts, backend=backend)
+    check_round(d, a, LADDER, w=0.5, truncation=truncation, backend=backend)
 
 
 @pytest.mark.parametrize("vocab", [1, 2, 17, 128, 129])
 def test_small_vocabularies(backend, device, vocab):
-    check_round(*logits(device, vocab=vocab), LADDER, w=0.3, cuts=Cuts(3, 0.9), backend=backend)
+    check_round(*logits(device, vocab=vocab), LADDER, w=0.3, truncation=Truncation(3, 0.9), backend=backend)
 
 
 def test_any_strides(backend, device):
@@ -77,10 +88,10 @@ def test_any_strides(backend, device):
     )
 
 
-@pytest.mark.parametrize("cuts", CUTS)
-def test_ties_stay_in(backend, device, cuts):
+@pytest.mark.parametrize("truncation", TRUNCATIONS)
+def test_ties_stay_in(backend, device, truncation):
     d, a = (x.round() for x in logits(device, spread=1.0))
-    check_round(d, a, LADDER, w=0.5, cuts=CUTS[cuts], backend=backend)
+    check_round(d, a, LADDER, w=0.5, truncation=TRUNCATIONS[truncation], backend=backend)
 
 
 @pytest.mark.parametrize("w", [0, 0.5, 1])
@@ -88,16 +99,16 @@ def test_greedy_takes_the_lowest_id(backend, device, w):
     d, a = (x.round().clamp(max=2) for x in logits(device, candidates=1, vocab=3000, spread=1.0))
     drafted, _ = run(d, a, backend, [0.0])
     assert drafted.tokens[:, 0].tolist() == d.cpu().argmax(-1).tolist()
-    check_round(d, a, [0.0], w=w, cuts=CUTS["all"], backend=backend)
+    check_round(d, a, [0.0], w=w, truncation=TRUNCATIONS["all"], backend=backend)
 
 
 @pytest.mark.parametrize("w", [0, 0.3, 1])
-@pytest.mark.parametrize("cuts", ["none", "all"])
-def test_minus_infinity_and_an_empty_bridge(backend, device, w, cuts):
+@pytest.mark.parametrize("truncation", ["none", "all"])
+def test_minus_infinity_and_an_empty_bridge(backend, device, w, truncation):
     d, a = logits(device, batch=2, vocab=2500)
     d[0, :, 200:2300] = a[0, ..., 100:2100] = -math.inf  # whole tiles
     d[1, :, 1250:] = a[1, ..., :1250] = -math.inf  # nothing in common
-    verdict = check_round(d, a, LADDER, w=w, cuts=CUTS[cuts], backend=backend)
+    verdict = check_round(d, a, LADDER, w=w, truncation=TRUNCATIONS[truncation], backend=backend)
     assert (verdict.tokens[1, :, 0] >= 1250).all()
 
 
@@ -105,7 +116,7 @@ def test_minus_infinity_and_an_empty_bridge(backend, device, w, cuts):
 def test_extreme_logits(backend, device, scale):
     d, a = logits(device, spread=scale)
     d[..., ::3] = torch.finfo(torch.float32).min
-    check_round(d, a, [1e-3, 50.0], w=0, cuts=CUTS["all"], backend=backend)
+    check_round(d, a, [1e-3, 50.0], w=0, truncation=TRUNCATIONS["all"], backend=backend)
 
 
 def test_limits_and_stop_ids_end_a_chunk(backend, device):
@@ -198,18 +209,22 @@ def test_bad_arguments_are_named():
             call()
 
 
-@pytest.mark.parametrize("cuts", ["none", "all"])
+@pytest.mark.parametrize("truncation", ["none", "all"])
 @pytest.mark.parametrize("vocab", [300, 9001], ids=["one group", "whole groups"])
-def test_the_drafter_drops_out_where_the_target_wants_a_token_that_it_lacks(backend, device, cuts, vocab):
+def test_the_drafter_drops_out_where_the_target_wants_a_token_that_it_lacks(
+    backend, device, truncation, vocab
+):
     d, a = logits(device, batch=2, vocab=vocab)
     d[..., 7], d[:, :, 0], a[..., 0], a[..., 7] = -math.inf, 40, 40, 0
     # A tenth is 2.303 below the best. Each candidate has its own rows.
     a[0, 0, 1, 7], a[0, 1, 1, 7], a[1, 1, 0, 7], a[1, 0, 2, 7] = 37.8, 37.6, 60, 60
-    verdict = check_round(d, a, LADDER, w=0.3, cuts=CUTS[cuts], lacking=[299, 7], backend=backend)
+    verdict = check_round(
+        d, a, LADDER, w=0.3, truncation=TRUNCATIONS[truncation], lacking=[299, 7], backend=backend
+    )
     assert verdict.tokens[1].tolist() == [[0, 0, 7], [7, -1, -1]]
     assert verdict.log_b[0, 1, 1] == pytest.approx(0, abs=1e-6)
     assert verdict.log_b[0, 0, 1] == verdict.log_p[0, 0, 1] and (
-        cuts == "all" or verdict.log_b[0, 0, 1] < -1e-3
+        truncation == "all" or verdict.log_b[0, 0, 1] < -1e-3
     )
 
 

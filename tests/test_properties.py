@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from poebridge_fast.reference import Cuts
+from poebridge_fast.reference import Truncation
 from poebridge_fast.selfcheck.tree import check_tree, check_walk
 from poebridge_fast.selfcheck.windows import check_round
 
@@ -156,8 +156,8 @@ def laid_out(x, layout, device):
 
 LAYOUT = st.tuples(st.integers(0, 3), st.sampled_from([1, 1, 2]), st.integers(0, 17), st.booleans())
 DTYPE = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
-CUTS = st.builds(
-    Cuts,
+TRUNCATIONS = st.builds(
+    Truncation,
     st.sampled_from([0, 1, 2, 50, 5000]),
     st.sampled_from([1.0, 0.95, 0.5, 0.0]),
     st.sampled_from([0.0, 0.0, 0.1, 1.0]),
@@ -179,7 +179,7 @@ def test_the_ops_agree_with_the_reference(backend, device):
         a = draw(logits((batch, len(ladder), window, vocab), draw(DTYPE), near))
         check_round(
             laid_out(d, draw(LAYOUT), device), laid_out(a, draw(LAYOUT), device), ladder,
-            w=draw(st.sampled_from([0.3, 0, 0.9, 1])), backend=backend, cuts=draw(CUTS),
+            w=draw(st.sampled_from([0.3, 0, 0.9, 1])), backend=backend, truncation=draw(TRUNCATIONS),
             limits=draw(st.none() | st.lists(st.integers(0, 4), min_size=batch, max_size=batch)),
             stop_ids=draw(st.lists(st.integers(0, vocab - 1), max_size=2)), seed=draw(st.integers(0, 99)),
         )  # fmt: skip
@@ -214,7 +214,7 @@ def test_the_tree_ops_agree_with_the_reference(backend, device):
         a = laid_out(draw(logits((batch, size, vocab), draw(DTYPE), near)), draw(LAYOUT), device)
         settings = {
             "w": draw(st.sampled_from([0.3, 0, 0.9, 1])),
-            "cuts": draw(CUTS),
+            "truncation": draw(TRUNCATIONS),
             "seed": draw(st.integers(0, 99)),
         }
         check_walk(there, a, tree, ladder, backend=backend, stop_ids=stop_ids, **settings)

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from poebridge_fast import backends, ops, reference
-from poebridge_fast.reference import Cuts
+from poebridge_fast.reference import Truncation
 from poebridge_fast.selfcheck.tolerance import Disagreement
 from poebridge_fast.selfcheck.tree import check_tree, check_walk, nodes_of
 from poebridge_kernels.outputs import Expanded
 
-from .test_ops import CUTS, LADDER
+from .test_ops import LADDER, TRUNCATIONS
 
 
 def drafter(device, batch=1, positions=3, vocab=300, width=None, dtype=torch.float32, spread=6.0):
@@ -54,7 +54,7 @@ def test_the_largest_tree(backend, device):
     d = drafter(device, positions=2 if in_interpreter else 9, vocab=1500, spread=4.0)
     tree = check_tree(d, size, backend=backend)
     if not in_interpreter:
-        check_walk(d, target(d, tree), tree, LADDER, w=0.3, cuts=CUTS["top_p"], backend=backend)
+        check_walk(d, target(d, tree), tree, LADDER, w=0.3, truncation=TRUNCATIONS["top_p"], backend=backend)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -81,25 +81,27 @@ def test_one_child_a_node_gives_the_best_path(backend, device):
     assert tree.tokens[0].tolist() == [-1, *d[0].argmax(-1).tolist(), -1, -1, -1]
 
 
-@pytest.mark.parametrize("cuts", CUTS)
+@pytest.mark.parametrize("truncation", TRUNCATIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_walks_match_the_reference(backend, device, cuts, dtype):
+def test_walks_match_the_reference(backend, device, truncation, dtype):
     d = drafter(device, 2, 2, 1100, 1120, dtype, spread=9.0)
     tree = ops.build_tree(d, 5, backend="torch")
     a = target(d, tree)
     a[0, 1] *= -1  # the models disagree here, so a walk leaves the tree early
-    walk = check_walk(d, a, tree, LADDER, w=0.3, cuts=CUTS[cuts], backend=backend)
+    walk = check_walk(d, a, tree, LADDER, w=0.3, truncation=TRUNCATIONS[truncation], backend=backend)
     assert walk.lengths.min() < walk.lengths.max() == 3  # one of them draws past the drafter's last row
 
 
-@pytest.mark.parametrize("cuts", [Cuts(), Cuts(top_p=0.95), Cuts(top_k=50)], ids=["none", "top_p", "top_k"])
-def test_the_papers_vocabulary(backend, device, cuts):
+@pytest.mark.parametrize(
+    "truncation", [Truncation(), Truncation(top_p=0.95), Truncation(top_k=50)], ids=["none", "top_p", "top_k"]
+)
+def test_the_papers_vocabulary(backend, device, truncation):
     candidates, positions, size = (4, 33, 128) if device.type == "cuda" else (1, 1, 2)
     d = drafter(device, 1, positions, 151_667, 152_064, torch.bfloat16)
     d[:, 0, -1] = 50  # the last real token must be within reach
     tree = check_tree(d, size, backend=backend)
     ladder = [0.7, 0.533, 0.367, 0.2][:candidates]
-    walk = check_walk(d, target(d, tree), tree, ladder, w=0.3, cuts=cuts, backend=backend)
+    walk = check_walk(d, target(d, tree), tree, ladder, w=0.3, truncation=truncation, backend=backend)
     assert (walk.tokens[..., 0] == 151_666).all() and (walk.paths[..., 1] == 1).all()
 
 
@@ -128,7 +130,7 @@ def test_the_targets_bans_hold_and_an_empty_bridge_is_the_target(backend, device
     a = drafter(device, positions=2, vocab=2500)
     a[..., :1250] = -math.inf
     for w in (0.3, 1):
-        walk = check_walk(d, a, tree, LADDER, w=w, cuts=CUTS["all"], backend=backend)
+        walk = check_walk(d, a, tree, LADDER, w=w, truncation=TRUNCATIONS["all"], backend=backend)
         assert (walk.tokens[..., 0] >= 1250).all()
 
 
@@ -218,15 +220,17 @@ def test_bad_arguments_are_named():
             call()
 
 
-@pytest.mark.parametrize("cuts", ["none", "all"])
-def test_the_drafter_drops_out_at_nodes_that_want_a_token_that_it_lacks(backend, device, cuts):
+@pytest.mark.parametrize("truncation", ["none", "all"])
+def test_the_drafter_drops_out_at_nodes_that_want_a_token_that_it_lacks(backend, device, truncation):
     d = drafter(device, batch=2)
     d[..., 7], d[..., 0] = -math.inf, 40
     tree = ops.build_tree(d, 6, backend=backend)
     a = target(d, tree)
     a[..., 7] = 0
     a[0, 1, 7], a[1, 0, 7], a[1, 2, 7] = 60, a[1, 0, 0] - 2.4, 60
-    walk = check_walk(d, a, tree, LADDER, w=0.3, cuts=CUTS[cuts], lacking=[7], backend=backend)
+    walk = check_walk(
+        d, a, tree, LADDER, w=0.3, truncation=TRUNCATIONS[truncation], lacking=[7], backend=backend
+    )
     assert walk.tokens.tolist() == [[[0, 7, -1, -1]] * 2, [[0, 0, 7, -1]] * 2]
 
 

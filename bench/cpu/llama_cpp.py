@@ -100,7 +100,7 @@ class LlamaCpp:
             "--spec-draft-p-min",
             how.p_min,
         )
-        cuts = (
+        truncation = (
             "--temp",
             sampling.get("temperature", 0),
             "--top-p",
@@ -111,6 +111,6 @@ class LlamaCpp:
             0,
         )
         text = ("--no-escape", "-p", prompt, "-n", tokens, "--seed", 0)
-        out = _run(self._build / "bin/llama-speculative-simple", *models, *drafting, *cuts, *text)
+        out = _run(self._build / "bin/llama-speculative-simple", *models, *drafting, *truncation, *text)
         found = re.findall(r"decoded +(\d+) tokens in +([\d.]+) seconds", out)[-1]
         return int(found[0]), float(found[1])

@@ -1,4 +1,4 @@
-"""Compiler options of every launch, and what a launch needs to know of its card."""
+"""Compiler options of every launch, and what a launch needs to know of its GPU."""
 
 import functools
 from typing import NamedTuple
@@ -10,20 +10,20 @@ import triton
 OPTIONS = {"enable_fp_fusion": True}
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     backend: str  # "cuda" or "hip"; "cpu" in Triton's interpreter
     arch: int | str  # such as 90 or "gfx942"
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def gpu_of(device: torch.device) -> Gpu:
     """`device` must be the current one, as for any launch."""
     if device.type == "cpu":
-        return Card("cpu", 0)
+        return Gpu("cpu", 0)
     target = triton.runtime.driver.active.get_current_target()
-    return Card(target.backend, target.arch)
+    return Gpu(target.backend, target.arch)
 
 
 def register_limit(device: torch.device, registers: int) -> dict[str, int]:
     """Left to choose, ptxas takes fewer registers and spills. AMD's compiler has no such option."""
-    return {"maxnreg": registers} if card_of(device).backend == "cuda" else {}
+    return {"maxnreg": registers} if gpu_of(device).backend == "cuda" else {}

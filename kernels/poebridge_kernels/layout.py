@@ -47,7 +47,7 @@ class Broken(IntEnum):
 
 
 class Setting(IntEnum):
-    """The entries of `SamplingParams.settings`."""
+    """The columns of `SamplingParams.settings`."""
 
     MIXTURE_WEIGHT = 0
     TEMPERATURE = 1  # the target's
@@ -66,11 +66,11 @@ class Purpose(IntEnum):
 
 
 class SamplingParams(NamedTuple):
-    """Values are on the device, so that new ones need no new graph."""
+    """Each sequence has its own row of values. They are on the device, so new ones need no new graph."""
 
-    temperatures: Tensor  # float32 [K]; 0 is greedy
-    settings: Tensor  # float32, by `Setting`
-    truncates: bool  # whether top-k, top-p or min-p is on, which takes other kernels
+    temperatures: Tensor  # float32 [B, K]; 0 is greedy
+    settings: Tensor  # float32 [B, len(Setting)]
+    truncates: bool  # whether any sequence has top-k, top-p or min-p on, which takes other kernels
     lacking: Tensor | None = None  # int64: the ids of the target's tokens that the drafter lacks
     drafted: int | None = None  # a window's positions from here on have no logits of the drafter's own
 
@@ -108,9 +108,9 @@ class RowStats(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """One pass of a model: each row's position and cache slot, and the slots that it sees.
+    """One pass of a model: each row's position and cache position, and the cache positions that it sees.
 
-    Row i is written to slot `prefix_len + i`, and takes position `prefix_len + depths()[i]`. It sees the
+    Row i is written to cache position `prefix_len + i`, and takes position `prefix_len + depths()[i]`. It sees the
     prefix from `kv_start` on. This base class is bidirectional: a row also sees all the pass's real rows.
     """
 
@@ -118,7 +118,7 @@ class Layout:
     kv_start: Tensor  # int64 [B] on the device, like the next two
     prefix_len: Tensor
     query_len: Tensor  # how many of the rows are real
-    max_kv_len: int  # no sequence uses more slots than this
+    max_kv_len: int  # no sequence uses more cache positions than this
 
     def depths(self) -> Tensor:
         """[B or 1, rows]."""
@@ -141,17 +141,19 @@ class Layout:
         return (self.prefix_len[:, None] + self.depths()) * self.is_real
 
     @cached_property
-    def slots(self) -> tuple[Tensor, Tensor]:
-        """Indices [B, rows] of sequence and slot. Padding gets the last slot, which no sequence uses."""
+    def cache_positions(self) -> tuple[Tensor, Tensor]:
+        """Indices [B, rows] of sequence and cache position. Padding gets the last cache position, which no sequence uses."""
         sequences = torch.arange(len(self.prefix_len), device=self.prefix_len.device)[:, None]
         return sequences, torch.where(self.is_real, self.prefix_len[:, None] + self._row_numbers(), -1)
 
     @cached_property
     def mask(self) -> Tensor:
-        """[B, 1, rows or 1, max_kv_len]: the slots that each row sees."""
-        slots = torch.arange(self.max_kv_len, device=self.prefix_len.device)
-        others = slots - self.prefix_len[:, None, None]  # as rows of this pass; the prefix is negative
-        written = (slots >= self.kv_start[:, None, None]) & (others < self.query_len[:, None, None])
+        """[B, 1, rows or 1, max_kv_len]: the cache positions that each row sees."""
+        cache_positions = torch.arange(self.max_kv_len, device=self.prefix_len.device)
+        others = (
+            cache_positions - self.prefix_len[:, None, None]
+        )  # as rows of this pass; the prefix is negative
+        written = (cache_positions >= self.kv_start[:, None, None]) & (others < self.query_len[:, None, None])
         return (written & ((others < 0) | self.sees(others)))[:, None]
 
     def _row_numbers(self) -> Tensor:
@@ -165,7 +167,7 @@ class CausalLayout(Layout, ABC):
     @property
     @abstractmethod
     def branches(self) -> bool:
-        """Whether there can be several paths. If not, every row lies in the slot of its position."""
+        """Whether there can be several paths. If not, every row lies in the cache position of its position."""
 
     @abstractmethod
     def path_tokens(self, ids: Tensor, filler: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class Backend(Protocol):
     capturable: bool  # its functions read nothing back to the host, so a CUDA graph can hold them
 
     def uniforms(
-        self, seed: Tensor, passes: Tensor | None, positions: Tensor, candidates: int, window: int
+        self, keys: Tensor, passes: Tensor, positions: Tensor, candidates: int, window: int
     ) -> Uniforms: ...
 
     def draft(self, logits: Tensor, uniforms: Tensor, params: SamplingParams) -> Draft: ...

@@ -2,18 +2,17 @@
 
 import argparse
 import os
-from dataclasses import fields
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..config import ATTENTIONS, BACKENDS, BOUNDS, FORMATS, SELECTIONS, Options, check_settings
+from .. import presets
+from ..config import FORMATS, OPTIONS, SAMPLING, SETTINGS, Options, check_settings
 from ..presets import TOY, TOY_BLOCK
 from . import chats
-from .records import parsed
+from .cells import parsed
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
-OPTIONS = tuple(field.name for field in fields(Options))
-SETTINGS = tuple(name for name in BOUNDS if name not in OPTIONS)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,42 +78,32 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "The paper's settings are in brackets. A block or causal drafter defaults to an exact auto tree."
-    add = parser.add_argument_group("PoE-Bridge", about).add_argument
-    add(
-        "--mixture-weight",
-        type=float,
-        metavar="w",
-        help="the drafter's share in the bridge; 0 is exact [0.3]",
-    )
-    add("--n-parallel-samples", type=int, metavar="K", help="candidates in a round [4]")
-    add(
-        "--verify-window-size",
-        type=size,
-        metavar="W",
-        help="positions in a round, or 'auto'; a tree's greatest depth [32]",
-    )
-    add(
-        "--tree-size", type=size, metavar="N", help="rows of each round's tree, or 'auto'; 0 is K windows [0]"
-    )
-    add("--max-lookahead", type=int, metavar="N", help="the most masks in a drafter pass [256]")
-    add("--high-temperature", type=float, metavar="T", help="the last candidate's; 0 for no rise [0.7]")
-    add("--n-low-temp-samples", type=int, metavar="N", help="candidates that use --temperature [1]")
-    add("--anneal-temp", action=argparse.BooleanOptionalAction, help="the others rise evenly [on]")
-    add("--kv-window", type=int, metavar="N", help="cache the drafter's text but for N tokens [no cache]")
-    add("--selection", choices=SELECTIONS, help="how the winner is chosen [resample]")
-    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--backend", choices=BACKENDS, help="auto is Triton on a GPU and native on a CPU")
-    add("--attention", choices=ATTENTIONS, help="the decoder's attention kernel")
+    """The paper's values, in brackets, are a masked drafter's defaults."""
+    paper = vars(Options()) | presets.SAMPLING
+    for title, settings, others in (
+        ("PoE-Bridge", OPTIONS, "A block or causal drafter defaults to an exact tree that sizes itself."),
+        ("sampling", SAMPLING, "With another drafter, `generate` follows the target's generation config."),
+    ):
+        group = parser.add_argument_group(title, f"A masked drafter's defaults are in brackets. {others}")
+        for name, (kind, meaning, _, _, takes_auto) in settings.items():
+            form: dict[str, Any] = {
+                "type": size if takes_auto else kind,
+                "metavar": "N" if kind is int else "X",
+            }
+            if kind not in (int, float):
+                form = {"action": argparse.BooleanOptionalAction} if kind is bool else {"choices": kind}
+            if name == "top_k":
+                form["type"] = top_k
+            if meaning is not None:
+                meaning += "; or 'auto'" * takes_auto + (
+                    "" if paper.get(name) is None else f" [{paper[name]}]"
+                )
+                group.add_argument(f"--{name.replace('_', '-')}", help=meaning, **form)
 
-    add = parser.add_argument_group("sampling", "As in transformers' generate().").add_argument
-    add("--max-new-tokens", type=int, metavar="N", help="the token budget")
-    add("--min-new-tokens", type=int, metavar="N", help="no end of text before this many")
-    add("--temperature", type=float, metavar="T", help="0 is greedy [0.2]")
-    add("--top-p", type=float, metavar="P", help="1 is off [0.95]")
-    add("--top-k", type=int, metavar="N", help="0 is off [0]")
-    add("--min-p", type=float, metavar="P", help="0 is off [0]")
-    add("--repetition-penalty", type=float, metavar="X", help="1 is off [1]")
+
+def top_k(text: str | int) -> int:
+    """An argparse type. Other programs write -1 for off."""
+    return 0 if int(text) == -1 else int(text)
 
 
 def size(text: str) -> int | str:
@@ -122,7 +111,7 @@ def size(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
-def given(args: argparse.Namespace, names: tuple[str, ...] = OPTIONS + SETTINGS) -> dict[str, Any]:
+def given(args: argparse.Namespace, names: Iterable[str] = SETTINGS) -> dict[str, Any]:
     """The decoding flags that were given, as keyword arguments of `fast_generate`."""
     return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
 
@@ -154,7 +143,7 @@ def check(arguments: dict[str, Any]) -> None:
     """Refuse decoding arguments that are out of range, by their flags' names, without importing torch."""
     try:
         Options(**{name: value for name, value in arguments.items() if name in OPTIONS})
-        check_settings(**{name: value for name, value in arguments.items() if name in SETTINGS})
+        check_settings(**{name: value for name, value in arguments.items() if name in SAMPLING})
     except ValueError as error:
         name, _, complaint = str(error).partition(" ")
         raise ValueError(f"--{name.replace('_', '-')} {complaint}") from error

@@ -1,9 +1,10 @@
 """A chat's messages, from OpenAI's and ShareGPT's forms to the one that chat templates take."""
 
 import json
+import re
 from typing import Any
 
-from .records import parsed
+from .cells import parsed
 
 Message = dict[str, Any]
 
@@ -37,8 +38,10 @@ def read_messages(items: list[Any], origin: str, last_assistant: str | None) -> 
     return messages
 
 
-def for_template(messages: list[Message], system: str | None) -> list[Message]:
+def for_template(messages: list[Message], system: str | None, template: str) -> list[Message]:
     """`system` takes the place of a chat's own system message; if it is empty, nothing does."""
+    if not re.search(r"""["']developer["']""", template):  # OpenAI's newer name for the system's role
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     if system is not None:
         rest = messages[1:] if own_system(messages) is not None else messages
         messages = [{"role": "system", "content": system}, *rest] if system else rest

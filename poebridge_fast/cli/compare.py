@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         arguments.check_new_file(args.output)
     prompts = _prompts(fixed)
 
-    from .comparing import compare
+    from .compare_report import compare
 
     budget = {} if args.target == presets.TOY else {"max_new_tokens": MAX_NEW_TOKENS}
     for name, default in ({"temperature": 0.0} | budget).items():  # now, so that a record's own lie over them

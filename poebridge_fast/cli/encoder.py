@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,8 @@ from .settings import Settings
 _MOST_TOKENS = 2**20  # in a prompt, for a target that names no limit
 # A template may serve these without naming them.
 _PLAIN_FIELDS = ("role", "content", "weight", "tool_call_id")
-_PLAIN_ROLES = ("system", "user", "assistant", "tool")
+_NEEDED = ("tools", "documents", "tool_calls")  # without these, the target would answer another question
+_MARK = "a mark to look for"
 
 
 class TooLongError(ValueError):
@@ -34,20 +36,22 @@ class Encoded:
 class Encoder:
     def __init__(self, target: str, settings: Settings, chat_template: bool, thinks: bool = True) -> None:
         """Unless it `thinks`, a template's `enable_thinking` is off by default."""
-        # Where there is no outline, the loader names the cause, and does so before it reads any weights.
-        outline, self._tokenizer = _outline(target) or load_with_tokenizer(target, "cpu")
-        self._positions, self._settings = position_limit(outline), settings
+        # Where this fails, the loader names the cause, and does so before it reads any weights.
+        unloaded, self._tokenizer = _without_weights(target) or load_with_tokenizer(target, "cpu")
+        self._positions, self._settings = position_limit(unloaded), settings
         self._chat = chat_template and self._tokenizer.chat_template is not None
         self._thinks = thinks
-        self._losses: dict[str, str] = {}  # what the template dropped, and the first prompt that lost it
-        if self._positions is not None and settings["max_new_tokens"] >= self._positions:
-            raise ValueError(
-                f"--max-new-tokens {settings['max_new_tokens']} leaves no room for a prompt "
-                f"in the target's {self._positions} positions"
-            )
+        self._losses: dict[
+            str, str
+        ] = {}  # what the template has no use for, and the first prompt that had it
 
     def __call__(self, prompt: Prompt) -> Encoded:
-        settings = self._settings | prompt.settings
+        if prompt.unsupported:
+            raise ValueError(
+                f'{prompt.origin} has "{prompt.unsupported[0]}", which is not implemented: without it the answer '
+                "would not be what was asked for. Remove that field"
+            )
+        prompt = replace(prompt, settings=(settings := self._settings | prompt.settings))
         continues = not self._chat or chats.role_of(prompt.messages[-1]) == "assistant"
         text = self._rendered(prompt, continues) if self._chat else _plain(prompt)
         self._refuse_huge(text, prompt.origin)
@@ -62,7 +66,7 @@ class Encoder:
         return Encoded(ids, settings, continues)
 
     def warn_of_losses(self) -> None:
-        """Of what the chat template has left out of the prompts so far."""
+        """Of the arguments and fields that the chat template has passed over so far."""
         for loss, origin in self._losses.items():
             warnings.warn(f"the target's chat template {loss} (first in {origin})", stacklevel=1)
 
@@ -82,32 +86,40 @@ class Encoder:
             size *= 2
 
     def _rendered(self, prompt: Prompt, continues: bool) -> str:
-        messages = chats.for_template(prompt.messages, prompt.settings.get("system_prompt"))
         arguments = prompt.settings.get("chat_template_kwargs", {})
         try:
             template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+            messages = chats.for_template(prompt.messages, prompt.settings.get("system_prompt"), template)
             if not self._thinks and "enable_thinking" in template:
                 arguments = {"enable_thinking": False} | arguments
-            text = self._tokenizer.apply_chat_template(
-                messages,
+            ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
+            render = partial(
+                self._tokenizer.apply_chat_template,
                 chat_template=template,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
                 tokenize=False,
+                **ending,
                 **arguments,
             )
+            text = render(messages)
+            # A template passes over what it does not know, in silence. It may also rewrite what it does know.
+            lost = [
+                f'a "{m["role"]}" message'
+                for i, m in enumerate(messages)
+                if m["content"].strip() not in text
+                and _MARK not in render([*messages[:i], m | {"content": _MARK}, *messages[i + 1 :]])
+            ]
         except Exception as error:  # a template raises what it likes
             raise ValueError(f"{prompt.origin} does not suit the target's chat template: {error}") from error
-        # A template passes over what it does not know, in silence.
         fields = [name for m in messages for name, value in m.items() if value and name not in _PLAIN_FIELDS]
-        roles = [message["role"] for message in messages if message["role"] not in _PLAIN_ROLES]
-        for name in (*arguments, *fields, *roles):
-            if not re.search(rf"\b{re.escape(name)}\b", template):
-                self._losses.setdefault(f'has no use for "{name}"', prompt.origin)
-        for message in messages:
-            rewritten = message["role"] in ("assistant", "tool")  # thoughts are cut, and results quoted
-            if not rewritten and message["content"].strip() not in text:
-                self._losses.setdefault(f'leaves out or alters a "{message["role"]}" message', prompt.origin)
+        unused = [
+            name for name in (*arguments, *fields) if not re.search(rf"\b{re.escape(name)}\b", template)
+        ]
+        if lost := lost + [f'"{name}"' for name in unused if name in _NEEDED]:
+            raise ValueError(
+                f"{prompt.origin} has {lost[0]}, which the target's chat template would leave out"
+            )
+        for name in unused:
+            self._losses.setdefault(f'has no use for "{name}"', prompt.origin)
         return text
 
 
@@ -125,7 +137,7 @@ def _plain(prompt: Prompt) -> str:
     raise ValueError(f"{prompt.origin} has {need}, but no chat template is in use: {remedy}")
 
 
-def _outline(name: str) -> tuple[Any, Any] | None:
+def _without_weights(name: str) -> tuple[Any, Any] | None:
     """A target without its weights, and its tokenizer."""
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -133,6 +145,6 @@ def _outline(name: str) -> tuple[Any, Any] | None:
         return None
     if hasattr(config, "dflash_config") or any(a.endswith("MaskedLM") for a in config.architectures or ()):
         return None
-    outline = SimpleNamespace(name_or_path=name, config=config)
-    tokenizer = find_tokenizer(outline)
-    return None if tokenizer is None or tokenizer.chat_template == "" else (outline, tokenizer)
+    unloaded = SimpleNamespace(name_or_path=name, config=config)
+    tokenizer = find_tokenizer(unloaded)
+    return None if tokenizer is None or tokenizer.chat_template == "" else (unloaded, tokenizer)

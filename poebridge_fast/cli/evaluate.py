@@ -8,8 +8,8 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from .. import checks
-from ..config import Options
+from .. import checks, config
+from ..config import OPTIONS, Options
 from ..evaluation import report
 from ..evaluation.methods import FIXED_TREE, METHODS, Method, tree_defaults
 from ..presets import PRESETS, SAMPLING, TOY, TOY_BLOCK, Setup
@@ -58,7 +58,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     arguments.check(arguments.given(args))
     kind, defaults = drafter_of(args)
-    options = Options(**defaults | arguments.given(args, arguments.OPTIONS))
+    options = Options(**defaults | arguments.given(args, OPTIONS))
     names = runnable(args.methods, METHODS, kind)
     return compare(args, [Method.named(name, options, args.tokens_per_step) for name in names])
 
@@ -68,10 +68,10 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     if args.draft is None:  # every preset's is masked
         return "masked", {}
     from .. import devices
-    from .plan import Drafter
+    from .plan import DrafterConfig
 
-    drafter, device = Drafter.named(args.draft), devices.choose(args.device, "--device").type
-    return drafter.kind, tree_defaults(drafter.defaults((device, device), FIXED_TREE))
+    drafter, device = DrafterConfig.named(args.draft), devices.choose(args.device, "--device").type
+    return drafter.spec.kind, tree_defaults(drafter.defaults((device, device), FIXED_TREE))
 
 
 def runnable(named: Sequence[str] | None, default: Sequence[str], kind: str) -> Sequence[str]:
@@ -88,7 +88,7 @@ def compare(
     """Score each method and print the table. Results are saved and drawn after each, so a stop loses one."""
     methods = list({method.label: method for method in methods}.values())
     setup = _setup(args, methods)
-    sampling = {**SAMPLING, **arguments.given(args, arguments.SETTINGS)}
+    sampling = {**SAMPLING, **arguments.given(args, config.SAMPLING)}
     sampling.pop("max_new_tokens", None)  # the setup holds it
     if args.output is not None:
         arguments.check_new_file(args.output)

@@ -7,8 +7,7 @@ from typing import Any
 
 from .. import checks
 from ..config import MAX_BATCH
-from . import arguments, settings, terminal, torchrun
-from .batch import provenance
+from . import arguments, settings, torchrun
 from .batch.answers import open_answers
 from .batch.work_queue import WorkQueue
 from .prompts import Prompt, read_prompts
@@ -83,11 +82,6 @@ def _run_file(args: argparse.Namespace) -> None:
         if both_files and os.path.samefile(args.input, args.output):
             raise ValueError(f"--output {args.output} is the input file")
         with open_answers(args.output, prompts) as answers:
-            if len(answers.done) == len(prompts):
-                names = None if args.draft is None else (args.draft, args.target)
-                provenance.warn_of_changes(settings.of_run(args, names), prompts, answers)
-                terminal.note(f"{args.output} already answers all {len(prompts)} prompts")
-                return
             from .batch.job import lead
 
             lead(args, prompts, answers, queue)

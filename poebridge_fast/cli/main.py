@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
+from ..checks import naming
 from . import compare, doctor, evaluate, generate, sweep, terminal
 
 COMMANDS = (generate, compare, evaluate, sweep, doctor)
@@ -42,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
             warnings.filterwarnings("ignore", "CUDA initialization")  # see `devices.why_no_gpu`
             code = _run(argv)
-        sys.stdout.flush()
+        with naming("standard output"):
+            sys.stdout.flush()
         return code
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 
+from ..hf.call import ending
 from . import terminal
 from .plan import Plan
 from .prompts import Prompt
@@ -15,11 +16,12 @@ def run(args: argparse.Namespace, prompt: Prompt) -> None:
     plan = Plan(args)
     encoded = plan.encoder(prompt)
     plan.encoder.warn_of_losses()
-    runner = plan.load()
-    began = time.perf_counter()
+    pair = plan.load()
+    began, inputs = time.perf_counter(), pair.read(encoded)
     if args.trace:
-        (completion,), tally = runner([encoded], trace=TraceView(runner.tokenizer, encoded.ids))
+        completion, tally = pair.answer_alone(encoded, inputs, trace=TraceView(pair.tokenizer, encoded.ids))
         print(f"\n{terminal.printable(completion.text, sys.stdout.encoding)}", flush=True)
     else:
-        _, tally = runner([encoded], streamer=PlainStreamer(runner.completion(encoded)))
+        with ending(streamer := PlainStreamer(pair.completion(encoded))):
+            _, tally = pair.answer_alone(encoded, inputs, streamer=streamer)
     terminal.note(tally.summary(time.perf_counter() - began))

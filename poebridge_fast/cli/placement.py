@@ -43,10 +43,10 @@ def _fitted(args: argparse.Namespace, names: tuple[str, ...] | None, share: list
     measured = [size for size in found if size is not None]
     if len(measured) < len(found):
         return choices[0]
-    if measured[0].kind == "block":
+    if measured[0].spec is not None and measured[0].spec.reads_target:
         choices = _together(choices)
     needs = {choice: _needs(choice, measured) for choice in choices}
-    room = functools.cache(sizes.room)  # asking a card takes some of its memory, so only as needed
+    room = functools.cache(devices.room)  # asking a GPU takes some of its memory, so only as needed
 
     if names is None:
         on_gpus = (c for c in choices if "cpu" not in needs[c])

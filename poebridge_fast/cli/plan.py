@@ -1,58 +1,56 @@
-"""From the flags of `poebridge generate` to a pair, its places and its settings; nothing is loaded yet."""
+"""From the flags of `poebridge generate` to a pair, its places and its settings; no weight is loaded yet."""
 
 import argparse
+import os
+import warnings
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .. import presets
-from ..config import by_drafter
-from ..models.dflash import BlockShape
-from ..models.drafters.loading import default_format, drafter_kind
+from .. import compat, presets
+from ..config import Options
+from ..models.drafters.base import DrafterSpec
+from ..models.drafters.loading import spec_named, spec_of
 from ..models.integrity import Checkpoint
 from ..models.loading import why_not_quantizable
-from . import arguments, downloads, placement, settings, terminal, torchrun
+from . import arguments, downloads, placement, terminal, torchrun
 from .encoder import Encoder
-from .runner import Runner
+from .loaded_pair import LoadedPair
+from .settings import Settings
 
 
-class Drafter(NamedTuple):
+class DrafterConfig(NamedTuple):
     """What a drafter's config says."""
 
-    kind: str
+    spec: DrafterSpec
     is_quantizable: bool = True
-    block_size: int | None = None
+    max_depth: int | None = None
 
     @classmethod
-    def named(cls, name: str) -> "Drafter":
+    def named(cls, name: str) -> "DrafterConfig":
         if name in presets.DRAFTER_KINDS:  # nothing may download before the notice
-            return cls(presets.DRAFTER_KINDS[name])
-        kind = drafter_kind(checkpoint := Checkpoint(presets.draft_path(name)))
-        block_size = BlockShape.of(checkpoint.settings).block_size if kind == "block" else None
-        return cls(kind, why_not_quantizable(checkpoint) is None, block_size)
+            return cls(spec_named(presets.DRAFTER_KINDS[name]))
+        spec = spec_of(checkpoint := Checkpoint(presets.draft_path(name)))
+        return cls(spec, why_not_quantizable(checkpoint) is None, spec.max_depth(checkpoint))
 
     def defaults(self, devices: tuple[str, str], given: dict[str, Any]) -> dict[str, Any]:
-        """See `by_drafter`."""
-        block = {} if self.block_size is None else {"verify_window_size": self.block_size}
-        return by_drafter(self.kind, devices, block | given)
+        depth = {} if self.max_depth is None else {"verify_window_size": self.max_depth}
+        return self.spec.defaults(devices, depth | given)
 
 
 class Plan:
-    def __init__(self, args: argparse.Namespace, names: tuple[str, str] | None = None) -> None:
+    """`settings` are the flags, over `defaults`, over the pair's own. A record's own go between the first two."""
+
+    def __init__(
+        self, args: argparse.Namespace, names: tuple[str, str] | None = None, defaults: Settings | None = None
+    ) -> None:
         terminal.quiet_libraries()
         names = names or (None if args.draft is None else (args.draft, args.target))
         self._draft, self._target = placement.place(
             args, names, torchrun.local_rank(), torchrun.local_world_size()
         )
-        self.names = (self._draft.name, self._target.name)
-        drafter = Drafter.named(self._draft.name)
-        self._kind, self._settings = drafter.kind, presets.settings(*self.names) | arguments.given(args)
-        self._chat_template = not args.no_chat_template
-        self.provenance = settings.of_run(args, self.names)
-        defaults = drafter.defaults((self._draft.device, self._target.device), self._settings)
-        defaults["draft_quantize"] = (
-            default_format(drafter.kind, self._draft.device) if drafter.is_quantizable else None
-        )
-        self.provenance["settings"] = defaults | self.provenance["settings"]
+        self.names, self._args = (self._draft.name, self._target.name), args
+        self._drafter = DrafterConfig.named(self._draft.name)
         if names is None:
             why = (
                 "" if self.names == presets.PAPER else "; the paper's pair needs a 40 GB GPU, or two of 24 GB"
@@ -60,12 +58,56 @@ class Plan:
             terminal.note(f"using {self.names[0]} with {self.names[1]}{why}")
         if torchrun.local_rank() == 0 and (notice := downloads.notice(self.names)):
             terminal.note(notice)
+        given = arguments.given(args)
+        sampling = _own_sampling(self._target.name) if self._drafter.spec.trees else presets.SAMPLING
+        self.settings = presets.BUDGET | sampling | presets.settings(*self.names) | (defaults or {}) | given
+        if (
+            self.settings["temperature"] == 0
+            and "temperature" not in given
+            and given.keys() & {"top_p", "top_k", "min_p"}
+        ):
+            warnings.warn(
+                "the target's config says greedy, so truncation has no effect: give --temperature",
+                stacklevel=1,
+            )
+
+    @cached_property
+    def provenance(self) -> dict[str, Settings]:
+        """The "models" and "settings" that an answer records. Defaults are spelt out, so naming one is no change."""
+        args, drafter, devices = self._args, self._drafter, (self._draft.device, self._target.device)
+        default_format = drafter.spec.default_format(devices[0]) if drafter.is_quantizable else None
+        formats = {"quantize": args.quantize, "draft_quantize": args.draft_quantize or default_format}
+        settings = asdict(Options()) | self.settings | drafter.defaults(devices, self.settings)
+        settings |= {"dtype": args.dtype or "auto", "draft_dtype": args.draft_dtype or args.dtype or "auto"}
+        settings |= {name: None if form == "none" else form for name, form in formats.items()}
+        bundled = (presets.TOY, presets.TOY_BLOCK)
+        draft, target = (
+            os.path.abspath(n) if n not in bundled and os.path.isdir(n) else n for n in self.names
+        )
+        return {
+            "models": {"draft": draft, "target": target},
+            "settings": settings | {"chat_template": not args.no_chat_template},
+        }
 
     @cached_property
     def encoder(self) -> Encoder:
-        path = presets.target_path(self._target.name)
-        # DFlash's drafters are trained on answers without thoughts, and accept far less of others.
-        return Encoder(path, self._settings, self._chat_template, thinks=self._kind != "block")
+        path, thinks = presets.target_path(self._target.name), self._drafter.spec.drafts_thoughts
+        return Encoder(path, self.settings, not self._args.no_chat_template, thinks)
 
-    def load(self) -> Runner:
-        return Runner(self._draft, self._target)
+    def load(self) -> LoadedPair:
+        return LoadedPair(self._draft, self._target)
+
+
+def _own_sampling(target: str) -> Settings:
+    """What generate() would use for this target."""
+    checkpoint, file = Checkpoint(presets.target_path(target)), "generation_config.json"
+    stored = checkpoint.read_json(file) if checkpoint.has(file) else checkpoint.settings
+    own = (
+        {"min_p": 0.0} | compat.GENERATION_DEFAULTS | {name: x for name, x in stored.items() if x is not None}
+    )
+    found = {name: own[name] for name in (*presets.SAMPLING, "max_new_tokens") if own.get(name) is not None}
+    return (
+        found
+        | ({} if own["do_sample"] else {"temperature": 0.0})
+        | ({"top_k": 0} if own["top_k"] == -1 else {})
+    )

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from . import chats, settings
+from .cells import Cell, parsed
 from .chats import Message
-from .records import ID_NAMES, PROMPT_NAMES, parsed, read_records
+from .records import ID_NAMES, PROMPT_NAMES, read_records
 from .settings import Settings
 
 _CHAT_FIELDS = ("messages", "conversations", "turns")  # these are lists, and are read without a flag
@@ -28,6 +29,7 @@ class Prompt:
     later_turns: Sequence[str] = ()  # the user's, each sent once the one before is answered
     unused: Sequence[str] = ()  # fields of its record that change nothing
     overridden: Sequence[str] = ()  # those that a flag took the place of
+    unsupported: Sequence[str] = ()  # those that ask for what is not implemented
 
     def __post_init__(self) -> None:
         if isinstance(self.content, str) and not self.content.strip():
@@ -70,17 +72,18 @@ def _unwrapped(record: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's batch files keep each request in a "body"."""
     if not isinstance(record.get("body"), dict) or "prompt" in record or "messages" in record:
         return record
-    return {name: x for name, x in record.items() if name not in ("body", "method", "url")} | record["body"]
+    body = {"num_return_sequences" if name == "n" else name: x for name, x in record["body"].items()}
+    return {name: x for name, x in record.items() if name not in ("body", "method", "url")} | body
 
 
 def _prompt(
     origin: str, record: dict[str, Any], fields: Sequence[str], last_assistant: str | None, flags: Settings
 ) -> Prompt:
     names = fields or [_default_field(origin, record)]
-    rest = {
-        name: value for name, value in record.items() if name not in names and value not in (None, "", [])
-    }
-    if "instruction" in names and (inputs := [name for name in _INSTRUCTION_INPUTS if name in rest]):
+    # An empty cell is a missing value. JSON's own "" and [] are values.
+    present = ((name, x) for name, x in record.items() if x is not None and (x != "" or type(x) is not Cell))
+    rest = {name: x for name, x in present if name not in names}
+    if "instruction" in names and (inputs := [name for name in _INSTRUCTION_INPUTS if rest.get(name)]):
         raise ValueError(
             f'{origin} has "{inputs[0]}" beside its "instruction": pass {_as_flags([*names, *inputs])}'
         )
@@ -94,9 +97,19 @@ def _prompt(
         if "system_prompt" not in flags:
             raise ValueError(f'{origin} has both a "system" field and another system message: keep one')
         overridden.append("system")
+    rest = {name: value for name, value in rest.items() if value not in ("", [])}
     ids = (name for known in ID_NAMES for name in rest if name.lower() == known)
     own_id = rest.pop(next(ids, "id"), None)
-    return Prompt(content, origin, merged, own_id, later_turns, tuple(rest), tuple(overridden))
+    return Prompt(
+        content,
+        origin,
+        merged,
+        own_id,
+        later_turns,
+        tuple(rest),
+        tuple(overridden),
+        settings.unsupported(rest),
+    )
 
 
 def _default_field(origin: str, record: dict[str, Any]) -> str:
@@ -120,7 +133,7 @@ def _content(
             raise ValueError(f'{origin}: "{others[0]}" must be a string, to be joined with other fields')
         return "\n\n".join(value for value in values.values() if value.strip()), ()
     ((name, value),) = values.items()
-    if name in _CHAT_FIELDS or chats.is_chat(parsed(value)):
+    if name in _CHAT_FIELDS or ((named or isinstance(value, Cell)) and chats.is_chat(parsed(value))):
         value = parsed(value)
     elif isinstance(value, str):
         if not value.strip():

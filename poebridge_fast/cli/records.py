@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import itertools
 import json
 import re
 import sys
@@ -11,6 +10,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from .cells import Cell, parsed
 
 STANDARD_STREAM = "-"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -46,7 +47,9 @@ _JSON_OPENING = re.compile(  # first lines that no plain prompt has
     """,
     re.VERBOSE,
 )
-_JSON = json.JSONDecoder(parse_constant=lambda _: None)  # pandas leaves NaN where a value is missing
+_JSON = json.JSONDecoder(
+    parse_constant=lambda x: None if x == "NaN" else float(x)
+)  # pandas leaves NaN where a value is missing
 
 
 def read_records(source: str, fields: Sequence[str]) -> list[Record]:
@@ -72,26 +75,18 @@ def read_records(source: str, fields: Sequence[str]) -> list[Record]:
         or any(_has_prompt(filled[number]) for number in objects)
     ):
         return list(_json("\n".join(lines), name))
-    # A header below a title counts too: the table is then refused, not sent row by row.
-    if fields or first.lower() == "prompt" or any(map(_is_header, itertools.islice(filled.values(), 5))):
+    is_headed = first.lower() == "prompt" or _is_header(first)
+    if fields or (is_headed and suffix != ".txt"):
         return list(_table(lines, name, fields))
     if objects:
         warnings.warn(f"{name} is read as plain text, though line {objects[0]} looks like JSON", stacklevel=1)
-    elif _looks_like_table(list(itertools.islice(filled.values(), 5))):
+    elif is_headed:
         warnings.warn(
-            f"{name} is read as plain text, a prompt a line, though it looks like a table: "
+            f"{name} is read as plain text, a prompt a line, though it begins like a table: "
             "if it is one, name a column with --prompt-field",
             stacklevel=1,
         )
     return [(f"{name} line {number}", {"prompt": text}) for number, text in filled.items()]
-
-
-def parsed(value: Any) -> Any:
-    """A number, list or object, where a table's cell or a string holds one as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
 
 
 def _read_bytes(source: str) -> bytes:
@@ -129,19 +124,6 @@ def _is_header(line: str) -> bool:
     return len(names) > 1 and bool(familiar) and all(re.fullmatch(shape, name) for name in names)
 
 
-def _looks_like_table(lines: list[str]) -> bool:
-    """Whether the first holds only short titles, and another has as many cells."""
-    for separator in SEPARATORS:
-        titles, *rows = (next(csv.reader([line[:10_000]], delimiter=separator)) for line in lines)
-        if (
-            len(titles) > 1
-            and all(len(title.split()) <= 3 for title in titles)
-            and len(titles) in map(len, rows)
-        ):
-            return True
-    return False
-
-
 def _json(text: str, name: str) -> Iterator[Record]:
     values = list(_json_values(text, name))
     if len(values) == 1 and isinstance(items := values[0][1], list):
@@ -175,7 +157,7 @@ def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
 
 def _table(lines: list[str], name: str, fields: Sequence[str]) -> Iterator[Record]:
     header: list[str] = []
-    for origin, cells in _rows(lines, name):
+    for origin, cells in _rows(_untitled(lines, fields), name):
         if not header:
             header, heading, top = [_column(cell.strip(), fields) for cell in cells], origin, cells
             if twice := [column for column in header if column and header.count(column) > 1]:
@@ -186,7 +168,21 @@ def _table(lines: list[str], name: str, fields: Sequence[str]) -> Iterator[Recor
                 "a cell that holds a separator or a line break needs double quotes"
             )
         elif cells != top:  # tables joined by `cat` repeat it
-            yield origin, {column or f"column {i + 1}": cells[i] for i, column in enumerate(header)}
+            yield origin, {column or f"column {i + 1}": Cell(cells[i]) for i, column in enumerate(header)}
+
+
+def _untitled(lines: list[str], fields: Sequence[str]) -> list[str]:
+    """With what stands above the header blanked: a title that an empty row or a wider header sets apart."""
+    lines = ["", *lines[1:]] if re.fullmatch("sep=.", lines[0]) else lines  # a note for Excel
+    rows = [
+        [name for cell in re.split(f"[{SEPARATORS}]", line) if (name := cell.strip(' "'))]
+        for line in lines[:20]
+    ]
+    for number, row in enumerate(rows):
+        if {_column(cell, fields) for cell in row} & set(fields or PROMPT_NAMES):
+            is_apart = not rows[number - 1] or max(map(len, rows[:number]), default=0) == 1 < len(row)
+            return [""] * number + lines[number:] if is_apart else lines
+    return lines
 
 
 def _column(title: str, fields: Sequence[str]) -> str:
@@ -196,8 +192,6 @@ def _column(title: str, fields: Sequence[str]) -> str:
 
 def _rows(lines: list[str], name: str) -> Iterator[tuple[str, list[str]]]:
     """Those that are not blank. The header alone decides the separator, since prompts are full of commas."""
-    if re.fullmatch("sep=.", lines[0]):  # a note for Excel
-        lines = ["", *lines[1:]]
     header = next((line for line in lines if line.strip(f'{SEPARATORS} "')), "")
     bare = re.sub('"[^"]*"', "", header)
     separators = [separator for separator in SEPARATORS if separator in bare]

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from ..checks import naming
 from .completion import Completion
 from .terminal import printable
 
@@ -27,7 +28,10 @@ class PlainStreamer:
 
     def _show(self, end: int) -> None:
         if end > self._shown:
-            print(
-                printable(self._completion.text[self._shown : end], sys.stdout.encoding), end="", flush=True
-            )
+            with naming("standard output"):
+                print(
+                    printable(self._completion.text[self._shown : end], sys.stdout.encoding),
+                    end="",
+                    flush=True,
+                )
             self._shown = end

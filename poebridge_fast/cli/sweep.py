@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..config import MAX_CANDIDATES, SELECTIONS, Options
+from ..checks import naming
+from ..config import MAX_CANDIDATES, OPTIONS, SELECTIONS, Options
 from ..evaluation.methods import BASELINES, LADDERS, Method, grid
 from ..evaluation.report import Result
 from . import arguments, evaluate
@@ -62,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
     def draw(results: Sequence[Result], title: str) -> None:
         from ..evaluation import plot
 
-        plot.figure(results, title).savefig(picture)
+        with naming(picture):
+            plot.figure(results, title).savefig(picture)
 
     return evaluate.compare(args, methods(args), draw)
 
@@ -74,7 +76,7 @@ def methods(args: argparse.Namespace) -> list[Method]:
     given = arguments.given(args) | {"verify_window_size": windows, "tree_size": tree_sizes}
     for values in itertools.product(*(given[name] for name in SWEPT)):
         arguments.check({**given, **dict(zip(SWEPT, values, strict=True)), "n_low_temp_samples": 1})
-    fixed = arguments.given(args, tuple(name for name in arguments.OPTIONS if name not in SWEPT))
+    fixed = arguments.given(args, tuple(name for name in OPTIONS if name not in SWEPT))
     base = Options(
         n_parallel_samples=MAX_CANDIDATES, **fixed
     )  # the grid cuts n_low_temp_samples down to each K

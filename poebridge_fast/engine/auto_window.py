@@ -5,8 +5,8 @@ It reads chunk lengths and no clock, so that a seed still fixes the output.
 
 import torch
 
-from .interfaces import Drafter
-from .request import Request
+from .interfaces import LookaheadDrafter
+from .sequence import Workload
 from .state import Snapshot
 
 SIZES = (8, 16, 32, 64)
@@ -14,36 +14,36 @@ DOUBLING_ROWS = 400  # a model pass over this many rows costs about twice what r
 SPARE_ROWS = 1024  # buffers for this many rows of a sequence are worth keeping, whatever the budget
 
 
-def window_sizes(request: Request) -> list[int]:
-    """The widths that a request's rounds can have."""
-    setting, lookahead = request.options.verify_window_size, request.options.max_lookahead
+def window_sizes(workload: Workload) -> list[int]:
+    """The widths that a workload's rounds can have."""
+    setting, lookahead = workload.options.verify_window_size, workload.options.max_lookahead
     return sorted({min(size, lookahead) for size in (SIZES if isinstance(setting, str) else (setting,))})
 
 
-def widest_window(request: Request, device: torch.device) -> int:
+def widest_window(workload: Workload, device: torch.device) -> int:
     """The width that an engine's buffers are made for.
 
     A graph's rounds have their full width. PyTorch's end with the budget, so large buffers follow that, in
     powers of two, so that similar budgets share an engine.
     """
-    widest, backend = max(window_sizes(request)), request.options.backend
+    widest, backend = max(window_sizes(workload)), workload.options.backend
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         return widest
-    budget = 1 << (request.max_new_tokens - 1).bit_length()
-    return min(widest, max(budget, SPARE_ROWS // len(request.temperatures)))
+    budget = 1 << (workload.max_new_tokens - 1).bit_length()
+    return min(widest, max(budget, SPARE_ROWS // workload.candidates))
 
 
 class AutoWindow:
-    """Chooses the width of each round of one request."""
+    """Chooses the width of each round of one workload."""
 
-    def __init__(self, request: Request) -> None:
-        self.sizes = window_sizes(request)
-        self._batch, self._candidates = len(request.prompts), len(request.temperatures)
+    def __init__(self, workload: Workload) -> None:
+        self.sizes = window_sizes(workload)
+        self._batch, self._candidates = workload.slots, workload.candidates
         self._tokens, self._passes = 8, 1  # a prior, which a few rounds outweigh
 
-    def choose(self, host: Snapshot, drafter: Drafter) -> int:
+    def choose(self, host: Snapshot, drafter: LookaheadDrafter | None) -> int:
         """Take chunk lengths as geometric; a round pays for the drafter if any sequence needs a pass."""
-        if len(self.sizes) == 1:
+        if drafter is None or len(self.sizes) == 1:
             return self.sizes[0]
         self._tokens += int(host.chunk_len.sum())
         self._passes += int((host.needs_draft & (host.chunk_len > 0)).sum())

@@ -5,8 +5,8 @@ def _round_up(n: int, step: int) -> int:
     return -(-n // step) * step
 
 
-def slots(n: int) -> int:
-    """For cache sizes and `max_kv_len`. Unused slots cost memory, but no time."""
+def kv_length(n: int) -> int:
+    """For cache sizes and `max_kv_len`. Unused positions cost memory, but no time."""
     return max(512, 1 << (n - 1).bit_length()) if n <= 4096 else _round_up(n, 2048)
 
 

@@ -5,7 +5,6 @@ every step, so decoding ends as soon as everything before an end id is decided.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,43 +15,42 @@ from poebridge_kernels.outputs import Chunks
 
 from ..backends.pytorch.rows import probability
 from ..config import DraftPolicy
-from .engine import DEFAULT_RUNTIME, Engine, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
-from .prefixes import Prefix
-from .request import Request
+from .method import DEFAULT_RUNTIME, Method, RoundKey, Runtime
 from .rounds import Outcome
+from .sequence import Workload
+from .settings import SamplingKey
 
 
 @dataclass(frozen=True)
 class DiffusionKey(RoundKey):
     tokens_per_step: int
-    greedy: bool
 
 
-class DiffusionEngine(Engine[DiffusionKey]):
-    """A request's `verify_window_size` is the number of tokens unmasked in a step."""
+class DiffusionMethod(Method[DiffusionKey]):
+    """It serves one batch for each `reset`. `verify_window_size` is the number of tokens unmasked in a step."""
 
     uses_target: ClassVar[bool] = False
 
-    def __init__(self, models: Models, request: Request, runtime: Runtime = DEFAULT_RUNTIME) -> None:
-        super().__init__(models, request, runtime)
-        batch, block = self.config.batch, self.config.max_chunk
+    def __init__(self, models: Models, workload: Workload, runtime: Runtime = DEFAULT_RUNTIME) -> None:
+        super().__init__(models, workload, runtime)
+        batch, block = self.config.slots, self.config.max_chunk
         self._canvas = self.state.table.new_full((batch, block), -1)  # the block; -1 is a mask
         self._steps = self.state.table.new_zeros(batch)
-        self.drafter = self._add_drafter(models, runtime, block, self._canvas)
+        self.drafter = self._add_drafter(models, block, self._canvas)
 
     @classmethod
-    def config_for(cls, models: Models, request: Request) -> EngineConfig:
-        block = min(request.options.max_lookahead, request.max_new_tokens)
-        return EngineConfig.of(request, 1, block, block, DraftPolicy(lookahead=block))
+    def config_for(cls, models: Models, workload: Workload) -> EngineConfig:
+        block = min(workload.options.max_lookahead, workload.max_new_tokens)
+        return EngineConfig.of(workload, 1, block, block, DraftPolicy(lookahead=block))
 
-    def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
+    def reset(self, workload: Workload) -> None:
         self._canvas.fill_(-1)
         self._steps.zero_()
-        super().begin(request, prefixes)
+        super().reset(workload)
 
     def _round(self, key: DiffusionKey) -> Outcome:
-        state, params, block = self.state, self._params_for(key), key.draft.positions
+        state, params, block = self.state, self.settings.params(key.sampling), key.draft.positions
         i = torch.arange(block, device=self.device)
         offsets = (state.length - state.draft_start)[:, None]
         inside = i < state.draft_left[:, None]
@@ -60,14 +58,12 @@ class DiffusionEngine(Engine[DiffusionKey]):
         masked = inside & (ahead < 0)
 
         u = self._uniforms(self._steps, block)
-        d = self.drafter.logits(key.draft)
+        d = self.drafter.drafted(key.draft).d
         tokens, _, stats = self.backend.draft(d, u.draft, params)
         d = d.float()
-        if key.greedy:  # a greedy distribution has no entropy to rank by
-            p = d.softmax(-1)
-        else:
-            ids = torch.arange(d.shape[-1], device=self.device)
-            p = probability(stats[:, 0, :, None], d, ids, params.temperatures)
+        ids, t = torch.arange(d.shape[-1], device=self.device), params.temperatures[..., None]
+        # A greedy distribution has no entropy to rank by.
+        p = torch.where(t == 0, d.softmax(-1), probability(stats[:, 0, :, None], d, ids, t))
         entropy = torch.where(masked, torch.special.entr(p).sum(-1), math.inf)
         ranks = entropy.argsort(dim=1, stable=True).argsort(dim=1)
         ahead = torch.where(masked & (ranks < key.tokens_per_step), tokens[:, 0], ahead)
@@ -76,7 +72,7 @@ class DiffusionEngine(Engine[DiffusionKey]):
         )
 
         decided = (inside & (ahead >= 0)).long().cumprod(1)
-        stops = self._stops[ahead.clamp(min=0)].long()
+        stops = self.settings.stops.gather(1, ahead.clamp(min=0)).long()
         lengths = (decided * (stops.cumsum(1) == stops)).sum(1, keepdim=True)  # up to the first stop id
         broken = (masked & (tokens[:, 0] < 0)).any(1, keepdim=True)
         self._canvas.masked_fill_(lengths == state.draft_left[:, None], -1)  # the next block
@@ -85,10 +81,6 @@ class DiffusionEngine(Engine[DiffusionKey]):
         self._commit(torch.zeros_like(self._steps), chunks)
         return Outcome(chunks)
 
-    def _keys(self, length: int) -> list[DiffusionKey]:
-        tokens_per_step, greedy = int(self.request.options.verify_window_size), self.request.temperature == 0
-        return [
-            DiffusionKey(
-                self._sampling_key, self._draft_key(self.config.max_chunk, length), tokens_per_step, greedy
-            )
-        ]
+    def _keys(self, sampling: SamplingKey, length: int) -> list[DiffusionKey]:
+        tokens_per_step = int(self.workload.options.verify_window_size)
+        return [DiffusionKey(sampling, self._draft_key(self.config.max_chunk, length), tokens_per_step)]

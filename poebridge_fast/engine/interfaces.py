@@ -1,6 +1,7 @@
 """All that an engine knows of models. `poebridge_fast.models` implements these."""
 
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,163 +9,163 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from poebridge_kernels.layout import CausalLayout
-from poebridge_kernels.outputs import Expanded
+from poebridge_kernels.layout import CausalLayout, TreeLayout
 
 from ..backends import Backend
 from ..config import DraftPolicy
-from .paths import Path
+from .paths import Path, tree_of
 from .prefixes import Saved
-from .request import Request
+from .sequence import Workload
 from .state import DeviceState, Snapshot
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """What fixes an engine's buffers. Requests with one config share an engine, if their prompts fit it."""
+    """What fixes an engine's buffers. Workloads with one config can share an engine."""
 
-    batch: int
+    slots: int
     candidates: int
     max_chunk: int  # the most tokens that a round adds to a text
     max_rows: int  # the most rows that a round scores for one sequence
     draft_policy: DraftPolicy
     backend: str
     attention: str
-    is_sized: bool = False  # the host sizes each round's tree, so the drafter serves as a `Guesser`
+    is_sized: bool = False  # the host sizes each round's tree
 
     @classmethod
     def of(
-        cls, request: Request, candidates: int, max_chunk: int, max_rows: int, draft_policy: DraftPolicy
+        cls, workload: Workload, candidates: int, max_chunk: int, max_rows: int, draft_policy: DraftPolicy
     ) -> "EngineConfig":
-        batch, options = len(request.prompts), request.options
+        options = workload.options
         kernels, is_sized = (options.backend, options.attention), options.tree_size == "auto"
-        return cls(batch, candidates, max_chunk, max_rows, draft_policy, *kernels, is_sized)
+        return cls(workload.slots, candidates, max_chunk, max_rows, draft_policy, *kernels, is_sized)
 
 
-class Observer(Protocol):
-    """A drafter that reads the target's hidden states."""
+class Cached:
+    """A model with a key-value cache for each slot. The methods here suit one that has none."""
 
-    layers: tuple[int, ...]  # layer i stands for transformers' `hidden_states[i + 1]`
-
-    def observe(self, states: Tensor, start: Tensor, count: Tensor) -> None:
-        """Take in the first `count` [B] of states [B, n, layers * width], from position `start` [B] on."""
-
-
-class Target(Protocol):
-    """The autoregressive model. Between rounds, its cache holds every token of each text but the last.
-
-    If it was given an `Observer`, that sees every token that enters the cache, and no other.
-    """
-
-    capturable: bool
-    batch_invariant: bool  # a row's logits are the same, to the bit, whatever else is in its pass
+    capturable = False  # a CUDA graph can hold its passes
 
     def grow(self, capacity: int) -> None:
         """Make room for longer texts, and keep what is cached. Graphs made so far are void."""
 
-    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
-        """Forget the last request, and read each prompt from the end of its saved part."""
+    def admit(self, saved: Mapping[int, Saved]) -> None:
+        """Each of these slots forgets its text, and takes up what was saved of the new one."""
+
+    def prefill(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
+        """Read each prompt from `start` up to `end`. The last call's `end` is the prompt's length less one."""
 
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         """Meet every kernel variant that prompts up to this length need. The cache is left alone."""
 
-    def save(self, b: int, length: int) -> Saved:
-        """The cache for the first tokens of text b. Later requests leave it as it is."""
+    def save(self, slot: int, host: Snapshot) -> Saved:
+        """What it holds of a text that has ended. It is good until the slot's next `admit`."""
+        return Saved()
 
+
+class HiddenStateReader(Protocol):
+    """The part of a drafter that reads the target's hidden states."""
+
+    layers: tuple[int, ...]  # layer i stands for transformers' `hidden_states[i + 1]`
+
+    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice) -> None:
+        """Take in the first `count` [B] of states [B, n, layers * width], from position `start` [B] on."""
+
+
+class Target(Cached, ABC):
+    """The autoregressive model. Between rounds, its cache holds every token of each text but the last.
+
+    If it was given a `HiddenStateReader`, that sees every token that enters the cache, and no other.
+    """
+
+    batch_invariant = False  # a row's logits are the same, to the bit, whatever else is in its pass
+
+    @abstractmethod
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
         """Read ids [B, rows], in place of all that follows the layout's prefix. Return the logits of each."""
 
+    @abstractmethod
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
         """After a commit, keep the first `state.chunk_len` rows of paths [B, n], and forget the others."""
 
 
+class Drafter(Cached, ABC):
+    """The model that guesses. A new one needs `propose`, and `expand` too if it `is_conditional`.
+
+    Logits are over the target's tokens. One that has only a few guesses gives -inf for the other tokens.
+    """
+
+    device: torch.device
+    dtype: torch.dtype  # of its logits
+    is_conditional = False  # a node's children depend on the node, and not only on its depth
+    branches = True  # or else `expand` takes only a tree that is one path
+    positions: int | None = None  # if it has logits for only so many; a window's later ones repeat the last
+    max_length: int | None = None  # it drops out of a longer text
+    reader: HiddenStateReader | None = None
+
+    @abstractmethod
+    def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
+        """Logits [B, positions, V] after the texts of the `wanted` [B] slots. A round may go without it."""
+
+    def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
+        """After `propose`: logits [B, N, V] after each node of the layout's tree."""
+        raise NotImplementedError
+
+    def expand_paths(self, state: DeviceState, paths: Sequence[Path], new: int) -> Tensor:
+        """`expand` for a tree on the host: logits [new, V] after the last of the round's nodes so far."""
+        tree, rows = tree_of(paths, len(state.length), self.device)
+        size, start = tree.tokens.shape[1], torch.zeros_like(state.length)
+        extent = (size, start, state.length - 1, tree.sizes, int(state.length.max()) + size)
+        logits = self.expand(state, TreeLayout(*extent, tree, size if self.branches else 1))
+        return logits[[path[0] for path in paths[-new:]], [rows[path] for path in paths[-new:]]]
+
+
 @dataclass(frozen=True)
 class DraftPlan:
-    """The sizes of a drafter pass, and so the key of its graph."""
+    """The sizes of a `LookaheadDrafter`'s pass, and so the key of its graph."""
 
     rows: int
     max_kv_len: int
     recurs: bool = True  # or else its graph would seldom be used again
 
 
-class Drafter(Protocol):
-    """The model that drafts. It keeps each sequence's last pass, and owns the policy for making the next."""
+class LookaheadDrafter(Drafter):
+    """One long pass serves several rounds of windows, so it runs apart from them. `propose` only reads it.
 
-    device: torch.device
-    dtype: torch.dtype  # of its logits
-    capturable: bool
-    working_bytes: int  # for the longest pass that a graph may hold
-    observer: Observer | None
-    positions: int | None  # if it has logits for only so many; a window's later positions repeat the last
-    expanded: Expanded | None  # if its rows belong to nodes, not to positions; each pass refills it
+    Its cache depends on the text after each token, so a saved one gives other drafts than a new one.
+    """
 
-    def grow(self, capacity: int) -> None:
-        """As for a `Target`."""
+    working_bytes = 0  # for the longest pass that a graph may hold
 
-    def resumes(self, request: Request) -> bool:
-        """Whether saved parts of its cache would leave this request's tokens as they are."""
-
-    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
-        """Forget the last request, and take up each prompt's saved part."""
-
-    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
-        """As for a `Target`."""
-
-    def save(self, b: int, host: Snapshot) -> Saved:
-        """Its cache, if it has one, for as much of text b as that holds."""
-
+    @abstractmethod
     def pass_length(self, host: Snapshot, wanted: np.ndarray) -> int:
         """The most positions that a pass would compute for one of the `wanted` sequences."""
 
+    @abstractmethod
     def plan(self, host: Snapshot, wanted: np.ndarray) -> DraftPlan:
         """The pass that serves the `wanted` sequences."""
 
+    @abstractmethod
     def plans(self, max_length: int) -> Iterable[DraftPlan]:
         """All that `plan` can return for texts up to this length, if its sizes are bucketed."""
 
-    def steady_plan(self, length: int) -> DraftPlan | None:
-        """If every round makes a pass, and one serves any texts up to this length: that one.
-
-        It needs no word from the last round, so the round's own graph can hold it.
-        """
-
+    @abstractmethod
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         """Make a new pass for the `wanted` sequences. Tokens in canvas [B, lookahead] replace its masks."""
-
-    def propose(self, state: DeviceState, positions: int) -> Tensor:
-        """Logits [B, positions, V] over the target's tokens, after each text or after its nodes."""
-
-
-class Guesser(Protocol):
-    """A `Drafter` that a tree on the host can ask, node by node. It need not be asked in every round."""
-
-    branches: bool  # or else the nodes of a sequence must lie on one path
-    steps: bool  # each call takes a pass of the network, and not only the first
-
-    def guess(self, state: DeviceState, paths: Sequence[Path]) -> Tensor:
-        """Logits [n, V] after these nodes. A round asks for all active roots, and then for children."""
-
-
-@dataclass(frozen=True)
-class Head:
-    """The target's output rows. Those from `size` on, and the `unused_ids` below that, are no tokens."""
-
-    size: int
-    width: int
-    unused_ids: tuple[int, ...]
 
 
 class Models(Protocol):
     """A target and perhaps a drafter. An engine asks for those that it uses, with caches of its own."""
 
     device: torch.device  # the target's, where sampling runs
-    head: Head
+    draft_device: torch.device
+    vocab_size: int
     lacking: tuple[int, ...]  # the target's tokens that the drafter does not have
     scores_trees: bool  # whether the target takes a `TreeLayout` that branches
     draft_share: float  # a first guess at a drafter pass's cost, as a share of the target's
 
     def target(
-        self, config: EngineConfig, capacity: int, backend: Backend, observer: Observer | None
+        self, config: EngineConfig, capacity: int, backend: Backend, reader: HiddenStateReader | None
     ) -> Target: ...
 
     def drafter(self, config: EngineConfig, capacity: int, backend: Backend) -> Drafter: ...

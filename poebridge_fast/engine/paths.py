@@ -7,7 +7,7 @@ import torch
 
 from poebridge_kernels.outputs import Tree
 
-Path = tuple[int, ...]  # a sequence's place in the batch, and then the tokens after its text
+Path = tuple[int, ...]  # a slot, and then the tokens after its text
 
 
 def tree_of(paths: Sequence[Path], batch: int, device: torch.device) -> tuple[Tree, dict[Path, int]]:

@@ -1,57 +1,56 @@
 """The common logits processors, in a form that a graph can hold."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import CausalLayout
 
-from .interfaces import Head
-from .request import Penalties
+from .sequence import Penalties
 from .state import DeviceState
 
 
-def mark(mask: Tensor, ids: Iterable[int]) -> None:
-    """Make mask [width] true at `ids` only. As in generate(), an id that the model lacks never matches."""
-    mask.zero_()
-    if known := [i for i in ids if 0 <= i < len(mask)]:
-        mask[known] = True
+def mark(mask: Tensor, slots: Tensor, ids: list[tuple[int, ...]]) -> None:
+    """Make each slot's row of mask [B, V] true at its ids only. As in generate(), others never match."""
+    mask[slots] = False
+    if known := [(n, i) for n, own in enumerate(ids) for i in own if 0 <= i < mask.shape[1]]:
+        rows, columns = slots.new_tensor(known).T
+        mask[slots[rows], columns] = True
 
 
-@dataclass(frozen=True)
-class ActivePenalties:
+class ActivePenalties(NamedTuple):
     """Which of them run. Their values need no new graph, but this does."""
 
-    bans: bool = False
-    repetition: bool = False
+    bans: bool
+    repetition: bool
+
+    @classmethod
+    def of(cls, penalties: Penalties) -> "ActivePenalties":
+        return cls(bool(penalties.suppressed) or penalties.min_new_tokens > 0, penalties.repetition != 1)
 
 
 class PenaltyBuffers:
-    """`Penalties` on the device."""
+    """Each slot's `Penalties`, on the device."""
 
-    def __init__(self, head: Head, device: torch.device) -> None:
-        self._unused_ids = head.unused_ids
-        self._repetition = torch.ones(1, dtype=torch.float32, device=device)
-        self._minimum = torch.zeros(1, dtype=torch.int64, device=device)
-        self._suppressed = torch.zeros(head.width, dtype=torch.bool, device=device)
+    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
+        self._repetition = torch.ones(slots, 1, 1, dtype=torch.float32, device=device)
+        self._minimum = torch.zeros(slots, 1, dtype=torch.int64, device=device)
+        self._suppressed = torch.zeros(slots, 1, vocab_size, dtype=torch.bool, device=device)
         self._too_early = torch.zeros_like(self._suppressed)
         self._banned = torch.full((1,), -math.inf, dtype=torch.float32, device=device)
 
-    def load(self, penalties: Penalties) -> ActivePenalties:
-        self._repetition.fill_(penalties.repetition)
-        self._minimum.fill_(penalties.min_new_tokens)
-        mark(self._suppressed, (*self._unused_ids, *penalties.suppressed))
-        mark(self._too_early, penalties.too_early)
-        bans = bool(self._unused_ids or penalties.suppressed or penalties.min_new_tokens > 0)
-        return ActivePenalties(bans, penalties.repetition != 1)
+    def load(self, slots: Tensor, penalties: list[Penalties]) -> None:
+        self._repetition.view(-1)[slots] = self._repetition.new_tensor([p.repetition for p in penalties])
+        self._minimum.view(-1)[slots] = self._minimum.new_tensor([p.min_new_tokens for p in penalties])
+        mark(self._suppressed[:, 0], slots, [p.suppressed for p in penalties])
+        mark(self._too_early[:, 0], slots, [p.too_early for p in penalties])
 
     def apply(
         self, active: ActivePenalties, state: DeviceState, ids: Tensor, layout: CausalLayout, logits: Tensor
     ) -> Tensor:
-        """Penalise logits [B, rows, width], each row for its own path; like generate(), in float32.
+        """Penalise logits [B, rows, V], each row for its own path; like generate(), in float32.
 
         The repetition penalty may overwrite them.
         """
@@ -60,7 +59,7 @@ class PenaltyBuffers:
             banned = self._suppressed | (self._too_early & early[..., None])
             logits = torch.where(banned, self._banned, logits)
         if active.repetition:
-            # Slots that a row must not see name the text's first token instead: a repeat changes nothing.
+            # Positions that a row must not see name the text's first token instead: a repeat changes nothing.
             text = state.token_ids[:, None, : layout.max_kv_len - layout.rows]
             first = text[..., :1]
             inside = torch.arange(text.shape[-1], device=ids.device) < state.length[:, None, None]

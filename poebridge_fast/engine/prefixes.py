@@ -1,9 +1,11 @@
-"""What a finished request leaves for `reuse_prefix`. It belongs to no engine, so any other can take it up."""
+"""Cached texts, and finding the one that shares the longest prefix with a prompt."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 
 class Saved(NamedTuple):
@@ -15,20 +17,43 @@ class Saved(NamedTuple):
     def up_to(self, length: int) -> "Saved":
         return Saved(self.cache, min(self.length, length))
 
+    def detached(self) -> "Saved":
+        """A copy that outlasts its slot."""
+        return Saved(self.cache.clone(), self.length) if isinstance(self.cache, Tensor) else self
+
 
 class Prefix(NamedTuple):
+    """A text with its caches."""
+
     ids: np.ndarray
-    target: Saved
-    drafter: Saved
+    target: Saved = Saved()
+    drafter: Saved = Saved()
+
+    def serving(self, prompt: Sequence[int]) -> "Prefix":
+        """Cut to what it shares with the prompt, whose last token is always left to be read."""
+        common = _common(np.asarray(prompt[:-1]), self.ids)
+        return Prefix(self.ids[:common], self.target.up_to(common), self.drafter.up_to(common))
 
 
-def longest_match(prompt: Sequence[int], prefixes: Sequence[Prefix]) -> Prefix:
-    """The prefix that serves most of the prompt, cut to that. Its last token is always left to be read."""
-    best = Prefix(np.zeros(0, dtype=np.int64), Saved(), Saved())
-    ids = np.asarray(prompt[:-1] if prefixes else ())
-    for prefix in prefixes:
-        size = min(len(ids), len(prefix.ids))
-        common = int(np.append(ids[:size] != prefix.ids[:size], True).argmax())
-        if common > len(best.ids):
-            best = Prefix(prefix.ids[:common], prefix.target.up_to(common), prefix.drafter.up_to(common))
-    return best
+class PrefixIndex:
+    """Numbered texts in sorted order, where a prompt's best match is one of its two neighbours."""
+
+    def __init__(self, texts: Iterable[tuple[int, np.ndarray]]) -> None:
+        self._sorted = sorted((ids.tobytes(), number) for number, ids in texts)
+
+    def best(self, prompt: Sequence[int], take: bool = False) -> int | None:
+        """The number of the text that shares the most with it, if any shares a token. `take` removes it."""
+        if not self._sorted:
+            return None
+        ids = np.asarray(prompt[:-1], dtype=np.int64)
+        after = bisect.bisect(self._sorted, (ids.tobytes(), -1))
+        near = range(max(after - 1, 0), min(after + 1, len(self._sorted)))
+        common, place = max((_common(ids, np.frombuffer(self._sorted[i][0], np.int64)), i) for i in near)
+        if not common:
+            return None
+        return (self._sorted.pop(place) if take else self._sorted[place])[1]
+
+
+def _common(a: np.ndarray, b: np.ndarray) -> int:
+    differs = a[: len(b)] != b[: len(a)]
+    return int(differs.argmax()) if differs.any() else len(differs)

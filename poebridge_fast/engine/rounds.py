@@ -4,13 +4,15 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from poebridge_kernels.layout import Broken
 from poebridge_kernels.outputs import Chunks
 
-from .runners import TargetRows
+from .scoring import TargetRows
+from .sequence import Delta, Sequence
 from .state import DeviceState, Reading, Snapshot
 
 
@@ -28,54 +30,76 @@ class Step(NamedTuple):
     before: Snapshot
     after: Snapshot
     outcome: Outcome
+    sequences: list[Sequence | None]  # by slot
+
+    def deltas(self) -> list[Delta]:
+        """One for each sequence that took part."""
+        host, active = self.after, self.after.active
+        return [
+            Delta(sequence, host.chunk[: host.chunk_len[b], b].tolist(), not active[b], self.error(b))
+            for b in np.flatnonzero(self.before.active).tolist()
+            if (sequence := self.sequences[b])
+        ]
+
+    def error(self, slot: int) -> str | None:
+        if not (broken := self.after.broken[slot]):
+            return None
+        model, advice = "target", ", and that the logits processors leave some token"
+        if broken == Broken.DRAFTER:
+            model, advice = "drafter", ""
+        return (
+            f"the {model}'s logits hold NaN or +inf, or no finite value, after {self.after.new_tokens[slot]} "
+            f"new tokens. Check its weights and dtype (float16 can overflow){advice}."
+        )
+
+
+class _Queued(NamedTuple):
+    outcome: Outcome
+    reading: Reading
+    counts: np.ndarray  # the slots that still hold the sequence that it was launched for
 
 
 class RoundQueue:
-    """One request's rounds that are launched but not yet read, and the state as it was last read."""
+    """The rounds that are launched but not yet read, and the state as it was last read or written."""
 
-    def __init__(self, state: DeviceState, snapshot: Snapshot) -> None:
-        self._state, self.snapshot = state, snapshot
-        self._queued: deque[tuple[Outcome, Reading]] = deque()
-        self._halted = np.zeros(len(snapshot.length), dtype=bool)
+    def __init__(self, state: DeviceState) -> None:
+        self._state = state
+        self._queued: deque[_Queued] = deque()
+        self.clear()
 
     def __len__(self) -> int:
         return len(self._queued)
 
+    def clear(self) -> None:
+        """Leave every slot inactive. A queued round must be over before its buffers are freed."""
+        while self._queued:
+            self._queued.popleft().reading.wait()
+        self.snapshot = self._state.clear()
+
     def add(self, outcome: Outcome) -> None:
         """Right after the round's launch."""
-        self._queued.append((outcome, self._state.read()))
+        self._queued.append(_Queued(outcome, self._state.read(), self.snapshot.active))
 
-    def read(self) -> Step:
+    def read(self, sequences: list[Sequence | None]) -> Step:
         """Wait for the oldest round, and no longer."""
-        before, (outcome, reading) = self.snapshot, self._queued.popleft()
+        before, (outcome, reading, counts) = self.snapshot, self._queued.popleft()
         with record_function("poebridge.read"):
             self.snapshot = after = reading.wait()
-        # A halted sequence stays as it was, whatever a round that was queued by then has made of it.
-        after.table[:, self._halted] = before.table[:, self._halted]
-        after.chunk_len[self._halted] = 0
-        _check_logits(after)
-        return Step(before, after, outcome)
+        if (void := ~(counts & before.active)).any():
+            after.table[:, void] = before.table[:, void]
+            after.chunk_len[void] = after.broken[void] = after.zero_weight[void] = 0
+        return Step(before, after, outcome, sequences)
 
-    def halt(self, sequences: list[int]) -> None:
-        for b in sequences:  # an index tensor would have to wait for the queued round
-            self._state.draft_left[b].zero_()
-        self._halted[sequences] = True
-        self.snapshot = Snapshot(self.snapshot.table.copy())
-        self.snapshot.draft_left[sequences] = 0
+    def write(self, slots: np.ndarray, host: Snapshot) -> None:
+        """Take the host's state of these slots, in place of what queued rounds make of them."""
+        index, columns = (torch.from_numpy(x).to(self._state.device) for x in (slots, host.table[:, slots]))
+        self._state.table[:, index] = columns
+        self.snapshot = host
+        for queued in self._queued:
+            queued.counts[slots] = False
 
-    def discard(self) -> None:
-        """A round past the end must be over before its buffers are freed, or used on another stream."""
-        while self._queued:
-            self._queued.popleft()[1].wait()
-
-
-def _check_logits(host: Snapshot) -> None:
-    if host.broken.any():
-        row = int(host.broken.argmax())
-        model, advice = "target", ", and that the logits processors leave some token"
-        if host.broken[row] == Broken.DRAFTER:
-            model, advice = "drafter", ""
-        raise RuntimeError(
-            f"the {model}'s logits hold NaN or +inf, or no finite value, in sequence {row} after "
-            f"{host.new_tokens[row]} new tokens. Check its weights and dtype (float16 can overflow){advice}."
-        )
+    def halt(self, slot: int) -> None:
+        """Unlike `write`, this does not wait for a queued round."""
+        self._state.draft_left[slot].zero_()
+        self.snapshot = self.snapshot.copy()
+        self.snapshot.draft_left[slot] = 0

@@ -75,12 +75,12 @@ class TreeSizer:
         self._credit, self._rounds = FIRST_CREDIT, 0
         self._rows = self._steps = 0  # of the round in hand
 
-    def grow(self, limits: dict[int, int], stops: Collection[int], guess: Guess) -> list[Path]:
-        """The nodes below the roots, likeliest first. `limits` holds each active sequence's longest chunk."""
+    def grow(self, limits: dict[int, int], stops: Sequence[Collection[int]], guess: Guess) -> list[Path]:
+        """The nodes below the roots, likeliest first. `limits` holds each active slot's longest chunk."""
         batch, self._offers, self._steps = len(limits), {}, 0
         if not self._drafts or max(limits.values()) == 1:
             return []
-        frontier = [Node(1.0, (b,)) for b in limits]
+        frontier = [Node(1.0, (b,)) for b, limit in limits.items() if limit > 1]
         nodes: list[Node] = []
         read, count = Counter[int](), 0
         rate = (
@@ -93,7 +93,9 @@ class TreeSizer:
                 self._offers[node.path] = offer
                 children = (Node(node.chance * self._trust(q), (*node.path, token)) for token, q in offer)
                 if len(node.path) < limits[node.path[0]]:
-                    nodes += (c for c in children if c.chance > LEAST_CHANCE and c.path[-1] not in stops)
+                    nodes += (
+                        c for c in children if c.chance > LEAST_CHANCE and c.path[-1] not in stops[c.path[0]]
+                    )
             nodes = self._within(sorted(nodes, reverse=True), Counter())
             chances = [node.chance for node in nodes]
             count, worth = _best(chances, prices)

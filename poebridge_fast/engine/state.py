@@ -54,6 +54,9 @@ class State(Generic[Array]):
 class Snapshot(State[np.ndarray]):
     """The host's copy of the state table. Later rounds leave it as it is."""
 
+    def copy(self) -> "Snapshot":
+        return Snapshot(self.table.copy())
+
 
 class Reading:
     """A copy of the state table that is on its way to the host. Work queued after it does not delay it."""
@@ -73,7 +76,7 @@ class DeviceState(State[Tensor]):
 
     def __init__(self, batch: int, capacity: int, max_chunk: int, device: torch.device) -> None:
         super().__init__(torch.zeros(Field.CHUNK + max_chunk, batch, dtype=torch.int64, device=device))
-        self.token_ids = self.table.new_zeros(batch, capacity)  # each text from slot 0 on, with no padding
+        self.token_ids = self.table.new_zeros(batch, capacity)  # each text from column 0 on, with no padding
         self.device = device
         staging = self.table.new_empty(2, *self.table.shape, device="cpu", pin_memory=device.type == "cuda")
         self._staging = itertools.cycle(staging)
@@ -81,25 +84,20 @@ class DeviceState(State[Tensor]):
     def grow(self, capacity: int) -> None:
         self.token_ids = F.pad(self.token_ids, (0, capacity - self.token_ids.shape[1]))
 
-    def load(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
-        lookahead: int,
-        cached: Sequence[int] = (0,),
-    ) -> Snapshot:
-        """Start afresh from these prompts. The drafter's cache holds the first `cached` tokens of each."""
+    def clear(self) -> Snapshot:
+        """Leave every slot inactive, with a text of one token."""
         host = Snapshot(np.zeros(self.table.shape, dtype=np.int64))
-        host.previous_draft_start[:] = cached
-        host.length[:] = host.draft_start[:] = host.prompt_len[:] = [len(prompt) for prompt in prompts]
-        host.max_length[:] = host.length + max_new_tokens
-        host.draft_left[:] = min(lookahead, max_new_tokens)
-        ids = np.zeros((len(prompts), host.length.max()), dtype=np.int64)
-        for row, prompt in zip(ids, prompts, strict=True):
-            row[: len(prompt)] = prompt
-        self.token_ids.zero_()[:, : ids.shape[1]] = torch.from_numpy(ids)
-        self.table.copy_(torch.from_numpy(host.table))
+        host.length[:] = host.prompt_len[:] = host.max_length[:] = 1
+        self.table.zero_()
+        for ones in (self.length, self.prompt_len, self.max_length):
+            ones.fill_(1)
         return host
+
+    def write_texts(self, slots: list[int], texts: Sequence[Sequence[int]]) -> None:
+        ids = np.zeros((len(texts), self.token_ids.shape[1]), dtype=np.int64)
+        for row, text in zip(ids, texts, strict=True):
+            row[: len(text)] = text
+        self.token_ids[slots] = torch.from_numpy(ids).to(self.device)
 
     def read(self) -> Reading:
         """A round's one read from the device. At most two may be under way."""

@@ -1,6 +1,6 @@
 """The trace: a round's tensors as `Round` records. Nothing here runs unless a trace was asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from ..results import Candidate, Round
 from .rounds import Step
 
 
-def rounds(index: int, temperatures: list[float], step: Step, delivered: np.ndarray) -> Iterator[Round]:
+def rounds(index: int, temperatures: Sequence[float], step: Step, delivered: np.ndarray) -> Iterator[Round]:
     """One for each active sequence. `delivered` [B] counts the new tokens that the caller has kept so far."""
-    before, after, outcome = step
+    before, after, outcome, _ = step
     chunks = Chunks._make(x.cpu() for x in outcome.chunks)
     drafts = None if outcome.drafts is None else outcome.drafts.cpu()
     for b in np.flatnonzero(before.active).tolist():

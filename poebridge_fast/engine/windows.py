@@ -1,6 +1,5 @@
 """PoE-Bridge as in the paper: each of K candidates drafts a window, and the target scores them all."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +9,13 @@ from torch.profiler import record_function
 from poebridge_kernels.outputs import Chunks, Verdict
 
 from .auto_window import AutoWindow, widest_window
-from .engine import DEFAULT_RUNTIME, Engine, RoundKey, Runtime
 from .interfaces import EngineConfig, Models
-from .prefixes import Prefix
-from .request import Request
+from .method import DEFAULT_RUNTIME, Method, RoundKey, Runtime
 from .rounds import Outcome
-from .runners import ScoreKey
+from .scoring import ScoreKey
+from .sequence import Workload
+from .settings import SamplingKey
+from .state import Snapshot
 
 
 @dataclass(frozen=True)
@@ -24,38 +24,42 @@ class WindowsKey(RoundKey):
     selection: str
 
 
-class WindowsEngine(Engine[WindowsKey]):
+class WindowsMethod(Method[WindowsKey]):
     """The target reads the last token and each candidate's first W - 1 drafts: K * W rows a round."""
 
-    def __init__(self, models: Models, request: Request, runtime: Runtime = DEFAULT_RUNTIME) -> None:
-        super().__init__(models, request, runtime)
-        self.drafter = self._add_drafter(models, runtime, self.config.max_chunk)
+    def __init__(self, models: Models, workload: Workload, runtime: Runtime = DEFAULT_RUNTIME) -> None:
+        super().__init__(models, workload, runtime)
+        self.drafter = self._add_drafter(models, self.config.max_chunk)
         self.target = self._add_target(models)
-        self._auto = AutoWindow(request)
+        self._auto = AutoWindow(workload)
 
     @classmethod
-    def config_for(cls, models: Models, request: Request) -> EngineConfig:
-        candidates, window = len(request.temperatures), widest_window(request, models.device)
-        return EngineConfig.of(request, candidates, window, candidates * window, request.options.draft_policy)
+    def config_for(cls, models: Models, workload: Workload) -> EngineConfig:
+        candidates, window = workload.candidates, widest_window(workload, models.device)
+        return EngineConfig.of(
+            workload, candidates, window, candidates * window, workload.options.draft_policy
+        )
 
-    def begin(self, request: Request, prefixes: Sequence[Prefix] = ()) -> None:
-        self._auto = AutoWindow(request)
-        super().begin(request, prefixes)
+    def reset(self, workload: Workload) -> None:
+        self._auto = AutoWindow(workload)
+        super().reset(workload)
 
     def _round(self, key: WindowsKey) -> Outcome:
-        state, params, window = self.state, self._params_for(key), key.draft.positions
+        state, params, window = self.state, self.settings.params(key.sampling), key.draft.positions
         if window > (drafted_positions := self.drafter.model.positions or window):
             params = params._replace(drafted=drafted_positions)
         u = self._uniforms(state.passes, window)
-        d = self.drafter.logits(key.draft)
+        d = self.drafter.drafted(key.draft).d
 
         with record_function("poebridge.draft"):
             drafted = self.backend.draft(d, u.draft, params)
-        layout, scored, rows = self.target.score_windows(key.score, drafted.tokens[..., :-1], self.request)
+        layout, scored, rows = self.target.score_windows(
+            key.score, drafted.tokens[..., :-1], self.workload.processors
+        )
         a = layout.split(rows)
         with record_function("poebridge.verify"):  # bridge, accept, correct and weigh
             verdict = self.backend.verify(
-                d, a, drafted, u.accept, u.correct, state.draft_left, self._stops, params
+                d, a, drafted, u.accept, u.correct, state.draft_left, self.settings.stops, params
             )
         with record_function("poebridge.select"):
             if key.selection == "resample":
@@ -71,20 +75,18 @@ class WindowsEngine(Engine[WindowsKey]):
         self.target.accept(layout, paths)
         return Outcome(chunks, drafted.tokens, scored.rows(rows, paths))
 
-    def _keys(self, length: int) -> list[WindowsKey]:
-        return [self._key(length, window) for window in self._auto.sizes]
+    def _keys(self, sampling: SamplingKey, length: int) -> list[WindowsKey]:
+        return [self._key(sampling, length, window) for window in self._auto.sizes]
 
-    def _choose_key(self, length: int) -> WindowsKey:
-        window = self._auto.choose(self.snapshot, self.drafter.model)
+    def _choose_key(self, host: Snapshot, sampling: SamplingKey, length: int) -> WindowsKey:
+        window = self._auto.choose(host, self.drafter.lookahead)
         if not self.backend.capturable:  # no graph needs a fixed shape
-            window = min(window, int(self.snapshot.draft_left.max()))
-        return self._key(length, window)
+            window = min(window, int(host.draft_left.max()))
+        return self._key(sampling, length, window)
 
-    def _key(self, length: int, window: int) -> WindowsKey:
-        score = self.target.key(length, self.config.candidates * window)
-        return WindowsKey(
-            self._sampling_key, self._draft_key(window, length), score, self.request.options.selection
-        )
+    def _key(self, sampling: SamplingKey, length: int, window: int) -> WindowsKey:
+        score = self._score_key(sampling, length, self.config.candidates * window)
+        return WindowsKey(sampling, self._draft_key(window, length), score, self.workload.options.selection)
 
 
 def _widest_logit_gap(d: Tensor, a: Tensor, verdict: Verdict) -> Tensor:

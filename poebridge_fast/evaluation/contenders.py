@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import compat
 from ..baselines import autoregressive_generate
 from ..hf.generation import fast_generate
-from ..models.drafters.checkpoint import DraftModel
+from ..models.drafters.base import DraftModel
 from ..models.quantized import float_weights
 
 Sampling = dict[str, Any]  # generate()'s arguments; a temperature of 0 is greedy

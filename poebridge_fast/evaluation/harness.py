@@ -18,7 +18,7 @@ from transformers import StoppingCriteriaList
 
 from .. import presets
 from ..baselines import autoregressive_generate, diffusion_generate
-from ..config import Options, by_drafter
+from ..config import Options
 from ..hf.delivery import HostCriterion
 from ..hf.generation import fast_generate
 from ..models.drafters.loading import load_draft_model
@@ -84,9 +84,13 @@ class PoeBridgeLM(HFLM):
                 path, draft_device or device, draft_dtype or dtype, quantize=draft_quantize
             )
             devices = (self.draft_model.device.type, model.device.type)
-            defaults = tree_defaults(by_drafter(self.draft_model.kind, devices, FIXED_TREE))
+            defaults = tree_defaults(self.draft_model.spec.defaults(devices, FIXED_TREE))
             chosen = Method.named(method, Options(**defaults | options), tokens_per_step)
-        template = {"enable_thinking": False} if self.draft_model and self.draft_model.kind == "block" else {}
+        template = (
+            {"enable_thinking": False}
+            if self.draft_model and not self.draft_model.spec.drafts_thoughts
+            else {}
+        )
 
         # Given a loaded model, HFLM warns that it leaves the processes to us.
         logger = logging.getLogger(HFLM.__module__)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checks import naming
 from .methods import Method
 
 Z = 1.959964  # of a two-sided 95% interval
@@ -73,5 +74,6 @@ def save(path: Path, run: Mapping[str, Any], results: Sequence[Result]) -> None:
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Replace `path` in one step, so that an interrupted run leaves whole results."""
     unfinished = path.with_name(f".{path.name}.partial")
-    unfinished.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    with naming(path):
+        unfinished.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     unfinished.replace(path)

@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from transformers import GenerationConfig
 from .. import checks
 from ..compat import GENERATION_DEFAULTS
 from ..compat import GENERATION_SETTINGS as NAMES
-from ..config import BOUNDS, Options, check_settings
+from ..config import OPTIONS, SAMPLING, check_settings
 
 IN_GRAPH = (
     "max_length", "max_new_tokens", "min_length", "min_new_tokens", "do_sample", "temperature", "top_k",
@@ -51,8 +50,8 @@ REFUSED_ARGUMENTS = (
 REFUSED = tuple(name for name in NAMES if name not in (*IN_GRAPH, *UNCAPTURED, *ON_HOST, *WITHOUT_EFFECT))
 # Values beside the default that leave the tokens as they are; generate() itself drops "hybrid".
 _NEUTRAL = {"guidance_scale": (1,), "cache_implementation": ("dynamic", "hybrid"), "disable_compile": (True,)}
-_OURS = (*(f.name for f in fields(Options)), "draft_model", "streamer", "tokenizer", "trace")
-_CHECKS: dict[str, tuple[Any, ...]] = {  # beside those in `BOUNDS`
+_OURS = (*OPTIONS, "draft_model", "streamer", "tokenizer", "trace")
+_CHECKS: dict[str, tuple[Any, ...]] = {  # beside those in `SAMPLING`
     "max_length": (checks.integer, 1),
     "min_length": (checks.integer, 0),
     "num_return_sequences": (checks.integer, 1),
@@ -146,4 +145,4 @@ def check_values(value: Lookup) -> None:
     for name, (check, *bounds) in _CHECKS.items():
         if value(name) is not None:
             check(name, value(name), *bounds)
-    check_settings(**{name: value(name) for name in BOUNDS if name in NAMES and value(name) is not None})
+    check_settings(**{name: value(name) for name in SAMPLING if value(name) is not None})

@@ -9,12 +9,16 @@ import numpy as np
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..engine import trace as tracing
-from ..engine.engine import Engine
+from ..engine.scheduler import Scheduler
 from ..results import Round, Stats
 from .delivery import Delivery
 from .engine_cache import EngineCache
 from .inputs import Inputs
-from .processors import PaddedProcessors
+from .planning import Plan
+
+
+class BrokenLogitsError(RuntimeError):
+    """A sequence needed a row of logits that held NaN, +inf or nothing finite."""
 
 
 @dataclass
@@ -25,49 +29,48 @@ class GenerateOutput(GenerateDecoderOnlyOutput):
 
 
 def decode(
-    cache: EngineCache,
-    kind: type[Engine],
-    inputs: Inputs,
-    streamer: Any,
-    trace: Callable[[Round], Any] | None,
+    cache: EngineCache, plan: Plan, inputs: Inputs, streamer: Any, trace: Callable[[Round], Any] | None
 ) -> GenerateOutput:
-    request, delivery = inputs.request, Delivery(inputs, streamer)
-    if request.options.tree_rows > 1 and (reason := cache.pair.target_route.best_path):
+    """Row b of the batch gets slot b, and all are read before the first round."""
+    workload, sequences, delivery = plan.workload, inputs.sequences, Delivery(inputs, streamer)
+    if workload.options.tree_rows > 1 and (reason := cache.pair.target_route.best_path):
         cache.warn_once(f"the target scores only the tree's best path, which gives shorter chunks: {reason}")
-    reuses = request.options.reuse_prefix and request.steps is None
+    reuses = workload.options.reuse_prefix and plan.models is cache.pair
     starts: list[np.ndarray] = []  # for each round, where each sequence's chunk began
     zero_weight = []
 
-    with cache.lend(kind, request) as engine:
-        if isinstance(request.processors, PaddedProcessors):
-            request.processors.in_order = engine.config.max_rows == 1
+    with cache.lend(plan) as engine:
         with cache.devices():
-            began = time.perf_counter()
-            engine.begin(request, cache.prefixes if reuses else ())
+            began, scheduler = time.perf_counter(), Scheduler(engine, cache.prefixes if reuses else ())
+            for sequence in sequences:
+                scheduler.submit(sequence)
+            scheduler.fill()
+            engine.prefill()
+            engine.method.wait()  # so that the clock can tell the prefill from the rounds
         prefilled = time.perf_counter()
         # The GPU runs the next round meanwhile, unless the host needs this one's tensors, or a stop could
         # change that round's sizes, and with them the other sequences' tokens.
-        stops_matter = bool(inputs.criteria) and engine.config.batch > 1 and not engine.looks_ahead
-        run_ahead = trace is None and not request.keeps_logits and not stops_matter
+        stops_matter = bool(inputs.criteria) and len(sequences) > 1 and not engine.method.looks_ahead
+        run_ahead = trace is None and not workload.keeps_logits and not stops_matter
 
-        while not delivery.finished.all():
+        while scheduler.busy:
             with cache.devices():
-                step = engine.step(run_ahead)
-            with cache.sparing(engine):  # a criterion, the streamer or the trace may raise
+                step = scheduler.step(run_ahead)
+            with cache.sparing(engine, plan):  # a criterion, the streamer or the trace may raise too
+                for row in np.flatnonzero(step.after.broken).tolist():
+                    raise BrokenLogitsError(f"in sequence {row}, {step.error(row)}")
                 stopped = delivery.add(step)
                 if trace is not None:
-                    for record in tracing.rounds(len(starts), request.temperatures, step, delivery.made):
+                    temperatures = sequences[0].sampling.temperatures
+                    for record in tracing.rounds(len(starts), temperatures, step, delivery.made):
                         trace(record)
-            if stopped:
-                engine.halt(stopped)
-            starts.append(np.where(step.before.active, step.before.new_tokens, request.max_new_tokens))
+            for row in stopped:
+                scheduler.abort(sequences[row])
+            starts.append(np.where(step.before.active, step.before.new_tokens, workload.max_new_tokens))
             zero_weight.append(step.after.zero_weight > 0)
 
         if reuses:
-            cache.prefixes = []  # free the old before making the new
-            cache.prefixes = engine.save()
-            if not any(prefix.target.length for prefix in cache.prefixes):
-                cache.warn_once("reuse_prefix has no effect: the target has no cache that can be rolled back")
+            cache.keep_prefixes(engine)
         counted, scores, count = np.array(starts) < delivery.made, delivery.scores, int(delivery.made.max())
         return GenerateOutput(
             sequences=delivery.sequences(),

@@ -10,23 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from ..backends.streams import overtaking
 from ..engine.rounds import Step
 from .inputs import Inputs
+from .processors import STOCK_CRITERIA
 from .scores import Scores
 
 
 class HostCriterion:
     """Marks a stopping criterion that can take its ids on the host, where they need no copy and no wait."""
-
-
-def _works_on_host(criterion: Any) -> bool:
-    """A subclass of transformers' own may hold tensors on the device."""
-    stock = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)
-    return isinstance(criterion, HostCriterion) or type(criterion) in stock
 
 
 class Delivery:
@@ -42,7 +36,9 @@ class Delivery:
         self._satisfied = np.zeros(batch, dtype=bool)  # a criterion has asked it to stop
         self._released = 0
         self.scores = None if inputs.outputs is None else Scores(inputs.outputs, inputs.device)
-        on_host = all(map(_works_on_host, inputs.criteria))
+        on_host = all(
+            isinstance(each, HostCriterion) or type(each) in STOCK_CRITERIA for each in inputs.criteria
+        )
         self._criteria_device = torch.device("cpu") if on_host else inputs.device
 
     def add(self, step: Step) -> list[int]:

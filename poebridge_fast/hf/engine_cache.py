@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,15 +17,17 @@ import torch
 from .. import backends, compat
 from ..engine.engine import Engine
 from ..engine.interfaces import EngineConfig
+from ..engine.method import Method
 from ..engine.prefixes import Prefix
-from ..engine.request import Request
-from ..models import comparisons, coverage, route
-from ..models.drafters.checkpoint import CausalDraftModel, DraftModel
+from ..engine.sequence import Workload
+from ..models import coverage, edits, route
+from ..models.drafters.base import DraftModel
 from ..models.layers import device_of
 from ..models.loading import find_tokenizer
-from ..models.pair import Pair, check_pair, read_drafter
+from ..models.pair import Pair
 from ..models.quantized import parameter_count
 from ..models.vocabulary import Vocabulary, end_ids
+from .planning import Plan
 
 MAX_ENGINES = 4  # for one pair, besides those that were warmed up; the least recently used goes first
 
@@ -35,9 +38,9 @@ class EngineCache:
     def __init__(self, pair: Pair, signature: tuple[Any, ...], devices: set[torch.device]) -> None:
         self.pair = pair
         self.signature = signature  # all that the pair and its engines have read from the models
-        self.engines: OrderedDict[tuple[type[Engine], EngineConfig], Engine] = OrderedDict()
+        self.engines: OrderedDict[tuple[type[Method], EngineConfig], Engine] = OrderedDict()
         self.prefixes: list[Prefix] = []
-        self.prefix_signature: Any = None  # all that their keys and values depend on
+        self.prefix_signature: Any = None  # all that their keys and values depend on, if that is known
         self._devices = devices
         self._warned: set[str] = set()
 
@@ -46,31 +49,51 @@ class EngineCache:
         return _holding(self._devices)
 
     @contextlib.contextmanager
-    def lend(self, kind: type[Engine], request: Request) -> Iterator[Engine]:
-        """An engine for one call. One that fails is not taken back, so the next call starts clean."""
+    def lend(self, plan: Plan) -> Iterator[Engine]:
+        """An empty engine. One that fails is not taken back, so the next call starts clean."""
+        method, models, workload, _ = plan
         with self.devices():
-            engine = self.engines.pop((kind, kind.config_for(self.pair, request)), None)
-            if engine is None or not engine.fits(request):
+            key, engine = (method, method.config_for(models, workload)), None
+            if models is self.pair:  # any other serves one call
+                engine = self.engines.pop(key, None)
+            if (
+                engine
+                and engine.method.capacity_for(workload.longest_prompt, workload.max_length)
+                <= engine.method.capacity
+            ):
+                engine.reset(workload)
+            else:
                 del engine  # free the old before making the new
-                loose = [key for key, kept in self.engines.items() if not kept.is_warm]
+                loose = [key for key, kept in self.engines.items() if not kept.method.is_warm]
                 for key in loose[: max(0, len(loose) + 1 - MAX_ENGINES)]:
                     del self.engines[key]
-                engine = kind(self.pair, request)
+                engine = Engine(method(models, workload))
         yield engine
-        self._take_back(engine)
+        self._take_back(engine, plan)
 
     @contextlib.contextmanager
-    def sparing(self, engine: Engine) -> Iterator[None]:
+    def sparing(self, engine: Engine, plan: Plan) -> Iterator[None]:
         """Around the caller's own code, whose faults leave a lent engine and its graphs sound."""
         try:
             yield
         except BaseException:
-            self._take_back(engine)
+            self._take_back(engine, plan)
             raise
 
-    def _take_back(self, engine: Engine) -> None:
-        engine.finish()
-        self.engines[type(engine), engine.config] = engine
+    def keep_prefixes(self, engine: Engine) -> None:
+        self.prefixes = []  # free the old before making the new
+        if self.prefix_signature is None:
+            self.warn_once("reuse_prefix has no effect: edits to offloaded or packed weights cannot be seen")
+            return
+        self.prefixes = engine.save()
+        if not any(prefix.target.length for prefix in self.prefixes):
+            self.warn_once("reuse_prefix has no effect: the target has no cache that can be rolled back")
+
+    def _take_back(self, engine: Engine, plan: Plan) -> None:
+        with self.devices():
+            engine.reset(replace(plan.workload, processors=None))  # they may refer to the models
+        if plan.models is self.pair:
+            self.engines[plan.method, engine.method.config] = engine
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -145,29 +168,24 @@ def tokenizer_of(model: Any, tokenizer: Any) -> Any:
 
 @contextlib.contextmanager
 def opened(
-    kind: type[Engine], model: Any, draft: DraftModel | None, tokenizer: Any, request: Request
+    model: Any, draft: DraftModel | None, tokenizer: Any, workload: Workload, uses_target: bool = True
 ) -> Iterator[EngineCache]:
     """The pair's cache, up to date, for the length of one call."""
-    _check(model, draft, request)
+    _check(model, draft, workload)
     kept = _kept.setdefault(model, _Kept())
     # Buffers made in a caller's inference mode could not be written outside it.
     with kept.lock, torch.inference_mode(False), torch.no_grad():
-        cache = _cache_for(kept, model, draft, tokenizer, request)
+        cache = _cache_for(kept, model, draft, tokenizer, workload)
         if draft is not None:
             _warn_of_own_forward(cache, "drafter", draft, cache.pair.drafter_route.own_forward)
-        if kind.uses_target:
+        if uses_target:
             _warn_of_own_forward(cache, "target", model, cache.pair.target_route.own_forward)
-            if cache.pair.target_route.hooked and cache.pair.target_route.one_token is None:
-                cache.warn_once(
-                    "the target's hooks see drafts, several tokens in a pass. A hook that treats tokens by "
-                    "their place in a pass gives other output than under generate()"
-                )
             _warn_of_lacking_tokens(cache)
         yield cache
 
 
 def _cache_for(
-    kept: _Kept, model: Any, draft: DraftModel | None, tokenizer: Any, request: Request
+    kept: _Kept, model: Any, draft: DraftModel | None, tokenizer: Any, workload: Workload
 ) -> EngineCache:
     vocabulary, ends = kept.vocabulary_of(model, tokenizer), end_ids(model, tokenizer)
     owner = model if draft is None else draft
@@ -176,20 +194,19 @@ def _cache_for(
     with _holding(devices):  # a new route runs the model
         readings = [route.read(model)]
         if draft is not None:
-            readings.append(read_drafter(draft))
+            readings.append(draft.reading())
     signature += tuple((reading.route, reading.borrowed) for reading in readings)
     cache = kept.caches.get(owner)
     if cache is None or cache.signature != signature:
         cache = kept.caches[owner] = EngineCache(Pair(model, draft, vocabulary, ends), signature, devices)
-        if isinstance(draft, CausalDraftModel):
+        if draft is not None and draft.spec.trees and not draft.spec.reads_target:
             _warn_of_swap(cache, model, draft)
-    if request.options.reuse_prefix:
+    if workload.options.reuse_prefix and readings[0].route.one_token is None:
         # Past a length that changes the rotary scaling, the same tokens have other keys.
-        passed = [request.max_length > switch.length for switch in readings[0].route.switches]
+        passed = [workload.max_length > switch.length for switch in readings[0].route.switches]
         with _holding(devices):
-            sample = comparisons.fingerprint(model, on_decoder=readings[0].route.own_forward is None)
-        edits = [compat.edits(each) for each in (model, draft) if each is not None]
-        prefix_signature = ([reading.state for reading in readings], edits, sample, passed)
+            marks = [edits.fingerprint(each) for each in (model, draft) if each is not None]
+        prefix_signature = None if None in marks else ([each.state for each in readings], marks, passed)
         if cache.prefix_signature != prefix_signature:
             cache.prefixes, cache.prefix_signature = [], prefix_signature
     return cache
@@ -204,7 +221,7 @@ def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str 
         )
 
 
-def _warn_of_swap(cache: EngineCache, model: Any, draft: CausalDraftModel) -> None:
+def _warn_of_swap(cache: EngineCache, model: Any, draft: DraftModel) -> None:
     ours, theirs = parameter_count(draft), parameter_count(model)
     if ours > theirs:
         cache.warn_once(
@@ -213,8 +230,7 @@ def _warn_of_swap(cache: EngineCache, model: Any, draft: CausalDraftModel) -> No
 
 
 def _warn_of_lacking_tokens(cache: EngineCache) -> None:
-    lacking, head = len(cache.pair.lacking), cache.pair.head
-    tokens = head.size - len(head.unused_ids)
+    lacking, tokens = cache.pair.lacking_named, cache.pair.named
     if lacking > tokens / 100:
         cache.warn_once(
             f"the drafter lacks {lacking:,} of the target's {tokens:,} tokens. They are left to the target, "
@@ -222,9 +238,13 @@ def _warn_of_lacking_tokens(cache: EngineCache) -> None:
         )
 
 
-def _check(model: Any, draft: DraftModel | None, request: Request) -> None:
+def _check(model: Any, draft: DraftModel | None, workload: Workload) -> None:
     """What can be refused before any model runs."""
-    options, device = request.options, device_of(model)
+    options, device = workload.options, device_of(model)
     backends.choose_attention(options.attention, backends.choose(options.backend, device), device)
     if draft is not None:
-        check_pair(model, draft, request)
+        if draft.dtype.itemsize == 1 and not hasattr(draft.model, "hf_quantizer"):
+            raise ValueError(
+                f"draft_model is in {draft.dtype}, which has no scales: load it with quantize='fp8' instead"
+            )
+        draft.check(model)

@@ -2,28 +2,19 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from .. import compat
-from ..config import Options
-from ..engine.engine import Engine
-from ..engine.sized_tree import SizedTreeEngine
-from ..engine.tree import TreeEngine
-from ..engine.windows import WindowsEngine
-from ..models.drafters.checkpoint import DraftModel
+from ..config import OPTIONS
+from ..models.drafters.base import DraftModel
 from ..results import Round
 from . import call, engine_cache
 from .arguments import check_arguments
-from .inputs import read_prepared
-
-
-def engine_kind(options: Options) -> type[Engine]:
-    if options.tree_size == "auto":
-        return SizedTreeEngine
-    return TreeEngine if options.tree_size else WindowsEngine
+from .inputs import read_prepared, with_stop_strings
+from .planning import plan_call
 
 
 def fast_generate(
@@ -32,26 +23,12 @@ def fast_generate(
     generation_config: Any = None,
     *,
     draft_model: DraftModel,
-    mixture_weight: float | None = None,
-    n_parallel_samples: int = Options.n_parallel_samples,
-    verify_window_size: int | str | None = None,
-    tree_size: int | str | None = None,
-    max_lookahead: int = Options.max_lookahead,
-    high_temperature: float | None = Options.high_temperature,
-    n_low_temp_samples: int = Options.n_low_temp_samples,
-    anneal_temp: bool = Options.anneal_temp,
-    kv_window: int | None = Options.kv_window,
-    selection: str = Options.selection,
-    seed: int | None = Options.seed,
-    backend: str = Options.backend,
-    attention: str = Options.attention,
-    reuse_prefix: bool = Options.reuse_prefix,
     trace: Callable[[Round], Any] | None = None,
     streamer: Any = None,
     tokenizer: Any = None,
-    **generate_kwargs: Any,
+    **arguments: Any,
 ) -> Any:
-    """Generate with PoE-Bridge decoding; a drop-in for `model.generate(input_ids, **generate_kwargs)`.
+    """Generate with PoE-Bridge decoding; a drop-in for `model.generate(input_ids, **arguments)`.
 
     Args:
         model: The target, a transformers causal LM.
@@ -77,46 +54,22 @@ def fast_generate(
         backend: "auto", "triton", "native" or "torch".
         attention: "auto", "triton", "sdpa" or "flash".
         reuse_prefix: Keep the caches after the call, so that the next such call on these models reads only
-            what follows the longest common prefix. A small edit through a weight's `.data` goes unseen.
+            what follows the longest common prefix.
         trace: Called with a `Round` for every round of every sequence.
         streamer: As in `generate()`. It is ended even if the call fails.
         tokenizer: The target's; by default the one saved with the model.
-        **generate_kwargs: As in `generate()`. Whatever is unsupported raises, by name.
+        **arguments: Those from `mixture_weight` to `reuse_prefix`, and `generate()`'s.
+            Whatever is unsupported raises, by name.
 
     Returns:
         Prompts and new tokens [batch, length]; with `return_dict_in_generate=True`, an object with
         `.sequences` and `.stats`, and with `.scores` and `.logits` if they were asked for.
     """
     with call.ending(streamer):
-        options = call.options_for(
-            model,
-            draft_model,
-            mixture_weight=mixture_weight,
-            n_parallel_samples=n_parallel_samples,
-            verify_window_size=verify_window_size,
-            tree_size=tree_size,
-            max_lookahead=max_lookahead,
-            high_temperature=high_temperature,
-            n_low_temp_samples=n_low_temp_samples,
-            anneal_temp=anneal_temp,
-            kv_window=kv_window,
-            selection=selection,
-            seed=seed,
-            backend=backend,
-            attention=attention,
-            reuse_prefix=reuse_prefix,
-        )
-        generate_kwargs["generation_config"] = generation_config
-        return call.generate(
-            engine_kind(options),
-            model,
-            draft_model,
-            input_ids,
-            options,
-            streamer,
-            tokenizer,
-            generate_kwargs,
-            trace,
+        options = call.take_options(model, draft_model, arguments)
+        arguments["generation_config"] = generation_config
+        return call.run(
+            *call.read(model, input_ids, tokenizer, options, arguments), draft_model, streamer, trace
         )
 
 
@@ -133,22 +86,16 @@ def warm_up(
     Pass the longest prompts and budget that you expect: shorter ones, at this batch size, are covered too.
     All that it captures is kept until `release`, or until a longer text outgrows its buffers.
     """
-    for unused in ("streamer", "trace"):
-        arguments.pop(unused, None)
-    given = {f.name: arguments.pop(f.name) for f in fields(Options) if f.name in arguments}
-    options = call.options_for(model, draft_model, **given)
-    kind = engine_kind(options)
-    model, tokenizer, inputs = call.read(kind, model, input_ids, tokenizer, options, arguments)
+    streamer, is_traced = arguments.pop("streamer", None), arguments.pop("trace", None) is not None
+    options = replace(call.take_options(model, draft_model, arguments), seed=0)
+    model, tokenizer, inputs = call.read(model, input_ids, tokenizer, options, arguments)
     with (
-        call.explaining_memory(model, inputs.request),
-        engine_cache.opened(kind, model, draft_model, tokenizer, inputs.request) as cache,
-        cache.lend(kind, inputs.request) as engine,
+        call.explaining_memory(model, inputs.workload),
+        engine_cache.opened(model, draft_model, tokenizer, inputs.workload) as cache,
+        cache.lend(plan_call(model, cache.pair, draft_model, inputs, None, streamer, is_traced)) as engine,
         cache.devices(),
     ):
-        engine.begin(inputs.request)
-        if engine.device.type == "cuda":
-            engine.capture_all()
-        engine.is_warm = True
+        engine.warm_up(inputs.sequences, captures=engine.method.device.type == "cuda")
 
 
 def poe_bridge(
@@ -163,7 +110,7 @@ def poe_bridge(
     `options` are the arguments of `fast_generate` from `mixture_weight` to `reuse_prefix`.
     """
     call.checked_draft(draft_model)
-    if unknown := sorted(options.keys() - {f.name for f in fields(Options)}):
+    if unknown := sorted(options.keys() - OPTIONS.keys()):
         raise TypeError(
             f"poe_bridge() has no argument {unknown[0]!r}; generate()'s settings go to generate()"
         )
@@ -175,6 +122,7 @@ def poe_bridge(
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
+        stop_strings: Any = None,  # by naming it, we get it; generate() would find no tokenizer for it
         **model_kwargs: Any,
     ) -> Any:
         # generate() gives the prompt to its streamer, but not the streamer to us. Its reader would wait
@@ -182,7 +130,12 @@ def poe_bridge(
         withheld = compat.withheld_arguments(inspect.currentframe())
         with call.ending(streamer := withheld.get("streamer")):
             check_arguments({name: withheld.get(name) for name in ("assistant_model", "synced_gpus")})
-            checked = call.options_for(model, draft_model, **options)
+            checked = call.take_options(model, draft_model, dict(options))
+            # A PEFT model that learns a prompt calls its base model's generate(), and lends it this method.
+            whole = getattr(model.prepare_inputs_for_generation, "__self__", model)
+            found = engine_cache.tokenizer_of(whole, tokenizer)
+            if stop_strings is not None:
+                stopping_criteria = with_stop_strings(stopping_criteria, stop_strings, found)
             inputs = read_prepared(
                 model,
                 input_ids,
@@ -192,9 +145,6 @@ def poe_bridge(
                 model_kwargs,
                 checked,
             )
-            # A PEFT model that learns a prompt calls its base model's generate(), and lends it this method.
-            model = getattr(model.prepare_inputs_for_generation, "__self__", model)
-            found = engine_cache.tokenizer_of(model, tokenizer)
-            return call.run(engine_kind(checked), model, draft_model, found, inputs, streamer, trace)
+            return call.run(whole, found, inputs, draft_model, streamer, trace, streams_prompt=False)
 
     return method

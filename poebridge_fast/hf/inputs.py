@@ -1,4 +1,4 @@
-"""A call to `generate()`, read into a `Request` and what its delivery needs.
+"""A call to `generate()`, read into sequences and what their delivery needs.
 
 transformers itself resolves settings, infers the mask and builds processors and criteria: we enter its
 `generate()` with a decoding method that only takes notes. So the contract is that of the installed version.
@@ -13,12 +13,13 @@ import transformers
 from torch import Tensor
 
 from .. import compat
+from ..backends.params import Sampling
 from ..config import MAX_BATCH, Options
-from ..engine.request import Penalties, Request
+from ..engine.sequence import Penalties, Sequence, Workload
 from ..models import families
-from ..models.drafters.checkpoint import DraftModel
+from ..models.drafters.base import DraftModel
 from . import arguments as supported
-from .processors import PaddedProcessors, as_penalties
+from .processors import STOCK_CRITERIA, PaddedProcessors, as_penalties
 from .scores import Wanted
 
 # What generate() adds to the model's arguments by itself.
@@ -27,9 +28,10 @@ _PREPARED = ("attention_mask", "position_ids", "cache_position", "use_cache", "l
 
 @dataclass(frozen=True)
 class Inputs:
-    """The engine's request, and the rest of the call."""
+    """What the engine gets, and the rest of the call."""
 
-    request: Request
+    sequences: list[Sequence]
+    workload: Workload
     input_ids: Tensor  # [B, P] on the CPU, left-padded
     device: torch.device  # where the caller's ids were
     criteria: transformers.StoppingCriteriaList  # those beyond the budget and the stop ids
@@ -37,6 +39,10 @@ class Inputs:
     return_dict: bool
     outputs: Wanted | None
     model_arguments: dict[str, Any]  # as generate() prepared them for its first step
+
+    @property
+    def has_stock_criteria(self) -> bool:
+        return all(type(each) in STOCK_CRITERIA for each in self.criteria)
 
 
 def unwrap(model: Any) -> Any:
@@ -73,12 +79,8 @@ def read_call(
         if isinstance(arguments.get(name), int):
             arguments[name] = float(arguments[name])
     if value("stop_strings") is not None:  # generate() would withhold the tokenizer from a custom method
-        if tokenizer is None:
-            raise ValueError("stop_strings needs the tokenizer argument")
-        criteria = list(arguments.get("stopping_criteria") or ())
-        if not any(type(c) is transformers.StopStringCriteria for c in criteria):
-            criteria.append(transformers.StopStringCriteria(tokenizer, value("stop_strings")))
-        arguments.update(stop_strings=None, stopping_criteria=transformers.StoppingCriteriaList(criteria))
+        criteria = with_stop_strings(arguments.get("stopping_criteria"), value("stop_strings"), tokenizer)
+        arguments.update(stop_strings=None, stopping_criteria=criteria)
 
     def take_notes(
         model: Any,
@@ -94,6 +96,16 @@ def read_call(
 
     base = families.base_of(model)  # not `model.generate`, which the caller may have pointed at us
     return type(base).generate(base, input_ids, custom_generate=take_notes, **arguments)
+
+
+def with_stop_strings(criteria: Any, strings: Any, tokenizer: Any) -> transformers.StoppingCriteriaList:
+    """As in generate(), a criterion of the caller's takes the place of one that a setting would make."""
+    if tokenizer is None:
+        raise ValueError("stop_strings needs the tokenizer argument of fast_generate() or poe_bridge()")
+    criteria = transformers.StoppingCriteriaList(criteria or ())
+    if not any(type(each) is transformers.StopStringCriteria for each in criteria):
+        criteria.append(transformers.StopStringCriteria(tokenizer, strings))
+    return criteria
 
 
 def read_prepared(
@@ -152,26 +164,25 @@ def read_prepared(
     stop_ids = tuple(i for c in stops for i in c.eos_token_id.flatten().tolist())
     pads = any(hasattr(c, "eos_token_id") for c in stopping_criteria)
     pad_id = next(i for i in (compat.pad_id(config), *stop_ids, 0) if i is not None) if pads else None
-    uncaptured = None
+    criteria, uncaptured = transformers.StoppingCriteriaList(others), None
     if penalties is None:
         listed = transformers.LogitsProcessorList(processors)
-        uncaptured = PaddedProcessors(listed, input_ids.long(), pad_id or 0, stop_ids)
-    request = Request(
-        prompts=[row[width - length :] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)],
-        max_new_tokens=limit - width,
-        options=options,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p or 0.0,
-        stop_ids=stop_ids,
-        penalties=penalties or Penalties(),
-        processors=uncaptured,
-        keeps_logits=outputs is not None,
+        uncaptured = PaddedProcessors(listed, input_ids.long(), pad_id or 0, stop_ids, criteria)
+    seed, ladder, budget = options.seed, options.temperatures(temperature), limit - width
+    if seed is None:  # like generate(), greedy decoding leaves the global generator alone
+        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if temperature > 0 else 0
+    sampling = Sampling(ladder, options.mixture_weight, temperature, top_k, top_p, min_p or 0.0)
+    sequences = [
+        Sequence(text[width - length :], budget, sampling, seed, row, stop_ids, penalties or Penalties())
+        for row, (text, length) in enumerate(zip(ids.tolist(), lengths.tolist(), strict=True))
+    ]
+    workload = Workload(
+        options, len(ids), len(ladder), int(lengths.max()), budget, uncaptured, outputs is not None
     )
-    criteria = transformers.StoppingCriteriaList(others)
     return_dict = bool(config.return_dict_in_generate)
-    return Inputs(request, ids, input_ids.device, criteria, pad_id, return_dict, outputs, model_kwargs)
+    return Inputs(
+        sequences, workload, ids, input_ids.device, criteria, pad_id, return_dict, outputs, model_kwargs
+    )
 
 
 def _check_batch(size: int) -> None:

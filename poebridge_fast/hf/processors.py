@@ -8,9 +8,24 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..engine.request import Penalties
+from ..engine.sequence import Penalties
 from ..engine.state import DeviceState
-from . import stateful
+
+# These keep no state, so they may see drafts. generate() builds them from its settings.
+_STATELESS = tuple(
+    getattr(transformers, name)
+    for name in (
+        *(f"{name}LogitsProcessor" for name in (
+            "EncoderNoRepeatNGram", "EncoderRepetitionPenalty", "ForcedBOSToken", "ForcedEOSToken", "InfNanRemove",
+            "MinLength", "MinNewTokensLength", "NoBadWords", "NoRepeatNGram", "RepetitionPenalty", "SequenceBias",
+            "SuppressTokens", "SuppressTokensAtBegin",
+        )),
+        *(f"{name}LogitsWarper" for name in ("Epsilon", "Eta", "MinP", "Temperature", "TopK", "TopP", "Typical")),
+        "ExponentialDecayLengthPenalty", "LogitNormalization",
+    )
+)  # fmt: skip
+# These keep none either, and can judge ids on the host. A subclass may hold tensors on the device.
+STOCK_CRITERIA = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)
 
 
 class _Scored(NamedTuple):
@@ -20,10 +35,6 @@ class _Scored(NamedTuple):
     tokens: list[list[int]]  # what each row read
     logits: Tensor
     processed: set[tuple[int, int]]
-
-
-class KeepsStateError(Exception):
-    """A processor changed in its very first call, so the call can start again, one token a round."""
 
 
 @dataclass
@@ -38,56 +49,46 @@ class PaddedProcessors:
     input_ids: Tensor  # on the device where the caller had them
     pad_id: int
     stop_ids: tuple[int, ...]
-    in_order: bool = False  # every round has one row, so the calls are exactly generate()'s
-    _states: list[Any] | None = None  # each processor's, from before its first call
-    _replay: Tensor | None = None  # that call's result, after a `KeepsStateError`
+    criteria: transformers.StoppingCriteriaList
+
+    @property
+    def unknown(self) -> str | None:
+        """The name of one that is not known to be stateless."""
+        unknown = (each for each in self.processors if type(each) not in _STATELESS)
+        return next((getattr(each, "__qualname__", type(each).__name__) for each in unknown), None)
+
+    @property
+    def in_order(self) -> bool:
+        return self.unknown is not None
 
     def __call__(
         self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor, processed: set[tuple[int, int]]
     ) -> bool:
-        (batch, width), made = self.input_ids.shape, state.new_tokens.tolist()
-        texts = self.input_ids.new_full((batch, width + max(made) + paths.shape[-1]), self.pad_id)
-        texts[:, :width] = self.input_ids
-        for b, length in enumerate(state.length.tolist()):
-            texts[b, width : width + made[b]] = state.token_ids[b, length - made[b] : length]
-        scored, before = _Scored(made, ids.tolist(), logits, processed), len(processed)
+        texts, before = self._texts(state, paths.shape[-1]), len(processed)
+        scored = _Scored(state.new_tokens.tolist(), ids.tolist(), logits, processed)
         for candidate in paths.transpose(0, 1).tolist():
             rows = {b: [row for row in path if row >= 0] for b, path in enumerate(candidate) if path[0] >= 0}
             if any((b, path[-1]) not in processed for b, path in rows.items()):
                 self._follow(texts.clone(), scored, rows)
-        if not self.in_order and (name := self._changed()):
-            raise ValueError(
-                f"the logits processor {name} keeps state, but drafts call it out of order: "
-                "pass tree_size=1, which calls it once for each token"
-            )
         return len(processed) > before
 
-    def _process(self, texts: Tensor, scores: Tensor) -> Tensor:
-        if self._replay is not None:
-            out, self._replay = self._replay, None
-            return out
-        is_first = self._states is None and not self.in_order
-        if is_first:
-            self._states = list(map(stateful.snapshot, self.processors))
-        try:
-            out = self.processors(texts, scores)
-        except Exception as error:
-            if not self.in_order:
-                names = ", ".join(map(stateful.name_of, self.processors))
-                error.add_note(
-                    f"Drafts call the logits processors ({names}) out of order; tree_size=1 does not."
-                )
-            raise
-        if not isinstance(out, Tensor) or out.shape != scores.shape:
-            raise ValueError(f"logits_processor must return scores of shape {list(scores.shape)}")
-        if is_first and (name := self._changed()):
-            self._replay = out
-            raise KeepsStateError(f"the logits processor {name} keeps state")
-        return out
+    def stop_after(self, state: DeviceState, chunks: Tensor) -> bool:
+        """Only stock criteria come here, which an extra call cannot disturb."""
+        if not self.criteria:
+            return False
+        texts = self._texts(state, chunks.shape[1])
+        active = state.active.to(texts.device)
+        texts[active, -chunks.shape[1] :] = chunks.to(texts)[active]
+        return bool(self.criteria(texts, None)[active].any())
 
-    def _changed(self) -> str | None:
-        pairs = zip(self.processors, self._states or (), strict=False)
-        return next((stateful.name_of(p) for p, state in pairs if stateful.snapshot(p) != state), None)
+    def _texts(self, state: DeviceState, room: int) -> Tensor:
+        """The padded batch so far, and some more columns of padding."""
+        (batch, width), made = self.input_ids.shape, state.new_tokens.tolist()
+        texts = self.input_ids.new_full((batch, width + max(made) + room), self.pad_id)
+        texts[:, :width] = self.input_ids
+        for b, length in enumerate(state.length.tolist()):
+            texts[b, width : width + made[b]] = state.token_ids[b, length - made[b] : length]
+        return texts
 
     def _follow(self, texts: Tensor, scored: _Scored, paths: dict[int, list[int]]) -> None:
         """Process one path of each unfinished sequence, extending `texts` as generate() would."""
@@ -96,12 +97,15 @@ class PaddedProcessors:
         while any(step < made[b] + len(path) for b, path in paths.items()):
             here = {b: path[step - made[b]] for b, path in paths.items() if 0 <= step - made[b] < len(path)}
             raw = {b: row for b, row in here.items() if (b, row) not in processed}
-            sequences, rows = list(raw), list(raw.values())
-            scores = logits.new_zeros(len(texts), logits.shape[-1])
-            scores[sequences] = logits[sequences, rows]
-            out = self._process(texts[:, : width + step], scores.to(texts.device))
-            logits[sequences, rows] = out[sequences].to(logits)
-            processed.update(raw.items())
+            if raw or any(made[b] <= step and b not in here for b in paths):
+                sequences, rows = list(raw), list(raw.values())
+                scores = logits.new_zeros(len(texts), logits.shape[-1])
+                scores[sequences] = logits[sequences, rows]
+                out = self.processors(texts[:, : width + step].clone(), scores.to(texts.device))
+                if not isinstance(out, Tensor) or out.shape != scores.shape:
+                    raise ValueError(f"logits_processor must return scores of shape {list(scores.shape)}")
+                logits[sequences, rows] = out[sequences].to(logits)
+                processed.update(raw.items())
             for b in [b for b in paths if made[b] <= step]:
                 allowed, depth = logits[b, here[b]] if b in here else out[b], step - made[b] + 1
                 token = tokens[b][paths[b][depth]] if depth < len(paths[b]) else None

@@ -1,21 +1,19 @@
 """`output_scores` and `output_logits`: the target's row behind each new token, in generate()'s form."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.runners import TargetRows
+from ..engine.scoring import TargetRows
 
 
 class Wanted(NamedTuple):
     scores: bool
     logits: bool
-    warpers: Callable[[Tensor, Tensor], Tensor]  # generate()'s own temperature and cuts
+    warpers: Callable[[Tensor, Tensor], Tensor]  # generate()'s own temperature and truncation
 
 
 class Scores:
@@ -28,13 +26,13 @@ class Scores:
 
     def add(self, rows: TargetRows, starts: np.ndarray, sizes: np.ndarray) -> None:
         """Take a round's rows. Sequence b's chunk has sizes[b] tokens, from new position starts[b] on."""
-        batch, _, width = rows.logits.shape
+        batch = len(rows.logits)
         for b in np.flatnonzero(sizes).tolist():
             path = rows.paths[b, : sizes[b]]
             if self._wanted.logits:
                 self._place(self._logits, rows.logits[b, path], batch, b, starts[b])
             if self._wanted.scores:
-                scores = F.pad(rows.a[b, path].float(), (0, width - rows.a.shape[-1]), value=-math.inf)
+                scores = rows.a[b, path].float()
                 self._place(self._scores, self._wanted.warpers(path[:, None], scores), batch, b, starts[b])
 
     def _place(self, steps: list[Tensor], rows: Tensor, batch: int, b: int, start: int) -> None:

@@ -1,30 +1,52 @@
-"""The target exactly as generate() steps it, for a model that is right in no other way."""
+"""The target exactly as generate() steps it, for a model that is known to be right in no other way."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from poebridge_kernels.layout import CausalLayout
+
 from .. import compat
+from ..engine.interfaces import Target
+from ..engine.state import DeviceState
 from ..models import families
+from ..models.pair import Pair
+from .inputs import Inputs
 
 
-class GenerateSteps:
-    """The engine's `Steps`. It starts from the padded batch and the arguments that generate() prepared."""
+class GenerateSteps(Target):
+    """It starts from the padded batch and the arguments that generate() prepared. Every round has one row."""
 
-    def __init__(self, model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> None:
-        self._model, self._ids, self._arguments = model, input_ids, dict(arguments)
-        self._is_first = True
+    def __init__(self, model: Any, inputs: Inputs) -> None:
+        self._model, self._pad_id, self._is_first = model, inputs.pad_id or 0, True
+        self._ids, self._arguments = inputs.input_ids.to(inputs.device), dict(inputs.model_arguments)
 
-    def __call__(self, last_tokens: Tensor) -> Tensor:
+    def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
         if self._is_first:
             step: dict[str, Any] = {"is_first_iteration": True, "next_sequence_length": None}
         else:
-            self._ids = torch.cat([self._ids, last_tokens.to(self._ids)], 1)
+            # A sequence that has ended reads its last token, and then padding.
+            last = torch.where(state.new_tokens[:, None] == state.new_tokens.max(), ids, self._pad_id)
+            self._ids = torch.cat([self._ids, last.to(self._ids)], 1)
             step = {"next_sequence_length": 1 if self._arguments.get("use_cache") else None}
         # As under PEFT's generate(), the wrapper prepares the inputs, and the model inside it runs.
         inputs = self._model.prepare_inputs_for_generation(self._ids, **step, **self._arguments)
         base = families.base_of(self._model)
         outputs = base(**inputs, return_dict=True)
         self._arguments, self._is_first = compat.next_model_arguments(base, outputs, self._arguments), False
-        return outputs.logits[:, -1:].to(last_tokens.device, torch.float32, copy=True)
+        return outputs.logits[:, -1:].to(ids.device, torch.float32, copy=True)
+
+    def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
+        """It has read nothing but kept tokens."""
+
+
+class SteppedPair(Pair):
+    """A pair with such a target, for one call."""
+
+    def __init__(self, pair: Pair, steps: GenerateSteps) -> None:
+        vars(self).update(vars(pair))
+        self._steps = steps
+
+    def target(self, *_: Any, **__: Any) -> Target:
+        return self._steps

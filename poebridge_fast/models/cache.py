@@ -1,6 +1,6 @@
 """The decoder's keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from .layers import Weights
 
 
 class KVCache:
-    """One run of slots for each sequence. A text fills them from 0, and a pass writes its rows after it."""
+    """One run of positions for each slot. A text fills them from 0, and a pass writes its rows after it."""
 
     def __init__(self, weights: Weights, batch: int, capacity: int, persistent: bool) -> None:
         """Unless it is `persistent`, nothing outlives a pass, so the layers take turns in one buffer."""
@@ -25,7 +25,7 @@ class KVCache:
         return like.new_zeros(shape)
 
     def grow(self, capacity: int) -> None:
-        """The last slot is left behind, since padding rows write anything there."""
+        """The last position is left behind, since padding rows write anything there."""
         old = self.entries[:, :, :, :-1]
         self.capacity, self.entries = capacity, self._zeros(old, (*old.shape[:3], capacity, *old.shape[4:]))
         self.entries[:, :, :, : old.shape[3]] = old
@@ -34,28 +34,30 @@ class KVCache:
         """[(keys, values), B, capacity, key heads, head size]."""
         return self.entries[index % len(self.entries)]
 
-    def save(self, b: int, length: int) -> Saved:
-        return Saved(self.entries[:, :, b, :length].clone(), length)
+    def save(self, slot: int, length: int) -> Saved:
+        return Saved(self.entries[:, :, slot, :length], length)
 
-    def restore(self, saved: Sequence[Saved]) -> None:
-        self._clear()
-        for b, (entries, length) in enumerate(saved):
+    def admit(self, saved: Mapping[int, Saved]) -> None:
+        """A slot may take up its own saved part, which then stays where it is."""
+        self._clear([slot for slot, each in saved.items() if not each.length])
+        for slot, (entries, length) in saved.items():
             if length:
-                self.entries[:, :, b, :length] = entries[:, :, :length]
+                self.entries[:, :, slot, :length] = entries[:, :, :length]
+                self._clear(slot, length)
 
-    def _clear(self) -> None:
-        """A NaN from an earlier request would spread even through a masked slot."""
-        self.entries.zero_()
+    def _clear(self, slots: int | list[int], start: int = 0) -> None:
+        """A NaN from an earlier sequence would spread even through a masked position."""
+        self.entries[:, :, slots, start:] = 0
 
 
 class HeadMajorCache(KVCache):
-    """For the native kernels. It has the same shape, but each head's slots follow each other in memory."""
+    """For the native kernels. It has the same shape, but each head's positions follow each other in memory."""
 
     def _zeros(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        *outer, slots, heads, size = shape
-        return like.new_zeros(*outer, heads, slots, size + -size % HEAD_MULTIPLE)[..., :size].transpose(
+        *outer, positions, heads, size = shape
+        return like.new_zeros(*outer, heads, positions, size + -size % HEAD_MULTIPLE)[..., :size].transpose(
             -2, -3
         )
 
-    def _clear(self) -> None:
-        """They read no slot that a row does not see."""
+    def _clear(self, slots: int | list[int], start: int = 0) -> None:
+        """They read no position that a row does not see."""

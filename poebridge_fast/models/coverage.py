@@ -133,7 +133,7 @@ def _of_modules(model: Any) -> Iterator[str]:
         is_ours = isinstance(module, QuantizedModule)
         if not (is_ours or (type(module).__name__ in classes and is_stock_class(type(module)))):
             yield f"{name} is a {type(module).__name__}, not a stock {classes[0]}; {_RELOAD}"
-        if compat.has_users_hook(module):
+        if compat.hooks(module):
             yield f"{name} has a hook; remove it"
         is_own = "forward" not in vars(module) if is_ours else _has_stock_forward(module)
         if not (is_own or compat.runs_default_hub_kernel(model, module)):

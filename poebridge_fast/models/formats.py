@@ -214,7 +214,7 @@ class Fp8(Quantized):
     def check_runs_on(self, device: torch.device) -> None:
         if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
             raise FormatError(
-                "quantize='fp8' needs an NVIDIA card of compute capability 8.9 or later (RTX 4090, L4, "
+                "quantize='fp8' needs an NVIDIA GPU of compute capability 8.9 or later (RTX 4090, L4, "
                 f"H100), but {device} is a {torch.cuda.get_device_name(device)}; load the model without it"
             )
 

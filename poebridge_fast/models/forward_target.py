@@ -3,20 +3,22 @@
 import copy
 import inspect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
 from poebridge_kernels.layout import CausalLayout, TreeLayout, WindowLayout
 
-from ..engine.interfaces import Observer
+from ..engine.interfaces import HiddenStateReader, Target
 from ..engine.prefixes import Saved
-from ..engine.state import DeviceState
+from ..engine.state import DeviceState, Snapshot
 from . import families
 from .cache_fork import fork, merge
+from .decoder import ALL
 from .target import PREFILL_TOKENS
 
 PIECE_ROWS = 512  # of windows under one mask, unless a single window has more
@@ -72,7 +74,7 @@ class _Piece(NamedTuple):
     forked: Any  # the cache that holds their rows
 
 
-class ForwardTarget:
+class ForwardTarget(Target):
     """It runs one sequence at a time, and keeps one cache for each.
 
     A tree is one row with a mask. So are windows, a few at a time; without `takes_mask`, they are a batch.
@@ -81,45 +83,54 @@ class ForwardTarget:
     a row at a time, which leaves the NaN to the rows that see that token.
     """
 
-    capturable = batch_invariant = False
-
-    def __init__(self, model: Any, observer: Observer | None = None, takes_mask: bool = False) -> None:
-        self._forward = ForwardPasses(model, () if observer is None else observer.layers)
-        self._observer, self._takes_mask = observer, takes_mask
-        self._states: Tensor | None = None  # of the last round's rows, for the observer
-        self._caches: list[Any] = []  # for each sequence; None for a model that rereads its text
-        self._scored: list[int] = []  # the sequences whose own caches hold the last round's rows
+    def __init__(
+        self,
+        model: Any,
+        reader: HiddenStateReader | None = None,
+        takes_mask: bool = False,
+        reads_whole: bool = False,  # a prompt, since the length of a pass changes its keys
+    ) -> None:
+        self._forward = ForwardPasses(model, () if reader is None else reader.layers)
+        self._reader, self._takes_mask, self._reads_whole = reader, takes_mask, reads_whole
+        self._width = self._forward.states_width + model.config.get_text_config().vocab_size
+        self._states: Tensor | None = None  # of the last round's rows, for the reader
+        self._caches: dict[int, Any] = {}  # for each slot; None for a model that rereads its text
+        self._scored: list[int] = []  # the slots whose own caches hold the last round's rows
         self._forks: dict[int, list[tuple[Any, int]]] = {}  # or else each window's fork, and its start there
 
-    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
-        self._caches = []
-        for b, (length, (kept, start)) in enumerate(zip(lengths, saved, strict=True)):
-            cache = _cropped(copy.deepcopy(kept), start) if start else self._forward.new_cache()
-            self._caches.append(cache)
-            if self._observer is not None:
-                self._read_observed(self._observer, state, b, start, length - 1)
-            elif cache is not None and length - 1 > start:
-                self._forward(state.token_ids[b, None, start : length - 1], cache, 1)
+    def admit(self, saved: Mapping[int, Saved]) -> None:
+        for b, (kept, length) in saved.items():
+            self._caches[b] = _cropped(copy.deepcopy(kept), length) if length else self._forward.new_cache()
 
-    def _read_observed(self, observer: Observer, state: DeviceState, b: int, start: int, end: int) -> None:
-        """In chunks, since transformers returns the states of every layer."""
-        cache, is_own = self._caches[b], torch.arange(len(state.length), device=state.device) == b
-        for first in range(start, end, step := PREFILL_TOKENS if cache is not None else end + 1):
-            states = self._forward.states(state.token_ids[b, None, first : min(first + step, end)], cache)
-            observer.observe(states.expand(len(is_own), -1, -1), is_own * first, is_own * states.shape[1])
+    def prefill(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
+        for b, last, length in zip(
+            range(slots.start, slots.stop), end, state.length[slots].tolist(), strict=True
+        ):
+            cache = self._caches[b]
+            if (cache is None or self._reads_whole) and last < length - 1:
+                continue
+            # A reader's states come in chunks, since transformers returns those of every layer.
+            is_chunked = self._reader is not None and cache is not None and not self._reads_whole
+            step = PREFILL_TOKENS if is_chunked else length
+            for first in range(0 if cache is None else cache.get_seq_length(), last, step):
+                ids = state.token_ids[b, None, first : min(first + step, last)]
+                if self._reader is not None:
+                    extent = ids.new_tensor([first]), ids.new_tensor([ids.shape[1]])
+                    self._reader.read(self._forward.states(ids, cache), *extent, slice(b, b + 1))
+                elif cache is not None:
+                    self._forward(ids, cache, 1)
 
-    def grow(self, capacity: int) -> None:
-        """Its caches grow by themselves."""
-
-    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
-        """It launches none of our kernels."""
-
-    def save(self, b: int, length: int) -> Saved:
-        return Saved(self._caches[b], 0 if self._caches[b] is None else length)
+    def save(self, slot: int, host: Snapshot) -> Saved:
+        cache = self._caches[slot]
+        return (
+            Saved()
+            if cache is None
+            else Saved(cache, min(cache.get_seq_length(), int(host.length[slot]) - 1))
+        )
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
         out, self._scored, self._forks = None, [], {}
-        for b in state.active.nonzero()[:, 0].tolist():
+        for b in layout.query_len.nonzero()[:, 0].tolist():
             prefix_len = int(layout.prefix_len[b])
             if self._caches[b] is not None:
                 _cropped(self._caches[b], prefix_len)
@@ -141,7 +152,7 @@ class ForwardTarget:
             if out is None:
                 out = logits.new_zeros(*ids.shape, logits.shape[-1])
             out[b, rows] = logits
-        assert out is not None, "a round needs an active sequence"
+        out = torch.zeros(*ids.shape, self._width, device=ids.device) if out is None else out
         self._states = out[..., : self._forward.states_width]
         return out[..., self._forward.states_width :]
 
@@ -155,9 +166,9 @@ class ForwardTarget:
                     path = prefix_len + paths[b, :kept].to(entries.device)
                     entries[:, :, prefix_len : prefix_len + kept] = entries[:, :, path]
             _cropped(cache, prefix_len + kept)
-        if self._observer is not None and self._states is not None:
+        if self._reader is not None and self._states is not None:
             states = self._states.take_along_dim(paths.clamp(min=0)[..., None], 1)
-            self._observer.observe(states, layout.prefix_len, state.chunk_len)
+            self._reader.read(states, layout.prefix_len, state.chunk_len, ALL)
         self._scored, self._forks, self._states = [], {}, None
 
     def _reread(self, text: Tensor, paths: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Refusing a damaged checkpoint. transformers skips many a bad file or tensor with a log line at most."""
 
+import hashlib
 import json
 import os
 import re
@@ -15,14 +16,11 @@ from transformers.utils import cached_file
 from .. import compat
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_JSON_FILES = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "vocab.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-)
+# Beside the weights, all that can change an answer.
+_FILES = (
+    "config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json",
+    "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja",
+)  # fmt: skip
 # What sound checkpoints store but no token's logit depends on.
 _SPARE = re.compile(
     r"(^|\.)(pooler|seq_relationship|sop_classifier)\."  # sentence-level heads from pre-training
@@ -39,7 +37,7 @@ class Stored(NamedTuple):
 
 
 class Checkpoint:
-    """The files of a folder or hub model. Making one checks its JSON; the other checks follow the loading."""
+    """The files of a folder or hub model. It checks only what transformers would let through."""
 
     def __init__(self, name: str) -> None:
         if (name.startswith(".") or os.path.isabs(name)) and not os.path.isdir(name):
@@ -61,8 +59,10 @@ class Checkpoint:
         self.architectures = names = settings.get("architectures") or []
         if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
             raise self.damaged("config.json", "its architectures are no list of names")
-        for file in filter(self.has, _JSON_FILES):
-            self.read_json(file)
+
+    @property
+    def is_causal_lm(self) -> bool:
+        return any(name.endswith(("CausalLM", "LMHeadModel")) for name in self.architectures)
 
     @property
     def names_dtype(self) -> bool:
@@ -101,28 +101,28 @@ class Checkpoint:
         if (last := next(joined, None)) is not None and last not in made:
             raise self.damaged("merges.txt", f"it is missing or truncated: no merge makes the token {last!r}")
 
+    def digest(self) -> str:
+        """A SHA-256 of its content, whatever its name or folder. It reads every weight."""
+        whole = hashlib.sha256()
+        for name in [
+            *filter(self.has, _FILES),
+            *sorted({each.file for each in self.stored_tensors().values()}),
+        ]:
+            with open(self.folder / name, "rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        return whole.hexdigest()
+
     def stored_tensors(self) -> dict[str, Stored]:
-        """The tensors that transformers will read, once every weight file has proved whole."""
-        files = self._weight_files()
+        """The tensors that transformers will read."""
         stored: dict[str, Stored] = {}
-        for file, listed in files.items():
+        for file in self._weight_files():
             names = self._tensors_in(file)
-            if listed is not None and (unlisted := names.keys() - listed):
-                raise self.damaged(file, f"the index does not list {_some(unlisted)} in it")
+            if twice := names.keys() & stored.keys():
+                raise self.damaged(file, f"another shard holds {_some(twice)} too")
             stored |= names
-        shards = {path.name for path in self.folder.glob("model-*-of-*.safetensors")}
-        if unread := sorted(shards - files.keys()):
-            for file in unread:
-                if lost := self._tensors_in(file).keys() - stored:
-                    raise ValueError(f"{self.name} would lose {_some(lost)}: no index lists {file}")
-            warnings.warn(
-                f"{self.name} holds its weights twice: reading {_some(files)}, not {_some(unread)}",
-                stacklevel=2,
-            )
         return stored
 
-    def _weight_files(self) -> Mapping[str, set[str] | None]:
-        """Each file, with the tensors that the index lists in it."""
+    def _weight_files(self) -> list[str]:
         # `use_safetensors` is not enough: an adapter, the config or an index can each point to a pickle.
         if self.has("adapter_config.json"):
             raise ValueError(
@@ -130,15 +130,14 @@ class Checkpoint:
             )
         entry = self.settings.get("transformers_weights") or next(filter(self.has, (_WEIGHTS, _INDEX)), None)
         if entry is None:  # transformers says so, unless the hub has converted this model's pickle
-            return {}
-        files: dict[str, Any] = {str(entry): None}
-        if str(entry).endswith(".safetensors.index.json"):
-            index = self.read_json(entry) if self.has(entry) else {}
-            if not all(isinstance(index.get(key), dict) for key in ("weight_map", "metadata")):
-                raise self.damaged(entry, "it needs a weight_map and metadata")
-            files = {}
-            for tensor, file in index["weight_map"].items():
-                files.setdefault(str(file), set()).add(tensor)
+            return []
+        files = [str(entry)]
+        if files[0].endswith(".safetensors.index.json"):
+            if not isinstance(
+                shards := (self.read_json(entry) if self.has(entry) else {}).get("weight_map"), dict
+            ):
+                raise self.damaged(entry, "it needs a weight_map")
+            files = sorted(set(map(str, shards.values())))
         if others := [file for file in files if not file.endswith(".safetensors")]:
             raise ValueError(f"{self.name} names {_some(others)} as weights, but only safetensors are read")
         return files

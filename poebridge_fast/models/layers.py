@@ -13,7 +13,7 @@ from .quantized import linear_of
 
 
 class Projections(NamedTuple):
-    """Linear maps of one input: one merged product, or one product each."""
+    """Linear maps of one input: one merged matmul, or one matmul each."""
 
     linears: tuple[Linear, ...]
     sizes: tuple[int, ...]
@@ -24,7 +24,7 @@ class Projections(NamedTuple):
         return Projections((self.linears[0].from_output(self.sizes[0]),), self.sizes[1:])
 
 
-class Ends(NamedTuple):
+class EmbeddingAndHead(NamedTuple):
     """A model's way in from tokens, and its way out to logits."""
 
     embed: Callable[[Tensor, Backend], Tensor]  # gives a new tensor
@@ -46,7 +46,7 @@ class Layer:
 class Weights:
     """The model's own parameters. It holds no module, so it does not keep the model alive."""
 
-    ends: Ends
+    tokens: EmbeddingAndHead
     layers: tuple[Layer, ...]
     norm: Tensor
     inverse_frequencies: Tensor
@@ -77,16 +77,16 @@ def _projections(group: Sequence[Any], dtype: torch.dtype) -> Projections:
     return Projections(linears if merged is None else (merged,), tuple(each.outputs for each in linears))
 
 
-def ends_of(model: Any) -> Ends:
+def embedding_and_head(model: Any) -> EmbeddingAndHead:
     dtype = model.model.norm.weight.dtype
-    return Ends(linear_of(model.model.embed_tokens, dtype).embed, linear_of(model.lm_head, dtype))
+    return EmbeddingAndHead(linear_of(model.model.embed_tokens, dtype).embed, linear_of(model.lm_head, dtype))
 
 
 def borrow(model: Any) -> Weights:
-    return borrow_body(model.model, ends_of(model))
+    return borrow_body(model.model, embedding_and_head(model))
 
 
-def borrow_body(body: Any, ends: Ends) -> Weights:
+def borrow_body(body: Any, tokens: EmbeddingAndHead) -> Weights:
     def layer_of(layer: Any) -> Layer:
         attention, mlp, dtype = layer.self_attn, layer.mlp, body.norm.weight.dtype
         return Layer(
@@ -102,7 +102,7 @@ def borrow_body(body: Any, ends: Ends) -> Weights:
         )
 
     return Weights(
-        ends=ends,
+        tokens=tokens,
         layers=tuple(layer_of(layer) for layer in body.layers[: body.config.num_hidden_layers]),
         norm=body.norm.weight,
         inverse_frequencies=body.rotary_emb.inv_freq,

@@ -17,7 +17,7 @@ from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 from ..backends import Backend
 from ..backends.interface import Attend
 from .cache import HeadMajorCache, KVCache
-from .decoder import ALL, Decoder, Taps
+from .decoder import ALL, Decoder, HiddenStates
 from .formats import Linear
 from .layers import Layer, Weights
 
@@ -35,15 +35,15 @@ def decoder_for(
 class _Steps:
     """A program for the layers. All activations are columns of one matrix, which has a row for each token."""
 
-    def __init__(self, decoder: "NativeDecoder", tapped: int) -> None:
+    def __init__(self, decoder: "NativeDecoder", states: int) -> None:
         self.weights = w = decoder.weights
         self.cache, self.program, self.hidden = decoder.cache, Program(), len(w.norm)
         inner = max(max(sum(layer.qkv.sizes) + layer.out.inputs, 2 * layer.down.inputs) for layer in w.layers)
         # An odd number of cache lines, so that the rows fall into different cache sets.
-        self.width = (((2 + tapped) * self.hidden + inner + 15) // 16 | 1) * 16
+        self.width = (((2 + states) * self.hidden + inner + 15) // 16 | 1) * 16
         self.residual = self.program.operand(w.norm)  # bound to the matrix in each pass
-        self.x, self.taps = self.residual.at(self.hidden), self.residual.at(2 * self.hidden)
-        self.inner = self.taps.at(tapped * self.hidden)
+        self.x, self.exported = self.residual.at(self.hidden), self.residual.at(2 * self.hidden)
+        self.inner = self.exported.at(states * self.hidden)
         self._rotary, self._links = map(self.program.operand, (decoder.rotary.flatten(1), decoder.links))
 
     def norm(self, weight: Tensor, adds: bool = True) -> None:
@@ -97,10 +97,10 @@ class _Steps:
         self.program.add(Op.SWIGLU, width, x=self.inner, y=self.inner.at(width), out=self.inner)
         self.project(self.inner, [layer.down], self.x)
 
-    def tap(self, layers: tuple[int, ...], layer: int, x: Operand) -> None:
+    def export(self, layers: tuple[int, ...], layer: int, x: Operand) -> None:
         for place, wanted in enumerate(layers):
             if wanted == layer:
-                self.program.add(Op.COPY, self.hidden, x=x, out=self.taps.at(place * self.hidden))
+                self.program.add(Op.COPY, self.hidden, x=x, out=self.exported.at(place * self.hidden))
 
     def matrix(self, first_columns: Tensor) -> Tensor:
         work = first_columns.new_empty(len(first_columns), self.width, dtype=torch.float32)
@@ -112,11 +112,11 @@ class _Steps:
 
 
 class _Pass(_Steps):
-    def __init__(self, decoder: "NativeDecoder", taps: tuple[int, ...]) -> None:
-        super().__init__(decoder, len(taps))
+    def __init__(self, decoder: "NativeDecoder", exported: tuple[int, ...]) -> None:
+        super().__init__(decoder, len(exported))
         for index, layer in enumerate(self.weights.layers):
             self.norm(layer.attention_norm, adds=index > 0)
-            self.tap(taps, index - 1, self.residual)
+            self.export(exported, index - 1, self.residual)
             self.project(self.x, layer.qkv.linears, self.inner)
             self.rotate(self.inner, layer.qkv.sizes[0], layer.head_norms[0] if layer.head_norms else None)
             planes = self.store(index, layer, self.inner.at(layer.qkv.sizes[0]))
@@ -124,7 +124,7 @@ class _Pass(_Steps):
             self.attend(layer, *planes)
             self.mlp(layer)
         self.norm(self.weights.norm)
-        self.tap(taps, len(self.weights.layers) - 1, self.x)
+        self.export(exported, len(self.weights.layers) - 1, self.x)
 
 
 class _ContextPass(_Steps):
@@ -147,25 +147,25 @@ class NativeDecoder(Decoder):
         self._forget_programs()
 
     def read(
-        self, rows: np.ndarray, keep: np.ndarray | None = None, taps: tuple[int, ...] = ()
+        self, rows: np.ndarray, keep: np.ndarray | None = None, exported: tuple[int, ...] = ()
     ) -> tuple[Tensor, Tensor]:
-        """Cache the rows. Return the final states of those to `keep`, and all rows' tapped states.
+        """Cache the rows. Return the final states of those to `keep`, and all rows' states states.
 
-        Rows that lie past the slots which they see must have their `links` set.
+        Rows that lie past the cache positions which they see must have their `links` set.
         """
-        if taps not in self._passes:
-            self._passes[taps] = _Pass(self, taps)
-        steps, hidden = self._passes[taps], len(self.weights.norm)
+        if exported not in self._passes:
+            self._passes[exported] = _Pass(self, exported)
+        steps, hidden = self._passes[exported], len(self.weights.norm)
         final = work = steps.matrix(
-            self.weights.ends.embed(torch.from_numpy(rows["token"].copy()), self.backend)
+            self.weights.tokens.embed(torch.from_numpy(rows["token"].copy()), self.backend)
         )
-        if keep is None or len(self.weights.layers) - 1 in taps:
+        if keep is None or len(self.weights.layers) - 1 in exported:
             steps.run(work, rows)
             final = work if keep is None else work[keep]
         else:
             steps.run(work, rows, slice(steps.cached))
             steps.run(final := work[keep], rows[keep], slice(steps.cached, None))
-        return final[:, hidden : 2 * hidden], work[:, 2 * hidden : (2 + len(taps)) * hidden]
+        return final[:, hidden : 2 * hidden], work[:, 2 * hidden : (2 + len(exported)) * hidden]
 
     def hidden(
         self,
@@ -175,7 +175,7 @@ class NativeDecoder(Decoder):
         keep: Tensor | None = None,  # for any layout; a row that is not real gives zeros
         fork: bool = False,
         drafts: bool = False,
-        taps: Taps | None = None,
+        exported: HiddenStates | None = None,
         sequences: slice = ALL,
     ) -> Tensor:
         rows, real = self.rows_of(ids, layout, sequences.start or 0)
@@ -184,13 +184,13 @@ class NativeDecoder(Decoder):
             count, places = layout.query_len.numpy()[:, None], keep.numpy()
             wanted = (places >= 0) & (places < count)
             kept = (count.cumsum(0) - count + places)[wanted]
-        final, tapped = self.read(rows, kept, () if taps is None else taps.layers)
-        if taps is not None:
-            taps.states.copy_(scattered(tapped, real).view(taps.states.shape))
+        final, states = self.read(rows, kept, () if exported is None else exported.layers)
+        if exported is not None:
+            exported.states.copy_(scattered(states, real).view(exported.states.shape))
         return scattered(final, wanted)
 
-    def store_context(self, context: Tensor, layout: Layout) -> None:
-        rows, real = self.rows_of(layout.query_len.new_zeros(context.shape[:2]), layout)
+    def store_context(self, context: Tensor, layout: Layout, sequences: slice = ALL) -> None:
+        rows, real = self.rows_of(layout.query_len.new_zeros(context.shape[:2]), layout, sequences.start or 0)
         self._context_pass.run(self._context_pass.matrix(context[torch.from_numpy(real)]), rows)
 
     def rows_of(self, ids: Tensor, layout: Layout, first_sequence: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -208,7 +208,7 @@ class NativeDecoder(Decoder):
         if isinstance(layout, TreeLayout | WindowLayout):
             end = np.where(depth == i, prefix + i + 1, prefix)  # the first path sees every earlier row
         self.links.numpy()[b + first_sequence, prefix + i] = prefix + parent
-        place = {"sequence": b + first_sequence, "slot": prefix + i, "position": prefix + depth}
+        place = {"sequence": b + first_sequence, "cache_pos": prefix + i, "position": prefix + depth}
         return rows_of(token=ids.numpy()[b, i], start=start, end=end, **place), real
 
     @cached_property
@@ -217,7 +217,7 @@ class NativeDecoder(Decoder):
 
     def _forget_programs(self) -> None:
         """They hold the cache's address."""
-        # For each slot, the slot before it on its path.
+        # For each cache position, the cache position before it on its path.
         self.links = self.rotary.new_zeros(self.cache.batch, self.cache.capacity, dtype=torch.int64)
         self._passes: dict[tuple[int, ...], _Pass] = {}
         vars(self).pop("_context_pass", None)

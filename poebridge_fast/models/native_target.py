@@ -1,14 +1,18 @@
 """The `Target` on the native decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from poebridge_kernels.layout import CausalLayout, WindowLayout
+from poebridge_kernels.layout import CausalLayout
 
+from ..backends import Attention
+from ..engine.interfaces import HiddenStateReader
 from ..engine.prefixes import Saved
 from ..engine.state import DeviceState
+from .decoder import Decoder
 from .native_decoder import NativeDecoder, scattered
 from .target import DecoderTarget
 
@@ -16,41 +20,53 @@ PREFILL_TOKENS = 512  # at a time, over the batch
 
 
 class NativeTarget(DecoderTarget):
-    """Its prefill reads each prompt's last token too. So a first round of one row needs no pass."""
+    """Its prefill reads each prompt's last token too. So a round of new sequences' roots needs no pass."""
 
     decoder: NativeDecoder
     batch_invariant = True
-    _prefilled: tuple[Tensor, Tensor] | None = None  # the prompts' lengths, and their last tokens' states
 
-    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
-        decoder, capacity = self.decoder, self.decoder.cache.capacity
-        decoder.cache.restore(saved)
-        start = state.length.new_tensor([each.length for each in saved])
-        final = decoder.rotary.new_zeros(len(start), 1, len(decoder.weights.norm))
-        self._scored = self._taps(start[:, None])
-        while (left := (state.length - start).clamp(min=0)).any():
-            rows = min(max(32, PREFILL_TOKENS // len(start)), int(left.max()))
-            ids = state.token_ids.gather(
-                1, (start[:, None] + torch.arange(rows, device="cpu")).clamp(max=capacity - 1)
+    def __init__(
+        self, decoder: Decoder, attention: Attention, reader: HiddenStateReader | None = None
+    ) -> None:
+        super().__init__(decoder, attention, reader)
+        # For each slot: whether no round has followed its prefill, and its last token's states.
+        self._is_new = np.zeros(len(self._zeros), dtype=bool)
+        self._final = decoder.rotary.new_zeros(len(self._zeros), 1, len(decoder.weights.norm))
+        self._last_states = self._hidden_states(self._zeros[:, None])
+
+    def admit(self, saved: Mapping[int, Saved]) -> None:
+        super().admit(saved)
+        self._is_new[list(saved)] = False
+
+    def prefill(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
+        self._is_new[slots] = is_whole = end + 1 == state.length.numpy()[slots]
+        first, last, whole = map(torch.from_numpy, (start, end + is_whole, is_whole))
+        while (left := last - first).max() > 0:
+            rows = min(max(32, PREFILL_TOKENS // len(first)), int(left.max()))
+            ids, layout = self._piece(state, slots, first, rows, last, self.decoder.cache.capacity)
+            exported, ends, keep = (
+                self._hidden_states(ids),
+                whole & (left > 0) & (left <= rows),
+                (left * whole)[:, None] - 1,
             )
-            layout = WindowLayout(rows, self._zeros, start, left.clamp(max=rows), capacity, rows)
-            taps, ends = self._taps(ids), (left > 0) & (left <= rows)
-            final[ends] = decoder.hidden(ids, layout, self._attention.text, left[:, None] - 1, taps=taps)[
-                ends
-            ]
-            if self._observer is not None and self._scored is not None and taps is not None:
-                # The observer gets the last token from the first round, as from any target.
-                self._observer.observe(taps.states.flatten(2), start, (left - 1).clamp(0, rows))
-                self._scored.states[ends, 0] = taps.states[ends, left[ends] - 1]
-            start = start + rows
-        self._prefilled = state.length.clone(), final
+            final = self.decoder.hidden(
+                ids, layout, self._attention.text, keep, exported=exported, sequences=slots
+            )
+            self._final[slots][ends] = final[ends]
+            if self._reader is not None and self._last_states is not None and exported is not None:
+                # The reader gets the last token from the first round, as from any target.
+                self._reader.read(exported.states.flatten(2), first, layout.query_len - ends.long(), slots)
+                self._last_states.states[slots][ends, 0] = exported.states[ends, left[ends] - 1]
+            first = first + rows
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
-        prefilled, self._prefilled = self._prefilled, None
-        if prefilled is not None and layout.rows == 1 and torch.equal(layout.prefix_len + 1, prefilled[0]):
-            return self.decoder.logits(prefilled[1])
-        (rows, real), self._scored = self.decoder.rows_of(ids, layout), self._taps(ids)
-        final, tapped = self.decoder.read(rows, taps=() if self._scored is None else self._scored.layers)
+        is_read = layout.query_len.numpy() > 0
+        are_new, self._is_new = self._is_new[is_read].all(), self._is_new & ~is_read
+        if layout.rows == 1 and are_new:
+            self._scored = self._last_states
+            return scattered(self.decoder.logits(self._final[layout.query_len > 0, 0]), is_read[:, None])
+        (rows, real), self._scored = self.decoder.rows_of(ids, layout), self._hidden_states(ids)
+        final, states = self.decoder.read(rows, exported=() if self._scored is None else self._scored.layers)
         if self._scored is not None:
-            self._scored.states.copy_(scattered(tapped, real).view(self._scored.states.shape))
+            self._scored.states.copy_(scattered(states, real).view(self._scored.states.shape))
         return scattered(self.decoder.logits(final), real)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import compat
-from . import comparisons, coverage, families
+from . import coverage, edits, families, trials
 from .layers import device_of
 
 
@@ -19,7 +19,6 @@ class Route:
     own_forward: str | None = None  # our decoder cannot stand in for the model
     best_path: str | None = None  # nor can its forward score a tree that branches
     one_token: str | None = None  # nor any draft: it must take generate()'s own steps
-    hooked: bool = False  # so its passes may depend on their sizes
     switches: tuple[families.Switch, ...] = ()  # where a long text forces those steps
 
 
@@ -29,25 +28,25 @@ class Reading(NamedTuple):
     state: Any  # changes with anything that the route was decided from
 
 
-_readings: weakref.WeakKeyDictionary[Any, Reading] = weakref.WeakKeyDictionary()
+_readings: weakref.WeakKeyDictionary[Any, dict[bool, Reading]] = weakref.WeakKeyDictionary()  # by `is_target`
 
 
-def read(model: Any, causal: bool = True) -> Reading:
+def read(model: Any, is_target: bool = True, causal: bool = True) -> Reading:
     """Every call does this, so it walks the modules only once. A masked drafter is not `causal`."""
     modules, states = compat.module_states(model)
     classes = list(map(type, modules))
     weights = places(compat.parameters(states))
     state = (
         (causal, classes, weights, [each["training"] for each in states]),
-        (compat.hook_ids(states), compat.global_forward_hooks()),
+        (compat.hook_ids(modules), compat.global_forward_hooks()),
         [(i, id(each["forward"])) for i, each in enumerate(states) if "forward" in each],
         [id(getattr(each, "forward", None)) for each in dict.fromkeys(classes)],
         list(map(id, coverage.called_functions(model).values())),
         [_plain(each[name]) for each in states for name in each.keys() & coverage.SETTINGS],
         repr(vars(model.config.get_text_config())),
     )
-    last = _readings.get(model)
-    route = last.route if last is not None and last.state == state else _decide(model, causal)
+    last = _readings.setdefault(model, {}).get(is_target)
+    route = last.route if last is not None and last.state == state else _decide(model, is_target, causal)
     if route.own_forward is None:
         rotary, eps = model.model.rotary_emb, model.model.norm.variance_epsilon
         frequencies = None if rotary.inv_freq.is_meta else rotary.inv_freq.tolist()
@@ -60,8 +59,8 @@ def read(model: Any, causal: bool = True) -> Reading:
         )
     else:  # no weights, which offloading moves
         borrowed = (device_of(model), next(model.parameters()).dtype)
-    _readings[model] = Reading(route, borrowed, state)
-    return _readings[model]
+    reading = _readings[model][is_target] = Reading(route, borrowed, state)
+    return reading
 
 
 def places(weights: Iterable[Any]) -> list[Any]:
@@ -81,17 +80,20 @@ def _plain(setting: Any) -> Any:
     return setting if setting is None or isinstance(setting, int | float | str) else id(setting)
 
 
-def _decide(model: Any, causal: bool) -> Route:
+def _decide(model: Any, is_target: bool, causal: bool) -> Route:
     reason = coverage.unsupported_reason(model, causal)
-    if reason is None and comparisons.decoder_differs(model, causal):
+    if is_target and (edit := edits.unknown_edit(model)) is not None:  # it gets no trial pass either
+        return Route(reason or edit, edit, f"{edit}, which may treat a token by its place in a pass")
+    if reason is None and trials.decoder_differs(model, causal):
         reason = (
             "its logits differ from the decoder's, so something that it calls is patched; undo that patch"
         )
+        if is_target:
+            return Route(reason, reason, reason)
     if reason is None or not causal:
         return Route(reason)
     one_token = families.no_draft_reason(model)
-    if one_token is None and comparisons.passes_differ(model):
+    if one_token is None and trials.passes_differ(model):
         hint = "; it is in train mode, so try eval()" if model.training else ""
         one_token = f"several tokens in one pass do not give the logits of its generate(){hint}"
-    hooked = bool(compat.global_forward_hooks()) or any(map(compat.has_users_hook, model.modules()))
-    return Route(reason, families.no_tree_reason(model), one_token, hooked, families.switches(model))
+    return Route(reason, families.no_tree_reason(model), one_token, families.switches(model))

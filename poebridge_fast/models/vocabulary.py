@@ -7,26 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .drafters.checkpoint import TokenDraftModel
-
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """The target's tokens. Rows of its head from `size` on, and its `unused_ids` below that, are padding."""
+    """A model's tokens: one for each row of its head."""
 
     size: int
-    width: int
-    unused_ids: tuple[int, ...]
     tokens: dict[str, int] | None  # None if its tokenizer is unknown
+    unnamed: frozenset[int] = frozenset()  # rows that the tokenizer lacks: padding, or tokens added since
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any) -> "Vocabulary":
-        width = model.config.get_text_config().vocab_size
+        size = model.config.get_text_config().vocab_size
         if tokenizer is None:
-            return cls(width, width, (), None)
-        tokens = {token: i for token, i in tokenizer.get_vocab().items() if i < width}
-        size = max(tokens.values()) + 1
-        return cls(size, width, tuple(sorted(set(range(size)) - set(tokens.values()))), tokens)
+            return cls(size, None)
+        tokens = {token: i for token, i in tokenizer.get_vocab().items() if i < size}
+        return cls(size, tokens, frozenset(range(size)).difference(tokens.values()))
 
 
 def end_ids(model: Any, tokenizer: Any) -> frozenset[int]:
@@ -38,19 +34,19 @@ def end_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(found)
 
 
-def _match(vocabulary: Vocabulary, draft: TokenDraftModel) -> list[int]:
+def _match(ours: Vocabulary, theirs: Vocabulary) -> list[int]:
     """For each of the target's ids, the drafter's id of the same token, or -1."""
-    theirs = Vocabulary.of(draft.model, draft.tokenizer)
-    if vocabulary.tokens is None or theirs.tokens is None:
-        return [i if i < theirs.size else -1 for i in range(vocabulary.size)]
-    source = [-1] * vocabulary.size
-    for token, i in vocabulary.tokens.items():
+    if ours.tokens is None or theirs.tokens is None:
+        unnamed = ours.unnamed | theirs.unnamed
+        return [i if i < theirs.size and i not in unnamed else -1 for i in range(ours.size)]
+    source = [-1] * ours.size
+    for token, i in ours.tokens.items():
         source[i] = theirs.tokens.get(token, -1)
-    shared = vocabulary.size - source.count(-1)
-    if 2 * shared < len(vocabulary.tokens):
+    shared = ours.size - source.count(-1)
+    if 2 * shared < len(ours.tokens):
         raise ValueError(
             f"draft_model and model have unrelated tokenizers: they share {shared:,} of the target's "
-            f"{len(vocabulary.tokens):,} tokens, and PoE-Bridge needs at least half"
+            f"{len(ours.tokens):,} tokens, and PoE-Bridge needs at least half"
         )
     return source
 
@@ -58,31 +54,38 @@ def _match(vocabulary: Vocabulary, draft: TokenDraftModel) -> list[int]:
 class Aligner:
     """Turns the drafter's logits into logits over the target's tokens. It lives on the drafter's device."""
 
-    def __init__(self, vocabulary: Vocabulary, target_ends: frozenset[int], draft: TokenDraftModel) -> None:
-        size, source = vocabulary.size, _match(vocabulary, draft)
-        width = draft.model.config.get_text_config().vocab_size
-        draft_ends = {i for i in end_ids(draft.model, draft.tokenizer) if 0 <= i < width}
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        target_ends: frozenset[int],
+        model: Any,  # the drafter's, like the rest
+        tokenizer: Any,
+        device: torch.device,
+        mask_id: int | None = None,
+    ) -> None:
+        size, theirs = vocabulary.size, Vocabulary.of(model, tokenizer)
+        source = _match(vocabulary, theirs)
+        draft_ends = {i for i in end_ids(model, tokenizer) if 0 <= i < theirs.size}
         ends = {i for i in range(size) if i in target_ends or source[i] in draft_ends}
-        by_id = vocabulary.tokens is None or draft.tokenizer is None
-        is_mask = by_id and draft.kind == "masked" and draft.filler_id < size
-        banned = {*vocabulary.unused_ids, *([draft.filler_id] if is_mask else [])}
+        by_id = vocabulary.tokens is None or tokenizer is None
+        masks = {mask_id} if by_id and mask_id is not None and mask_id < size else set()
 
         def indices(values: Any) -> Tensor:
-            return torch.tensor(values, dtype=torch.int64, device=draft.device)
+            return torch.tensor(values, dtype=torch.int64, device=device)
 
-        padded = source + [-1] * (vocabulary.width - size)
-        self.to_draft = indices([draft.filler_id if i < 0 else i for i in padded])
+        filler = getattr(tokenizer, "unk_token_id", None) or 0 if mask_id is None else mask_id
+        self.to_draft = indices([filler if i < 0 else i for i in source])
         self._size = size
-        self._ends, self._banned = indices(sorted(ends)), indices(sorted(banned))
+        self._ends, self._banned = indices(sorted(ends)), indices(sorted(vocabulary.unnamed | masks))
         self._end_sources = indices(sorted(draft_ends | {source[i] for i in ends} - {-1}))
-        absent = [i for i in range(size) if source[i] < 0]
-        self._absent = indices(absent)
-        # Real tokens for which the drafter has no logit. Where the target wants one, the drafter drops out.
-        self.lacking = tuple(sorted(set(absent) - banned - (ends if len(self._end_sources) else set())))
+        absent = {i for i in range(size) if source[i] < 0}
+        self._absent = indices(sorted(absent - vocabulary.unnamed))
+        # Tokens for which the drafter has no logit. Where the target wants one, the drafter drops out.
+        served = (ends - vocabulary.unnamed) if len(self._end_sources) else set()
+        self.lacking = tuple(sorted(absent - masks - served))
+        is_in_place = size <= theirs.size and all(source[i] in (i, -1) for i in range(size))
         # Rows are padded to a multiple of 16 tokens, for the kernels' sake.
-        self._source = (
-            None if source == list(range(size)) else indices([max(i, 0) for i in source] + [0] * (-size % 16))
-        )
+        self._source = None if is_in_place else indices([max(i, 0) for i in source] + [0] * (-size % 16))
 
     def __call__(self, logits: Tensor) -> Tensor:
         """[..., drafter's width] -> [..., V]. May overwrite `logits`."""

@@ -12,19 +12,20 @@ from ..engine import graphs
 from ..hf.engine_cache import kept_engines
 from ..hf.generation import fast_generate
 from ..models import route
-from ..models.drafters.checkpoint import CausalDraftModel, MaskedDraftModel
+from ..models.drafters.causal import CausalDraftModel
+from ..models.drafters.masked import MaskedDraftModel
 from ..models.formats import INT4, INT8
 from ..models.quantized import quantize
-from ..reference import Cuts
+from ..reference import Truncation
 from .tolerance import Disagreement
 from .tree import check_tree, check_walk
 from .windows import check_round
 
 _VOCAB = 512
 _SAMPLING = (
-    (torch.bfloat16, Cuts()),
-    (torch.bfloat16, Cuts(top_p=0.95)),
-    (torch.float32, Cuts(50, 0.9, 0.01)),
+    (torch.bfloat16, Truncation()),
+    (torch.bfloat16, Truncation(top_p=0.95)),
+    (torch.float32, Truncation(50, 0.9, 0.01)),
 )
 
 
@@ -39,20 +40,20 @@ def _logits(device: torch.device, copies: int) -> tuple[Tensor, Tensor, int]:
 def sampling(device: torch.device, backend: str) -> None:
     """draft, verify and select against the float64 reference."""
     drafter, target, vocab = _logits(device, 2)
-    for dtype, cuts in _SAMPLING:
+    for dtype, truncation in _SAMPLING:
         d, a = (x.to(device, dtype)[..., :vocab] for x in (drafter, target))
-        check_round(d, a, [0.2, 0.7], w=0.3, cuts=cuts, backend=backend)
+        check_round(d, a, [0.2, 0.7], w=0.3, truncation=truncation, backend=backend)
 
 
 def trees(device: torch.device, backend: str) -> None:
     """build_tree and walk against the float64 reference."""
     size = 32 if device.type == "cuda" else 6
     drafter, target, vocab = _logits(device, size)
-    for dtype, cuts in _SAMPLING:
+    for dtype, truncation in _SAMPLING:
         d = (2 * drafter).to(device, dtype)[..., :vocab]  # sure enough of itself for a tree of some depth
         tree = check_tree(d, size, limits=[4], backend=backend)
         a = (2 * target[:, range(size), tree.depths[0].cpu()]).to(device, dtype)[..., :vocab]
-        check_walk(d, a, tree, [0.2, 0.7], w=0.3, cuts=cuts, backend=backend)
+        check_walk(d, a, tree, [0.2, 0.7], w=0.3, truncation=truncation, backend=backend)
 
 
 def _pair(device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
@@ -120,7 +121,7 @@ def replay(device: torch.device, backend: str) -> None:
         for mode in (graphs.eager(), contextlib.nullcontext(), contextlib.nullcontext()):
             with mode:
                 outputs.append(fast_generate(model, tree_size=tree_size, **arguments))
-        if not kept_engines(model)[-1].graphs:
+        if not kept_engines(model)[-1].method.graphs:
             raise Disagreement(f"no graph was captured, with tree_size={tree_size}")
         if not all(torch.equal(outputs[0], out) for out in outputs):
             raise Disagreement(f"graph replays differ from the eager run, with tree_size={tree_size}")

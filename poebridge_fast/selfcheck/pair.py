@@ -1,12 +1,11 @@
 """Which way a pair would run, and whether it fits, from its configs and tokenizers alone."""
 
-import os
 from typing import Any
 
 import torch
 
-from ..config import BY_DRAFTER
-from ..models import dflash
+from .. import devices
+from ..models.drafters.base import BY_DRAFTER
 from ..models.drafters.loading import drafter_from
 from ..models.integrity import Checkpoint
 from ..models.loading import Dtype, target_from
@@ -15,21 +14,20 @@ from ..models.route import Route
 from ..models.vocabulary import Vocabulary, end_ids
 from ..presets import WORKING_BYTES
 
-_OUTLINE = torch.device("meta")
+_META = torch.device("meta")
 
 
 def describe(
     draft_name: str, target_name: str, device: torch.device, dtype: Dtype, captures: bool
 ) -> tuple[list[tuple[str, str]], bool]:
     """Lines of topic and text, and whether the weights fit. A pair that cannot run raises."""
-    model, tokenizer = target_from(Checkpoint(target_name), _OUTLINE, dtype)
-    draft = drafter_from(Checkpoint(draft_name), _OUTLINE, dtype)
-    if draft.kind == "block" and (reason := dflash.misfit(draft.model.config, model)) is not None:
-        raise ValueError(f"{draft_name} was made for another target: {reason}")
+    model, tokenizer = target_from(Checkpoint(target_name), _META, dtype)
+    draft = drafter_from(Checkpoint(draft_name), _META, dtype)
+    draft.check(model)
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
     sizes = [sum(p.numel() for p in each.parameters()) for each in (model, draft)]
 
-    drafter_captures = captures and (draft.kind != "block" or pair.target_route.own_forward is None)
+    drafter_captures = captures and (not draft.spec.reads_target or pair.target_route.own_forward is None)
     lines = [
         ("target", f"{type(model).__name__}, {sizes[0]:,} parameters"),
         ("", _way(pair.target_route, captures)),
@@ -40,10 +38,9 @@ def describe(
         ("drafter", f"{draft.kind}, {sizes[1]:,} parameters"),
         ("", _way(pair.drafter_route, drafter_captures)),
     ]
-    if draft.kind == "causal" and sizes[1] > sizes[0]:
+    if draft.spec.trees and not draft.spec.reads_target and sizes[1] > sizes[0]:
         lines.append(("", "it is larger than the target: are they swapped?"))
-    tokens = pair.head.size - len(pair.head.unused_ids)
-    lines.append(("tokens", f"the drafter lacks {len(pair.lacking):,} of the target's {tokens:,}"))
+    lines.append(("tokens", f"the drafter lacks {pair.lacking_named:,} of the target's {pair.named:,}"))
     defaults = vars(draft.options(device))
     lines.append(("defaults", ", ".join(f"{name}={defaults[name] or 0}" for name in BY_DRAFTER)))
     memory, fits = _memory(model, draft, device)
@@ -64,12 +61,8 @@ def _memory(model: Any, draft: Any, device: torch.device) -> tuple[str, bool]:
         return "not known for a quantised checkpoint", True
     weights = sum(p.nbytes for each in (model, draft) for p in each.parameters())
     needs = f"{weights / 1e9:.1f} GB of weights in {str(model.dtype).removeprefix('torch.')}"
+    room, kind = devices.room(device), "free" if device.type == "cuda" else "of memory and swap"
     if device.type == "cuda":
-        room, kind = torch.cuda.mem_get_info(device)[0], "free"
         needs, weights = f"{needs} and {WORKING_BYTES / 1e9:.0f} GB to work in", weights + WORKING_BYTES
-    elif hasattr(os, "sysconf"):
-        room, kind = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "in all"
-    else:
-        return needs, True
     verdict = "it fits" if weights <= room else "it does NOT fit"
     return f"{needs}, against {room / 1e9:.1f} GB {kind}: {verdict}", weights <= room

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import ops, reference
-from ..reference import NO_CUTS, Cuts
+from ..reference import NO_TRUNCATION, Truncation
 
 CDF_TOLERANCE = 2e-5  # on a uniform's place in a CDF, and on the mass at a top-p cut
 LOG_TOLERANCE = 1e-4  # on a log-probability
@@ -27,15 +27,17 @@ def require(condition: bool | Tensor, what: str) -> None:
         raise Disagreement(what)
 
 
-def _variants(distribution: Callable[[Cuts], Tensor], cuts: Cuts, slack: float) -> list[Tensor]:
-    """The distribution, and those that cuts within the tolerance would give."""
-    found = [distribution(cuts)]
-    for sign in (-1, 1) if cuts.top_p < 1 or cuts.min_p > 0 else ():
-        top_p = cuts.top_p + sign * (CDF_TOLERANCE + slack) if cuts.top_p < 1 else 1
-        min_p = min(1, cuts.min_p * (1 - sign * (LOG_TOLERANCE + slack)))
-        found.append(distribution(replace(cuts, top_p=top_p, min_p=min_p)))
-    if slack and cuts != NO_CUTS:  # rounding can tie, or swap, mixed logits that differ by a hair
-        uncut = distribution(NO_CUTS)
+def _variants(
+    distribution: Callable[[Truncation], Tensor], truncation: Truncation, slack: float
+) -> list[Tensor]:
+    """The distribution, and those that truncation within the tolerance would give."""
+    found = [distribution(truncation)]
+    for sign in (-1, 1) if truncation.top_p < 1 or truncation.min_p > 0 else ():
+        top_p = truncation.top_p + sign * (CDF_TOLERANCE + slack) if truncation.top_p < 1 else 1
+        min_p = min(1, truncation.min_p * (1 - sign * (LOG_TOLERANCE + slack)))
+        found.append(distribution(replace(truncation, top_p=top_p, min_p=min_p)))
+    if slack and truncation != NO_TRUNCATION:  # rounding can tie, or swap, mixed logits that differ by a hair
+        uncut = distribution(NO_TRUNCATION)
         above_floor = (uncut / uncut[found[0] > 0].min()).log()
         if ((above_floor != 0) & (above_floor.abs() <= slack)).any():
             for kept in (above_floor >= -slack, above_floor > slack):
@@ -58,16 +60,16 @@ def between(value: float, options: Sequence[Tensor], token: int, slack: float) -
 
 
 def bridge_variants(
-    d: Tensor, a: Tensor, w: float, t: float, cuts: Cuts, lacking: Sequence[int]
+    d: Tensor, a: Tensor, w: float, t: float, truncation: Truncation, lacking: Sequence[int]
 ) -> tuple[list[Tensor], float]:
     """`_variants` of the bridge, and the slack in a log-probability that rounding its logits leaves."""
     terms = torch.cat([w * d, (1 - w) * a]).nan_to_num(0, 0, 0)
     slack = MIX_ROUNDING * float(terms.abs().max()) / t if 0 < w < 1 and t > 0 else 0
-    return _variants(lambda c: reference.bridge(d, a, w, t, c, lacking), cuts, slack), slack
+    return _variants(lambda c: reference.bridge(d, a, w, t, c, lacking), truncation, slack), slack
 
 
-def distribution_variants(logits: Tensor, t: float, cuts: Cuts) -> list[Tensor]:
-    return _variants(lambda c: reference.distribution(logits, t, c), cuts, 0)
+def distribution_variants(logits: Tensor, t: float, truncation: Truncation) -> list[Tensor]:
+    return _variants(lambda c: reference.distribution(logits, t, c), truncation, 0)
 
 
 def stop_mask(stop_ids: Sequence[int], vocab: int, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import ops, reference
-from ..reference import NO_CUTS, Cuts, Node
+from ..reference import NO_TRUNCATION, Node, Truncation
 from .tolerance import (
     CDF_TOLERANCE,
     LOG_TOLERANCE,
@@ -102,7 +102,7 @@ def check_walk(
     w: float,
     backend: str,
     temperature: float | None = None,
-    cuts: Cuts = NO_CUTS,
+    truncation: Truncation = NO_TRUNCATION,
     steps: int | None = None,  # uniforms for each candidate; by default enough for any tree
     stop_ids: Sequence[int] = (),
     lacking: Sequence[int] = (),
@@ -117,7 +117,12 @@ def check_walk(
     u_select = torch.rand(batch, dtype=torch.float64, generator=generator)
 
     sampling = ops.Sampling(
-        temperatures, temperature=temperature, mixture_weight=w, device=device, lacking=lacking, **vars(cuts)
+        temperatures,
+        temperature=temperature,
+        mixture_weight=w,
+        device=device,
+        lacking=lacking,
+        **vars(truncation),
     )
     stops = stop_mask(stop_ids, vocab, device)
     walk = ops.walk(d, a, tree, u.to(device), sampling, stops=stops, backend=backend)
@@ -134,9 +139,9 @@ def check_walk(
             require(walk.paths[b, k, i] == node, f"wrong path {where}")
             row, has_draft = a[b, node], i < positions
             bs, slack = bridge_variants(
-                d[b, i] if has_draft else row, row, w * has_draft, temperatures[k], cuts, lacking
+                d[b, i] if has_draft else row, row, w * has_draft, temperatures[k], truncation, lacking
             )
-            ps = distribution_variants(row, temperature, cuts)
+            ps = distribution_variants(row, temperature, truncation)
             drawn = any(holds(bridge, x, float(u[b, k, i]), CDF_TOLERANCE + slack) for bridge in bs)
             require(drawn and walk.log_b[b, k, i] > -math.inf, f"wrong draw {where}")
             require(between(float(walk.log_b[b, k, i]), bs, x, slack), f"wrong log_b {where}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..reference import NO_CUTS, Cuts
+from ..reference import NO_TRUNCATION, Truncation
 from .tolerance import (
     CDF_TOLERANCE,
     between,
@@ -29,7 +29,7 @@ def check_round(
     w: float,
     backend: str,
     temperature: float | None = None,
-    cuts: Cuts = NO_CUTS,
+    truncation: Truncation = NO_TRUNCATION,
     limits: Sequence[int] | None = None,
     stop_ids: Sequence[int] = (),
     lacking: Sequence[int] = (),
@@ -47,7 +47,12 @@ def check_round(
     stops = stop_mask(stop_ids, vocab, device)
 
     sampling = ops.Sampling(
-        temperatures, temperature=temperature, mixture_weight=w, device=device, lacking=lacking, **vars(cuts)
+        temperatures,
+        temperature=temperature,
+        mixture_weight=w,
+        device=device,
+        lacking=lacking,
+        **vars(truncation),
     )
     there = u.to(device)
     drafted = ops.draft(d, there[0], sampling, backend=backend)
@@ -72,7 +77,7 @@ def check_round(
             temperatures[k],
             int(drafted.tokens[b, k, i]),
         )
-        qs = distribution_variants(d[b, i], t, cuts)
+        qs = distribution_variants(d[b, i], t, truncation)
         require(any(holds(q, x, float(u[0, b, k, i]), CDF_TOLERANCE) for q in qs), f"wrong draft {where}")
         require(between(float(drafted.log_q[b, k, i]), qs, x, 0), f"wrong log q {where}")
         length = int(verdict.lengths[b, k])
@@ -80,8 +85,8 @@ def check_round(
             require(verdict.tokens[b, k, i] == -1, f"a token after the chunk {where}")
             return
 
-        bs, slack = bridge_variants(d[b, i], a[b, k, i], w, t, cuts, lacking)
-        ps = distribution_variants(a[b, k, i], temperature, cuts)
+        bs, slack = bridge_variants(d[b, i], a[b, k, i], w, t, truncation, lacking)
+        ps = distribution_variants(a[b, k, i], temperature, truncation)
         pairs, tolerance = list(itertools.product(bs, qs)), CDF_TOLERANCE + slack
         ratios = [float(bridge[x] / q[x]) for bridge, q in pairs if q[x] > 0]
         token, corrected = int(verdict.tokens[b, k, i]), i == length - 1 and bool(verdict.corrected[b, k])

@@ -1,4 +1,4 @@
-"""With no GPU: every kernel, as 7B and 8B pairs launch it, compiles for each card and fits it."""
+"""With no GPU: every kernel, as 7B and 8B pairs launch it, compiles for each GPU and fits it."""
 
 import json
 import os

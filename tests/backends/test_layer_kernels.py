@@ -1,4 +1,4 @@
-"""The decoder's and the loop's kernels, against float64 formulas and against their PyTorch twins."""
+"""The decoder's and the loop's kernels, against float64 formulas and against their PyTorch references."""
 
 import math
 
@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 from poebridge_fast import backends, ops
+from poebridge_fast.backends.pytorch.random import keys_of
 from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.selfcheck.tree import nodes_of
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
@@ -235,7 +236,8 @@ def test_commit(run, device):
     corrected, broken = torch.zeros(7, 2, dtype=torch.bool, device=device), tokens.new_zeros(7, 2)
     log_weights = torch.zeros(7, 2, device=device)
     corrected[1, 1], broken[6, 0], log_weights[0], log_weights[1, 0] = True, 2, -math.inf, -math.inf
-    stops = torch.arange(10, device=device) == 9
+    stops = torch.zeros(7, 10, dtype=torch.bool, device=device)
+    stops[3, 9] = stops[1, 6] = True  # the second is another slot's token
     chunks = Chunks(tokens, (tokens >= 0).sum(-1), corrected, log_weights, broken)
     run.commit(text, state.table, tokens.new_ones(7), chunks, stops, 5)
     assert text[:, 3:6].tolist() == [
@@ -258,13 +260,14 @@ def test_commit(run, device):
 
 
 def uniforms(run, device, seed, passes, positions, candidates=3, window=40):
-    inputs = (x and torch.tensor(x, device=device) for x in ([seed], passes, positions))
+    keys = keys_of([seed % 2**64] * len(passes), range(len(passes)))
+    inputs = (torch.tensor(x, device=device) for x in (keys, passes, positions))
     return [u.cpu() for u in run.uniforms(*inputs, candidates, window)]
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("seed", [0, 7, -1, 2**62 + 1])
-@pytest.mark.parametrize("passes", [[0, 9], None])
+@pytest.mark.parametrize("passes", [[0, 9], [-1, 2]])
 def test_both_backends_draw_the_same_uniforms(device, seed, passes):
     ours, theirs = (
         uniforms(backends.choose(b, device), device, seed, passes, [70_000, 3]) for b in ("triton", "torch")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from poebridge_fast import ops, reference
-from poebridge_fast.reference import Cuts
+from poebridge_fast.reference import Truncation
 from poebridge_fast.selfcheck.tree import check_walk
 from poebridge_fast.selfcheck.windows import check_round
 from poebridge_kernels.layout import RowStats
@@ -57,27 +57,29 @@ def test_the_kept_tokens_are_the_references(device, jobs, name, dtype):
     )
     stats, wanted = (
         RowStats(*drafted.rows[0, 0, 0].tolist()),
-        reference.distribution(x, 1.0, Cuts(top_p=0.93)),
+        reference.distribution(x, 1.0, Truncation(top_p=0.93)),
     )
     assert torch.equal(x.float() >= stats.threshold, wanted > 0)
     assert 1 / stats.sum_exp == pytest.approx(float(wanted.max()), rel=1e-5)
     assert [len(each) for each in jobs] == [1] and jobs[0][0, 1] == 0  # its bracket has closed
 
 
-@pytest.mark.parametrize("cuts", [Cuts(top_p=0.9), Cuts(min_p=0.02), Cuts(500, 0.9, 0.1)], ids=str)
-def test_flat_and_peaked_rows_side_by_side(device, jobs, cuts):
+@pytest.mark.parametrize(
+    "truncation", [Truncation(top_p=0.9), Truncation(min_p=0.02), Truncation(500, 0.9, 0.1)], ids=str
+)
+def test_flat_and_peaked_rows_side_by_side(device, jobs, truncation):
     d = torch.randn(1, 3, VOCAB) * torch.tensor([0.7, 30, 0.7])[:, None]
     a = d[:, None] + 0.05 * torch.randn(1, 1, 3, VOCAB)
     d[0, 2, ::2] = a[0, 0, 2, 1::2] = -math.inf  # an empty bridge
-    check_round(d.to(device), a.to(device), [1.0], w=0.3, cuts=cuts, backend="triton")
-    assert [len(each) for each in jobs[:2]] == ([3, 6] if cuts.top_k else [2, 4])  # k exceeds the tiles
+    check_round(d.to(device), a.to(device), [1.0], w=0.3, truncation=truncation, backend="triton")
+    assert [len(each) for each in jobs[:2]] == ([3, 6] if truncation.top_k else [2, 4])  # k exceeds the tiles
 
 
 @pytest.mark.parametrize("w", [0, 0.4])
 def test_walks_on_flat_rows(device, jobs, w):
     d = torch.randn(1, 1, VOCAB).to(device, torch.bfloat16)
     a, tree = torch.randn(1, 2, VOCAB).to(d), ops.build_tree(d, 2, backend="triton")
-    check_walk(d, a, tree, [1.0, 0.8], w=w, cuts=Cuts(top_p=0.9), backend="triton")
+    check_walk(d, a, tree, [1.0, 0.8], w=w, truncation=Truncation(top_p=0.9), backend="triton")
     assert len(jobs[0]) >= 4
 
 
@@ -86,7 +88,7 @@ def test_more_jobs_than_programs(device, jobs, monkeypatch):
 
     monkeypatch.setattr(spread, "PROGRAMS", 2)
     d = torch.randn(1, 3, VOCAB, device=device)
-    check_round(d, d[:, None] + 0.01, [1.0], w=0.3, cuts=Cuts(top_p=0.9), backend="triton")
+    check_round(d, d[:, None] + 0.01, [1.0], w=0.3, truncation=Truncation(top_p=0.9), backend="triton")
     assert len(jobs[0]) == 3
 
 

@@ -16,12 +16,14 @@ import torch
 import transformers
 
 from poebridge_fast import fast_generate, load_draft_model, presets
-from poebridge_fast.cli import downloads, placement, runner
+from poebridge_fast.cli import downloads, placement
 from poebridge_fast.cli.completion import Completion
 from poebridge_fast.cli.main import build_parser, main
 from poebridge_fast.cli.streaming import PlainStreamer
 from poebridge_fast.cli.terminal import printable
+from poebridge_fast.hf import call
 from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.native_target import NativeTarget
 
 from .. import hub, machines
 
@@ -57,15 +59,33 @@ def no_weights(monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The arguments of each call to fast_generate."""
-    seen = []
+    """For each prompt: what the command asks of the models, as `fast_generate`'s arguments."""
+    seen, drafts, read, take = [], [], call.read, call.take_options
 
-    def spy(model, input_ids, **arguments):
-        seen.append({"model": model, "input_ids": input_ids, **arguments})
-        return fast_generate(model, input_ids, **arguments)
+    def spy(model, input_ids, tokenizer, options, arguments):
+        models = {"model": model, "draft_model": drafts[-1], "tokenizer": tokenizer}
+        seen.append({"input_ids": input_ids, **models, **vars(options), **arguments})
+        return read(model, input_ids, tokenizer, options, arguments)
 
-    monkeypatch.setattr(runner, "fast_generate", spy)
+    monkeypatch.setattr(call, "read", spy)
+    monkeypatch.setattr(
+        call, "take_options", lambda m, draft, given: drafts.append(draft) or take(m, draft, given)
+    )
     return seen
+
+
+def force(monkeypatch, *answers):
+    """Make the target give these tokens, in slots 0, 1 and so on."""
+    score = NativeTarget.score
+
+    def forced(self, state, ids, layout):
+        logits = score(self, state, ids, layout)
+        places = (state.new_tokens[:, None] + layout.depths()).expand(len(ids), -1)
+        for row, answer, place in zip(logits, answers, places, strict=True):
+            row.scatter_(1, torch.tensor(answer)[place.clamp(max=len(answer) - 1), None], 1e4)
+        return logits
+
+    monkeypatch.setattr(NativeTarget, "score", forced)
 
 
 def chat_ids(tokenizer, content):
@@ -76,12 +96,9 @@ def chat_ids(tokenizer, content):
 def greedy_answers(contents):
     """What transformers' own generate() says, under the settings of GREEDY."""
     model, tokenizer = load_with_tokenizer(TARGET, "cpu", "float32")
-    padding = list(range(len(tokenizer), model.config.vocab_size))
     answers = []
     for ids in (chat_ids(tokenizer, content) for content in contents):
-        out = model.generate(
-            ids, do_sample=False, max_new_tokens=6, repetition_penalty=1.0, suppress_tokens=padding
-        )
+        out = model.generate(ids, do_sample=False, max_new_tokens=6, repetition_penalty=1.0)
         answers.append(tokenizer.decode(out[0, ids.shape[1] :], skip_special_tokens=True))
     return answers
 
@@ -105,7 +122,7 @@ def test_greedy_text_is_that_of_generate(generate):
     assert re.fullmatch("poebridge: " + STATISTICS, err)[1] == "6"
 
 
-def test_defaults_are_the_papers_whatever_the_targets_config(generate):
+def test_a_masked_drafters_defaults_are_the_papers_whatever_the_targets_config(generate):
     model, tokenizer = load_with_tokenizer(TARGET, "cpu", "float32")
     ids = chat_ids(tokenizer, "Hello")
     want = fast_generate(
@@ -125,6 +142,28 @@ def test_defaults_are_the_papers_whatever_the_targets_config(generate):
     )
 
 
+@pytest.mark.parametrize(
+    ("config", "flags", "wanted"),
+    [
+        ({"do_sample": False}, [], {"temperature": 0}),
+        ({"temperature": 0.6, "top_k": 20, "top_p": None}, [], {"temperature": 0.6, "top_k": 20, "top_p": 1}),
+        (
+            {"repetition_penalty": 1.3, "top_k": -1},
+            ["--top-p", 0.5],
+            {"repetition_penalty": 1.3, "top_k": 0, "top_p": 0.5},
+        ),
+        ({"do_sample": False, "top_k": None}, ["--temperature", 2], {"temperature": 2, "top_k": 50}),
+    ],
+    ids=str,
+)
+def test_with_an_exact_drafter_the_targets_config_decides(generate, calls, tmp_path, config, flags, wanted):
+    target = edited_target(
+        tmp_path, "generation_config.json", **{"do_sample": True, "max_new_tokens": 2} | config
+    )
+    assert generate("Hello", *MINI, "--draft", TARGET, "--target", target, *flags)[0] == 0
+    assert (wanted | {"max_new_tokens": 2}).items() <= calls[0].items()
+
+
 def test_every_flag_arrives(generate, calls):
     given = dict(
         mixture_weight=0.5, n_parallel_samples=3, verify_window_size="auto", max_lookahead=9, seed=0,
@@ -135,10 +174,10 @@ def test_every_flag_arrives(generate, calls):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     others = ["--no-anneal-temp", "--no-chat-template", "--draft-dtype", "float16"]
     assert generate("Hello", *MINI, *flags, *others)[0] == 0
-    (call,) = calls
-    assert {name: call[name] for name in given} == given and call["anneal_temp"] is False
-    assert (call["model"].dtype, call["draft_model"].dtype) == (torch.float32, torch.float16)
-    assert call["tokenizer"].decode(call["input_ids"][0]) == "Hello"
+    (asked,) = calls
+    assert {name: asked[name] for name in given} == given and asked["anneal_temp"] is False
+    assert (asked["model"].dtype, asked["draft_model"].dtype) == (torch.float32, torch.float16)
+    assert asked["tokenizer"].decode(asked["input_ids"][0]) == "Hello"
 
 
 def test_a_target_with_no_chat_template_gets_the_prompt_as_it_is(generate, calls, tmp_path):

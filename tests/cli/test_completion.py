@@ -7,17 +7,14 @@ import pytest
 import torch
 import transformers
 
-from poebridge_fast.cli import runner
 from poebridge_fast.cli.completion import Completion
 from poebridge_fast.cli.encoder import Encoder
 from poebridge_fast.cli.prompts import Prompt
 from poebridge_fast.cli.streaming import PlainStreamer
-from poebridge_fast.hf.call import GenerateOutput
-from poebridge_fast.results import Stats
 
 from ..factory import tiny_target
 from . import test_cli
-from .test_cli import MINI, TARGET
+from .test_cli import MINI, TARGET, force
 
 generate = test_cli.generate
 
@@ -60,17 +57,9 @@ def target(llama, tmp_path_factory):
     ids=["space", "lines", "special", "half-a-character"],
 )
 def test_a_stream_and_a_file_keep_every_space(generate, monkeypatch, target, tmp_path, tokens, want):
-    def scripted(model, input_ids, streamer=None, **_):
-        new = torch.tensor([ids(*tokens)])
-        if streamer is not None:
-            for value in (input_ids, *new.T):
-                streamer.put(value)
-            streamer.end()
-        return GenerateOutput(torch.cat([input_ids, new], 1), stats=Stats(len(tokens), 1, 1, 0, 1, 1, 1))
-
-    monkeypatch.setattr(runner, "fast_generate", scripted)
+    force(monkeypatch, ids(*tokens, "</s>"))
     (tmp_path / "in.txt").write_text("we row to the")
-    argv = [*MINI, "--target", target, "--max-new-tokens", 8]
+    argv = [*MINI, "--target", target, "--max-new-tokens", 8, "--mixture-weight", 0]
     assert generate("we row to the", *argv)[1] == want + "\n"
     assert (
         json.loads(generate("--input", tmp_path / "in.txt", "--output", "-", *argv)[1])["completion"] == want

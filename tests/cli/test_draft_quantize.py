@@ -5,7 +5,7 @@ import json
 import pytest
 
 from poebridge_fast import load_draft_model
-from poebridge_fast.cli import runner
+from poebridge_fast.cli import loaded_pair
 from poebridge_fast.cli.main import main
 
 TOY = ["--draft", "toy", "--target", "toy", "--device", "cpu", "--seed", "0", "--max-new-tokens", "4"]
@@ -51,14 +51,14 @@ def resume(capsys, tmp_path):
 
 
 def test_the_loader_gets_it(monkeypatch):
-    seen = keywords_of_loads(monkeypatch, runner)
+    seen = keywords_of_loads(monkeypatch, loaded_pair)
     assert [main(["generate", "x", *TOY, *flags]) for flags in ([], FP8)] == [0, 0]
     assert seen == [{"quantize": None}, {"quantize": "fp8"}]
     assert main(["generate", "x", *TOY, "--draft-quantize", "int2"]) == 2
 
 
 def test_compare_passes_it_on_and_records_it(monkeypatch, tmp_path):
-    seen, output = keywords_of_loads(monkeypatch, runner), tmp_path / "out.json"
+    seen, output = keywords_of_loads(monkeypatch, loaded_pair), tmp_path / "out.json"
     assert main(["compare", "--limit", "1", *TOY, *FP8, "--output", str(output)]) == 0
     assert seen == [{"quantize": "fp8"}]
     assert json.loads(output.read_text())["settings"]["draft_quantize"] == "fp8"

@@ -12,10 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from poebridge_fast.cli import runner
 from poebridge_fast.cli.batch import work_queue
 from poebridge_fast.cli.batch.answers import open_answers
 from poebridge_fast.cli.prompts import Prompt, read_prompts
+from poebridge_fast.engine.engine import Engine
+from poebridge_fast.engine.method import Method
 
 from . import test_cli
 from .test_cli import GREEDY, MINI, ROOT, assert_refused, edited_target, greedy_answers
@@ -170,19 +171,19 @@ def test_a_seed_repeats_but_a_repeated_prompt_is_sampled_anew(generate, tmp_path
 def test_answers_are_stored_as_they_come_and_a_rerun_adds_the_rest(
     generate, calls, monkeypatch, tmp_path, want
 ):
-    argv, real, seen = [*flags(tmp_path), "--batch-size", 2], runner.fast_generate, []
+    argv, step, seen = [*flags(tmp_path), "--batch-size", 1], Engine.step, []
 
-    def interrupted_once(*args, **arguments):
-        seen.append(stored(tmp_path))
-        if len(seen) == 2:
+    def interrupted_once(*args):
+        if not seen and len(stored(tmp_path)) == 2:
+            seen.append(stored(tmp_path))
             raise KeyboardInterrupt
-        return real(*args, **arguments)
+        return step(*args)
 
-    monkeypatch.setattr(runner, "fast_generate", interrupted_once)
-    assert generate(*argv)[0] == 130 and seen[1] == want[:2]
+    monkeypatch.setattr(Engine, "step", interrupted_once)
+    assert generate(*argv)[0] == 130 and seen == [want[:2]]
     assert generate(*argv)[0] == 0 and stored(tmp_path) == want
     assert generate(*argv) == (0, "", f"poebridge: {tmp_path / 'out.jsonl'} already answers all 5 prompts\n")
-    assert sum(len(call["input_ids"]) for call in calls) == 5
+    assert len(calls) == 5 + 1  # the one that was interrupted
 
 
 def test_the_stored_format_is_still_written(tmp_path, prompts):
@@ -292,14 +293,14 @@ def test_an_over_long_prompt_costs_only_its_own_answer(generate, tmp_path, want)
 
 
 def test_a_prompt_that_runs_out_of_memory_costs_only_its_own_answer(generate, monkeypatch, tmp_path, want):
-    real = runner.fast_generate
+    make_room = Method.make_room
 
-    def cramped(model, input_ids, **arguments):
-        if input_ids.shape[1] > 200:
+    def cramped(self, length, max_length):
+        if length > 200:
             raise torch.OutOfMemoryError("out of memory")
-        return real(model, input_ids, **arguments)
+        make_room(self, length, max_length)
 
-    monkeypatch.setattr(runner, "fast_generate", cramped)
+    monkeypatch.setattr(Method, "make_room", cramped)
     code, _, err = generate(*flags(tmp_path, [*CONTENTS[:2], "x " * 200, *CONTENTS[3:]]))
     assert (code, stored(tmp_path)) == (1, want[:2] + want[3:])
     assert "line 3: out of memory" in err.splitlines()[-1]
@@ -348,16 +349,17 @@ def test_a_team_waits_for_no_process_that_failed_or_vanished(teams, monkeypatch)
 WATCHED = """
 import os, pathlib, sys, time
 from poebridge_fast.cli import main
-from poebridge_fast.cli.batch import job
+from poebridge_fast.cli.batch.work_queue import WorkQueue
 
-def answer(runner, encoder, batch, real=job.answer, folder=pathlib.Path(__file__).parent):
-    with open(folder / f"took{os.environ['RANK']}", "a") as file:
-        print(*(index for index, _ in batch), file=file)
-    while len(list(folder.glob("took*"))) < 2:
-        time.sleep(0.05)
-    return real(runner, encoder, batch)
+def take(queue, real=WorkQueue.take, folder=pathlib.Path(__file__).parent):
+    for item in real(queue):
+        with open(folder / f"took{os.environ['RANK']}", "a") as file:
+            print(item[0], file=file)
+        while len(list(folder.glob("took*"))) < 2:
+            time.sleep(0.05)
+        yield item
 
-job.answer = answer
+WorkQueue.take = take
 sys.exit(main.main())
 """
 

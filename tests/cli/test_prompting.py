@@ -2,27 +2,34 @@
 
 import io
 import json
-import shutil
 import sys
 
 import pytest
-import torch
 import transformers
 
-from poebridge_fast.cli import runner
 from poebridge_fast.cli.encoder import Encoder, TooLongError
 from poebridge_fast.cli.prompts import Prompt, read_prompts
 from poebridge_fast.cli.terminal import printable
 
 from . import test_cli
-from .test_cli import DRAFT, GREEDY, MINI, TARGET, assert_refused, chat_ids, edited_target, greedy_answers
+from .test_cli import (
+    DRAFT,
+    GREEDY,
+    MINI,
+    TARGET,
+    assert_refused,
+    chat_ids,
+    edited_target,
+    force,
+    greedy_answers,
+)
 from .test_reading import BATCH, QUESTIONS, SYSTEM, TUNING, assistant, lines, user
 
 generate, calls = test_cli.generate, test_cli.calls
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages if m.role != 'developer' %}[{{ m.role }}]{{ m.content }}"
+    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}[{{ m.role }}]{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %};{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% if enable_thinking is false %}!{% endif %}{% endif %}"
 )
@@ -141,15 +148,7 @@ def test_an_answer_says_what_made_it(answer, tokenizer):
 
 
 def test_an_end_token_finishes_its_own_row(answer, monkeypatch, tokenizer):
-    real = runner.fast_generate
-
-    def ending(*args, **arguments):
-        out = real(*args, **arguments)
-        out.sequences[0, -6:] = torch.tensor(tokenizer("x<|im_end|>" + "<|endoftext|>" * 4).input_ids)
-        out.sequences[1, -6:] = torch.tensor(tokenizer("xxxxx<|im_end|>").input_ids)
-        return out
-
-    monkeypatch.setattr(runner, "fast_generate", ending)
+    force(monkeypatch, tokenizer("x<|im_end|>").input_ids, tokenizer("xxxxx<|im_end|>").input_ids)
     found = answer([{"prompt": "a"}, {"prompt": "b"}], *GREEDY)[1]
     told = [(a["completion"], a["finish_reason"], a["completion_tokens"]) for a in found]
     assert told == [("x", "stop", 2), ("xxxxx", "stop", 6)]
@@ -158,8 +157,8 @@ def test_an_end_token_finishes_its_own_row(answer, monkeypatch, tokenizer):
 def test_a_records_own_settings_are_honoured_unless_a_flag_is_given(answer, calls):
     records = [BATCH, {"prompt": "a", "max_tokens": 2, "temperature": 0.9, "top_p": 0.5}, BATCH]
     code, found, warned = answer(records, "--top-p", 0.8, "--seed", 0)
-    used = [(len(c["input_ids"]), c["max_new_tokens"], c["temperature"], c["top_p"]) for c in calls]
-    assert (code, used) == (0, [(2, 3, 0.2, 0.8), (1, 2, 0.9, 0.8)])
+    used = [(c["max_new_tokens"], c["temperature"], c["top_p"]) for c in calls]
+    assert (code, used) == (0, [(3, 0.2, 0.8), (2, 0.9, 0.8), (3, 0.2, 0.8)])
     told = {a["index"]: (a.get("id"), a["completion_tokens"], a["settings"]["temperature"]) for a in found}
     assert told == {0: ("r1", 3, 0.2), 1: (None, 2, 0.9), 2: ("r1", 3, 0.2)}
     assert [warning.split(": ")[1] for warning in warned] == ["model", "top_p"]
@@ -194,19 +193,6 @@ def test_a_stop_string_ends_its_own_row_and_the_stream(answer, generate):
     _, out, err = generate("Hello", *MINI, *GREEDY, f"--stop={stop}", "--stop", "never")
     assert out == printable(want) + "\n"
     assert stopped["completion_tokens"] < 6 and f" {stopped['completion_tokens']} tokens in" in err
-
-
-def test_a_resume_names_what_changed(answer, tmp_path):
-    records, other = [{"prompt": text} for text in "abc"], shutil.copytree(DRAFT, tmp_path / "other")
-    answer(records[:1], *GREEDY, "--system-prompt", "s")
-    same = ["--system-prompt", "s", "--top-p", 0.95, "--draft", f"{DRAFT}/", "--batch-size", 1]
-    assert answer(records[:2], *GREEDY, *same)[2] == []
-    for _ in ("with an answer to add", "with none"):
-        code, found, (warning,) = answer(records, *GREEDY, "--draft", other, "--max-new-tokens", 2)
-        assert (code, [a["settings"]["max_new_tokens"] for a in found]) == (0, [6, 6, 2])
-        assert warning.count(" was ") == 3 and f'draft was "{DRAFT}" and is now "{other}"' in warning
-        assert "max_new_tokens was 6 and is now 2" in warning
-        assert 'system_prompt was "s" and is now unset' in warning
 
 
 def test_a_dash_is_standard_input_and_output(generate, monkeypatch, tmp_path):

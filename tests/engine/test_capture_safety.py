@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from poebridge_fast.engine.diffusion import DiffusionEngine
-from poebridge_fast.engine.plain import PlainEngine
-from poebridge_fast.engine.tree import TreeEngine
-from poebridge_fast.engine.windows import WindowsEngine
+from poebridge_fast.engine.diffusion import DiffusionMethod
+from poebridge_fast.engine.plain import PlainMethod
+from poebridge_fast.engine.tree import TreeMethod
+from poebridge_fast.engine.windows import WindowsMethod
 
 from .. import drafters, engines, factory
 
@@ -167,7 +167,7 @@ EVERYTHING = {
 def test_window_steps(arguments):
     draft = factory.full_drafter("qwen3", layers=1)
     draft.model.config.eos_token_id = 9
-    kernels = assert_replayable(WindowsEngine, draft, [*DRAFTER, "WindowsKey"], **BRIDGE, **arguments)
+    kernels = assert_replayable(WindowsMethod, draft, [*DRAFTER, "WindowsKey"], **BRIDGE, **arguments)
     assert {"bridge_sweep_kernel", "commit_kernel", "keep_path_kernel"} <= kernels
 
 
@@ -178,17 +178,17 @@ def test_window_steps(arguments):
 )
 def test_tree_steps(arguments):
     draft = factory.full_drafter("qwen3", layers=1)
-    kernels = assert_replayable(TreeEngine, draft, [*DRAFTER, "TreeKey"], tree_size=4, **BRIDGE | arguments)
+    kernels = assert_replayable(TreeMethod, draft, [*DRAFTER, "TreeKey"], tree_size=4, **BRIDGE | arguments)
     assert {"build_tree_kernel", "walk_sweep_kernel", "commit_kernel", "keep_path_kernel"} <= kernels
 
 
-@pytest.mark.parametrize(("kind", "tree_size"), [(WindowsEngine, 0), (TreeEngine, 3)])
+@pytest.mark.parametrize(("kind", "tree_size"), [(WindowsMethod, 0), (TreeMethod, 3)])
 def test_steps_with_a_drafter_that_lacks_tokens(kind, tree_size):
     draft, key = factory.tiny_drafter(30), "TreeKey" if tree_size else "WindowsKey"
     assert "amax" in assert_replayable(kind, draft, [*DRAFTER, key], tree_size=tree_size, top_k=0, **BRIDGE)
 
 
-@pytest.mark.parametrize(("kind", "tree_size"), [(WindowsEngine, 0), (TreeEngine, 3)])
+@pytest.mark.parametrize(("kind", "tree_size"), [(WindowsMethod, 0), (TreeMethod, 3)])
 def test_a_round_with_a_block_drafter_is_one_graph(kind, tree_size):
     draft = drafters.tiny_block(factory.full_target(layers=1), block_size=2, num_hidden_layers=1)
     keys = ["TreeKey" if tree_size else "WindowsKey"]
@@ -197,24 +197,24 @@ def test_a_round_with_a_block_drafter_is_one_graph(kind, tree_size):
 
 def test_a_round_with_a_causal_drafter_is_one_graph():
     draft, options = drafters.tiny_causal(30), BRIDGE | {"n_parallel_samples": 1, "tree_size": 3, "top_k": 0}
-    assert "build_tree_kernel" in assert_replayable(TreeEngine, draft, ["TreeKey"], **options)
+    assert "build_tree_kernel" in assert_replayable(TreeMethod, draft, ["TreeKey"], **options)
 
 
 def test_plain_step():
-    assert "keep_path_kernel" not in assert_replayable(PlainEngine, None, ["PlainKey"], mixture_weight=0)
+    assert "keep_path_kernel" not in assert_replayable(PlainMethod, None, ["PlainKey"], mixture_weight=0)
 
 
 def test_diffusion_steps():
     arguments = {"mixture_weight": 0, "verify_window_size": 2, "max_lookahead": 2}
     assert_replayable(
-        DiffusionEngine, factory.full_drafter(layers=1), [*DRAFTER, "DiffusionKey"], **arguments
+        DiffusionMethod, factory.full_drafter(layers=1), [*DRAFTER, "DiffusionKey"], **arguments
     )
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda seed: int(seed), "needs the host"),
+        (lambda seed: int(seed[0]), "needs the host"),
         (lambda seed: seed[seed > 0], "needs the host"),
         (lambda seed: seed.fill_(next(HOST_VALUES)), "depends on the loop's state"),
     ],
@@ -229,7 +229,7 @@ def test_planted_faults_are_caught(fault, message):
     settings = {**BRIDGE, "n_parallel_samples": 1, "verify_window_size": 1, "top_k": 0}
     with pytest.raises(AssertionError, match=message):
         assert_replayable(
-            WindowsEngine, factory.full_drafter(layers=1), [*DRAFTER, "WindowsKey"], backend, **settings
+            WindowsMethod, factory.full_drafter(layers=1), [*DRAFTER, "WindowsKey"], backend, **settings
         )
 
 
@@ -238,7 +238,7 @@ class KeysOnly(set):
 
     def run(self, step, key, capturable):
         self.add(key)
-        return torch.zeros(1, 1, 1)
+        return None
 
 
 @pytest.mark.parametrize(
@@ -264,11 +264,10 @@ def test_warm_up_meets_the_keys_that_later_calls_ask_for(monkeypatch, kind, opti
         engines.request_for(model, **factory.random_prompts(n), **arguments) for n in (600, 1, 17, 300, 499)
     ]
     engine = engines.engine_for(model, draft, requests[0], graphs=lambda *_: keys)
-    engine.begin(requests[0])
-    engine.capture_all()
+    engine.warm_up(requests[0].sequences)
     warmed = set(keys)
     for request in requests:
-        engine.begin(request)
+        engines.begin(engine, request)
         engine.launch()
     assert keys == warmed
 
@@ -282,8 +281,7 @@ def test_warm_up_covers_a_batch_whose_longest_text_has_used_up_its_budget(monkey
     arguments = {"backend": "triton", "tree_size": 48, "max_new_tokens": 90}
     request = engines.request_for(model, **factory.random_prompts(375, 3), **arguments)
     engine = engines.engine_for(model, draft, request, graphs=lambda *_: keys)
-    engine.begin(request)
-    engine.capture_all()
+    engine.warm_up(request.sequences)
     assert {key.score.max_kv_len for key in keys if hasattr(key, "score")} == {
         512,
         1024,

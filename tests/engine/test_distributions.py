@@ -11,7 +11,7 @@ import torch
 
 from poebridge_fast import fast_generate, reference
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.engine.plain import PlainEngine
+from poebridge_fast.engine.plain import PlainMethod
 
 from .. import drafters, engines
 from ..factory import Letters, padded, tabular, tiny_drafter, tiny_target
@@ -19,7 +19,7 @@ from ..oracle import SIGNIFICANCE, BlockOracle, Case, CausalOracle, Oracle, p_va
 
 PROMPT = [1, 0, 1]
 PAD = 99
-CUTS = {"top_k": 3, "top_p": 0.85, "min_p": 0.15, "temperature": 1.3}
+TRUNCATIONS = {"top_k": 3, "top_p": 0.85, "min_p": 0.15, "temperature": 1.3}
 ENDS = {"repetition_penalty": 1.8, "eos_token_id": (3,), "min_new_tokens": 1}
 WHERE = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 PLANTED = pytest.mark.parametrize("planted", [False, True], ids=["sound", "planted"])
@@ -79,7 +79,7 @@ def sample(pair, case, where="cpu", n=4096, bias=None, **kind):
     )
     engine = engines.engine_for(target, draft, request, backend=bias and skewed(where, *bias), **kind)
     samples = engines.new_tokens(engine, request)
-    assert where == "cpu" or len(engine.graphs)
+    assert where == "cpu" or len(engine.method.graphs)
     return samples
 
 
@@ -94,11 +94,11 @@ def judge(samples, exact, planted):
     ("case", "dtype"),
     [
         pytest.param(Case(0.5), torch.float32, id="two windows a pass"),
-        pytest.param(Case(0.7, 1, 1, 3, **CUTS), torch.float32, id="three windows a pass, cuts"),
+        pytest.param(Case(0.7, 1, 1, 3, **TRUNCATIONS), torch.float32, id="three windows a pass, truncation"),
         pytest.param(Case(0.5, 1, 2, 3, **ENDS), torch.float32, id="a short last window, penalty, end id"),
         pytest.param(Case(0.3, 1, 4, 2, temperature=0.7), torch.float32, id="a lookahead below the window"),
         pytest.param(Case(0.5), torch.bfloat16, id="bf16"),
-        pytest.param(Case(0.5, **CUTS), torch.bfloat16, id="bf16, cuts"),
+        pytest.param(Case(0.5, **TRUNCATIONS), torch.bfloat16, id="bf16, truncation"),
         pytest.param(Case(0.5, **ENDS), torch.bfloat16, id="bf16, penalty, end id"),
     ],
 )
@@ -113,11 +113,11 @@ def test_one_candidate_follows_the_bridge(case, dtype, planted, where):
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [
-        pytest.param(Case(0.5, 1, 3, 4, tree_size=7), torch.float32, id="no cuts"),
-        pytest.param(Case(0.7, 1, 3, 4, **CUTS, tree_size=5), torch.float32, id="cuts"),
+        pytest.param(Case(0.5, 1, 3, 4, tree_size=7), torch.float32, id="no truncation"),
+        pytest.param(Case(0.7, 1, 3, 4, **TRUNCATIONS, tree_size=5), torch.float32, id="truncation"),
         pytest.param(Case(0.7, 1, 1, 3, **ENDS, tree_size=9), torch.float32, id="depth 1, penalty, end id"),
         pytest.param(Case(0.9, 1, 4, 2, tree_size=12), torch.float32, id="nodes past the drafter's rows"),
-        pytest.param(Case(0.5, **CUTS, tree_size=6), torch.bfloat16, id="bf16, cuts"),
+        pytest.param(Case(0.5, **TRUNCATIONS, tree_size=6), torch.bfloat16, id="bf16, truncation"),
     ],
 )
 def test_one_candidate_follows_the_bridge_on_a_tree(case, dtype, planted, where):
@@ -148,10 +148,10 @@ def test_tokens_that_the_drafter_lacks_are_left_to_the_target(case, where):
     [
         pytest.param(Case(0.8, 1, 3, 3), id="a window"),
         pytest.param(Case(0.8, 2, 3, 3, 3, 0.7, 1.5), id="two windows"),
-        pytest.param(Case(0.8, 1, 3, 3, **CUTS, tree_size=7), id="tree, cuts"),
+        pytest.param(Case(0.8, 1, 3, 3, **TRUNCATIONS, tree_size=7), id="tree, truncation"),
         pytest.param(Case(0.8, 3, 3, 3, 3, 0.7, 1.5, **ENDS, tree_size=5), id="three on a tree, end id"),
         pytest.param(Case(0, 1, 3, 3), id="exact window"),
-        pytest.param(Case(0, 1, 3, 3, **CUTS, tree_size=6), id="exact tree"),
+        pytest.param(Case(0, 1, 3, 3, **TRUNCATIONS, tree_size=6), id="exact tree"),
     ],
 )
 def test_a_block_drafter_keeps_the_promises(case, planted, where):
@@ -167,10 +167,12 @@ def test_a_block_drafter_keeps_the_promises(case, planted, where):
 @pytest.mark.parametrize(
     ("case", "sizes"),
     [
-        pytest.param(Case(0.8, 1, 3, tree_size=7), (1, 3, 5), id="no cuts"),
-        pytest.param(Case(0.7, 1, 2, **CUTS | ENDS, tree_size=6), (1, 3), id="cuts, penalty, end id"),
+        pytest.param(Case(0.8, 1, 3, tree_size=7), (1, 3, 5), id="no truncation"),
+        pytest.param(
+            Case(0.7, 1, 2, **TRUNCATIONS | ENDS, tree_size=6), (1, 3), id="truncation, penalty, end id"
+        ),
         pytest.param(Case(0.8, 3, 2, 4, 3, 0.7, 1.5, tree_size=5), (1, 3), id="three candidates"),
-        pytest.param(Case(0, 1, 3, **CUTS, tree_size=7), (1, 3, 5), id="exact"),
+        pytest.param(Case(0, 1, 3, **TRUNCATIONS, tree_size=7), (1, 3, 5), id="exact"),
     ],
 )
 def test_a_causal_drafter_keeps_the_promises(case, sizes, planted, where):
@@ -201,13 +203,15 @@ def test_the_test_tells_an_elastic_window_from_a_fresh_pass_every_round():
 
 
 AT_ZERO = [
-    pytest.param(Case(0, 4, 3, 4, high_temperature=2.0), torch.float32, id="no cuts"),
-    pytest.param(Case(**CUTS), torch.float32, id="cuts"),
+    pytest.param(Case(0, 4, 3, 4, high_temperature=2.0), torch.float32, id="no truncation"),
+    pytest.param(Case(**TRUNCATIONS), torch.float32, id="truncation"),
     pytest.param(Case(0, 1, 4, 4, **ENDS), torch.float32, id="penalty, end id"),
     pytest.param(Case(0, 4, 3, 4, high_temperature=2.0, tree_size=9), torch.float32, id="tree"),
-    pytest.param(Case(**CUTS | ENDS, tree_size=6), torch.float32, id="tree, cuts, penalty, end id"),
+    pytest.param(
+        Case(**TRUNCATIONS | ENDS, tree_size=6), torch.float32, id="tree, truncation, penalty, end id"
+    ),
     pytest.param(Case(), torch.bfloat16, id="bf16"),
-    pytest.param(Case(**CUTS), torch.bfloat16, id="bf16, cuts"),
+    pytest.param(Case(**TRUNCATIONS), torch.bfloat16, id="bf16, truncation"),
 ]
 
 
@@ -224,7 +228,7 @@ def test_weight_zero_follows_the_target(case, dtype, planted, where):
 
 @PLANTED
 def test_the_oracles_target_is_that_of_generate(planted):
-    pair, case = make_pair(), Case(**CUTS | ENDS)
+    pair, case = make_pair(), Case(**TRUNCATIONS | ENDS)
     arguments = sampling_arguments(replace(case, repetition_penalty=1.3) if planted else case)
     out = pair[0].generate(**padded([PROMPT]), **arguments, num_return_sequences=4096, pad_token_id=3)
     samples = [tuple(row[: row.index(3) + 1] if 3 in row else row) for row in out[:, len(PROMPT) :].tolist()]
@@ -234,10 +238,10 @@ def test_the_oracles_target_is_that_of_generate(planted):
 @WHERE
 @PLANTED
 def test_the_autoregressive_baseline_follows_the_target(planted, where):
-    pair, case = make_pair(), Case(**CUTS | ENDS)
+    pair, case = make_pair(), Case(**TRUNCATIONS | ENDS)
     exact = Oracle(*pair, PROMPT, case).target_alone()
     bias = ("draft", 1.6) if planted else None
-    judge(sample((pair[0], None), case, where, bias=bias, kind=PlainEngine), exact, planted)
+    judge(sample((pair[0], None), case, where, bias=bias, kind=PlainMethod), exact, planted)
 
 
 def test_several_candidates_on_a_tree_need_new_uniforms_in_every_round():
@@ -259,7 +263,7 @@ def test_the_samples_here_are_those_of_the_entry_points(tree_size):
     assert new_tokens(out) == sample(pair, case, n=50)
     arguments = padded([PROMPT]) | sampling_arguments(case) | {"seed": 5, "num_return_sequences": 50}
     out = autoregressive_generate(pair[0], pad_token_id=PAD, **arguments)
-    assert new_tokens(out) == sample((pair[0], None), replace(case, mixture_weight=0), n=50, kind=PlainEngine)
+    assert new_tokens(out) == sample((pair[0], None), replace(case, mixture_weight=0), n=50, kind=PlainMethod)
 
 
 @WHERE
@@ -268,13 +272,15 @@ def test_the_samples_here_are_those_of_the_entry_points(tree_size):
     ("case", "dtype"),
     [
         pytest.param(Case(0.7, 3, 2, 3, 3, 0.7, 1.5), torch.float32, id="mixed temperatures"),
-        pytest.param(Case(0.8, 3, 2, 3, 3, 1.0, 2.0, top_p=0.95, **ENDS), torch.float32, id="cuts, end id"),
+        pytest.param(
+            Case(0.8, 3, 2, 3, 3, 1.0, 2.0, top_p=0.95, **ENDS), torch.float32, id="truncation, end id"
+        ),
         pytest.param(Case(0.7, 3, 2, 3, 3, 0.7, 1.5), torch.bfloat16, id="bf16"),
         pytest.param(Case(0.7, 3, 2, 3, 3, 0.7, 1.5, tree_size=4), torch.float32, id="tree"),
         pytest.param(
             Case(0.8, 3, 2, 3, 4, 1.0, 2.0, top_p=0.95, **ENDS, tree_size=5),
             torch.float32,
-            id="tree, cuts, end id",
+            id="tree, truncation, end id",
         ),
     ],
 )
@@ -303,9 +309,9 @@ def test_more_candidates_approach_the_target(tree_size, planted, where):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(0.5, 1, 1, 2, 3, **CUTS | ENDS),
+        Case(0.5, 1, 1, 2, 3, **TRUNCATIONS | ENDS),
         Case(0.7, 2, 2, 2, 2, 0.7, 1.5),
-        Case(0.7, 1, 2, 2, 3, **CUTS | ENDS, tree_size=5),
+        Case(0.7, 1, 2, 2, 3, **TRUNCATIONS | ENDS, tree_size=5),
         Case(0.7, 2, 2, 1, 3, 0.7, 1.5, tree_size=3),
     ],
     ids=["one candidate", "two candidates", "one on a tree", "two on a tree"],
@@ -322,7 +328,7 @@ def test_the_reference_follows_the_oracle(monkeypatch, case, planted):
             lambda text: torch.from_numpy(oracle.a(tuple(text[len(PROMPT) :]))),
             PROMPT, max_new_tokens=case.max_new_tokens, w=case.mixture_weight, temperatures=case.temperatures,
             temperature=case.temperature, window=case.verify_window_size, lookahead=case.max_lookahead,
-            cuts=reference.Cuts(case.top_k, case.top_p, case.min_p), stop_ids=case.eos_token_id or (),
+            truncation=reference.Truncation(case.top_k, case.top_p, case.min_p), stop_ids=case.eos_token_id or (),
             tree_size=case.tree_size,
         )  # fmt: skip
 

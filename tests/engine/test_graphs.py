@@ -10,8 +10,8 @@ import torch
 from bench.models import random_pair
 from poebridge_fast import fast_generate, release, warm_up
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
-from poebridge_fast.engine import engine as engine_module
 from poebridge_fast.engine import graphs
+from poebridge_fast.engine import method as method_module
 from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.hf import engine_cache
 from poebridge_fast.models import packing
@@ -30,7 +30,7 @@ SAMPLED = {
 CASES = {
     "plain": {},
     "long chunks": {"mixture_weight": 0.95, "verify_window_size": 5},
-    "cuts and penalties": {
+    "truncation and penalties": {
         "top_k": 20,
         "top_p": 0.9,
         "min_p": 0.01,
@@ -44,7 +44,7 @@ CASES = {
     "tree": {"tree_size": 128},
     "tree, long chunks": {"tree_size": 1024, "mixture_weight": 0.95, "temperature": 0.1, "kv_window": 4},
     "tree, exact": {"tree_size": 40, "mixture_weight": 0, "attention": "sdpa"},
-    "tree, cuts and penalties": {
+    "tree, truncation and penalties": {
         "tree_size": 64,
         "top_k": 20,
         "top_p": 0.9,
@@ -102,7 +102,7 @@ def test_graphs_with_a_small_drafter_equal_eager(pair, device, kind, tree_size, 
 @pytest.mark.parametrize("kind", ["masked", "block"])
 def test_graphs_with_an_fp8_drafter_equal_eager(pair, device, kind):
     if torch.cuda.get_device_capability(device) < (8, 9):
-        pytest.skip("this card has no FP8")
+        pytest.skip("this GPU has no FP8")
     draft = pair[1] if kind == "masked" else drafters.tiny_block(pair[0], intermediate_size=32)
     packing.quantize(draft.to(device, torch.bfloat16).model.base_model, device)
     arguments = factory.random_prompts(50, 1, device=device) | SAMPLED | {"mixture_weight": 0.5}
@@ -117,7 +117,7 @@ def test_graphs_are_made_anew_when_the_buffers_grow(pair, device, monkeypatch, k
     arguments["draft_model"] = drafters.full(kind, pair[0])
     wanted = fast_generate(pair[0], **arguments)
     release()
-    monkeypatch.setattr(engine_module, "HEADROOM", 1)
+    monkeypatch.setattr(method_module, "HEADROOM", 1)
     capacities, grow = [], DeviceState.grow
     monkeypatch.setattr(DeviceState, "grow", lambda self, size: capacities.append(size) or grow(self, size))
     assert torch.equal(fast_generate(pair[0], **arguments), wanted) and set(capacities) == {1024}

@@ -9,8 +9,8 @@ from poebridge_fast import fast_generate
 from poebridge_fast.backends.pytorch import layers, rows
 from poebridge_fast.config import Options
 from poebridge_fast.engine import auto_window
-from poebridge_fast.engine.request import Request
-from poebridge_fast.engine.windows import WindowsEngine
+from poebridge_fast.engine.sequence import Workload
+from poebridge_fast.engine.windows import WindowsMethod
 from poebridge_fast.hf.engine_cache import kept_engines
 
 from ..backends.test_layer_kernels import check_attention
@@ -48,7 +48,7 @@ def test_one_token_needs_no_buffers_for_wide_windows():
     pair = tiny_pair()
     with Sizes() as sizes:
         generate(pair, [[3, 1, 4]] * 16, **WIDEST, max_new_tokens=1)
-    assert kept_engines(pair[0])[0].config.max_rows == 1024
+    assert kept_engines(pair[0])[0].method.config.max_rows == 1024
     assert sizes.peak < 32 * 2**20  # one cache for all those windows would take 512 MiB
 
 
@@ -64,7 +64,7 @@ def test_pieces_blocks_and_narrow_buffers_keep_a_seeds_tokens(monkeypatch, windo
     options, found = {"n_parallel_samples": 6, "verify_window_size": window, "max_new_tokens": 13}, []
     for _ in range(2):
         pair = tiny_pair()
-        found.append((generate(pair, **options), kept_engines(pair[0])[0].config.max_chunk))
+        found.append((generate(pair, **options), kept_engines(pair[0])[0].method.config.max_chunk))
         monkeypatch.setattr(layers, "PIECE_ROWS", 20)
         monkeypatch.setattr(rows, "CPU_BLOCK", 5 * 12)
         monkeypatch.setattr(auto_window, "SPARE_ROWS", 1)
@@ -74,8 +74,11 @@ def test_pieces_blocks_and_narrow_buffers_keep_a_seeds_tokens(monkeypatch, windo
 
 def configs(device, budgets, **options):
     models = SimpleNamespace(device=torch.device(device))
-    requests = (Request([[1]], budget, Options(**options), temperature=1.0) for budget in budgets)
-    return {WindowsEngine.config_for(models, request) for request in requests}
+    requests = (
+        Workload(Options(**options), 1, len(Options(**options).temperatures(1.0)), 1, budget)
+        for budget in budgets
+    )
+    return {WindowsMethod.config_for(models, request) for request in requests}
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cuda", "auto"), ("cuda", "triton"), ("cpu", "triton")])

@@ -6,8 +6,8 @@ import torch
 from poebridge_fast import backends, fast_generate, release, warm_up
 from poebridge_fast.backends import pytorch
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.engine import engine as engine_module
-from poebridge_fast.engine.plain import PlainEngine
+from poebridge_fast.engine import method as method_module
+from poebridge_fast.engine.plain import PlainMethod
 from poebridge_fast.engine.state import DeviceState, Reading
 from poebridge_fast.hf import engine_cache
 from poebridge_fast.models.drafters import masked
@@ -118,12 +118,12 @@ def test_broken_logits_in_a_discarded_round_raise_nothing(as_on_a_gpu):
 
     request = engines.request_for(model, **factory.random_prompts(3, 3), mixture_weight=0, max_new_tokens=5)
     backend = engines.backend_with("torch", "cpu", draft=draft)
-    engine = engines.engine_for(model, None, request, PlainEngine, backend=backend)
-    engine.begin(request)
+    engine = engines.engine_for(model, None, request, PlainMethod, backend=backend)
+    engines.begin(engine, request)
     engine.step(run_ahead=True)
     assert len(rounds) == 2
-    engine.halt([0])
-    while not engine.done:
+    engine.abort(request.sequences[0])
+    while engine.busy:
         engine.step(run_ahead=True)
     assert engine.snapshot.new_tokens.tolist() == [1, 5]
 
@@ -154,7 +154,7 @@ def test_growing_changes_no_token(monkeypatch, method):
     model, arguments = call_for(method, 9, 2, max_new_tokens=100)
     wanted = fast_generate(model, **arguments).sequences
     release()
-    monkeypatch.setattr(engine_module, "HEADROOM", 1)
+    monkeypatch.setattr(method_module, "HEADROOM", 1)
     capacities, grow = [], DeviceState.grow
     monkeypatch.setattr(DeviceState, "grow", lambda self, size: capacities.append(size) or grow(self, size))
     assert torch.equal(fast_generate(model, **arguments).sequences, wanted)
@@ -169,7 +169,7 @@ def test_memory_follows_the_tokens_made(method):
         arguments["draft_model"].model.config.max_position_embeddings = 2 * 10**9
     assert fast_generate(model, **arguments).sequences.shape == (1, 17)
     (engine,) = engine_cache.kept_engines(model)
-    assert engine.target.model.decoder.cache.capacity == engine.state.token_ids.shape[1] < 600
+    assert engine.method.target.model.decoder.cache.capacity == engine.method.state.token_ids.shape[1] < 600
 
 
 @pytest.mark.parametrize("method", ["masked", "masked, cached"])
@@ -177,7 +177,7 @@ def test_a_drafter_pass_runs_in_bounded_pieces(monkeypatch, method):
     model, arguments = call_for(method, 9, 2, 14, 5, 7, max_new_tokens=12)
     wanted = fast_generate(model, **arguments).sequences
     monkeypatch.setattr(masked, "PIECE_TOKENS", 40)
-    decoder, sizes = engine_cache.kept_engines(model)[0].drafter.model.decoder, []
+    decoder, sizes = engine_cache.kept_engines(model)[0].method.drafter.model.decoder, []
     hidden = decoder.hidden
     monkeypatch.setattr(
         decoder, "hidden", lambda ids, *a, **k: sizes.append(ids.shape) or hidden(ids, *a, **k)
@@ -205,4 +205,4 @@ def test_a_callers_exception_leaves_a_warm_engine_in_place(as_on_a_gpu):
     with pytest.raises(ZeroDivisionError):
         fast_generate(model, **arguments, stopping_criteria=[lambda *_: 1 / 0])
     assert torch.equal(fast_generate(model, **arguments).sequences, wanted)
-    assert engine_cache.kept_engines(model) == [warmed] and warmed.is_warm
+    assert engine_cache.kept_engines(model) == [warmed] and warmed.method.is_warm

@@ -12,7 +12,7 @@ import torch
 from poebridge_fast import fast_generate
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 
-from ..factory import padded, shared_mini_pair
+from ..factory import MINI_PADDING, padded, shared_mini_pair
 
 RECORDED = Path(__file__).parents[1] / "data" / "seeded.json"
 COUNTS = ("new_tokens", "rounds", "draft_passes", "zero_weight_rounds", "sequence_rounds")
@@ -33,6 +33,7 @@ def run(name, backend):
         **padded([[7, 200, 31, 5], [44, 9]]),
         **arguments,
         **({} if generate is autoregressive_generate else {"draft_model": draft}),
+        **({} if generate is diffusion_generate else {"suppress_tokens": MINI_PADDING}),  # random, so likely
         do_sample=True,
         temperature=2.0,
         seed=11,

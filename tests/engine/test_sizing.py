@@ -10,11 +10,11 @@ import torch
 
 from poebridge_fast import backends, fast_generate
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.config import by_drafter
 from poebridge_fast.engine.costs import Costs
 from poebridge_fast.engine.paths import paths_of, tree_of
+from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.engine.sizing import TreeSizer
-from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
+from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.native_decoder import NativeDecoder
 
 from .. import drafters, engines, factory
@@ -101,21 +101,24 @@ def test_paths_become_a_tree_in_depth_first_order():
 
 
 @pytest.mark.parametrize(
-    ("devices", "given", "wanted"),
+    ("device", "given", "slots", "wanted"),
     [
-        (("cpu", "cpu"), {}, ("auto", 15)),
-        (("cpu", "cpu"), {"verify_window_size": 2}, ("auto", 2)),
-        (("cpu", "cpu"), {"tree_size": 8}, (8, 3)),
-        (("cpu", "cpu"), {"mixture_weight": 0.3}, (4, 3)),
-        (("cpu", "cpu"), {"backend": "triton"}, (4, 3)),
-        (("cuda:0", "cpu"), {}, (4, 3)),
-        (("cuda", "cuda"), {"tree_size": "auto"}, (64, 6)),
+        ("cpu", {}, 64, ("auto", 15)),
+        ("cpu", {"verify_window_size": 2}, 1, ("auto", 2)),
+        ("cpu", {"tree_size": 8}, 64, (8, 3)),
+        ("cpu", {"mixture_weight": 0.3}, 1, (4, 3)),
+        ("cpu", {"backend": "triton"}, 1, (4, 3)),
+        ("cuda", {"tree_size": "auto"}, 1, (64, 6)),
+        ("cuda", {}, 8, (16, 6)),
+        ("cuda", {}, 64, (1, 6)),
+        ("cuda", {"mixture_weight": 0.3}, 64, (64, 6)),
     ],
     ids=str,
 )
-def test_where_auto_is_a_fixed_tree(devices, given, wanted):
-    found = by_drafter("causal", devices, given)
-    assert (found["tree_size"], found["verify_window_size"]) == wanted
+def test_where_auto_is_a_fixed_tree_it_shrinks_as_the_slots_grow(device, given, slots, wanted):
+    draft, device = drafters.tiny_causal(), torch.device(device)
+    found = draft.options_for(Workload(draft.options(device, **given), slots, 1, 1, 1), device)
+    assert (found.tree_size, found.verify_window_size) == wanted
 
 
 def test_refusals():
@@ -168,14 +171,14 @@ def test_each_guess_is_a_fresh_passes_even_after_undrafted_rounds(family, backen
     )
     engine = engines.engine_for(target, draft, request)
     for turn, _ in enumerate(engines.steps(engine, request)):
-        engine._sizer._credit = -1.0
+        engine.method._sizer._credit = -1.0
         if turn % 5 == 1 and turn < 15:
-            siblings = [(1, 4), (0, 8)] if engine.drafter.model.branches else []
+            siblings = [(1, 4), (0, 8)] if engine.method.drafter.model.branches else []
             for paths in ([(0,), (1,)], [(0, 5), (1, 6), *siblings], [(0, 5, 7)]):
                 for (b, *tokens), row in zip(
-                    paths, engine.drafter.model.guess(engine.state, paths), strict=True
+                    paths, engine.method.drafter.builder.guess(engine.method.state, paths, 1, 32), strict=True
                 ):
-                    text = engine.state.token_ids[b, : engine.state.length[b]].tolist() + tokens
+                    text = engine.method.state.token_ids[b, : engine.method.state.length[b]].tolist() + tokens
                     torch.testing.assert_close(
                         row, draft.model(torch.tensor([text])).logits[0, -1], atol=1e-4, rtol=1e-4
                     )

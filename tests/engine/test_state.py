@@ -15,8 +15,8 @@ SAMPLED = {"do_sample": True, "temperature": 0.8, "high_temperature": 1.2, "top_
 
 def assert_cache_is_fresh(engine, model):
     for b, length in enumerate(engine.snapshot.length):
-        fresh = model.model(engine.state.token_ids[b : b + 1, : length - 1], use_cache=True)[1]
-        for ours, layer in zip(engine.target.model.decoder.cache.entries, fresh.layers, strict=True):
+        fresh = model.model(engine.method.state.token_ids[b : b + 1, : length - 1], use_cache=True)[1]
+        for ours, layer in zip(engine.method.target.model.decoder.cache.entries, fresh.layers, strict=True):
             wanted = torch.cat([layer.keys, layer.values]).transpose(1, 2)
             torch.testing.assert_close(ours[:, b, : length - 1], wanted, atol=1e-4, rtol=1e-4)
 
@@ -42,7 +42,7 @@ def test_the_cache_equals_a_fresh_pass(backend, device):
         {"top_k": 0, "kv_window": 1},
         {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3, "min_new_tokens": 3, "selection": "logit_gap"},
     ],
-    ids=["plain", "cuts and penalties"],
+    ids=["plain", "truncation and penalties"],
 )
 @pytest.mark.kernels
 def test_triton_gives_the_pytorch_paths_tokens(device, arguments):
@@ -81,12 +81,12 @@ def test_each_sequence_reads_its_own_drafter_pass(kv_window, context, shifted):
         max_lookahead=5, max_new_tokens=16, kv_window=kv_window, **SAMPLED,
     )  # fmt: skip
     (engine, seen), passes, caches, differed = watched_engine(model, draft, request), {}, {}, False
-    for before, _, _ in steps(engine, request):
+    for before, _, _, _ in steps(engine, request):
         differed |= before.needs_draft.any() and (before.active & ~before.needs_draft).any()
         for b in before.draft_left.nonzero()[0]:
             length, ahead = int(before.length[b]), int(before.draft_left[b])
             if before.needs_draft[b]:
-                text, first = engine.state.token_ids[b, :length], max(0, length + ahead - context)
+                text, first = engine.method.state.token_ids[b, :length], max(0, length + ahead - context)
                 if kv_window is None:
                     passes[b], _ = drafter_logits(draft, text[first:], ahead)
                 else:
@@ -130,6 +130,6 @@ def test_an_engines_past_does_not_show_in_its_output():
         model, **{**arguments, **factory.random_prompts(300, 90), "top_p": 0.5, "repetition_penalty": 2.0}
     )
     (engine,) = kept_engines(model)
-    engine.target.model.decoder.cache.entries.fill_(torch.nan)
-    engine.drafter.model.decoder.cache.entries.fill_(torch.nan)
+    engine.method.target.model.decoder.cache.entries.fill_(torch.nan)
+    engine.method.drafter.model.decoder.cache.entries.fill_(torch.nan)
     assert torch.equal(fast_generate(model, **arguments), fresh)

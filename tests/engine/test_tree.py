@@ -33,7 +33,7 @@ PROMPTS = [[3, 1, 4], [5]]
             "min_new_tokens": 12,
         },
     ],
-    ids=["plain", "cuts, penalty, end id"],
+    ids=["plain", "truncation, penalty, end id"],
 )
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_at_weight_zero_a_seed_gives_one_text_for_every_drafter_and_tree_size(family, settings):
@@ -174,9 +174,9 @@ def test_every_round_reads_a_new_drafter_pass(kv_window):
         **SAMPLED,
     )
     (engine, seen), caches = watched_engine(model, draft, request), {}
-    for before, _, _ in steps(engine, request):
+    for before, _, _, _ in steps(engine, request):
         for b in before.active.nonzero()[0]:
-            text, masks = engine.state.token_ids[b, : before.length[b]], int(before.draft_left[b])
+            text, masks = engine.method.state.token_ids[b, : before.length[b]], int(before.draft_left[b])
             begin = 0 if kv_window is None else max(0, before.previous_draft_start[b] - kv_window)
             wanted, caches[b] = drafter_logits(draft, text, masks, 0, caches.get(b), begin)
             found = seen.d[b, :masks, :-1]  # the last id is the mask

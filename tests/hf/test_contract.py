@@ -11,7 +11,6 @@ from poebridge_fast import fast_generate, warm_up
 from poebridge_fast.hf.engine_cache import kept_engines
 
 from ..factory import (
-    MINI_PADDING,
     Recorder,
     assert_same_as_generate,
     padded,
@@ -158,7 +157,7 @@ def test_the_result_as_a_dict():
 def test_text_streamers(capsys):
     target, draft, tokenizer = shared_mini_pair()
     arguments = {**tokenizer("Hello", return_tensors="pt"), "do_sample": False, "max_new_tokens": 12}
-    target.generate(**arguments, streamer=TextStreamer(tokenizer), suppress_tokens=MINI_PADDING)
+    target.generate(**arguments, streamer=TextStreamer(tokenizer))
     expected = capsys.readouterr().out
     arguments |= {"draft_model": draft, "mixture_weight": 0}
     fast_generate(target, **arguments, streamer=TextStreamer(tokenizer))

@@ -201,7 +201,7 @@ def test_kept_buffers_are_bounded_and_can_be_released():
     for i in range(50):
         call(target, draft, [1] * (1 + i * 7 % 60), max_new_tokens=1, verify_window_size=1 + i % 7)
     engines = kept_engines(target)
-    assert len(engines) == MAX_ENGINES and max(engine.capacity for engine in engines) <= 96
+    assert len(engines) == MAX_ENGINES and max(engine.method.capacity for engine in engines) <= 96
     for which in (target, draft, None):
         call(target, draft)
         release(which)

@@ -9,7 +9,7 @@ from poebridge_fast import load_draft_model
 from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import hub
-from ..factory import MINI_PADDING, assert_same_as_generate, mini_pair, tiny_drafter
+from ..factory import assert_same_as_generate, mini_pair, tiny_drafter
 
 PROMPTS = ["The capital of France is", "One, two, three, four, five, six, seven,"]
 
@@ -46,4 +46,4 @@ def test_smollm2_through_its_chat_template():
 def test_the_mini_pair_with_its_own_repetition_penalty(where, options):
     target, draft, tokenizer = mini_pair(where, torch.float32)
     inputs = tokenizer(PROMPTS[1], return_tensors="pt").to(where)
-    assert_same_as_generate(target, draft, options, MINI_PADDING, **inputs, max_new_tokens=30)
+    assert_same_as_generate(target, draft, options, **inputs, max_new_tokens=30)

@@ -65,10 +65,9 @@ def test_a_chat_with_a_small_drafter(monkeypatch, kind, family, options):
 
 
 def test_a_block_drafter_after_a_turn_that_left_it_out_has_the_target_read_again():
-    target, counts = full_target(), []
-    pair, stateful = (target, drafters.full("block", target)), [lambda _, x: counts.append(1) or x]
-    with warns_once("keeps state", "each round"):
-        (text,), _ = turn(pair, [words(9)], logits_processor=stateful)
+    target = full_target()
+    pair = target, drafters.full("block", target)
+    (text,), _ = turn(pair, [words(9)], tree_size=1)
     assert turn(pair, [text + words(2)], mixture_weight=0.9)[1] == 0
 
 
@@ -112,12 +111,13 @@ def trained(target, _):
     [
         edited,
         trained,
+        lambda target, _: target.model.embed_tokens.weight.data[20:23].neg_(),
         lambda target, _: target.load_state_dict(full_target().state_dict()),
         lambda target, _: target.model.layers[0].register_forward_hook(lambda m, x, y: -y),
         lambda target, _: target.model.rotary_emb.inv_freq.mul_(3),
         lambda target, draft: release(draft),
     ],
-    ids=["in place", "trained", "loaded", "hook", "rotary", "released"],
+    ids=["in place", "trained", "a few rows", "loaded", "hook", "rotary", "released"],
 )
 def test_a_change_of_the_target_drops_the_prefix(change):
     pair = full_target(), full_drafter()
@@ -145,6 +145,23 @@ def test_a_switch_of_adapter_drops_the_prefix():
     assert turn(pair, [text + words(2)])[1] == 0
     with pair[0].disable_adapter():
         assert turn(pair, [text + words(2)])[1] == 0
+
+
+def test_a_switch_between_trainable_tokens_drops_the_prefix():
+    peft = pytest.importorskip("peft")
+    config = peft.TrainableTokensConfig(task_type="CAUSAL_LM", token_indices=[3], init_weights=False)
+    pair = peft.get_peft_model(full_target(), config).eval(), full_drafter()
+    pair[0].add_adapter("other", copy.deepcopy(config))
+    (text,), _ = turn(pair, [[3, *words(8)]])
+    pair[0].set_adapter("other")
+    assert turn(pair, [text + words(2)])[1] == 0
+
+
+def test_the_hooks_that_our_own_first_call_leaves_are_no_change():
+    target = tiny_target(FULL_VOCAB, "gpt2", num_hidden_layers=2)
+    arguments = {"draft_model": drafters.full("block", target), "max_new_tokens": 3, "reuse_prefix": True}
+    text = fast_generate(target, **padded([words(9)]), **arguments)
+    assert fast_generate(target, text, **arguments, return_dict_in_generate=True).stats.reused_tokens == 11
 
 
 def test_a_failed_turn_leaves_the_last_one_usable():

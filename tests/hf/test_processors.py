@@ -1,5 +1,6 @@
 """Penalties and logits processors: generate()'s results, in the graph where they can be."""
 
+import copy
 import functools
 import itertools
 
@@ -10,12 +11,14 @@ import transformers
 
 from poebridge_fast import fast_generate
 from poebridge_fast.hf import arguments as supported
+from poebridge_fast.models.drafters.causal import CausalDraftModel
 
 from ..engines import request_for
 from ..factory import (
     Recorder,
     assert_same_as_generate,
     counting_pair,
+    mini_pair,
     padded,
     scripted_drafter,
     tiny_drafter,
@@ -51,7 +54,7 @@ def test_each_processor_gives_what_generate_gives(name, tree_size):
     # Right about the first sequence, so that processors see drafted tokens; the second falls behind.
     draft = scripted_drafter(expected[0].tolist() + [0] * 14)
     assert_same_as_generate(target, draft, {"tree_size": tree_size}, **arguments)
-    assert bool(request_for(target, **arguments).processors) == (name in UNCAPTURED)
+    assert bool(request_for(target, **arguments).workload.processors) == (name in UNCAPTURED)
     assert (name in supported.IN_GRAPH) == (name in IN_GRAPH)
 
 
@@ -99,7 +102,7 @@ def test_bans_hold_whatever_the_drafter_wants(w, tree_size):
         assert 4 not in fast_generate(target, **padded([[0, 1]]), draft_model=draft, **arguments, **ban)
 
 
-def test_the_callers_warper_comes_before_the_temperature_and_cuts():
+def test_the_callers_warper_comes_before_the_temperature_and_truncation():
     target = tiny_target()
     out = fast_generate(
         target, **INPUTS, draft_model=tiny_drafter(), mixture_weight=0, do_sample=True, temperature=9.0,
@@ -152,8 +155,9 @@ def test_a_processor_that_keeps_state_gets_the_calls_that_generate_makes(tree_si
     target, draft, ours, theirs = tiny_target(), tiny_drafter(), Grammar(), Grammar()
     expected, streamer = target.generate(**INPUTS, logits_processor=[theirs]), Recorder()
     arguments = INPUTS | {"draft_model": draft, "tree_size": tree_size}
-    with warns_once("Grammar keeps state", "each round makes one token"):
+    with warns_once("Grammar may keep state.*streamer", "each round makes one token"):
         out = fast_generate(target, **arguments, mixture_weight=0, logits_processor=[ours], streamer=streamer)
+    with warns_once("Grammar may keep state.*above 0", "each round makes one token"):
         sampled = fast_generate(target, **arguments, do_sample=True, logits_processor=[grammar := Grammar()])
     assert out.tolist() == expected.tolist() and ours.texts == theirs.texts
     assert streamer.calls[1:-1] == expected[:, 5:].T.tolist()
@@ -161,15 +165,67 @@ def test_a_processor_that_keeps_state_gets_the_calls_that_generate_makes(tree_si
 
 
 @BOTH
-def test_a_processor_whose_state_changes_later_is_named_and_the_advice_works(tree_size):
-    def late(grammar):
-        return [lambda ids, scores: grammar(ids, scores) if ids.shape[1] > 5 else scores]
+@pytest.mark.parametrize("kind", ["masked", "causal"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_at_w_0_it_still_gets_several_tokens_a_round(kind, rows, tree_size):
+    (target, draft), ours, theirs = counting_pair(), Grammar(), Grammar()
+    if kind == "causal":
+        draft, tree_size = CausalDraftModel(counting_pair()[0], None), tree_size or "auto"
+    arguments = padded([[0, 1, 2], [6]][:rows]) | {
+        "max_new_tokens": 12,
+        "eos_token_id": 11,
+        "pad_token_id": 0,
+    }
+    with warns_once(None, "each round makes one token"):
+        out = fast_generate(
+            target, **arguments, draft_model=draft, mixture_weight=0, tree_size=tree_size, logits_processor=[ours],
+            return_dict_in_generate=True,
+        )  # fmt: skip
+    assert torch.equal(out.sequences, target.generate(**arguments, logits_processor=[theirs]))
+    assert ours.texts == theirs.texts and out.stats.rounds < len(ours.texts)
 
-    target, arguments = tiny_target(), INPUTS | {"draft_model": tiny_drafter(), "mixture_weight": 0}
-    with pytest.raises((ValueError, AssertionError), match=r"(?s)late.*out of order.*tree_size=1"):
-        fast_generate(target, **arguments, tree_size=tree_size, logits_processor=late(Grammar()))
-    out = fast_generate(target, **arguments, tree_size=1, logits_processor=late(Grammar()))
-    assert out.tolist() == target.generate(**INPUTS, logits_processor=late(Grammar())).tolist()
+
+def test_it_gets_no_call_past_a_stop_string():
+    target, _, tokenizer = mini_pair()
+    draft = CausalDraftModel(copy.deepcopy(target), None)
+    arguments = padded([[5, 6]]) | {"max_new_tokens": 30, "do_sample": False, "tokenizer": tokenizer}
+    stop = next(
+        s for i in target.generate(**arguments)[0, 5:] if (s := tokenizer.decode(i)).isalnum() and s.isascii()
+    )
+    counts = []
+    for generate in (
+        target.generate,
+        functools.partial(fast_generate, target, draft_model=draft, tree_size=16),
+    ):
+        counts.append(seen := [])
+        generate(
+            **arguments,
+            stop_strings=stop,
+            logits_processor=[lambda ids, x, s=seen: s.append(ids.tolist()) or x],
+        )
+    assert counts[0] == counts[1] and len(counts[0]) < 30
+
+
+def test_a_criterion_that_reads_its_state_sees_it_after_each_token():
+    (target, draft), grammar = counting_pair(), Grammar()
+    arguments = {"logits_processor": [grammar], "stopping_criteria": [lambda *_: len(grammar.texts) == 3]}
+    with warns_once("share it with", "each round makes one token"):
+        out = fast_generate(
+            target, **padded([[0]]), draft_model=draft, mixture_weight=0, max_new_tokens=9, **arguments
+        )
+    assert out.tolist() == [[0, 1, 2, 3]]
+
+
+class Forced:
+    def __init__(self, ids):
+        self.tokens = iter(ids)
+
+    def __call__(self, ids, scores):
+        return scores.index_fill(1, torch.tensor(next(self.tokens)), 1e4)
+
+
+def late(grammar):
+    return lambda ids, scores: grammar(ids, scores) if ids.shape[1] > 5 else scores
 
 
 class Slotted:
@@ -204,11 +260,16 @@ def by_turns(turns):
         lambda: {"logits_processor": [functools.partial(count_and_penalise, torch.zeros(400))]},
         lambda: {"logits_processor": [by_turns(itertools.count())]},
         lambda: {"prefix_allowed_tokens_fn": each_once()},
+        lambda: {"logits_processor": [Forced([3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7])]},
+        lambda: {"logits_processor": [late(Grammar())]},
     ],
-    ids=["tensor", "array", "partial", "count", "prefix function"],
+    ids=["tensor", "array", "partial", "count", "prefix function", "iterator", "later"],
 )
-def test_state_is_seen_wherever_it_is_usually_kept(arguments):
-    target = tiny_target()
-    with warns_once("keeps state", "each round makes one token"):
-        out = fast_generate(target, **INPUTS, draft_model=tiny_drafter(), mixture_weight=0, **arguments())
+@BOTH
+def test_state_may_be_kept_anywhere(arguments, tree_size):
+    target, options = (
+        tiny_target(),
+        {"draft_model": tiny_drafter(), "mixture_weight": 0, "tree_size": tree_size},
+    )
+    out = fast_generate(target, **INPUTS, **options, **arguments())
     assert out.tolist() == target.generate(**INPUTS, **arguments()).tolist()

@@ -7,7 +7,6 @@ from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteria, 
 from poebridge_fast import fast_generate
 
 from ..factory import (
-    MINI_PADDING,
     Recorder,
     assert_same_as_generate,
     counting_pair,
@@ -76,7 +75,7 @@ def test_end_ids_and_a_mask_in_the_prompt_stop_nothing():
     turns = [{"role": role, "content": "hello"} for role in ("user", "assistant", "user")]
     prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
     prompt += [290, draft.mask_id, 292]
-    out = assert_same_as_generate(target, draft, None, MINI_PADDING, **padded([prompt]), max_new_tokens=6)
+    out = assert_same_as_generate(target, draft, **padded([prompt]), max_new_tokens=6)
     sampled = fast_generate(target, **padded([prompt]), draft_model=draft, max_new_tokens=6)
     for found in (out, sampled):
         assert found[0, :-6].tolist() == prompt
@@ -86,7 +85,7 @@ def test_end_ids_and_a_mask_in_the_prompt_stop_nothing():
 def test_stop_strings(first):
     target, draft, tokenizer = shared_mini_pair()
     letters = [i for token, i in tokenizer.get_vocab().items() if not (token.isascii() and token.isalpha())]
-    arguments = {"do_sample": False, "max_new_tokens": 12, "suppress_tokens": letters + MINI_PADDING}
+    arguments = {"do_sample": False, "max_new_tokens": 12, "suppress_tokens": letters}
     arguments |= {"repetition_penalty": 5.0, **tokenizer("Say:", return_tensors="pt")}
     free, width = target.generate(**arguments)[0].tolist(), arguments["input_ids"].shape[1]
     stop = tokenizer.decode(free[width + first : width + first + 2])

@@ -102,9 +102,9 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
         target, **factory.random_prompts(*lengths, device=draft.device), draft=draft, **options
     )
     (engine, seen), sizes = watched_engine(target, draft, request), set()
-    for before, after, _ in steps(engine, request):
-        for b, text in enumerate(engine.state.token_ids):
-            kept = engine.drafter.model.decoder.cache.entries[:, :, b, : after.length[b] - 1]
+    for before, after, _, _ in steps(engine, request):
+        for b, text in enumerate(engine.method.state.token_ids):
+            kept = engine.method.drafter.model.decoder.cache.entries[:, :, b, : after.length[b] - 1]
             torch.testing.assert_close(kept, block_context(target, draft, text[: after.length[b]]), **CLOSE)
             if before.active[b]:
                 fresh = block_logits(target, draft, text[: before.length[b]])[: before.draft_left[b]]
@@ -175,7 +175,7 @@ def test_by_default_it_is_exact_on_a_tree():
     assert (draft.kind, draft.tokenizer) == ("block", None)
     arguments = factory.padded([[5, 6, 7]]) | {"max_new_tokens": 20, "do_sample": False}
     found = fast_generate(target, draft_model=draft, trace=rounds.append, **arguments)
-    assert torch.equal(found, target.generate(**arguments, suppress_tokens=factory.MINI_PADDING))
+    assert torch.equal(found, target.generate(**arguments))
     assert all(r.candidates[0].correction is not None for r in rounds)  # a walk always ends on a draw
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from poebridge_fast import fast_generate, load_draft_model
-from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
+from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import drafters, factory, hub
@@ -17,12 +17,10 @@ SAMPLED = {"do_sample": True, "temperature": 0.3, "high_temperature": 0.6, "top_
 SAMPLED |= {"mixture_weight": 0.9, "n_parallel_samples": 2}
 
 
-def read_nodes(engine, b):
+def read_nodes(seen, b):
     """Each row of the drafter's last pass, and the tokens on the way to its node."""
     paths = {0: []}
-    for row, (token, parent) in enumerate(
-        zip(*(x[b].tolist() for x in engine.drafter.expanded), strict=True)
-    ):
+    for row, (token, parent) in enumerate(zip(*(x[b].tolist() for x in seen.expanded), strict=True)):
         if parent >= 0:
             paths[row] = [*paths[parent], token]
     return paths
@@ -34,15 +32,15 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
         target, **factory.random_prompts(*lengths, device=draft.device), draft=draft, **options
     )
     (engine, seen), trees, sizes = watched_engine(target, draft, request), [], set()
-    for before, after, _ in steps(engine, request):
+    for before, after, _, _ in steps(engine, request):
         for b in before.active.nonzero()[0]:
-            text = engine.state.token_ids[b, : before.length[b]]
-            trees.append(list((nodes := read_nodes(engine, b)).values()))
+            text = engine.method.state.token_ids[b, : before.length[b]]
+            trees.append(list((nodes := read_nodes(seen, b)).values()))
             sizes.add(int(after.chunk_len[b]))
             for row, path in nodes.items():
                 fresh = draft.model(torch.cat([text, text.new_tensor(path)])[None], use_cache=True)
                 torch.testing.assert_close(seen.d[b, row], fresh.logits[0, -1], **CLOSE)
-            if decoder := getattr(engine.drafter.model.network, "decoder", None):
+            if decoder := getattr(engine.method.drafter.model.network, "decoder", None):
                 for ours, layer in zip(decoder.cache.entries, fresh[1].layers, strict=True):
                     wanted = torch.cat([layer.keys, layer.values]).transpose(1, 2)
                     torch.testing.assert_close(ours[:, b, : len(text)], wanted[:, : len(text)], **CLOSE)
@@ -106,7 +104,7 @@ def test_a_causal_checkpoint_loads_and_is_exact_by_default():
     )
     arguments = factory.padded([[5, 6, 7]]) | {"max_new_tokens": 12, "do_sample": False}
     found = fast_generate(target, draft_model=draft, **arguments)
-    assert torch.equal(found, target.generate(**arguments, suppress_tokens=factory.MINI_PADDING))
+    assert torch.equal(found, target.generate(**arguments))
 
 
 @pytest.mark.parametrize("layers", [1, 3])

@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from poebridge_fast import fast_generate, release
 from poebridge_fast.hf.engine_cache import kept_engines
-from poebridge_fast.models import comparisons, route
+from poebridge_fast.models import route, trials
 
 from .. import hub
 from ..factory import assert_same_as_generate, full_drafter, full_target, padded, warns_once
@@ -173,8 +173,8 @@ def test_a_model_is_compared_once_and_no_random_number_is_used(monkeypatch):
     targets, draft, calls = [full_target(), full_target("qwen3")], full_drafter(), []
     targets[1].register_forward_hook(lambda *_: None)
     for name in ("decoder_differs", "passes_differ"):
-        true = getattr(comparisons, name)
-        monkeypatch.setattr(comparisons, name, lambda *args, f=true: calls.append(f.__name__) or f(*args))
+        true = getattr(trials, name)
+        monkeypatch.setattr(trials, name, lambda *args, f=true: calls.append(f.__name__) or f(*args))
     state = torch.get_rng_state()
     with warns_once("hook"):
         for target in targets * 3:
@@ -220,7 +220,7 @@ def test_hub_kernels_keep_the_fast_path_if_they_compute_the_same(factor):
 def test_rounding_on_real_weights_is_not_taken_for_a_difference(dtype):
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(hub.require("HuggingFaceTB/SmolLM2-135M-Instruct"), dtype=dtype)
-    assert route.read(model).route == route.Route() and not comparisons.passes_differ(model)
+    assert route.read(model).route == route.Route() and not trials.passes_differ(model)
 
 
 def test_hooks_bring_a_warning_and_release_makes_the_comparison_again():
@@ -241,5 +241,5 @@ def test_hooks_bring_a_warning_and_release_makes_the_comparison_again():
 def test_a_comparison_does_not_undo_the_draws_of_other_threads():
     target, draws = full_target(), []
     target.model.norm.register_forward_hook(lambda *_: draws.append(float(torch.rand(()))))
-    comparisons.decoder_differs(target, causal=True)
+    trials.decoder_differs(target, causal=True)
     assert len(draws) == 1 and float(torch.rand(())) != draws[0]

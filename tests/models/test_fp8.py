@@ -1,4 +1,4 @@
-"""`quantize="fp8"`: the kernels that quantise, the scaled product, and drafters that use them."""
+"""`quantize="fp8"`: the kernels that quantise, the scaled matmul, and drafters that use them."""
 
 import copy
 import math
@@ -8,7 +8,7 @@ import torch
 
 from poebridge_fast import backends, fast_generate, load_draft_model, toy
 from poebridge_fast.models import layers, packing, route
-from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
+from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.formats import FP8
 from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.models.quantized import quantize
@@ -22,7 +22,7 @@ HALF_STEP = 2**-4  # of a value, with three bits of mantissa
 @pytest.fixture
 def run(backend, device):
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        pytest.skip("this card has no FP8")
+        pytest.skip("this GPU has no FP8")
     return backends.choose(backend, device)
 
 

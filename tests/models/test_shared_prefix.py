@@ -35,7 +35,7 @@ def begun(target, prompts, **options):
     request = engines.request_for(target, inputs.pop("input_ids"), draft, **inputs, **SAMPLED | options)
     engine = engines.engine_for(target, draft, request)
     with torch.no_grad():
-        engine.begin(request)
+        engines.begin(engine, request)
     return engine
 
 
@@ -43,18 +43,20 @@ def begun(target, prompts, **options):
 def assert_every_window_is_fresh(target, prompts, **options):
     """Each round's rows equal those of a pass with no cache. Returns the winners and the NaN rows."""
     engine, winners, spoilt = begun(target, prompts, **options), set(), 0
-    score, scored = engine.target.model.score, []
+    score, scored = engine.method.target.model.score, []
 
     def watched(state, ids, layout):
         scored[:] = layout.split(ids), layout.split(logits := score(state, ids, layout))
         return logits
 
-    engine.target.model.score = watched
-    while not engine.done:
-        before, after, _ = engine.step()
+    engine.method.target.model.score = watched
+    while engine.busy:
+        before, after, _, _ = engine.step()
         for b in before.active.nonzero()[0]:
             length, (windows, found) = before.length[b], (x[b] for x in scored)
-            ids = torch.cat([engine.state.token_ids[b, : length - 1].expand(len(windows), -1), windows], 1)
+            ids = torch.cat(
+                [engine.method.state.token_ids[b, : length - 1].expand(len(windows), -1), windows], 1
+            )
             for i in range(min(windows.shape[1], before.max_length[b] - length)):
                 wanted = target(input_ids=ids[:, : length + i], use_cache=False).logits[:, -1]
                 torch.testing.assert_close(found[:, i], wanted, atol=1e-4, rtol=1e-4, equal_nan=True)

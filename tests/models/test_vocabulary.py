@@ -124,17 +124,21 @@ def test_unrelated_tokenizers_are_refused_with_a_count():
         )
 
 
-def test_the_targets_own_tokenizer_is_found_so_padding_rows_never_come_out():
-    target, draft, _ = mini_pair()
-    target.lm_head.bias = torch.nn.Parameter(torch.zeros(304).index_fill(0, torch.tensor(MINI_PADDING), 99))
-    assert fast_generate(target, **padded([[5]]), draft_model=draft, **SAMPLED).max() < 293
+@pytest.mark.parametrize("options", [{}, {"tree_size": 8}, {"mixture_weight": 0.9}], ids=str)
+@pytest.mark.parametrize("resizes", [False, True], ids=["in the padding", "in new rows"])
+def test_an_added_token_comes_out_though_no_known_tokenizer_names_it(resizes, options):
+    (target, draft, _), new = mini_pair(), 310 if resizes else MINI_PADDING[0]
+    if resizes:
+        target.resize_token_embeddings(311, mean_resizing=False)
+    target.lm_head.bias = torch.nn.Parameter(torch.eye(len(target.lm_head.weight))[new] * 999)
+    assert assert_same_as_generate(target, draft, options, **padded([[5]]), max_new_tokens=4)[0, -1] == new
 
 
 def test_tokens_added_between_calls_are_seen():
     target, draft, tokenizer = mini_pair()
     target.lm_head.bias = torch.nn.Parameter(torch.eye(304)[293] * 999)
     arguments = {"draft_model": draft, "tokenizer": tokenizer, **padded([[5]]), **SAMPLED}
-    assert 293 not in fast_generate(target, **arguments)
+    fast_generate(target, **arguments)
     tokenizer.add_tokens(["<new>"])
     assert fast_generate(target, **arguments)[0, 1:].tolist() == [293] * 10
 

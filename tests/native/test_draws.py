@@ -7,19 +7,19 @@ import torch
 
 from poebridge_fast import ops
 from poebridge_fast.backends import native, pytorch
-from poebridge_fast.backends.params import sampling_params
-from poebridge_fast.reference import Cuts
+from poebridge_fast.backends.params import Sampling, sampling_params
+from poebridge_fast.reference import Truncation
 from poebridge_fast.selfcheck.tree import check_tree, check_walk
 from poebridge_fast.selfcheck.windows import check_round
 
-CUTS = [
-    Cuts(),
-    Cuts(top_p=0.9),
-    Cuts(top_p=0.0),
-    Cuts(top_k=5),
-    Cuts(min_p=0.1),
-    Cuts(20, 0.7, 0.05),
-    Cuts(min_p=1),
+TRUNCATIONS = [
+    Truncation(),
+    Truncation(top_p=0.9),
+    Truncation(top_p=0.0),
+    Truncation(top_k=5),
+    Truncation(min_p=0.1),
+    Truncation(20, 0.7, 0.05),
+    Truncation(min_p=1),
 ]
 
 
@@ -29,17 +29,17 @@ def logits(*shape, ties=False):
     return x.round() if ties else x
 
 
-@pytest.mark.parametrize("cuts", CUTS, ids=str)
+@pytest.mark.parametrize("truncation", TRUNCATIONS, ids=str)
 @pytest.mark.parametrize("t", [0, 0.05, 0.7, 3])
 @pytest.mark.parametrize("ties", [False, True])
-def test_they_equal_the_reference(monkeypatch, cuts, t, ties):
+def test_they_equal_the_reference(monkeypatch, truncation, t, ties):
     for name in ("walk", "draft"):
         monkeypatch.delattr(pytorch, name)
     d = logits(16, 3, ties=ties)
     tree = check_tree(d, 8, limits=[4] * 15 + [0], backend="native")
     a = d[torch.arange(16)[:, None], tree.depths.clamp(max=2)] + torch.randn(16, 8, 300).mul(0.4).round()
-    check_walk(d, a, tree, [t], w=0, cuts=cuts, stop_ids=[1, 2, 3], backend="native")
-    check_round(d[:, :1], a[:, None, :1], [t], w=0, cuts=cuts, backend="native")
+    check_walk(d, a, tree, [t], w=0, truncation=truncation, stop_ids=[1, 2, 3], backend="native")
+    check_round(d[:, :1], a[:, None, :1], [t], w=0, truncation=truncation, backend="native")
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf, -math.inf])
@@ -48,7 +48,10 @@ def test_broken_rows_and_extreme_uniforms_give_what_pytorch_gives(fault, t):
     d, a = logits(4, 2), logits(4, 3)
     a[1, 0, : 300 if fault < 0 else 1] = d[2, 0, : 300 if fault < 0 else 1] = fault
     u = torch.tensor([2.0**-53, 0.5, 0.5, 1 - 2.0**-53], dtype=torch.float64)[:, None, None].expand(-1, 1, 3)
-    params, stops = sampling_params([t], t, 0, 0, 0.99, 0, "cpu"), torch.zeros(300, dtype=torch.bool)
+    params, stops = (
+        sampling_params([Sampling([t], 0, t, 0, 0.99, 0)] * 4, "cpu"),
+        torch.zeros(4, 300, dtype=torch.bool),
+    )
     tree = ops.build_tree(d, 3)
     found, wanted = (each.walk(d, a, tree, u, stops, params) for each in (native, pytorch))
     torch.testing.assert_close(found, wanted, equal_nan=True)
@@ -56,7 +59,7 @@ def test_broken_rows_and_extreme_uniforms_give_what_pytorch_gives(fault, t):
     assert torch.equal(*(each.draft(a[:, :1], u[..., :1], params).tokens for each in (native, pytorch)))
 
 
-@pytest.mark.parametrize("passes", [None, torch.tensor([3, 0])])
+@pytest.mark.parametrize("passes", [torch.tensor([-1, 2]), torch.tensor([3, 0])])
 def test_uniforms_are_pytorchs_bit_for_bit(passes):
-    arguments = (torch.tensor([-(2**63) + 5]), passes, torch.tensor([0, 900]), 3, 5)
+    arguments = (torch.tensor([-(2**63) + 5, 7]), passes, torch.tensor([0, 900]), 3, 5)
     assert all(map(torch.equal, native.uniforms(*arguments), pytorch.uniforms(*arguments)))

@@ -8,7 +8,7 @@ import torch
 from poebridge_fast.backends import native, pytorch
 from poebridge_fast.engine.paths import tree_of
 from poebridge_fast.models import layers
-from poebridge_fast.models.decoder import Taps
+from poebridge_fast.models.decoder import HiddenStates
 from poebridge_fast.models.native_decoder import NativeDecoder, decoder_for
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
@@ -73,12 +73,12 @@ def test_every_layout_equals_pytorchs(instruction_set, heads, key_heads, size):
     paths, results = random_tree(20) + random_tree(3, 1), []
     for made in (decoder(model, batch=2), decoder(model, pytorch, 2)):
         text(made, ids, (0, 0))
-        taps, few = Taps((1, 0), torch.zeros(2, 12, 2, 32)), ids[:, :12]
-        windows = logits(made, few, WindowLayout(*extent(few, (45, 9)), 4), taps=taps)
+        exported, few = HiddenStates((1, 0), torch.zeros(2, 12, 2, 32)), ids[:, :12]
+        windows = logits(made, few, WindowLayout(*extent(few, (45, 9)), 4), exported=exported)
         tree = torch.stack(list(on_tree(made, paths, [3, 4], (45, 9)).values()))
         both_ways = Layout(*extent(few, (30, 9), (12, 7), start=(11, 0)))
         kept = logits(made, few, both_ways, keep=torch.tensor([[11, 2], [0, 6]]))
-        results.append((windows, taps.states, tree, kept))
+        results.append((windows, exported.states, tree, kept))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 

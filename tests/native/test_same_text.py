@@ -6,7 +6,7 @@ import torch
 from poebridge_fast import fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine import engine
-from poebridge_fast.models.drafters.checkpoint import CausalDraftModel
+from poebridge_fast.models.drafters.causal import CausalDraftModel
 
 from .. import drafters, factory
 from . import models

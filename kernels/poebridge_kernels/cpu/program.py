@@ -40,7 +40,7 @@ class Op(IntEnum):
     COPY = 1  # out = x
     NORM = 2  # x += y, if there is a y; then out = RMSNorm(x) * weight, part by part
     ROTATE = 3  # each part of x, by weight[the row's position], which holds cosines and then sines
-    STORE = 4  # the parts of x go to the row's slot, in the cache plane `out`
+    STORE = 4  # the parts of x go to the row's cache position, in the cache plane `out`
     SWIGLU = 5  # out = silu(x) * y
     PREPARE = 6  # x becomes the input of the matmuls that follow, in the form that suits `weight`
     TOP = 7  # out = the `count` highest of log_softmax(x), and then their ids; the lowest id wins a tie
@@ -50,9 +50,9 @@ class Op(IntEnum):
     BIAS = 11  # x += weight
 
 
-# One token of a pass. It sees the slots from `start` up to `end`. If its own slot lies past those, it also
-# sees that one, then links[sequence, slot], and so on back to `end`.
-ROW = np.dtype([(name, np.int64) for name in ("token", "sequence", "slot", "position", "start", "end")])
+# One token of a pass. It sees the cache positions from `start` up to `end`. If its own lies past those, it
+# also sees that one, then links[sequence, cache_pos], and so on back to `end`.
+ROW = np.dtype([(name, np.int64) for name in ("token", "sequence", "cache_pos", "position", "start", "end")])
 
 
 def rows_of(**fields: np.ndarray) -> np.ndarray:

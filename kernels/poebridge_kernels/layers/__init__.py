@@ -1,1 +1,1 @@
-"""The decoder's layers, but for their matrix products."""
+"""The decoder's layers, but for their matmuls."""

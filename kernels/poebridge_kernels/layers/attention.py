@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import OPTIONS, Card, card_of
+from ..launch import OPTIONS, Gpu, gpu_of
 from ..layout import CausalLayout, Layout, TreeLayout, WindowLayout
 from ..sampling.rows import INF, LOG2E, mass
 
@@ -33,15 +33,15 @@ HOPPER_KEYS, KEYS = 64, 32  # other tensor cores take their operands from regist
 SPLIT_KEYS = 256  # the fewest that are worth a program of their own
 
 
-def plan(rows: int, groups: int, max_kv_len: int, head_bytes: int, card: Card) -> Plan:
+def plan(rows: int, groups: int, max_kv_len: int, head_bytes: int, gpu: Gpu) -> Plan:
     """Tile sizes for `groups` (sequence, key head) pairs with `rows` query rows each."""
     if head_bytes > 256:  # float32, or very wide heads: stay within any GPU's shared memory
         return Plan(32, 32, 1, 8, 1)
-    keys = HOPPER_KEYS if card.arch == 90 else KEYS
+    keys = HOPPER_KEYS if gpu.arch == 90 else KEYS
     most, warps, stages = (
-        (32, 8, 1) if card.arch == 75 else (QUERIES, 4, STAGES)
+        (32, 8, 1) if gpu.arch == 75 else (QUERIES, 4, STAGES)
     )  # a T4 has 64 KB, and no async copy
-    if rows * groups >= 128 * BUSY and card.arch not in (75, 120):  # it would spill there
+    if rows * groups >= 128 * BUSY and gpu.arch not in (75, 120):  # it would spill there
         return Plan(128, keys, 1, 8, stages)
     queries = 16 if rows <= 16 else most
     splits = min(BUSY // (triton.cdiv(rows, queries) * groups), max_kv_len // SPLIT_KEYS, 16)
@@ -132,19 +132,19 @@ def attention_kernel(
         values = tl.load(values_ptr + offsets, mask=cols < HEAD, other=0.0)
         state = _step(state, q, keys, values, None, scale * LOG2E)
     for step in range(tl.maximum(begin, unmasked), finish):
-        slots = kv_start + step * KEYS + tl.arange(0, KEYS)
-        inside = slots < end
+        cached = kv_start + step * KEYS + tl.arange(0, KEYS)
+        inside = cached < end
         seen = inside[None, :]
         if CAUSAL:
-            slots = tl.where(slots < prefix_len, slots, slots + skipped)
-            new = slots - prefix_len  # as rows of this pass; the prefix is negative
+            cached = tl.where(cached < prefix_len, cached, cached + skipped)
+            new = cached - prefix_len  # as rows of this pass; the prefix is negative
             if ends_ptr is None:
                 on_path = new[None, :] >= (token // window * window)[:, None]
             else:
                 ends = tl.load(ends_ptr + b * tokens + new, mask=inside & (new >= 0), other=0).to(tl.int32)
                 on_path = token[:, None] < ends[None, :]
             seen &= (new < 0)[None, :] | (on_path & (new[None, :] <= token[:, None]))
-        offsets = slots[:, None] * (KEY_HEADS * HEAD) + cols
+        offsets = cached[:, None] * (KEY_HEADS * HEAD) + cols
         keys = tl.load(keys_ptr + offsets, mask=inside[:, None] & (cols < HEAD), other=0.0)
         values = tl.load(values_ptr + offsets, mask=inside[:, None] & (cols < HEAD), other=0.0)
         state = _step(state, q, keys, values, seen, scale * LOG2E)
@@ -201,7 +201,7 @@ def attend(
         batch * key_heads,
         layout.max_kv_len,
         head_block * q.element_size(),
-        card_of(q.device),
+        gpu_of(q.device),
     )
     out = parts = torch.empty_like(q)
     log_sums = None

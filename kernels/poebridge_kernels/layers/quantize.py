@@ -1,4 +1,4 @@
-"""Activations in FP8, for a scaled product: each row is divided by a scale that takes its peak to FP8's."""
+"""Activations in FP8, for a scaled matmul: each row is divided by a scale that takes its peak to FP8's."""
 
 import torch
 import triton

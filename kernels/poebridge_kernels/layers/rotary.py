@@ -1,6 +1,6 @@
 """Rotary embedding of queries and keys, Qwen3's per-head norms before it, and the cache write after it.
 
-The pass's `Layout` gives each row its position and its slot.
+The pass's `Layout` gives each row its position and its cache position.
 """
 
 import torch
@@ -76,17 +76,17 @@ def rotary_kernel(
     cos, sin = tl.load(angles, mask=live, other=0.0), tl.load(angles + HALF, mask=live, other=0.0)
 
     places = head * (2 * HALF) + cols
-    slot = b * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
+    entry = b * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
     low, high = _rotate(k_ptr + row * k_row_stride + places, live, k_norm_ptr, cos, sin, cols, eps, HALF)
     low, high = low.to(keys_ptr.dtype.element_ty), high.to(keys_ptr.dtype.element_ty)
     value = v_ptr + row * v_row_stride + places
     value_low, value_high = tl.load(value, mask=live), tl.load(value + HALF, mask=live)
     finite = _is_finite(low) & _is_finite(high) & _is_finite(value_low) & _is_finite(value_high)
     isolated = (isolates != 0) & (tl.max((live & ~finite).to(tl.int32)) > 0)
-    tl.store(keys_ptr + slot, tl.where(isolated, 0.0, low), mask=live)
-    tl.store(keys_ptr + HALF + slot, tl.where(isolated, 0.0, high), mask=live)
-    tl.store(values_ptr + slot, tl.where(isolated, 0.0, value_low), mask=live)
-    tl.store(values_ptr + HALF + slot, tl.where(isolated, 0.0, value_high), mask=live)
+    tl.store(keys_ptr + entry, tl.where(isolated, 0.0, low), mask=live)
+    tl.store(keys_ptr + HALF + entry, tl.where(isolated, 0.0, high), mask=live)
+    tl.store(values_ptr + entry, tl.where(isolated, 0.0, value_low), mask=live)
+    tl.store(values_ptr + HALF + entry, tl.where(isolated, 0.0, value_high), mask=live)
 
     members = tl.arange(0, GROUP_BLOCK)[:, None]
     places = (head * GROUP + members) * (2 * HALF) + cols

@@ -65,7 +65,7 @@ def swiglu_fp8_kernel(
 
 
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """Both [B, T, size], with evenly spaced rows: they may be halves of one product."""
+    """Both [B, T, size], with evenly spaced rows: they may be halves of one matmul."""
     batch, tokens, size = gate.shape
     gate, up = gate.view(-1, size), up.view(-1, size)
     y = gate.new_empty(batch, tokens, size)

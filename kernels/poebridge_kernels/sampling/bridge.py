@@ -13,7 +13,7 @@ from ..launch import OPTIONS
 from ..layout import SamplingParams
 from . import rows, spread
 from .finalize import finalize_bridge, finalize_rows
-from .rows import MIXTURE_WEIGHT, STATS, TEMPERATURE, Row
+from .rows import MIXTURE_WEIGHT, SETTINGS, STATS, TEMPERATURE, Row
 
 SWEEP_WARPS = 4
 
@@ -71,6 +71,8 @@ def bridge_sweep_kernel(
 ) -> None:
     b, i = (tl.program_id(0) // window).to(tl.int64), (tl.program_id(0) % window).to(tl.int64)
     tiles, cols = rows.group_columns(tl.program_id(1), TILE, GROUP)
+    temperatures_ptr += b * candidates
+    settings_ptr += b * SETTINGS
     weight, p_scale = (
         tl.load(settings_ptr + MIXTURE_WEIGHT),
         rows.sharpness(tl.load(settings_ptr + TEMPERATURE)),
@@ -140,19 +142,21 @@ def bridge_finalize_kernel(
     TILES: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> None:
-    slot = spread.slot_for(work, resumes)  # even: a bridge; odd: the target at the same place
-    if slot < 0:
+    index = spread.index_for(work, resumes)  # even: a bridge; odd: the target at the same place
+    if index < 0:
         return
-    n = slot // 2
+    n = index // 2
     b, k, i = n // (candidates * window), n // window % candidates, n % window
     if i >= tl.load(limits_ptr + b):
         return
     d_ptr += b * d_batch_stride + i * d_row_stride
     a_ptr += b * a_batch_stride + k * a_candidate_stride + i * a_row_stride
-    tiles_ptr += slot * (2 * TILES)
-    weight = tl.where(slot % 2 == 0, tl.load(settings_ptr + MIXTURE_WEIGHT), 0.0)
+    temperatures_ptr += b * candidates
+    settings_ptr += b * SETTINGS
+    tiles_ptr += index * (2 * TILES)
+    weight = tl.where(index % 2 == 0, tl.load(settings_ptr + MIXTURE_WEIGHT), 0.0)
     weight = tl.where(rows.drops_out(drop_outs_ptr, n), 0.0, weight)
-    temperature = tl.where(slot % 2 == 0, tl.load(temperatures_ptr + k), tl.load(settings_ptr + TEMPERATURE))
+    temperature = tl.where(index % 2 == 0, tl.load(temperatures_ptr + k), tl.load(settings_ptr + TEMPERATURE))
     token = tl.maximum(tl.load(tokens_ptr + n), 0).to(tl.int32)
 
     stats, _ = finalize_bridge(
@@ -161,7 +165,7 @@ def bridge_finalize_kernel(
         temperature,
         settings_ptr,
         work,
-        slot,
+        index,
         resumes,
         TRUNCATES,
         TILE,
@@ -169,8 +173,8 @@ def bridge_finalize_kernel(
         GATHER,
     )
     drafted = rows.load_row(Row(a_ptr, d_ptr, stats.draft_weight, vocab, width), token, True)
-    tl.store(scores_ptr + slot, rows.log_probability(stats, drafted, token, temperature))
-    rows.store_stats(stats_ptr + slot * STATS, stats)
+    tl.store(scores_ptr + index, rows.log_probability(stats, drafted, token, temperature))
+    rows.store_stats(stats_ptr + index * STATS, stats)
 
 
 def geometry(draft_logits: torch.Tensor, target_logits: torch.Tensor) -> tuple[int, ...]:

@@ -120,7 +120,7 @@ def build_tree(
     rows: int,
     children: int,  # the most that a node may have; 1 to V
     limits: torch.Tensor,  # [B]: the most tokens in a chunk; 0 gives no tree at all
-    stops: torch.Tensor,  # [V] bool
+    stops: torch.Tensor,  # [B, V] bool
     expanded: Expanded | None = None,  # whose logits these are, with R <= rows; None: one row for each depth
 ) -> Tree:
     batch, positions, _ = logits.shape

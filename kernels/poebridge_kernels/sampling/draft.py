@@ -11,7 +11,7 @@ from ..layout import SamplingParams
 from ..outputs import Draft
 from . import rows, spread
 from .finalize import draw, finalize_row, finalize_rows
-from .rows import STATS, Row, Tiling
+from .rows import SETTINGS, STATS, Row, Tiling
 
 SWEEP_WARPS = 4
 
@@ -36,7 +36,9 @@ def draft_sweep_kernel(
     d = rows.load_logits(d_ptr + b * d_batch_stride + i * d_row_stride, cols, vocab, width)
     for k in range(candidates):
         place = tiles_ptr + ((b * candidates + k) * window + i) * (2 * TILES)
-        rows.store_tiles(place, d, tiles, rows.sharpness(tl.load(temperatures_ptr + k)), TILES)
+        rows.store_tiles(
+            place, d, tiles, rows.sharpness(tl.load(temperatures_ptr + b * candidates + k)), TILES
+        )
 
 
 @triton.jit(do_not_specialize=["candidates", "window", "vocab", "resumes"])
@@ -62,11 +64,13 @@ def draft_draw_kernel(
     TILES: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> None:
-    n = spread.slot_for(work, resumes)
+    n = spread.index_for(work, resumes)
     if n < 0:
         return
-    d_ptr += n // (candidates * window) * d_batch_stride + n % window * d_row_stride
-    temperature = tl.load(temperatures_ptr + n // window % candidates)
+    b = n // (candidates * window)
+    d_ptr += b * d_batch_stride + n % window * d_row_stride
+    settings_ptr += b * SETTINGS
+    temperature = tl.load(temperatures_ptr + n // window)
     u = tl.load(uniforms_ptr + n).to(tl.float64)
     row = Row(d_ptr, d_ptr, tl.full([], 1.0, tl.float32), vocab, width)
     tile_max, sums = rows.load_tiles(tiles_ptr + n * (2 * TILES), vocab, TILE, TILES)
@@ -92,13 +96,13 @@ def draft_draw_kernel(
 
 
 def _geometry(logits: torch.Tensor, temperatures: torch.Tensor) -> tuple[int, ...]:
-    return (*logits.stride()[:2], len(temperatures), *logits.shape[1:], rows.readable_width(logits))
+    return (*logits.stride()[:2], temperatures.shape[1], *logits.shape[1:], rows.readable_width(logits))
 
 
 def sweep(logits: torch.Tensor, temperatures: torch.Tensor, tiles: Tiling) -> torch.Tensor:
-    """Return tile statistics [B, K, W, (max, sum), tiles] of logits [B, W, V]."""
+    """Return tile statistics [B, K, W, (max, sum), tiles] of logits [B, W, V] at temperatures [B, K]."""
     batch, window, _ = logits.shape
-    tile_stats = temperatures.new_empty(batch, len(temperatures), window, 2, tiles.tiles)
+    tile_stats = temperatures.new_empty(batch, temperatures.shape[1], window, 2, tiles.tiles)
     draft_sweep_kernel[(batch * window, tiles.programs)](
         logits,
         temperatures,

@@ -57,7 +57,7 @@ def finalize_row(
     temperature: tl.tensor,
     settings_ptr: tl.tensor,
     work: Workspace,
-    slot: tl.tensor,
+    index: tl.tensor,
     resumes: tl.tensor,
     MIXED: tl.constexpr,
     TRUNCATES: tl.constexpr,
@@ -81,7 +81,7 @@ def finalize_row(
         elif TRUNCATES:
             if resumes:
                 threshold = spread.finished(work)[0]
-                masses = search.load_kept(work.lists + slot * (2 * tile_max.shape[0]), tile_max, threshold)
+                masses = search.load_kept(work.lists + index * (2 * tile_max.shape[0]), tile_max, threshold)
             else:
                 threshold, masses = truncation.truncate(
                     row,
@@ -109,7 +109,7 @@ def finalize_bridge(
     temperature: tl.tensor,
     settings_ptr: tl.tensor,
     work: Workspace,
-    slot: tl.tensor,
+    index: tl.tensor,
     resumes: tl.tensor,
     TRUNCATES: tl.constexpr,
     TILE: tl.constexpr,
@@ -132,7 +132,7 @@ def finalize_bridge(
         tile_max, sums = rows.load_tiles(tiles_ptr, row.vocab, TILE, TILES)
     mixed = Row(row.ptr, row.d_ptr, weight, row.vocab, row.width)
     return finalize_row(
-        mixed, tile_max, sums, temperature, settings_ptr, work, slot, resumes, True, TRUNCATES, TILE, GATHER
+        mixed, tile_max, sums, temperature, settings_ptr, work, index, resumes, True, TRUNCATES, TILE, GATHER
     )
 
 

@@ -13,6 +13,7 @@ import triton.language as tl
 from ..layout import Broken, RowStats, Setting
 
 STATS = tl.constexpr(len(RowStats._fields))
+SETTINGS = tl.constexpr(len(Setting))
 MIXTURE_WEIGHT = tl.constexpr(Setting.MIXTURE_WEIGHT.value)
 TEMPERATURE = tl.constexpr(Setting.TEMPERATURE.value)
 SOUND = tl.constexpr(Broken.NEITHER.value)

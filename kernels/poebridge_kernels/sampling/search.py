@@ -106,8 +106,8 @@ def load_live(
     TILE: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> tl.tuple:
-    slots = start + tl.arange(0, GATHER)
-    tiles = tl.load(live.ptr + slots, mask=slots < live.number, other=live.nowhere)
+    indices = start + tl.arange(0, GATHER)
+    tiles = tl.load(live.ptr + indices, mask=indices < live.number, other=live.nowhere)
     return load_row(row, tiles[:, None] * TILE + tl.arange(0, TILE)[None, :], MIXED), tiles
 
 

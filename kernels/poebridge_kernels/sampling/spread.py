@@ -38,7 +38,7 @@ class Job(NamedTuple):
     span: tl.tensor  # how many floats follow it; 0 once it is the threshold
     goal: tl.tensor  # the mass to keep within the bracket
     arrived: tl.tensor  # programs that are through with this pass
-    slot: tl.tensor  # the program that queued it
+    owner: tl.tensor  # the program that queued it
     address: tl.tensor
     d_address: tl.tensor
     weight: tl.tensor
@@ -57,8 +57,8 @@ HEADER = tl.constexpr(16)  # a job's bins follow its fields, at this aligned pla
 class Workspace(NamedTuple):
     """What the searches of one launch write: tensors on the host, and pointers in a kernel."""
 
-    lists: tl.tensor  # int32 [slots, 2, TILES]: each row's live tiles, and their kept masses
-    jobs: tl.tensor  # int64 [slots, HEADER + BINS]
+    lists: tl.tensor  # int32 [rows, 2, TILES]: each row's live tiles, and their kept masses
+    jobs: tl.tensor  # int64 [rows, HEADER + BINS]
     count: tl.tensor  # int32 [1]: the jobs so far
 
 
@@ -67,12 +67,12 @@ def has_jobs(tiles: Tiling, truncates: bool) -> bool:
 
 
 def workspace(tile_stats: torch.Tensor, tiles: Tiling, truncates: bool) -> Workspace:
-    slots = tile_stats.numel() // (2 * tiles.tiles)
+    count = tile_stats.numel() // (2 * tiles.tiles)
     lists = tile_stats.new_empty(tile_stats.shape if truncates else 1, dtype=torch.int32)
     if not has_jobs(tiles, truncates):
         return Workspace(lists, lists.new_empty(1, dtype=torch.int64), lists.new_empty(1))
     return Workspace(
-        lists, lists.new_empty(slots, HEADER.value + BINS.value, dtype=torch.int64), lists.new_zeros(1)
+        lists, lists.new_empty(count, HEADER.value + BINS.value, dtype=torch.int64), lists.new_zeros(1)
     )
 
 
@@ -121,7 +121,7 @@ def queue(
         span=rank_of(high).to(tl.int64) - rank_of(low),
         goal=tl.maximum(_units(goal), 1),
         arrived=0,
-        slot=tl.program_id(0),
+        owner=tl.program_id(0),
         address=row.ptr.to(tl.int64),
         d_address=row.d_ptr.to(tl.int64),
         weight=rank_of(row.weight),
@@ -138,15 +138,15 @@ def queue(
 
 
 @triton.jit
-def slot_for(work: Workspace, resumes: tl.tensor) -> tl.tensor:
+def index_for(work: Workspace, resumes: tl.tensor) -> tl.tensor:
     """This program's row: its own number, or in the launch after the passes, that of a job or else -1."""
-    slot = tl.program_id(0).to(tl.int64)
+    index = tl.program_id(0).to(tl.int64)
     if resumes:
-        is_job = slot < tl.load(work.count)
-        slot = tl.full([], -1, tl.int64)
+        is_job = index < tl.load(work.count)
+        index = tl.full([], -1, tl.int64)
         if is_job:
-            slot = _load_job(_job_at(work, tl.program_id(0))).slot
-    return slot
+            index = _load_job(_job_at(work, tl.program_id(0))).owner
+    return index
 
 
 @triton.jit
@@ -192,7 +192,7 @@ def _share(
         like.vocab,
         like.width,
     )
-    live = LiveTiles(work.lists + job.slot * (2 * TILES), job.live.to(tl.int32), TILES)
+    live = LiveTiles(work.lists + job.owner * (2 * TILES), job.live.to(tl.int32), TILES)
     parts = tl.minimum(_parts(jobs, TILES // GATHER), tl.cdiv(live.number, GATHER))
     return Share(ptr, job, row, live, item // jobs, parts)
 

@@ -97,6 +97,7 @@ def top_tokens_kernel(
 ) -> None:
     n = tl.program_id(0).to(tl.int64)
     d_ptr += n // positions * d_batch_stride + n % positions * d_row_stride
+    stops_ptr += n // positions * vocab
     scratch_ptr += n * (TILES + 2 * CHILDREN)
     tokens_ptr += n * children
     log_q_ptr += n * children
@@ -131,10 +132,10 @@ def top_tokens_kernel(
 
 
 def top_tokens(logits: torch.Tensor, children: int, stops: torch.Tensor) -> Offers:
-    """The `children` likeliest tokens in each row of logits [B, R, V], less those in stops [V]."""
+    """The `children` likeliest tokens in each row of logits [B, R, V], less those in stops [B, V]."""
     batch, positions, vocab = logits.shape
     tiles = rows.tiling(vocab, True)
-    tile_stats = draft.sweep(logits, logits.new_ones(1, dtype=torch.float32), tiles)
+    tile_stats = draft.sweep(logits, logits.new_ones(batch, 1, dtype=torch.float32), tiles)
     block = max(32, triton.next_power_of_2(children))
     scratch = logits.new_empty(batch, positions, tiles.tiles + 2 * block, dtype=torch.int32)
     offers = Offers(

@@ -1,4 +1,4 @@
-"""Counter-based uniforms: SplitMix64, keyed by seed, row, drafter pass, purpose, candidate and position."""
+"""Counter-based uniforms: SplitMix64, keyed by sequence, drafter pass, purpose, candidate and position."""
 
 import torch
 import triton
@@ -32,7 +32,7 @@ def _uniform(stream: tl.tensor, purpose: tl.tensor, k: tl.tensor, position: tl.t
 
 @triton.jit(do_not_specialize=["candidates", "window"])
 def uniforms_kernel(
-    seed_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
     passes_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     draft_ptr: tl.tensor,
@@ -45,32 +45,32 @@ def uniforms_kernel(
 ) -> None:
     n = tl.program_id(0).to(tl.int64)
     b, k = n // candidates, n % candidates
-    key = _fold(_fold(tl.zeros([], tl.uint64), tl.load(seed_ptr)), b)
+    key = tl.load(keys_ptr + b).to(tl.uint64)
     position = tl.load(positions_ptr + b)
     i = tl.arange(0, WINDOW)
-    if passes_ptr is None:
-        stream, streams = _fold(key, position), _fold(key, position + i)
-    else:
-        stream = _fold(key, tl.load(passes_ptr + b))
-        streams = stream
-    tl.store(draft_ptr + n * window + i, _uniform(streams, DRAFT, k, position + i), mask=i < window)
-    tl.store(accept_ptr + n * window + i, _uniform(streams, ACCEPT, k, position + i), mask=i < window)
-    tl.store(correct_ptr + n, _uniform(stream, CORRECT, k, position))
+    passes = tl.load(passes_ptr + b)
+    is_lone = passes < 0
+    stream = _fold(key, tl.where(is_lone, position, passes))
+    streams = _fold(key, tl.where(is_lone, position + i, passes))
+    own = tl.where(is_lone, 0, k)
+    tl.store(draft_ptr + n * window + i, _uniform(streams, DRAFT, own, position + i), mask=i < window)
+    tl.store(accept_ptr + n * window + i, _uniform(streams, ACCEPT, own, position + i), mask=i < window)
+    tl.store(correct_ptr + n, _uniform(stream, CORRECT, own, position))
     tl.store(select_ptr + b, _uniform(stream, SELECT, k, position), mask=k == 0)
 
 
 def uniforms(
-    seed: torch.Tensor, passes: torch.Tensor | None, positions: torch.Tensor, candidates: int, window: int
+    keys: torch.Tensor, passes: torch.Tensor, positions: torch.Tensor, candidates: int, window: int
 ) -> Uniforms:
-    """For the `window` positions from positions [B] on.
+    """For the `window` positions from positions [B] on. Each of keys [B] stands for a sequence's seed.
 
-    With no `passes` [B], each position counts as a pass of its own, so that its uniforms do not depend on
-    where the round began.
+    A sequence whose entry in passes [B] is -1 has a lone candidate. Each of its positions counts as a pass of
+    its own, so that its uniforms do not depend on where the round began, and all K get the same ones.
     """
     shape = (len(positions), candidates, window)
-    out = Uniforms._make(seed.new_empty(shape[:rank], dtype=torch.float64) for rank in (3, 3, 2, 1))
+    out = Uniforms._make(keys.new_empty(shape[:rank], dtype=torch.float64) for rank in (3, 3, 2, 1))
     block = max(32, triton.next_power_of_2(window))
     uniforms_kernel[(shape[0] * candidates,)](
-        seed, passes, positions, *out, candidates, window, WINDOW=block, num_warps=1, **OPTIONS
+        keys, passes, positions, *out, candidates, window, WINDOW=block, num_warps=1, **OPTIONS
     )
     return out

@@ -9,7 +9,7 @@ from ..layout import RowStats, SamplingParams
 from ..outputs import Draft, Verdict
 from . import rows
 from .bridge import bridge, geometry
-from .rows import BROKEN_DRAFTER, BROKEN_TARGET, SOUND, STATS, TEMPERATURE, Row
+from .rows import BROKEN_DRAFTER, BROKEN_TARGET, SETTINGS, SOUND, STATS, TEMPERATURE, Row
 
 RESIDUAL_TILE = 2048
 
@@ -95,7 +95,7 @@ def residual_kernel(
         drafts_log_q_ptr,
         scores_ptr,
         accept_ptr,
-        stops_ptr,
+        stops_ptr + b * vocab,
         limits_ptr,
         candidates,
         window,
@@ -108,7 +108,7 @@ def residual_kernel(
             a_ptr + b * a_batch_stride + k * a_candidate_stride + i * a_row_stride,
             rows.load_stats(q_stats_ptr + (first + i) * STATS),
             rows.load_stats(stats_ptr + (first + i) * (2 * STATS)),
-            tl.load(temperatures_ptr + k),
+            tl.load(temperatures_ptr + n),
             tile * TILE + tl.arange(0, TILE),
             vocab,
             width,
@@ -161,7 +161,7 @@ def correct_kernel(
         drafts_log_q_ptr,
         scores_ptr,
         accept_ptr,
-        stops_ptr,
+        stops_ptr + b * vocab,
         limits_ptr,
         candidates,
         window,
@@ -179,7 +179,7 @@ def correct_kernel(
         i = (length - 1).to(tl.int64)
         d_ptr += b * d_batch_stride + i * d_row_stride
         a_ptr += b * a_batch_stride + k * a_candidate_stride + i * a_row_stride
-        temperature = tl.load(temperatures_ptr + k)
+        temperature = tl.load(temperatures_ptr + n)
         q_stats = rows.load_stats(q_stats_ptr + (first + i) * STATS)
         b_stats = rows.load_stats(stats_ptr + (first + i) * (2 * STATS))
         p_stats = rows.load_stats(stats_ptr + (first + i) * (2 * STATS) + STATS)
@@ -204,9 +204,8 @@ def correct_kernel(
         tokens = tl.where(here, tl.where(broken != SOUND, -1, token).to(tl.int64), tokens)
         log_q = tl.where(here, rows.log_probability(q_stats, d, token, temperature), log_q)
         log_b = tl.where(here, rows.log_probability(b_stats, z, token, temperature), log_b)
-        log_p = tl.where(
-            here, rows.log_probability(p_stats, a, token, tl.load(settings_ptr + TEMPERATURE)), log_p
-        )
+        target_temperature = tl.load(settings_ptr + b * SETTINGS + TEMPERATURE)
+        log_p = tl.where(here, rows.log_probability(p_stats, a, token, target_temperature), log_p)
 
     tl.store(tokens_ptr + first + places, tokens, mask=places < window)
     tl.store(log_q_ptr + first + places, log_q, mask=places < window)
@@ -225,7 +224,7 @@ def verify(
     accept_uniforms: torch.Tensor,  # [B, K, W]
     correct_uniforms: torch.Tensor,  # [B, K]
     limits: torch.Tensor,  # [B]
-    stops: torch.Tensor,  # [V] bool
+    stops: torch.Tensor,  # [B, V] bool
     params: SamplingParams,
 ) -> Verdict:
     temperatures, settings = params.temperatures, params.settings

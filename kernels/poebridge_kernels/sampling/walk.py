@@ -3,7 +3,7 @@
 b[n,k] = S(w*d[draft row of n] + (1-w)*a[n], t[k])      p[n] = S(a[n], temperature)
 
 A uniform belongs to a candidate and a depth, so every node can draw at once, before any walk reaches it. A
-walk then only follows pointers. Each node has K + 1 slots: one for each candidate's bridge, and one for p.
+walk then only follows pointers. Each node has K + 1 indices: one for each candidate's bridge, and one for p.
 """
 
 from functools import partial
@@ -17,13 +17,13 @@ from ..layout import SamplingParams
 from ..outputs import Tree, Walk
 from . import rows, spread
 from .finalize import draw, finalize_bridge, finalize_rows
-from .rows import BROKEN_DRAFTER, BROKEN_TARGET, MIXTURE_WEIGHT, SOUND, STATS, TEMPERATURE, Row
+from .rows import BROKEN_DRAFTER, BROKEN_TARGET, MIXTURE_WEIGHT, SETTINGS, SOUND, STATS, TEMPERATURE, Row
 
 SWEEP_WARPS = 4
 
 
 @triton.jit
-def _target_slot(settings_ptr: tl.tensor, temperatures_ptr: tl.tensor, candidates: tl.tensor) -> tl.tensor:
+def _target_index(settings_ptr: tl.tensor, temperatures_ptr: tl.tensor, candidates: tl.tensor) -> tl.tensor:
     """Where p is. In exact decoding it is the first candidate's bridge, and needs no work of its own."""
     is_exact = tl.load(settings_ptr + MIXTURE_WEIGHT) == 0
     is_as_warm = tl.load(temperatures_ptr) == tl.load(settings_ptr + TEMPERATURE)
@@ -68,6 +68,8 @@ def walk_sweep_kernel(
 ) -> None:
     n = tl.program_id(0).to(tl.int64)
     b, node = n // nodes, n % nodes
+    temperatures_ptr += b * candidates
+    settings_ptr += b * SETTINGS
     if node >= tl.load(sizes_ptr + b):
         return
     draft_row = tl.load(draft_rows_ptr + n)
@@ -78,7 +80,7 @@ def walk_sweep_kernel(
     mixed = rows.mix(a, share, weight, False)
 
     tiles_ptr += n * (candidates + 1) * (2 * TILES)
-    if _target_slot(settings_ptr, temperatures_ptr, candidates) == candidates:
+    if _target_index(settings_ptr, temperatures_ptr, candidates) == candidates:
         scale = rows.sharpness(tl.load(settings_ptr + TEMPERATURE))
         rows.store_tiles(tiles_ptr + candidates * (2 * TILES), a, tiles, scale, TILES)
     for k in range(candidates):
@@ -118,13 +120,15 @@ def walk_draw_kernel(
     TILES: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> None:
-    slot = spread.slot_for(work, resumes)
-    if slot < 0:
+    index = spread.index_for(work, resumes)
+    if index < 0:
         return
-    n, k = slot // (candidates + 1), slot % (candidates + 1)
+    n, k = index // (candidates + 1), index % (candidates + 1)
     b, node, depth = n // nodes, n % nodes, tl.load(depths_ptr + n)
+    temperatures_ptr += b * candidates
+    settings_ptr += b * SETTINGS
     is_bridge = k < candidates
-    is_needed = is_bridge | (k == _target_slot(settings_ptr, temperatures_ptr, candidates))
+    is_needed = is_bridge | (k == _target_index(settings_ptr, temperatures_ptr, candidates))
     if (node >= tl.load(sizes_ptr + b)) | (depth >= steps) | ~is_needed:
         return
     draft_row = tl.load(draft_rows_ptr + n)
@@ -136,28 +140,28 @@ def walk_draw_kernel(
 
     stats, masses = finalize_bridge(
         Row(a_ptr, d_ptr, weight, vocab, width),
-        tiles_ptr + slot * (2 * TILES),
+        tiles_ptr + index * (2 * TILES),
         temperature,
         settings_ptr,
         work,
-        slot,
+        index,
         resumes,
         TRUNCATES,
         TILE,
         TILES,
         GATHER,
     )
-    rows.store_stats(stats_ptr + slot * STATS, stats)
+    rows.store_stats(stats_ptr + index * STATS, stats)
     if is_bridge:
         row = Row(a_ptr, d_ptr, stats.draft_weight, vocab, width)
         u = tl.load(uniforms_ptr + (b * candidates + k) * steps + depth).to(tl.float64)
         token = draw(row, stats, masses, temperature, u, True, TILE)
         drawn = rows.load_row(row, token, True)
-        tl.store(draws_log_b_ptr + slot, rows.log_probability(stats, drawn, token, temperature))
-        tl.store(draws_ptr + slot, tl.where(stats.sum_exp > 0, token, -1))
+        tl.store(draws_log_b_ptr + index, rows.log_probability(stats, drawn, token, temperature))
+        tl.store(draws_ptr + index, tl.where(stats.sum_exp > 0, token, -1))
 
 
-@triton.jit(do_not_specialize=["steps", "nodes", "positions", "candidates"])
+@triton.jit(do_not_specialize=["steps", "nodes", "positions", "candidates", "vocab"])
 def walk_follow_kernel(
     a_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
@@ -184,11 +188,14 @@ def walk_follow_kernel(
     nodes: tl.tensor,
     positions: tl.tensor,
     candidates: tl.tensor,
+    vocab: tl.tensor,
     NODES: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
     n = tl.program_id(0).to(tl.int64)
     b, k = n // candidates, n % candidates
+    temperatures_ptr += b * candidates
+    settings_ptr += b * SETTINGS
     lanes, depths = tl.arange(0, NODES), tl.arange(0, STEPS)
     tree_tokens = tl.load(tree_tokens_ptr + b * nodes + lanes, mask=lanes < nodes, other=-1).to(tl.int32)
     parents = tl.load(parents_ptr + b * nodes + lanes, mask=lanes < nodes, other=-1).to(tl.int32)
@@ -207,19 +214,19 @@ def walk_follow_kernel(
         path = tl.where(depths == length, node, path)
         tokens = tl.where(depths == length, token, tokens)
         length += 1
-        stops = tl.load(stops_ptr + token, mask=token >= 0, other=1) != 0
+        stops = tl.load(stops_ptr + b * vocab + token, mask=token >= 0, other=1) != 0
         child = tl.max(tl.where((parents == node) & (tree_tokens == token), lanes, -1))
         node = tl.where(stops | (length == steps), -1, child)
 
     # Weigh. Lanes past the chunk load the root's numbers, whatever those are, and drop them.
     drawn, at, x = tokens >= 0, tl.maximum(path, 0).to(tl.int64), tl.maximum(tokens, 0)
-    slots = (b * nodes + at) * (candidates + 1)
+    indices = (b * nodes + at) * (candidates + 1)
     p_stats = rows.load_stats(
-        stats_ptr + (slots + _target_slot(settings_ptr, temperatures_ptr, candidates)) * STATS
+        stats_ptr + (indices + _target_index(settings_ptr, temperatures_ptr, candidates)) * STATS
     )
     a = tl.load(a_ptr + b * a_batch_stride + at * a_row_stride + x).to(tl.float32)
     log_p = tl.where(drawn, rows.log_probability(p_stats, a, x, tl.load(settings_ptr + TEMPERATURE)), 0.0)
-    log_b = tl.load(draws_log_b_ptr + slots + k, mask=drawn, other=0.0)
+    log_b = tl.load(draws_log_b_ptr + indices + k, mask=drawn, other=0.0)
 
     places = n * steps + depths
     tl.store(tokens_ptr + places, tokens, mask=depths < steps)
@@ -236,18 +243,18 @@ def walk(
     target_logits: torch.Tensor,  # [B, N, V]
     tree: Tree,
     uniforms: torch.Tensor,  # [B, K, the most tokens in a chunk]
-    stops: torch.Tensor,  # [V] bool
+    stops: torch.Tensor,  # [B, V] bool
     params: SamplingParams,
 ) -> Walk:
     temperatures, settings, truncates, *_ = params
     batch, nodes, vocab = target_logits.shape
     shape = _, candidates, steps = uniforms.shape
-    slots, tiles = (batch, nodes, candidates + 1), rows.tiling(vocab, truncates)
+    indices, tiles = (batch, nodes, candidates + 1), rows.tiling(vocab, truncates)
     sizes = (nodes, draft_logits.shape[1], candidates)
     strides = (*draft_logits.stride()[:2], *target_logits.stride()[:2])
     geometry = (*strides, *sizes, vocab, rows.readable_width(draft_logits, target_logits))
 
-    tile_stats = settings.new_empty(*slots, 2, tiles.tiles)
+    tile_stats = settings.new_empty(*indices, 2, tiles.tiles)
     sampling = (temperatures, settings, params.drop_outs(target_logits))
     inputs = (draft_logits, target_logits, *sampling, tree.draft_rows, tree.sizes, tile_stats)
     walk_sweep_kernel[(batch * nodes, tiles.programs)](
@@ -260,8 +267,8 @@ def walk(
         **OPTIONS,
     )
 
-    draws, log_b = settings.new_empty(slots, dtype=torch.int32), settings.new_empty(slots)
-    stats = settings.new_empty(*slots, STATS.value)
+    draws, log_b = settings.new_empty(indices, dtype=torch.int32), settings.new_empty(indices)
+    stats = settings.new_empty(*indices, STATS.value)
     arguments = (*inputs, tree.depths, uniforms, draws, log_b, stats, steps, *geometry)
     launch = partial(walk_draw_kernel[(draws.numel(),)], *arguments)
     finalize_rows(launch, tile_stats, truncates, target_logits, draft_logits)
@@ -293,6 +300,7 @@ def walk(
         *target_logits.stride()[:2],
         steps,
         *sizes,
+        vocab,
         NODES=node_block,
         STEPS=step_block,
         num_warps=max(triton.cdiv(node_block, 256), triton.cdiv(step_block, 128)),

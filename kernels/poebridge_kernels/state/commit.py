@@ -22,7 +22,7 @@ CHUNK = tl.constexpr(Field.CHUNK.value)
 SOUND = tl.constexpr(Broken.NEITHER.value)
 
 
-@triton.jit(do_not_specialize=["batch", "candidates", "window", "lookahead"])
+@triton.jit(do_not_specialize=["batch", "candidates", "window", "vocab", "lookahead"])
 def commit_kernel(
     token_ids_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -37,6 +37,7 @@ def commit_kernel(
     batch: tl.tensor,
     candidates: tl.tensor,
     window: tl.tensor,
+    vocab: tl.tensor,
     lookahead: tl.tensor,
     CANDIDATES: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -58,7 +59,7 @@ def commit_kernel(
     chunk_len = tl.where(broken == SOUND, tl.load(lengths_ptr + n), 0)
     i = tl.arange(0, WINDOW)
     chunk = tl.load(tokens_ptr + n * window + i, mask=i < chunk_len, other=0)
-    stopped = tl.max(tl.load(stops_ptr + chunk, mask=i < chunk_len, other=0).to(tl.int32)) > 0
+    stopped = tl.max(tl.load(stops_ptr + b * vocab + chunk, mask=i < chunk_len, other=0).to(tl.int32)) > 0
     tl.store(token_ids_ptr + b * token_ids_stride + length + i, chunk, mask=i < chunk_len)
 
     length += chunk_len
@@ -83,7 +84,7 @@ def commit(
     table: torch.Tensor,  # see `Field`
     winners: torch.Tensor,  # [B]
     chunks: Chunks,
-    stops: torch.Tensor,  # [V] bool
+    stops: torch.Tensor,  # [B, V] bool
     lookahead: int,
 ) -> None:
     batch, candidates, window = chunks.tokens.shape
@@ -97,6 +98,7 @@ def commit(
         batch,
         candidates,
         window,
+        stops.shape[1],
         lookahead,
         CANDIDATES=max(32, triton.next_power_of_2(candidates)),
         WINDOW=max(32, triton.next_power_of_2(window)),

@@ -1,7 +1,7 @@
 """Move the keys and values of the winner's rows to the end of the prefix, in every layer.
 
-The i-th row of a path goes to slot prefix_len + i. Rows ascend along a path, so none moves to the right, but
-one may land where an earlier one still lies. So a program owns its columns of all the slots. It takes the
+The i-th row of a path goes to cache position prefix_len + i. Rows ascend along a path, so none moves to the right, but
+one may land where an earlier one still lies. So a program owns its columns of all the cache positions. It takes the
 path in order, a block at a time, and has read a whole block before it writes any of it.
 """
 
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..launch import OPTIONS
 
-SLOTS, COLUMNS = 16, 256  # of a block
+STEPS, COLUMNS = 16, 256  # of a block
 
 
 @triton.jit(do_not_specialize=["batch", "paths_stride"])
@@ -24,7 +24,7 @@ def keep_path_kernel(
     paths_stride: tl.tensor,
     batch: tl.tensor,
     ENTRY: tl.constexpr,
-    SLOTS: tl.constexpr,
+    STEPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)  # (layer, key or value, sequence)
@@ -32,13 +32,13 @@ def keep_path_kernel(
     length = tl.load(lengths_ptr + b).to(tl.int32)
     cols = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     cache_ptr += row * cache_row_stride + tl.load(prefix_len_ptr + b) * ENTRY
-    for start in range(0, length, SLOTS):
-        slots = start + tl.arange(0, SLOTS)
-        sources = tl.load(paths_ptr + b * paths_stride + slots, mask=slots < length, other=0)
-        moves = ((slots < length) & (sources != slots))[:, None] & (cols < ENTRY)
+    for start in range(0, length, STEPS):
+        steps = start + tl.arange(0, STEPS)
+        sources = tl.load(paths_ptr + b * paths_stride + steps, mask=steps < length, other=0)
+        moves = ((steps < length) & (sources != steps))[:, None] & (cols < ENTRY)
         entries = tl.load(cache_ptr + sources[:, None] * ENTRY + cols, mask=moves)
         tl.debug_barrier()
-        tl.store(cache_ptr + slots[:, None] * ENTRY + cols, entries, mask=moves)
+        tl.store(cache_ptr + steps[:, None] * ENTRY + cols, entries, mask=moves)
 
 
 def keep_path(
@@ -59,7 +59,7 @@ def keep_path(
         paths.stride(0),
         batch,
         ENTRY=entry,
-        SLOTS=SLOTS,
+        STEPS=STEPS,
         COLUMNS=columns,
         **OPTIONS,
     )

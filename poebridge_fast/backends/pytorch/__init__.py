@@ -1,4 +1,4 @@
-"""The `Backend` in PyTorch: a twin of every kernel, shaped for a CPU."""
+"""The `Backend` in PyTorch: the reference of every kernel, shaped for a CPU."""
 
 from .fp8 import add_rms_norm_fp8, quantize, swiglu_fp8
 from .layers import add_rms_norm, attend, rotate_and_store, swiglu

@@ -47,7 +47,7 @@ def rotate_and_store(
     if isolates:
         sound = entries.abs().amax((0, 3, 4))[..., None, None] < math.inf
         q, stored = torch.where(sound, q, math.nan), stored & sound
-    cache[:, *layout.slots] = torch.where(stored, entries, 0)
+    cache[:, *layout.cache_positions] = torch.where(stored, entries, 0)
     return q.contiguous()
 
 
@@ -67,9 +67,11 @@ def _attend_in_pieces(q: Tensor, cache: Tensor, layout: WindowLayout) -> Tensor:
         rows = min(step, layout.rows - first)
         query_len = layout.query_len.clamp(max=rows)
         piece = replace(layout, rows=rows, query_len=query_len, max_kv_len=longest_prefix + rows)
-        slots = torch.arange(piece.max_kv_len, device=q.device)
-        slots = slots + first * (slots >= layout.prefix_len[:, None])
-        out[:, first : first + rows] = _attend(q[:, first : first + rows], cache[:, sequences, slots], piece)
+        cache_positions = torch.arange(piece.max_kv_len, device=q.device)
+        cache_positions = cache_positions + first * (cache_positions >= layout.prefix_len[:, None])
+        out[:, first : first + rows] = _attend(
+            q[:, first : first + rows], cache[:, sequences, cache_positions], piece
+        )
     return out
 
 

@@ -26,7 +26,10 @@ class Truncation(NamedTuple):
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Truncation":
-        settings = params.settings.tolist()
+        return cls.in_row(params.settings.tolist())
+
+    @classmethod
+    def in_row(cls, settings: list[float]) -> "Truncation":
         return cls(int(settings[Setting.TOP_K]), settings[Setting.TOP_P], settings[Setting.MIN_P])
 
 

@@ -21,7 +21,7 @@ def commit(
     length = table[Field.LENGTH] + chunk_len
     budget_left = table[Field.MAX_LENGTH] - length
     draft_left, draft_start = table[Field.DRAFT_LEFT], table[Field.DRAFT_START]
-    stopped = (stops[chunk] & inside).any(1)
+    stopped = (stops.gather(1, chunk) & inside).any(1)
     done = (draft_left == 0) | (broken != Broken.NEITHER) | stopped | (budget_left == 0)
     needs_draft = ~done & (chunks.ends_pass[rows, winners] | (draft_left == chunk_len))
     draft_left = torch.where(needs_draft, budget_left.clamp(max=lookahead), draft_left - chunk_len)
@@ -42,8 +42,8 @@ def commit(
 
 
 def keep_path(cache: Tensor, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
-    slots = torch.arange(paths.shape[1], device=cache.device)
-    b, i = ((slots < lengths[:, None]) & (paths != slots)).nonzero(as_tuple=True)
+    cache_positions = torch.arange(paths.shape[1], device=cache.device)
+    b, i = ((cache_positions < lengths[:, None]) & (paths != cache_positions)).nonzero(as_tuple=True)
     cache[:, :, b, prefix_len[b] + i] = cache[
         :, :, b, prefix_len[b] + paths[b, i]
     ]  # the right side is a copy

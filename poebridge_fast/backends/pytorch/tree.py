@@ -9,6 +9,7 @@ from torch import Tensor
 from poebridge_kernels.layout import Broken, SamplingParams, Setting
 from poebridge_kernels.outputs import Expanded, Tree, Walk
 
+from ..params import by_settings
 from .bridge import finalize_bridge, gather, target_log_probabilities
 from .rows import draw, fields, log_probability, rows_at_a_time, tiled
 
@@ -18,7 +19,8 @@ def build_tree(
 ) -> Tree:
     tokens, log_q = (x.unflatten(0, logits.shape[:2]) for x in likeliest(logits.flatten(0, 1), children))
     broken = log_q[..., 0].isnan()
-    offered = (log_q > -math.inf) & ~stops[tokens.clamp(max=len(stops) - 1)]
+    is_stop = stops.gather(1, tokens.flatten(1).clamp(max=stops.shape[1] - 1)).view_as(tokens)
+    offered = (log_q > -math.inf) & ~is_stop
     order = offered.byte().argsort(dim=-1, descending=True, stable=True)  # closes the gaps of stop ids
     tokens, log_q = tokens.gather(-1, order), log_q.masked_fill(~offered, -math.inf).gather(-1, order)
 
@@ -95,6 +97,7 @@ def _grow(
     return list(laid_out)
 
 
+@by_settings
 def walk(
     draft_logits: Tensor,
     target_logits: Tensor,
@@ -124,7 +127,7 @@ def walk(
         tokens[b, k, depth] = x = torch.where(fault == Broken.NEITHER, x, -1)
         if depth + 1 < uniforms.shape[-1]:
             held, child = ((tree.parents[b] == nodes[:, None]) & (tree.tokens[b] == x[:, None])).max(1)
-            paths[b, k, depth + 1] = torch.where(held & ~stops[x], child, -1)
+            paths[b, k, depth + 1] = torch.where(held & ~stops[b, x], child, -1)
 
     for depth in range(uniforms.shape[-1]):
         walking = (paths[..., depth] >= 0).nonzero()

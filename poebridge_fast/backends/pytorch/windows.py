@@ -8,6 +8,7 @@ from torch import Tensor
 from poebridge_kernels.layout import Broken, RowStats, SamplingParams
 from poebridge_kernels.outputs import Draft, Verdict
 
+from ..params import by_settings
 from .bridge import finalize_bridge, gather, mix, target_log_probabilities
 from .rows import (
     Truncation,
@@ -22,6 +23,7 @@ from .rows import (
 )
 
 
+@by_settings
 def draft(logits: Tensor, uniforms: Tensor, params: SamplingParams) -> Draft:
     batch, candidates, window = uniforms.shape
     truncation, step = Truncation.of(params), rows_at_a_time(logits, candidates)
@@ -41,6 +43,7 @@ def _draft_rows(d: Tensor, u: Tensor, t: Tensor, truncation: Truncation) -> tupl
     return torch.where(fields(stats).sum_exp > 0, tokens, -1), log_q, stats
 
 
+@by_settings
 def verify(
     draft_logits: Tensor,
     target_logits: Tensor,
@@ -79,7 +82,7 @@ def verify(
         stats[b, k, i] = found.unflatten(0, b.shape)
         score(b, k, i)
         kept = accept_uniforms[b, k, i] < (log_b[b, k, i] - log_q[b, k, i]).exp()
-        ends = ~kept | stops[tokens[b, k, i]] | (i + 1 >= limits[b])
+        ends = ~kept | stops[b, tokens[b, k, i]] | (i + 1 >= limits[b])
         first = ends.byte().argmax(1, keepdim=True)
         lengths[b[:, 0], k[:, 0]] = start + first[:, 0] + 1
         corrected[b[:, 0], k[:, 0]] = ~kept.gather(1, first)[:, 0]

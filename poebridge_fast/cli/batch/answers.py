@@ -5,6 +5,7 @@ Every later release must resume from these files: docs/cli.md gives the format.
 
 import codecs
 import contextlib
+import functools
 import json
 import os
 import re
@@ -13,8 +14,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ...checks import naming
+from ..cells import parsed
 from ..prompts import Prompt
-from ..records import STANDARD_STREAM, parsed
+from ..records import STANDARD_STREAM
 
 # JSON allows these raw, but terminals obey some, and some readers end a line at others.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -26,17 +29,26 @@ class Answers:
     def __init__(self, file: BinaryIO, name: str, prompts: list[Prompt], is_file: bool = True) -> None:
         self._file, self.name, self._prompts, self._is_file = file, name, prompts, is_file
         self.done: set[int] = set()
-        # The "models" and "settings" of earlier answers. As JSON, the many that are alike share one string.
-        self.made_by: dict[int, str] = {}
+        self.made_by: dict[
+            int, dict[str, Any]
+        ] = {}  # the "models", "settings" and "digests" of earlier answers
+        # What a crash left at the end. It is mended only when an answer is added, so a refusal changes nothing.
+        self._torn_at: int | None = None
+        self._lacks_newline = False
         if is_file:
             self._resume()
 
     def add(self, answers: Mapping[int, Mapping[str, Any]]) -> None:
         """Store each answer's fields, by its prompt's index."""
-        self._file.write(b"".join(self._line(index, fields) for index, fields in answers.items()))
-        self._file.flush()
-        if self._is_file:
-            os.fsync(self._file.fileno())
+        lines = b"".join(self._line(index, fields) for index, fields in answers.items())
+        with naming(self.name):
+            if self._torn_at is not None:
+                self._file.truncate(self._torn_at)
+            self._file.write(b"\n" * self._lacks_newline + lines)
+            self._torn_at, self._lacks_newline = None, False
+            self._file.flush()
+            if self._is_file:
+                os.fsync(self._file.fileno())
         self.done.update(answers)
 
     def _head(self, index: int) -> dict[str, Any]:
@@ -49,9 +61,9 @@ class Answers:
         return _encode({**self._head(index), **({} if own_id is None else {"id": own_id}), **fields})
 
     def _resume(self) -> None:
-        """Nothing is changed until every line has proved to be an answer to these prompts."""
+        """Every line must be an answer to these prompts."""
         self._file.seek(0)
-        line = b"\n"
+        line, shared = b"\n", functools.cache(json.loads)  # most answers were made alike
         for number, line in enumerate(self._file, 1):
             if not (text := line.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
@@ -59,15 +71,18 @@ class Answers:
                 record = json.loads(text.decode())
             except (ValueError, RecursionError):
                 if not line.endswith(b"\n") and self._is_torn(text):
-                    self._file.truncate(self._file.tell() - len(line))
+                    self._torn_at = self._file.tell() - len(line)
                     return
                 record = None
             self.done.add(index := self._index_of(record, number))
-            made_by = {group: record.get(group) for group in ("models", "settings")}
-            if all(isinstance(values, dict) for values in made_by.values()):
-                self.made_by[index] = sys.intern(json.dumps(made_by))
-        if not line.endswith(b"\n"):
-            self._file.write(b"\n")
+            made_by = {
+                name: x
+                for name in ("models", "settings", "digests")
+                if isinstance(x := record.get(name), dict)
+            }
+            if "models" in made_by and "settings" in made_by:
+                self.made_by[index] = shared(json.dumps(made_by))
+        self._lacks_newline = not line.endswith(b"\n")
 
     def _is_torn(self, text: bytes) -> bool:
         """Whether `text` is the start of a line that a run on these prompts could have been writing."""
@@ -102,10 +117,9 @@ def _is_answer_to(prompt: Prompt, fields: dict[str, Any]) -> bool:
     asked = (
         [turn.get("prompt") for turn in later if isinstance(turn, dict)] if isinstance(later, list) else []
     )
-    # The first release took a chat in a string of JSON for a text.
-    return prompt.content in (fields.get(prompt.key), parsed(fields.get("prompt"))) and asked == list(
-        prompt.later_turns
-    )
+    # Releases differ on whether a string of JSON that holds a chat is that chat, or a text.
+    stored = fields.get("prompt", fields.get("messages"))
+    return parsed(prompt.content) == parsed(stored) and asked == list(prompt.later_turns)
 
 
 @contextlib.contextmanager
@@ -116,7 +130,8 @@ def open_answers(name: str | Path, prompts: list[Prompt]) -> Iterator[Answers]:
     path = Path(name)
     if path.exists() and not path.is_file():
         raise ValueError(f"--output {path} is not a regular file; for standard output, pass --output -")
-    with path.open("a+b") as file:
+    with path.open("a+b") as file, contextlib.ExitStack() as last:
+        last.callback(naming(str(path))(file.close))  # after a failed write, it fails too
         _lock(file, path)
         yield Answers(file, str(path), prompts)
 

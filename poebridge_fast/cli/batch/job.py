@@ -4,55 +4,97 @@ import argparse
 import sys
 import time
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from .. import terminal
+from ...engine.sequence import Workload
+from ...hf import call
+from .. import settings, terminal
 from ..encoder import Encoder, TooLongError
+from ..loaded_pair import LoadedPair, Tally
 from ..plan import Plan
 from ..prompts import Prompt
-from ..runner import Runner, Tally
 from . import provenance
+from .answering import Answerer, Chat, Outcome
 from .answers import Answers
-from .batches import Batch, Outcome, answer, split
 from .work_queue import WorkQueue
+
+
+class _Sizes(NamedTuple):
+    """What the engine must be ready for."""
+
+    slots: int
+    max_new_tokens: int
+    temperature: float  # the highest
 
 
 def lead(args: argparse.Namespace, prompts: list[Prompt], answers: Answers, queue: WorkQueue | None) -> None:
     """Answer, with the other processes' help, every prompt that the output lacks."""
-    plan = Plan(args)
+    flags, defaults = provenance.inherited(args, prompts, answers)
+    plan = Plan(argparse.Namespace(**vars(args) | flags), defaults=defaults)
     work, failures = _vet(plan.encoder, prompts, answers.done)
-    provenance.warn_of_changes(plan.provenance, prompts, answers)
+    run = provenance.checked(plan, prompts, answers)
+    if len(answers.done) == len(prompts):
+        terminal.note(f"{args.output} already answers all {len(prompts)} prompts")
     if work:
-        provenance.warn_of_unknown(answers)
         _warn_of_fields(work.values())
         plan.encoder.warn_of_losses()
         for failure in failures.values():
             terminal.note(f"warning: {failure}; it is left out")
-        batches = split(work, args.batch_size)
+        merged = [plan.settings | prompt.settings for prompt in work.values()]
+        highest = (max(each[name] for each in merged) for name in ("max_new_tokens", "temperature"))
+        sizes, items = (
+            _Sizes(min(args.batch_size, len(work)), *highest),
+            [(i, vars(p)) for i, p in work.items()],
+        )
         if queue is not None:
-            queue.publish(plan.names, batches)
-        outcomes = _outcomes(plan.load(), plan.encoder, batches, queue)
-        failures |= _store(outcomes, plan.provenance, prompts, answers)
+            queue.publish([flags, plan.names, defaults, sizes], items)
+        pair = plan.load()
+        with _Store(run, prompts, answers, list(work) if queue is None else []) as store:
+            if queue is None:
+                _answer(plan, pair, sizes, items, store.add)
+            else:
+                _answer(
+                    plan,
+                    pair,
+                    sizes,
+                    queue.take(),
+                    lambda own: store.add(own, *map(Outcome._make, queue.receive())),
+                )
+                for outcome in queue.receive(to_the_end=True):
+                    store.add(Outcome._make(outcome))
+        failures |= store.failures
     if failures:
-        raise ValueError(_explain(failures, len(prompts)))
+        first = failures[min(failures)]
+        which = first if len(failures) == 1 else f"the first: {first}"
+        raise ValueError(f"{len(failures)} of {len(prompts)} prompts went unanswered; {which}")
 
 
 def follow(args: argparse.Namespace, queue: WorkQueue) -> None:
-    """Answer batches for the leader."""
-    if (names := queue.plan()) is None:
+    """Answer prompts for the leader."""
+    if (published := queue.plan()) is None:
         return
     try:
-        plan = Plan(args, tuple(names))
-        runner = plan.load()
-        for batch in queue.take():
-            for outcome in answer(runner, plan.encoder, batch):
-                queue.send(outcome)
+        flags, names, defaults, sizes = published
+        plan = Plan(argparse.Namespace(**vars(args) | flags), tuple(names), defaults)
+        _answer(plan, plan.load(), _Sizes(*sizes), queue.take(), queue.send)
     except BaseException as error:
         queue.leave(str(error) or type(error).__name__)
         raise
     queue.leave()
+
+
+def _answer(
+    plan: Plan, pair: LoadedPair, sizes: _Sizes, items: Iterable[Any], deliver: Callable[[Outcome], None]
+) -> None:
+    options = call.take_options(pair.model, pair.draft, settings.decoding(plan.settings))
+    workload = Workload(
+        options, sizes.slots, len(options.temperatures(sizes.temperature)), 1, sizes.max_new_tokens
+    )
+    Answerer(pair, plan.encoder, deliver).answer((Chat(i, Prompt(**fields)) for i, fields in items), workload)
 
 
 def _vet(encoder: Encoder, prompts: list[Prompt], done: set[int]) -> tuple[dict[int, Prompt], dict[int, str]]:
@@ -78,37 +120,42 @@ def _warn_of_fields(prompts: Collection[Prompt]) -> None:
             warnings.warn(f"{problem}: {', '.join(dict.fromkeys(names))}", stacklevel=1)
 
 
-def _outcomes(
-    runner: Runner, encoder: Encoder, batches: list[Batch], queue: WorkQueue | None
-) -> Iterator[Outcome]:
-    for batch in batches if queue is None else queue.take():
-        yield from answer(runner, encoder, batch)
-        if queue is not None:
-            yield from map(Outcome._make, queue.receive())
-    if queue is not None:
-        yield from map(Outcome._make, queue.receive(to_the_end=True))
+class _Store:
+    """Writes answers in the given `order`. Whatever ends the run, those that wait for their turn are written too."""
 
+    def __init__(
+        self, run: provenance.Run, prompts: list[Prompt], answers: Answers, order: list[int]
+    ) -> None:
+        self._run, self._prompts, self._answers, self._order = run, prompts, answers, deque(order)
+        self._waiting: dict[int, dict[str, Any]] = {}
+        self.failures: dict[int, str] = {}
+        self._tally, self._earlier, self._began = Tally(), len(answers.done), time.perf_counter()
+        interval = 0.1 if sys.stderr.isatty() else 10  # a log needs few updates
+        self._bar = tqdm(total=len(prompts), initial=self._earlier, unit="prompt", mininterval=interval)
 
-def _store(
-    outcomes: Iterable[Outcome], run: provenance.Run, prompts: list[Prompt], answers: Answers
-) -> dict[int, str]:
-    tally, earlier, began = Tally(), len(answers.done), time.perf_counter()
-    failures: dict[int, str] = {}
-    interval = 0.1 if sys.stderr.isatty() else 10  # a log needs few updates
-    with tqdm(total=len(prompts), initial=earlier, unit="prompt", mininterval=interval) as bar:
-        for outcome in outcomes:
-            if outcome.failure is not None:
-                failures |= dict.fromkeys(outcome.indices, outcome.failure)
-                continue
-            made = zip(outcome.indices, outcome.answers, strict=True)
-            answers.add({index: fields | provenance.fields(run, prompts[index]) for index, fields in made})
-            tally += Tally(outcome.tokens, outcome.rounds)
-            bar.update(len(outcome.indices))
-    terminal.note(f"{len(answers.done) - earlier} prompts, {tally.summary(time.perf_counter() - began)}")
-    return failures
+    def __enter__(self) -> "_Store":
+        return self
 
+    def __exit__(self, fault: type[BaseException] | None, *_: Any) -> None:
+        self._bar.close()
+        if fault is None:
+            summary = self._tally.summary(time.perf_counter() - self._began)
+            terminal.note(f"{len(self._answers.done) - self._earlier} prompts, {summary}")
+        elif not issubclass(fault, OSError):  # a write may have left half a line, which must stay the last
+            self._write(self._waiting)
 
-def _explain(failures: dict[int, str], total: int) -> str:
-    first = failures[min(failures)]
-    which = first if len(failures) == 1 else f"the first: {first}"
-    return f"{len(failures)} of {total} prompts went unanswered; {which}"
+    def add(self, *outcomes: Outcome) -> None:
+        for number, answer, tokens, rounds, failure in outcomes:
+            if failure is None:
+                self._waiting[number] = answer | provenance.fields(self._run, self._prompts[number])
+                self._tally += Tally(tokens, rounds)
+                self._bar.update()
+            else:
+                self.failures[number] = failure
+        while self._order and (self._order[0] in self._waiting or self._order[0] in self.failures):
+            self._order.popleft()
+        self._write([number for number in self._waiting if not self._order or number < self._order[0]])
+
+    def _write(self, numbers: Iterable[int]) -> None:
+        if ready := {number: self._waiting.pop(number) for number in sorted(numbers)}:
+            self._answers.add(ready)

@@ -1,52 +1,101 @@
-"""What made an answer, and how that differs from what this run would use."""
+"""What made an answer. A resumed run goes on with that, and is refused if it is told otherwise."""
 
+import argparse
 import json
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ... import presets
+from ...config import OPTIONS, SAMPLING
+from ...models.integrity import Checkpoint
+from ..plan import Plan
 from ..prompts import Prompt
-from ..settings import Settings
+from ..settings import MODEL_FLAGS, PROMPTING, Settings
 from .answers import Answers
 
-Run = Mapping[str, Settings]  # see `settings.of_run`
+Run = Mapping[str, Settings]  # "models", "settings" and "digests"
+_PATHS = {"draft": presets.draft_path, "target": presets.target_path}
 
 
 def fields(run: Run, prompt: Prompt) -> dict[str, Settings]:
-    """An answer's "models" and "settings". Those that are off are left out."""
-    return {
-        group: {name: value for name, value in values.items() if value is not None}
-        for group, values in _for_prompt(run, prompt).items()
+    """An answer's own. Settings that are off are left out."""
+    settings = {name: x for name, x in (run["settings"] | prompt.settings).items() if x not in (None, [], {})}
+    return {**run, "settings": settings}
+
+
+def inherited(args: argparse.Namespace, prompts: list[Prompt], answers: Answers) -> tuple[Settings, Settings]:
+    """From the earlier answers: the flags that this run lacks, and the defaults under the records' settings."""
+    if not answers.made_by:
+        return {}, {}
+    found: Settings = {}
+    for index, earlier in answers.made_by.items():
+        names = (name for name in (*SAMPLING, *PROMPTING) if name not in prompts[index].settings)
+        found |= {name: earlier["settings"].get(name) for name in names}
+    settings = {"quantize": "none", "draft_quantize": "none"} | earlier["settings"]
+    flags = {name: settings.get(name) for name in (*OPTIONS, *MODEL_FLAGS)} | earlier["models"]
+    flags["no_chat_template"] = args.no_chat_template or not settings.get("chat_template", True)
+    given = {
+        name: x
+        for name in flags
+        if name != "no_chat_template" and (x := getattr(args, name, None)) is not None
     }
+    return flags | given, {name: x for name, x in found.items() if x is not None}
 
 
-def warn_of_changes(run: Run, prompts: list[Prompt], answers: Answers) -> None:
-    changes: dict[str, str] = {}
-    for index, text in answers.made_by.items():
-        earlier = json.loads(text)
-        for group, values in _for_prompt(run, prompts[index]).items():
-            for name, value in values.items():
-                if (before := earlier[group].get(name)) != value:
-                    changes.setdefault(name, f"{name} was {_shown(before)} and is now {_shown(value)}")
-    if changes:
-        warnings.warn(
-            f"{answers.name} has answers that were made otherwise, and they stay: "
-            f"{'; '.join(changes.values())}. Name another --output to keep them apart",
-            stacklevel=1,
-        )
+def checked(plan: Plan, prompts: list[Prompt], answers: Answers) -> Run:
+    """This run's record, if it goes on as the answers began.
 
-
-def warn_of_unknown(answers: Answers) -> None:
+    Releases that wrote no digests let runs differ. Of their answers only the last must agree, so that such
+    files still resume.
+    """
+    last, made_by = next(reversed(answers.made_by), None), answers.made_by.items()
+    binding = {index: earlier for index, earlier in made_by if "digests" in earlier or index == last}
+    run = dict(plan.provenance)
+    _refuse(
+        answers, (x for index, earlier in binding.items() for x in _changes(run, prompts[index], earlier))
+    )
+    run["digests"] = {role: _digest(role, name) for role, name in run["models"].items()}
+    _refuse(answers, (x for earlier in binding.values() for x in _other_models(run, earlier)))
     if unknown := len(answers.done) - len(answers.made_by):
         warnings.warn(
-            f"{unknown} answers in {answers.name} do not record their models and settings, "
-            "so this run's may differ",
+            f"{unknown} answers in {answers.name} do not record their models and settings, so this run's may differ",
             stacklevel=1,
         )
+    return run
 
 
-def _for_prompt(run: Run, prompt: Prompt) -> dict[str, Settings]:
-    return {"models": run["models"], "settings": run["settings"] | prompt.settings}
+def _changes(run: Run, prompt: Prompt, earlier: Run) -> Iterator[str]:
+    now, before = fields(run, prompt)["settings"], earlier["settings"]
+    for name in sorted(now.keys() | before.keys()):
+        if now.get(name) != before.get(name):
+            yield f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
+
+
+def _other_models(run: Run, earlier: Run) -> Iterator[str]:
+    for role, name in run["models"].items():
+        before, digest = str(earlier["models"].get(role)), earlier.get("digests", {}).get(role)
+        if digest is None and before != name and os.path.isdir(_PATHS[role](before)):
+            digest = _digest(role, before)
+        if digest != run["digests"][role] and (digest is not None or before != name):
+            yield (
+                f"the files of {name} have changed"
+                if before == name
+                else f"{role} was {before} and is now {name}"
+            )
+
+
+def _digest(role: str, name: str) -> str:
+    return Checkpoint(_PATHS[role](name)).digest()
+
+
+def _refuse(answers: Answers, changes: Iterator[str]) -> None:
+    if found := list(dict.fromkeys(changes)):
+        raise ValueError(
+            f"{answers.name} has answers that were made otherwise: {'; '.join(found[:10])}. The file is unchanged. "
+            "Leave out those flags to go on as it began, or name another --output"
+        )
 
 
 def _shown(value: Any) -> str:

@@ -1,7 +1,7 @@
 """The processes of one `torchrun` job, talking through its key-value store.
 
 The leader (rank 0) alone touches the files, so machines need not share a disk. Each process takes the next
-batch when it is free, so none waits for a slower one. Everything sent is JSON.
+prompt when a slot is free, so none waits for a slower one. Everything sent is JSON.
 """
 
 import json
@@ -24,10 +24,10 @@ class WorkQueue:
         self._store = dist.PrefixStore(f"poebridge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         self._working, self._read = size - 1, 0
 
-    def publish(self, plan: Any, batches: list[Any]) -> None:
+    def publish(self, plan: Any, items: list[Any]) -> None:
         """The leader offers the work."""
-        for number, batch in enumerate(batches, 1):
-            self._store.set(f"batch/{number}", json.dumps(batch))
+        for number, item in enumerate(items, 1):
+            self._store.set(f"item/{number}", json.dumps(item))
         self._store.set("plan", json.dumps(plan))
 
     def close(self) -> None:
@@ -40,9 +40,9 @@ class WorkQueue:
         return None if self._store.check(["closed"]) else json.loads(self._store.get("plan"))
 
     def take(self) -> Iterator[Any]:
-        """Batches that no other process gets."""
+        """Items that no other process gets."""
         while not self._store.check(["closed"]) and self._store.check(
-            [key := f"batch/{self._store.add('taken', 1)}"]
+            [key := f"item/{self._store.add('taken', 1)}"]
         ):
             yield self._pop(key)
 

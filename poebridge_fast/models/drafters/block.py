@@ -1,134 +1,141 @@
-"""The `Drafter` for block diffusion in DFlash's format: it drafts from the target's hidden states."""
+"""Block diffusion drafters in DFlash's format: one pass drafts a block, from the target's hidden states."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import Layout
-from poebridge_kernels.outputs import Expanded
 
-from ...backends import Attention, Backend
-from ...engine import buckets
-from ...engine.interfaces import DraftPlan, EngineConfig, Observer
-from ...engine.paths import Path
+from ... import backends
+from ...config import Options
+from ...engine.interfaces import Drafter
 from ...engine.prefixes import Saved
-from ...engine.request import Request
 from ...engine.state import DeviceState, Snapshot
-from .. import layers
+from .. import dflash, layers
 from ..decoder import Decoder
-from ..layers import Ends
+from ..integrity import Checkpoint
+from ..layers import EmbeddingAndHead
+from ..loading import load_model
 from ..native_decoder import decoder_for
 from ..quantized import linear_of
-from .checkpoint import BlockDraftModel, logits_dtype
+from .base import DrafterSpec, DraftModel, Setup, Shape, logits_dtype
 
 
-def called_ends(target: Any) -> Ends:
+def _recognises(checkpoint: Checkpoint) -> bool:
+    """A relative that needs other arithmetic is refused by name."""
+    if is_block := "dflash_config" in checkpoint.settings:
+        dflash.check(checkpoint)
+    return is_block
+
+
+def _load(*arguments: Any) -> DraftModel:
+    return BlockDraftModel(load_model(dflash.DFlashModel, *arguments), None)
+
+
+class BlockDraftModel(DraftModel):
+    """`model` is a `DFlashModel`."""
+
+    spec = DrafterSpec(
+        "block",
+        _recognises,
+        _load,
+        trees=(Shape(16, 32), Shape(64, 32)),
+        max_depth=lambda checkpoint: dflash.BlockShape.of(checkpoint.settings).block_size,
+        reads_target=True,
+        drafts_thoughts=False,
+    )
+
+    def drafter(self, setup: Setup) -> Drafter:
+        return BlockDrafter(self, setup)
+
+    def check(self, target: Any) -> None:
+        if (reason := dflash.misfit(self.model.config, target)) is not None:
+            raise ValueError(f"this block drafter was made for another target: {reason}")
+        if self.device.type != "meta" and self.device != (device := layers.device_of(target)):
+            raise ValueError(
+                f"a block drafter uses the target's embedding and head, so it must be on {device}, "
+                f"not on {self.device}"
+            )
+
+    def _fitted(self, options: Options) -> Options:
+        block, window = self.model.shape.block_size, options.verify_window_size
+        window = block if isinstance(window, str) else min(window, block)
+        if options.tree_size:
+            return replace(
+                options, verify_window_size=window, max_lookahead=min(options.max_lookahead, block - 1)
+            )
+        # A pass is cheap, so each serves one window. The position after its block is the target's alone.
+        window = min(options.max_lookahead, window)
+        return replace(options, verify_window_size=window, max_lookahead=window)
+
+
+def _called(target: Any) -> EmbeddingAndHead:
     """For a target on its own forward, whose embedding and head may be adapted, quantised or offloaded."""
     model: Any = weakref.proxy(target)
-    return Ends(
+    return EmbeddingAndHead(
         lambda ids, _: model.get_input_embeddings()(ids), lambda x, _: model.get_output_embeddings()(x)
     )
 
 
 class Context:
-    """The `Observer`. It fills the drafter's cache, which so holds the very tokens that the target's does."""
+    """The `HiddenStateReader`. It fills the drafter's cache with the very tokens that the target's holds."""
 
     def __init__(self, network: Any, decoder: Decoder) -> None:
         self.layers: tuple[int, ...] = network.shape.target_layers
         self._fc, self._norm = linear_of(network.fc, network.dtype), network.hidden_norm.weight
         self._decoder = decoder
 
-    def observe(self, states: Tensor, start: Tensor, count: Tensor) -> None:
+    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice) -> None:
         decoder = self._decoder
         with torch.autocast(decoder.device.type, enabled=False):
             joined = self._fc(states.to(self._norm.dtype), decoder.backend)
         context = decoder.backend.add_rms_norm(None, joined, self._norm, decoder.weights.eps)
-        # Nothing attends in this pass, so only its rows' slots matter.
-        decoder.store_context(context, Layout(states.shape[1], start, start, count, decoder.cache.capacity))
+        # Nothing attends in this pass, so only where its rows lie matters.
+        decoder.store_context(
+            context, Layout(states.shape[1], start, start, count, decoder.cache.capacity), slots
+        )
 
 
-class BlockDrafter:
+class BlockDrafter(Drafter):
     """A pass reads the text's last token and then masks. Each mask's row predicts its own position."""
 
-    expanded: Expanded | None = None
-    branches, steps = True, False
-
-    def __init__(
-        self,
-        draft: BlockDraftModel,
-        target: Any,
-        on_decoder: bool,  # the target, that is
-        vocab: int,
-        config: EngineConfig,
-        capacity: int,
-        backend: Backend,
-        attention: Attention,
-    ) -> None:
-        network, batch = draft.model, config.batch
-        self._block, self._vocab = network.shape.block_size, vocab
-        weights = layers.borrow_body(network, layers.ends_of(target) if on_decoder else called_ends(target))
-        self.decoder = decoder_for(weights, backend, batch, self._slots(capacity), True, config.attention)
-        self._attend = attention.text
-        self.observer: Observer | None = Context(network, self.decoder)
-        self.positions: int | None = self._block - 1
-        self.device, self.dtype = draft.device, logits_dtype(target.dtype)
-        self._bucketed, self.capturable = backend.capturable, backend.capturable and on_decoder
-        self.working_bytes = self.decoder.working_bytes(batch * self._block)
-        self._masks = torch.full((batch, self._block - 1), network.shape.mask_id, device=self.device)
-        self._kv_start = self._masks.new_zeros(batch)
-        self._outputs = self._masks.new_zeros(*self._masks.shape, len(weights.norm), dtype=target.dtype)
+    def __init__(self, draft: BlockDraftModel, setup: Setup) -> None:
+        network, target, config, backend = draft.model, setup.target, setup.config, setup.backend
+        self._block, on_decoder = network.shape.block_size, setup.target_route.own_forward is None
+        weights = layers.borrow_body(
+            network, layers.embedding_and_head(target) if on_decoder else _called(target)
+        )
+        self.decoder = decoder_for(
+            weights, backend, config.slots, self._room(setup.capacity), True, config.attention
+        )
+        self._attend = backends.choose_attention(config.attention, backend, draft.device).text
+        self.reader, self.positions = Context(network, self.decoder), self._block - 1
+        self.device, self.dtype, self._head_dtype = draft.device, logits_dtype(target.dtype), target.dtype
+        self.capturable = backend.capturable and on_decoder
+        self._masks = torch.full((config.slots, self._block - 1), network.shape.mask_id, device=self.device)
+        self._kv_start = self._masks.new_zeros(config.slots)
 
     def grow(self, capacity: int) -> None:
-        self.decoder.grow(self._slots(capacity))
+        self.decoder.grow(self._room(capacity))
 
-    def _slots(self, capacity: int) -> int:
+    def _room(self, capacity: int) -> int:
         """A block is whole even where the budget ends inside it, as it was in training."""
         return capacity + self._block + -self._block % 32
 
-    def resumes(self, request: Request) -> bool:
-        return True
+    def admit(self, saved: Mapping[int, Saved]) -> None:
+        self.decoder.cache.admit(saved)
 
-    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
-        self.decoder.cache.restore(saved)
+    def save(self, slot: int, host: Snapshot) -> Saved:
+        return self.decoder.cache.save(slot, int(host.length[slot]) - 1)
 
-    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
-        """The target's prefill is the drafter's too."""
-
-    def save(self, b: int, host: Snapshot) -> Saved:
-        return self.decoder.cache.save(b, int(host.length[b]) - 1)
-
-    def pass_length(self, host: Snapshot, wanted: np.ndarray) -> int:
-        return self._block
-
-    def plan(self, host: Snapshot, wanted: np.ndarray) -> DraftPlan:
-        return self._plan(int((host.length * wanted).max()))
-
-    def plans(self, max_length: int) -> Iterable[DraftPlan]:
-        return dict.fromkeys(map(self._plan, range(1, max_length + 1))) if self._bucketed else ()
-
-    def steady_plan(self, length: int) -> DraftPlan | None:
-        return self._plan(length) if self.capturable else None
-
-    def _plan(self, length: int) -> DraftPlan:
-        end = length - 1 + self._block
-        return DraftPlan(self._block, buckets.slots(end) if self._bucketed else end)
-
-    def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
-        """Every round ends its pass, so a sequence that is not `wanted` is done."""
+    def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
         ids = torch.cat([state.last_tokens(), self._masks], 1)
-        layout = Layout(plan.rows, self._kv_start, state.length - 1, wanted * plan.rows, plan.max_kv_len)
-        self._outputs.copy_(self.decoder.hidden(ids, layout, self._attend)[:, 1:])
-
-    def propose(self, state: DeviceState, positions: int) -> Tensor:
-        rows = torch.arange(positions, device=self.device).clamp(max=self._block - 2)
-        return self.decoder.logits(self._outputs[:, rows])[..., : self._vocab]
-
-    def guess(self, state: DeviceState, paths: Sequence[Path]) -> Tensor:
-        if len(paths[0]) == 1:
-            self.run(self._plan(int(state.length.max())), state, state.active, None)
-            self._guessed = self.propose(state, self._block - 1)
-        return torch.stack([self._guessed[path[0], len(path) - 1] for path in paths])
+        layout = Layout(self._block, self._kv_start, state.length - 1, wanted * self._block, max_kv_len)
+        rows = torch.arange(1, positions + 1, device=self.device).clamp(max=self._block - 1)
+        return self.decoder.logits(
+            self.decoder.hidden(ids, layout, self._attend)[:, rows].to(self._head_dtype)
+        )

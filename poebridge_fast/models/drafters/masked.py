@@ -1,8 +1,8 @@
-"""The `Drafter` for masked diffusion models: one pass over text and masks gives all positions' logits."""
+"""Masked diffusion models as drafters: one pass over the text and some masks gives all positions' logits."""
 
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,30 +11,85 @@ import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import Layout
-from poebridge_kernels.outputs import Expanded
 
+from ... import backends
 from ...backends import Attention
-from ...config import DraftPolicy
+from ...config import DraftPolicy, Options
 from ...engine import buckets
-from ...engine.interfaces import DraftPlan, Observer
+from ...engine.interfaces import Drafter, DraftPlan, LookaheadDrafter
 from ...engine.prefixes import Saved
-from ...engine.request import Request
+from ...engine.sequence import Workload
 from ...engine.state import Array, DeviceState, Snapshot, State
+from .. import route
+from ..builders import decoder_of
 from ..decoder import Decoder
-from ..vocabulary import Aligner
-from .checkpoint import MaskedDraftModel, logits_dtype
+from ..vocabulary import Aligner, Vocabulary, end_ids
+from . import masked_loading
+from .base import DrafterSpec, DraftModel, Setup, logits_dtype
 
 PIECE_TOKENS = 4096  # a pass takes this many at a time, in whole sequences, so a batch needs no more memory
 
 
-class MaskedDrafter(ABC):
-    """Decides what a pass reads. Subclasses run the network."""
+def _load(*arguments: Any) -> DraftModel:
+    return MaskedDraftModel(*masked_loading.load(*arguments))
 
-    capturable = False
-    working_bytes = 0
-    observer: Observer | None = None
-    positions: int | None = None
-    expanded: Expanded | None = None
+
+class MaskedDraftModel(DraftModel):
+    spec = DrafterSpec("masked", masked_loading.recognises, _load)
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        mask_id: int,
+        context: int,  # the most tokens, masks included, that one pass may read
+        shifted: bool = False,  # output i-1 predicts position i
+        causal_class: bool = False,  # `model` is a causal LM class, which must be told to look both ways
+        frame: tuple[list[int], list[int]] = ([], []),  # special tokens before and after the input
+    ) -> None:
+        super().__init__(model, tokenizer)
+        self.context, self.shifted, self.causal_class, self.frame = context, shifted, causal_class, frame
+        self.mask_id = mask_id
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """The network's own logits [B, T, width] for ids [B, T], unshifted."""
+        before, after = (ids.new_tensor(part).expand(len(ids), -1) for part in self.frame)
+        framed = torch.cat([before, ids, after], 1)
+        arguments: dict[str, Any] = {"attention_mask": torch.ones_like(framed)}
+        if self.causal_class:
+            everything = ids.new_zeros(len(ids), 1, ids.shape[1], ids.shape[1], dtype=self.dtype)
+            arguments = {"attention_mask": everything, "use_cache": False}
+        return self.model(input_ids=framed, **arguments).logits[:, before.shape[1] :][:, : ids.shape[1]]
+
+    def drafter(self, setup: Setup) -> Drafter:
+        config, aligner, policy = setup.config, setup.aligner, setup.config.draft_policy
+        assert aligner is not None
+        if (reason := setup.route.own_forward) is not None:
+            if policy.kv_window is not None:
+                raise ValueError(f"kv_window needs a drafter that runs on the built-in decoder, but {reason}")
+            return ForwardDrafter(self, aligner, policy, config.slots)
+        attention = backends.choose_attention(config.attention, setup.backend, self.device)
+        decoder = decoder_of(self.model, config, setup.capacity, setup.backend, policy.kv_window is not None)
+        return DecoderDrafter(self, aligner, policy, decoder, attention)
+
+    def reading(self) -> route.Reading:
+        reading = route.read(self.model, is_target=False, causal=False)
+        return reading._replace(
+            borrowed=(reading.borrowed, end_ids(self.model, self.tokenizer), self.context)
+        )
+
+    def aligner(self, vocabulary: Vocabulary, target_ends: frozenset[int]) -> Aligner:
+        return Aligner(vocabulary, target_ends, self.model, self.tokenizer, self.device, self.mask_id)
+
+    def options_for(self, workload: Workload, device: torch.device) -> Options:
+        """If the masks would leave no room for text, they get half of the context."""
+        options = workload.options
+        fits = min(options.max_lookahead, workload.max_new_tokens) < self.context
+        return options if fits else replace(options, max_lookahead=self.context // 2)
+
+
+class MaskedDrafter(LookaheadDrafter):
+    """Decides what a pass reads. Subclasses run the network."""
 
     def __init__(
         self, draft: MaskedDraftModel, aligner: Aligner, policy: DraftPolicy, outputs: Tensor
@@ -46,27 +101,8 @@ class MaskedDrafter(ABC):
         self._outputs = outputs  # [B, lookahead, features]: each sequence's current pass
 
     @abstractmethod
-    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None: ...
-
-    @abstractmethod
-    def save(self, b: int, host: Snapshot) -> Saved: ...
-
-    @abstractmethod
-    def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None: ...
-
-    @abstractmethod
     def _head(self, outputs: Tensor) -> Tensor:
         """From rows of `_outputs` to logits over the drafter's tokens."""
-
-    def grow(self, capacity: int) -> None:  # noqa: B027
-        """Only a cache needs to."""
-
-    def resumes(self, request: Request) -> bool:
-        """Its keys depend on what came after them, so old ones give other drafts."""
-        return self._kv_window is not None and request.ignores_drafter
-
-    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:  # noqa: B027
-        """Its first pass reads the prompts."""
 
     def pass_length(self, host: Snapshot, wanted: np.ndarray) -> int:
         _, _, count = self._extent(host, wanted)
@@ -82,16 +118,12 @@ class MaskedDrafter(ABC):
     def plans(self, max_length: int) -> Iterator[DraftPlan]:
         if not self.capturable:
             return
-        ends = {buckets.slots(n) for n in range(1, max_length + 1)}
+        ends = {buckets.kv_length(n) for n in range(1, max_length + 1)}
         sizes = {buckets.tokens(n) for n in range(1, min(max_length, self._context) + 1)}
         plans = (self._plan(rows, end) for rows in sorted(sizes, reverse=True) for end in sorted(ends))
         yield from filter(self._can_occur, dict.fromkeys(plans))
 
-    def steady_plan(self, length: int) -> DraftPlan | None:
-        """Whether it needs a pass, and how long a one, depends on the last round."""
-        return None
-
-    def propose(self, state: DeviceState, positions: int) -> Tensor:
+    def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
         places = (state.length - state.draft_start)[:, None] + torch.arange(positions, device=self.device)
         sequences = torch.arange(len(places), device=self.device)[:, None]
         return self._aligner(self._head(self._outputs[sequences, places.clamp(max=self._lookahead - 1)]))
@@ -99,7 +131,7 @@ class MaskedDrafter(ABC):
     def _plan(self, rows: int, end: int) -> DraftPlan:
         """For a pass that computes at most `rows` positions, none of them at or past `end`."""
         if self.capturable:
-            rows, end = buckets.tokens(rows), buckets.slots(end)
+            rows, end = buckets.tokens(rows), buckets.kv_length(end)
         return DraftPlan(rows, rows if self._kv_window is None else end)  # with no cache, it sees only itself
 
     def _can_occur(self, plan: DraftPlan) -> bool:
@@ -107,7 +139,7 @@ class MaskedDrafter(ABC):
         if self._kv_window is None:
             return True
         is_later = plan.rows <= buckets.tokens(2 * self._lookahead + self._kv_window)
-        is_first = buckets.slots(plan.rows) == plan.max_kv_len or plan.rows >= self._context
+        is_first = buckets.kv_length(plan.rows) == plan.max_kv_len or plan.rows >= self._context
         return plan.rows <= plan.max_kv_len and (is_later or is_first)
 
     def _extent(self, state: State[Array], wanted: Array) -> tuple[Array, Array, Array]:
@@ -157,13 +189,12 @@ class DecoderDrafter(MaskedDrafter):
         longest = min(self.decoder.cache.capacity, self._context)
         return self.decoder.working_bytes(min(self.decoder.cache.batch * longest, max(PIECE_TOKENS, longest)))
 
-    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
-        self.decoder.cache.restore(saved)
+    def admit(self, saved: Mapping[int, Saved]) -> None:
+        self.decoder.cache.admit(saved)
 
-    def save(self, b: int, host: Snapshot) -> Saved:
-        return (
-            Saved() if self._kv_window is None else self.decoder.cache.save(b, int(host.last_draft_start[b]))
-        )
+    def save(self, slot: int, host: Snapshot) -> Saved:
+        length = int(host.last_draft_start[slot])
+        return Saved() if self._kv_window is None else self.decoder.cache.save(slot, length)
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         oldest, begin, count = self._extent(state, wanted)
@@ -194,12 +225,6 @@ class ForwardDrafter(MaskedDrafter):
             draft, aligner, policy, torch.zeros(shape, dtype=logits_dtype(draft.dtype), device=draft.device)
         )
         self._draft = weakref.ref(draft)
-
-    def prefill(self, state: DeviceState, lengths: Sequence[int], saved: Sequence[Saved]) -> None:
-        """It has no cache."""
-
-    def save(self, b: int, host: Snapshot) -> Saved:
-        return Saved()
 
     def run(self, plan: DraftPlan, state: DeviceState, wanted: Tensor, canvas: Tensor | None) -> None:
         draft: Any = self._draft()

@@ -1,14 +1,14 @@
-/* Attention over a cache of [sequences, key heads, slots, head size], whose heads are padded to whole spans.
+/* Attention over a cache of [sequences, key heads, positions, head size], whose heads are padded to whole spans.
  *
- * A job is a few queries of one key head. They read the slots that they all see together, and each then reads the
- * rest of its own path. Scores are laid out, and values are summed, in the order of the path. So a token gets the
+ * A job is a few queries of one key head. They read the positions that they all see together, and each then reads
+ * the rest of its own path. Scores are laid out, and values are summed, in the order of the path. So a token gets the
  * same result in a tree as it would at the end of a text.
  */
 #pragma once
 
 enum {
     QUERIES = 2 * FLOAT_TOKENS, /* in a job */
-    RUN_SLOTS = 32,             /* that all of a job's queries read before any goes on */
+    RUN_LENGTH = 32,            /* that all of a job's queries read before any goes on */
 };
 
 INLINE Matrix head_of(const Pass *pass, Operand plane, int64_t sequence, int64_t heads, int64_t head) {
@@ -22,7 +22,7 @@ static void store_row(const Pass *pass, const Step *step, int64_t token) {
     const float *x = row_of(matrix(pass, step->x), token);
     for (int64_t head = 0, n = step->width; head < step->count; head++, x += n) {
         const Matrix cache = head_of(pass, step->out, row->sequence, step->count, head);
-        uint16_t *out = row_of(cache, row->slot);
+        uint16_t *out = row_of(cache, row->cache_pos);
         if (cache.format == FLOAT32) memcpy(out, x, n * sizeof *x);
         else if (cache.format == BFLOAT16) for (int64_t i = 0; i < n; i++) out[i] = to_bfloat16(x[i]);
         else for (int64_t i = 0; i < n; i++) out[i] = to_float16(x[i]);
@@ -33,7 +33,7 @@ static void store_row(const Pass *pass, const Step *step, int64_t token) {
 INLINE void value_tiles(float *sums, Matrix weights, Matrix values, int64_t n, int64_t width, int queries,
                         Format format) {
     const int64_t span_bytes = SPAN * bytes_of(format);
-    const char *ahead = row_of(values, RUN_SLOTS);
+    const char *ahead = row_of(values, RUN_LENGTH);
     for (int64_t column = 0; column < width; column += SPAN, values.data += span_bytes) {
         floats tile[FLOAT_TOKENS][2];
         UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int half = 0; half < 2; half++)
@@ -63,26 +63,27 @@ typedef struct {
     const Row *rows[QUERIES];
     const int64_t *links;
     float *vectors; /* [count, BLOCK]: the queries, and later the sums of values */
-    Matrix scores;  /* [count, the slots that each sees] */
-    int64_t *path;  /* room for one path's slots */
+    Matrix scores;  /* [count, the cache positions that each sees] */
+    int64_t *path;  /* room for one path's cache positions */
     int64_t seen[QUERIES];
 } Queries;
 
-/* Queries `first` to `end` read n slots from `slot` on, which are their slots number `place` and so on. */
-INLINE void read_slots(const Queries *q, int64_t first, int64_t end, Matrix cache, int64_t slot, int64_t n,
-                       int64_t place, int are_keys) {
-    const int64_t tiles = pieces(end - first, FLOAT_TOKENS), units = RUN_SLOTS / UNIT_ROWS;
-    cache.data = row_of(cache, slot);
+/* Queries `first` to `end` read n entries from `cache_pos` on. Each has seen `place` others before them. */
+INLINE void read_run(const Queries *q, int64_t first, int64_t end, Matrix cache, int64_t cache_pos, int64_t n,
+                     int64_t place, int are_keys) {
+    const int64_t tiles = pieces(end - first, FLOAT_TOKENS), units = RUN_LENGTH / UNIT_ROWS;
+    cache.data = row_of(cache, cache_pos);
     Product keys = {.weight = cache, .outputs = n, .width = q->width, .run = pieces(n, UNIT_ROWS)};
-    for (int64_t done = 0; done < n; done += RUN_SLOTS) {
-        if (are_keys) aim(&keys, done / UNIT_ROWS, units, tiles, RUN_SLOTS / STREAMS * cache.stride);
+    for (int64_t done = 0; done < n; done += RUN_LENGTH) {
+        const int64_t length = least(RUN_LENGTH, n - done);
+        if (are_keys) aim(&keys, done / UNIT_ROWS, units, tiles, RUN_LENGTH / STREAMS * cache.stride);
         for (int64_t tile = 0, from = first, to; tile < tiles; tile++, from = to) {
             to = tile + 1 == tiles ? end : (first + end) / 2;
             Matrix scores = q->scores, values = cache;
             scores.data = (char *)((float *)row_of(scores, from) + place + (are_keys ? 0 : done));
             keys.x = (char *)(q->vectors + from * BLOCK), keys.out = scores, values.data = row_of(cache, done);
             if (are_keys) multiply_floats(&keys, to - from);
-            else add_values(q->vectors + from * BLOCK, scores, values, least(RUN_SLOTS, n - done), q->width, to - from);
+            else add_values(q->vectors + from * BLOCK, scores, values, length, q->width, to - from);
         }
     }
 }
@@ -92,24 +93,24 @@ INLINE void read_all(Queries *q, Matrix cache, int are_keys) {
     const int64_t start = q->rows[0]->start;
     int64_t shared = q->rows[0]->end;
     for (int64_t i = 1; i < q->count; i++) shared = least(shared, q->rows[i]->end);
-    read_slots(q, 0, q->count, cache, start, shared - start, 0, are_keys);
+    read_run(q, 0, q->count, cache, start, shared - start, 0, are_keys);
 
     for (int64_t first = 0, end; first < q->count; first = end) { /* the heads of one row go together */
         const Row *row = q->rows[first];
         for (end = first + 1; end < q->count && q->rows[end] == row;) end++;
-        read_slots(q, first, end, cache, shared, row->end - shared, shared - start, are_keys);
+        read_run(q, first, end, cache, shared, row->end - shared, shared - start, are_keys);
         int64_t left = 0, place = row->end - start;
-        for (int64_t slot = row->slot; slot >= row->end; slot = q->links[slot]) q->path[left++] = slot;
+        for (int64_t at = row->cache_pos; at >= row->end; at = q->links[at]) q->path[left++] = at;
         for (int64_t n; left > 0; left -= n, place += n) {
-            const int64_t slot = q->path[left - 1];
-            for (n = 1; n < left && q->path[left - 1 - n] == slot + n;) n++;
-            read_slots(q, first, end, cache, slot, n, place, are_keys);
+            const int64_t cache_pos = q->path[left - 1];
+            for (n = 1; n < left && q->path[left - 1 - n] == cache_pos + n;) n++;
+            read_run(q, first, end, cache, cache_pos, n, place, are_keys);
         }
         for (int64_t i = first; i < end; i++) q->seen[i] = place;
     }
 }
 
-/* A bound on the slots that a row sees, in whole cache lines of scores. */
+/* A bound on the cache positions that a row sees, in whole cache lines of scores. */
 static int64_t most_seen(const Pass *pass) {
     int64_t seen = 0;
     for (const Row *row = pass->rows; row < pass->rows + pass->row_count; row++)

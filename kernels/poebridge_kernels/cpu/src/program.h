@@ -28,10 +28,10 @@ typedef struct {
     Operand x, y, out, weight, links;
 } Step;
 
-/* One token of a pass. It sees the cache slots from `start` up to `end`. If its own `slot` lies past those, it
+/* One token of a pass. It sees the cache positions from `start` up to `end`. If its own lies past those, it
  * also sees the path that the cache's links trace back from there. */
 typedef struct {
-    int64_t token, sequence, slot, position, start, end;
+    int64_t token, sequence, cache_pos, position, start, end;
 } Row;
 
 typedef struct {
@@ -39,7 +39,7 @@ typedef struct {
     const Tensor *tensors;
     const Row *rows; /* only EMBED, ROTATE, STORE and ATTEND read them */
     int64_t step_count, row_count;
-    int64_t capacity; /* cache slots for each sequence and head */
+    int64_t capacity; /* cache positions for each sequence and head */
     int64_t threads;
 } Pass;
 

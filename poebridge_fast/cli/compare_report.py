@@ -6,19 +6,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..engine.request import Request
+from ..config import OPTIONS, SAMPLING
 from ..evaluation import report
 from ..evaluation.comparison import Comparison
 from ..evaluation.contenders import contenders
 from ..evaluation.environment import environment
-from ..models.pair import check_pair
 from . import arguments, terminal
+from .loaded_pair import LoadedPair
 from .plan import Plan
 from .prompts import Prompt
-from .runner import Runner
 from .settings import from_flags
-
-_SAMPLING = (*arguments.SETTINGS, "do_sample")
 
 
 def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str, Any]]) -> None:
@@ -28,28 +25,24 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
     plan.encoder.warn_of_losses()
     if any(prompt.later_turns or prompt.settings.get("stop") for prompt in prompts):
         terminal.note("warning: only first turns are compared, and stop strings are not applied")
-    runner = plan.load()
-    fixed = {
-        name: x for name, x in encoded[0].settings.items() if name in arguments.OPTIONS and name != "seed"
-    }
+    pair = plan.load()
+    fixed = {name: x for name, x in encoded[0].settings.items() if name in OPTIONS and name != "seed"}
     points = [fixed | point for point in grid]
     for point in points:
-        options = runner.draft.options(runner.model.device, **point)
+        options = pair.draft.options(pair.model.device, **point)
         point["tree_size"], point["verify_window_size"] = options.tree_size or 0, options.verify_window_size
-        for each in encoded:  # now, and not after the baselines have run
-            check_pair(
-                runner.model, runner.draft, Request([each.ids], each.settings["max_new_tokens"], options)
-            )
+    pair.draft.check(pair.model)  # now, and not after the baselines have run
 
     cases = [
-        (each.ids, {name: x for name, x in each.settings.items() if name in _SAMPLING}) for each in encoded
+        (each.ids, {name: x for name, x in each.settings.items() if name in SAMPLING} | {"do_sample": True})
+        for each in encoded
     ]
-    comparison = Comparison(runner.model, runner.tokenizer, cases, args.seed)
-    record: dict[str, Any] = plan.provenance | {"environment": (machine := environment(runner.model))}
+    comparison = Comparison(pair.model, pair.tokenizer, cases, args.seed)
+    record: dict[str, Any] = plan.provenance | {"environment": (machine := environment(pair.model))}
     settings = record["settings"] | from_flags(args)
     record["settings"] = {name: x for name, x in settings.items() if name not in grid[0] and x is not None}
     record["prompts"] = [prompt.content for prompt in prompts]
-    field = list(contenders(runner.model, runner.tokenizer, runner.draft, points))
+    field = list(contenders(pair.model, pair.tokenizer, pair.draft, points))
     try:
         for number, contender in enumerate(field, 1):
             with tqdm(
@@ -63,7 +56,7 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
                     bar.close()
                     terminal.note(f"warning: {contender.label} is left out, since it fails: {error}")
             if args.output is not None:
-                report.write_json(args.output, record | {"results": _results(comparison, runner)})
+                report.write_json(args.output, record | {"results": _results(comparison, pair)})
     finally:
         if comparison.results:
             weights = arguments.as_flags(
@@ -75,14 +68,14 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
     print(f"\n{_advice(comparison)}")
 
 
-def _results(comparison: Comparison, runner: Runner) -> list[dict[str, Any]]:
+def _results(comparison: Comparison, pair: LoadedPair) -> list[dict[str, Any]]:
     return [
         asdict(row)
         | {
             "arguments": contender.arguments,
             "answers": [
                 {
-                    "completion": runner.tokenizer.decode(a.tokens, skip_special_tokens=True),
+                    "completion": pair.tokenizer.decode(a.tokens, skip_special_tokens=True),
                     "tokens": len(a.tokens),
                     "seconds": a.seconds,
                 }

@@ -1,4 +1,4 @@
-"""Two short comparisons that back the tables: what we would compute, against what the model itself does."""
+"""Two short trial runs that back the tables: what we would compute, against what the model itself does."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ TIGHT, LOOSE = 1e-3, 0.2
 
 def decoder_differs(model: Any, causal: bool) -> bool:
     """Whether our decoder's logits for a few tokens are not those of the model's `forward`."""
-    if _is_outline(model):
+    if _has_no_weights(model):
         return False
     with _undisturbed(model):
         weights, ids = layers.borrow(model), _some_ids(model, PROMPT + STEPS)
@@ -40,7 +40,7 @@ def decoder_differs(model: Any, causal: bool) -> bool:
 
 def passes_differ(model: Any) -> bool:
     """Whether several rows in one pass, after a rollback, fail to give the logits of `generate()`'s steps."""
-    if _is_outline(model):
+    if _has_no_weights(model):
         return False
     own = {name: compat.GENERATION_DEFAULTS.get(name) for name in model.generation_config.to_diff_dict()}
     settings = {name: value for name, value in own.items() if name in compat.GENERATION_SETTINGS}
@@ -64,22 +64,8 @@ def passes_differ(model: Any) -> bool:
             return True
 
 
-def fingerprint(model: Any, on_decoder: bool) -> bytes:
-    """Changes with edits that leave no other trace, such as a fused optimiser's step or a hook's setting.
-
-    It is a few values of every weight, which is all that our decoder reads, or else a short pass's logits.
-    """
-    with _undisturbed(model):
-        if on_decoder:
-            weights = compat.parameters(compat.module_states(model)[1])
-            values = torch.cat([p.as_strided((min(len(p), 8),), (1,)) for p in weights])
-        else:
-            values = ForwardPasses(model)(_some_ids(model, PROMPT + STEPS), None, 1)
-    return values.float().cpu().numpy().tobytes()
-
-
-def _is_outline(model: Any) -> bool:
-    """Whether it has no weights to run. An offloaded model's are on the meta device too."""
+def _has_no_weights(model: Any) -> bool:
+    """An offloaded model's are on the meta device too."""
     return next(model.parameters()).is_meta and not compat.has_device_map_hook(model)
 
 

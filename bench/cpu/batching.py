@@ -1,0 +1,128 @@
+"""A prompt file on the scheduler, beside fixed batches: `python -m bench.cpu.batching OUTPUT`.
+
+Each answer is held to a length from 10 to 300 tokens, so that both ways make the very same tokens.
+"""
+
+import argparse
+import itertools
+import random
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from poebridge_fast import presets
+from poebridge_fast.cli.batch.answering import Answerer, Chat, Outcome
+from poebridge_fast.cli.encoder import Encoder
+from poebridge_fast.cli.loaded_pair import LoadedPair
+from poebridge_fast.cli.placement import Placed
+from poebridge_fast.cli.prompts import Prompt
+from poebridge_fast.engine.sequence import Workload
+from poebridge_fast.evaluation.environment import environment
+from poebridge_fast.evaluation.report import write_json
+
+SHORTEST, LONGEST, SLOTS = 10, 300, 8
+GREEDY = presets.SAMPLING | {"temperature": 0.0}
+ASKS = (
+    "Write a Python function that {}.",
+    "Explain how a program {}.",
+    "List some mistakes to avoid in code that {}.",
+    "Tell a short story about a robot that {}.",
+)
+TASKS = (
+    "sorts a list", "reverses a string", "counts the words in a file", "finds prime numbers", "adds two fractions",
+    "checks a password", "converts Celsius to Fahrenheit", "plays noughts and crosses", "removes duplicates",
+    "draws a triangle", "reads a table", "guesses a number", "multiplies matrices", "finds a path in a maze",
+    "tells the time", "shuffles a deck of GPUs",
+)  # fmt: skip
+
+
+def workload() -> list[Prompt]:
+    """As in a real file, short answers are common and long ones rare: lengths are even in their logarithm."""
+    texts = [ask.format(task) for task, ask in itertools.product(TASKS, ASKS)]
+    lengths = [round(SHORTEST * (LONGEST / SHORTEST) ** (i / (len(texts) - 1))) for i in range(len(texts))]
+    random.Random(0).shuffle(lengths)
+    budgets = ({"max_new_tokens": n, "min_new_tokens": LONGEST} for n in lengths)
+    return [Prompt(text, "a prompt", budget) for text, budget in zip(texts, budgets, strict=True)]
+
+
+def scheduled(
+    pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int, **options: Any
+) -> list[str]:
+    done: list[Outcome] = []
+    sizes = Workload(pair.draft.options(**options), slots, 1, 1, LONGEST)
+    Answerer(pair, encoder, done.append).answer(itertools.starmap(Chat, enumerate(prompts)), sizes)
+    return [each.answer["completion"] for each in sorted(done, key=lambda each: each.number)]
+
+
+def fixed(pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int) -> list[str]:
+    """A row that has ended costs nothing here either, but waits for the rest of its batch."""
+    texts = []
+    for first in range(0, len(prompts), slots):
+        batch = [encoder(each) for each in prompts[first : first + slots]]
+        inputs = pair.tokenizer.pad(
+            {"input_ids": [each.ids for each in batch]}, padding_side="left", return_tensors="pt"
+        )
+        width, lengths = (
+            inputs.input_ids.shape[1],
+            torch.tensor([each.settings["max_new_tokens"] for each in batch]),
+        )
+        out = _to_lengths(pair, inputs, lengths)
+        texts += pair.tokenizer.batch_decode(out[:, width:], skip_special_tokens=True)
+    return texts
+
+
+def _to_lengths(pair: LoadedPair, inputs: Any, lengths: torch.Tensor) -> torch.Tensor:
+    """Each row gets its own budget, which `fast_generate` has no argument for. A criterion would come late."""
+    from poebridge_fast.hf import call
+
+    arguments = {
+        "attention_mask": inputs.attention_mask,
+        "max_new_tokens": LONGEST,
+        "min_new_tokens": LONGEST,
+    }
+    model, tokenizer, read = call.read(
+        pair.model, inputs.input_ids, pair.tokenizer, pair.draft.options(), arguments
+    )
+    sequences = [
+        replace(each, max_new_tokens=n) for each, n in zip(read.sequences, lengths.tolist(), strict=True)
+    ]
+    return call.run(model, tokenizer, replace(read, sequences=sequences), pair.draft)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--quantize")
+    args = parser.parse_args()
+    pair = LoadedPair(
+        Placed(presets.SMOL[0], "cpu", None), Placed(presets.SMOL[1], "cpu", None, args.quantize)
+    )
+    encoder, prompts = Encoder(presets.SMOL[1], GREEDY, chat_template=True), workload()
+    ways: dict[str, Callable[[], list[str]]] = {
+        "fixed batches": partial(fixed, pair, encoder, prompts, SLOTS),
+        "scheduler": partial(scheduled, pair, encoder, prompts, SLOTS),
+        "scheduler, no drafts": partial(scheduled, pair, encoder, prompts, SLOTS, tree_size=1),
+    }
+    seconds, texts = {}, []
+    for name, way in ways.items():
+        began = time.perf_counter()
+        texts.append(way())
+        seconds[name] = time.perf_counter() - began
+        print(name, seconds[name], flush=True)
+    tokens = sum(each.settings["max_new_tokens"] for each in prompts)
+    record = {
+        "quantize": args.quantize,
+        "tokens": tokens,
+        "seconds": seconds,
+        "same_text": texts.count(texts[0]) == len(texts),
+    }
+    write_json(args.output, record | {"environment": environment(pair.model)})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""What an engine is asked to do, and what it answers. Nothing here holds padding or a type of transformers'."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ..backends.params import Sampling
+from ..config import Options
+from .state import DeviceState
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """The logits processors that run inside the graph."""
+
+    repetition: float = 1.0
+    suppressed: tuple[int, ...] = ()
+    min_new_tokens: int = 0  # until then, `too_early` is suppressed too
+    too_early: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Sequence:
+    """A prompt, and how to continue it. The values have been checked. It is known by its identity."""
+
+    prompt: list[int]
+    max_new_tokens: int
+    sampling: Sampling
+    seed: int = 0
+    stream: int = 0  # sequences with one seed and different streams draw independently
+    stop_ids: tuple[int, ...] = ()
+    penalties: Penalties = Penalties()
+
+
+class Delta(NamedTuple):
+    """What one round did for a sequence."""
+
+    sequence: Sequence
+    tokens: list[int]
+    finished: bool  # its slot is free
+    error: str | None = None  # why it failed
+
+
+class Processors(Protocol):
+    """Other logits processors, for a batch that fills the slots in order. A round with them is not captured."""
+
+    @property
+    def in_order(self) -> bool:
+        """Whether they must see each kept token once, in order, and no other."""
+
+    def __call__(
+        self, state: DeviceState, ids: Tensor, logits: Tensor, paths: Tensor, processed: set[tuple[int, int]]
+    ) -> bool:
+        """Process, in place, float32 logits [B, rows, V] along paths [B, K, n]; say if any row was new.
+
+        A path lists rows, then -1. ids [B, rows] are the tokens that the target read. `processed` holds each
+        (slot, row) that is done, which is left alone, and gains the others.
+        """
+
+    def stop_after(self, state: DeviceState, chunks: Tensor) -> bool:
+        """Whether the caller will stop some sequence, once the texts have gained chunks [B, n]."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What all the sequences of a run share, and the sizes to prepare for. Longer texts are served too."""
+
+    options: Options
+    slots: int
+    candidates: int  # the most that a sequence runs
+    longest_prompt: int
+    max_new_tokens: int
+    processors: Processors | None = None
+    keeps_logits: bool = False  # each round's `Outcome` holds the target's rows
+
+    @classmethod
+    def of(cls, sequences: list[Sequence], options: Options) -> "Workload":
+        """With a slot for each."""
+        sizes = (
+            (len(each.sampling.temperatures), len(each.prompt), each.max_new_tokens) for each in sequences
+        )
+        candidates, longest, budget = map(max, zip(*sizes, strict=True))
+        return cls(options, len(sequences), candidates, longest, budget)
+
+    @property
+    def max_length(self) -> int:
+        return self.longest_prompt + self.max_new_tokens

@@ -1,0 +1,70 @@
+"""Asking any drafter for the children of a tree's nodes: in fixed steps on its device, or from the host."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from poebridge_kernels.layout import TreeLayout
+from poebridge_kernels.outputs import Expanded
+
+from ..backends import Backend
+from .interfaces import Drafter, EngineConfig
+from .paths import Path
+from .state import DeviceState
+
+
+class Drafted(NamedTuple):
+    d: Tensor  # [B, R, V]
+    expanded: Expanded | None  # the nodes that its rows follow; None if row r is for depth r
+
+
+def step_sizes(tree_size: int, depth: int) -> list[int]:
+    """The nodes that each step reads. They rise evenly from the root alone towards the whole tree."""
+    return [1 + step * (tree_size - 1) // depth for step in range(depth)] or [1]
+
+
+class TreeBuilder:
+    """A conditional drafter takes a step for each level of the tree. Any other gives all levels at once."""
+
+    def __init__(self, model: Drafter, backend: Backend, config: EngineConfig, vocab_size: int) -> None:
+        self._model, self._backend, self._depth = model, backend, config.max_chunk - 1
+        rows = config.max_rows if model.branches else config.max_chunk
+        self.sizes = step_sizes(rows, self._depth) if model.is_conditional else [1]
+        self._zeros = torch.zeros(config.slots, dtype=torch.int64, device=model.device)
+        self._root = Expanded._make(self._zeros.new_full((2, config.slots, 1), -1))
+        self._no_stops = self._zeros.new_zeros(
+            config.slots, vocab_size * model.is_conditional, dtype=torch.bool
+        )
+        self._paths: list[Path] = []  # the nodes that the host has asked about in this round
+
+    def draft(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Drafted:
+        """All the logits that a round's tree is built from. It reads nothing back, so it can be captured."""
+        model = self._model
+        if not model.is_conditional:
+            return Drafted(model.propose(state, wanted, positions, max_kv_len), None)
+        d, nodes = model.propose(state, wanted, 1, max_kv_len), self._root
+        end = (
+            state.max_length if model.max_length is None else state.max_length.clamp(max=model.max_length + 1)
+        )
+        limits, prefix_len = (end - state.length).clamp(0, self._depth) * wanted, state.length - 1
+        for size in self.sizes[1:]:
+            children = min(size - 1, d.shape[-1]) if model.branches else 1
+            tree = self._backend.build_tree(d, size, children, limits, self._no_stops, nodes)
+            layout = TreeLayout(size, self._zeros, prefix_len, tree.sizes, max_kv_len, tree, children)
+            d, nodes = model.expand(state, layout), Expanded(tree.tokens, tree.parents)
+        return Drafted(d, nodes)
+
+    def guess(self, state: DeviceState, paths: list[Path], positions: int, max_kv_len: int) -> Tensor:
+        """Logits [n, V] after these nodes. A round asks for roots first, and then for their descendants."""
+        model = self._model
+        if len(paths[0]) == 1:
+            wanted = torch.zeros_like(state.length, dtype=torch.bool)
+            wanted.numpy()[[slot for (slot,) in paths]] = True
+            self._d = model.propose(state, wanted, 1 if model.is_conditional else positions, max_kv_len)
+            self._paths = list(paths)
+            return self._d[:, 0] if len(paths) == len(wanted) else self._d[wanted, 0]
+        if not model.is_conditional:
+            return torch.stack([self._d[path[0], len(path) - 1] for path in paths])
+        self._paths += paths
+        return model.expand_paths(state, self._paths, len(paths))

@@ -1,0 +1,158 @@
+"""What every kind of drafter provides: a `DrafterSpec`, and a `DraftModel` that builds the engine's `Drafter`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import nn
+
+from ... import backends
+from ...backends import Backend
+from ...config import Options
+from ...engine.interfaces import Drafter, EngineConfig
+from ...engine.sequence import Workload
+from .. import packing
+from ..formats import Quantized
+from ..integrity import Checkpoint
+from ..loading import Dtype
+from ..quantized import widen_off_cpu
+from ..route import Reading, Route, places
+from ..vocabulary import Aligner, Vocabulary
+
+BY_DRAFTER = ("mixture_weight", "verify_window_size", "tree_size")  # None leaves these to the drafter's kind
+SIZED_DEPTH = 15  # the greatest of a tree that sizes itself
+# An estimate for recent GPUs: up to this many rows, a pass costs little more than reading the weights. Fixed trees
+# share them out over the slots. A smaller tree than the least would not repay the drafter's passes.
+FREE_ROWS, LEAST_TREE = 128, 4
+
+
+class Shape(NamedTuple):
+    rows: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    """All that is known of a kind before its weights load. `loading.SPECS` lists them."""
+
+    kind: str
+    recognises: Callable[[Checkpoint], bool]  # from the config alone
+    load: Callable[[Checkpoint, torch.device, Dtype, Quantized | None], "DraftModel"]
+    # Its fixed tree, on a CPU and on a GPU. With one, it defaults to exact decoding; without, to the paper's method.
+    trees: tuple[Shape, Shape] | None = None
+    max_depth: Callable[[Checkpoint], int | None] = lambda _: None
+    reads_target: bool = False  # its hidden states, embedding and head; so it must be on its device
+    drafts_thoughts: bool = True  # or else the commands turn a chat template's thinking off
+
+    def default_format(self, device: str) -> str | None:
+        """Of its weights. One that has a say in the output by default is not rounded."""
+        return "int4" if self.trees and device == "cpu" and backends.has_native() else None
+
+    def defaults(self, devices: tuple[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings `BY_DRAFTER` that apply. `devices` are the drafter's and the target's.
+
+        tree_size stays "auto" only at w=0. Above 0 the tree's shape is part of the distribution, so it must
+        follow neither a clock nor the batch.
+        """
+        own = {name: given[name] for name in BY_DRAFTER if given.get(name) is not None}
+        if self.trees is None:
+            if own.get("tree_size") == "auto":
+                raise ValueError(
+                    f"tree_size 'auto' is for causal and block drafters: give a {self.kind} one a number"
+                )
+            return {name: getattr(Options, name) for name in BY_DRAFTER} | own
+        found = {"mixture_weight": 0.0, "tree_size": "auto"} | own
+        rows, depth = self.trees[devices[1].startswith("cuda")]
+        if found["tree_size"] == "auto" and found["mixture_weight"] != 0:
+            found["tree_size"] = rows
+        elif found["tree_size"] == "auto" and _is_on_host(devices, given.get("backend")):
+            depth = SIZED_DEPTH
+        return {"verify_window_size": depth} | found
+
+
+def _is_on_host(devices: tuple[str, str], backend: str | None) -> bool:
+    return all(each.startswith("cpu") for each in devices) and backend != "triton"
+
+
+class Setup(NamedTuple):
+    """What a `Drafter` is built from."""
+
+    target: Any
+    target_route: Route
+    route: Route  # its own
+    aligner: Aligner | None
+    config: EngineConfig
+    capacity: int
+    backend: Backend
+
+
+def logits_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float64 else dtype
+
+
+class DraftModel(nn.Module):
+    """What `load_draft_model` returns. Public: `kind`, `tokenizer`, `device`, `dtype` and `to()`."""
+
+    spec: ClassVar[DrafterSpec]
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__()
+        self.model, self.tokenizer = model, tokenizer
+
+    @property
+    def kind(self) -> str:
+        return self.spec.kind
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(p.dtype for p in self.parameters() if p.is_floating_point())
+
+    def drafter(self, setup: Setup) -> Drafter:
+        raise NotImplementedError
+
+    def check(self, target: Any) -> None:
+        """Refuse a target that it cannot serve."""
+
+    def reading(self) -> Reading:
+        """As `route.read`. Its `borrowed` also holds what its `aligner` depends on."""
+        return Reading(Route(), places(self.parameters()), None)
+
+    def aligner(self, vocabulary: Vocabulary, target_ends: frozenset[int]) -> Aligner | None:
+        """None if its tokens are the target's own."""
+        return None
+
+    def options(self, device: torch.device | None = None, /, **given: Any) -> Options:
+        """A call's options: those given, over this kind's defaults, and within what it can draft.
+
+        `device` is the target's, which pays for a tree's rows; by default, the drafter's own.
+        """
+        if self.spec.trees and given.get("kv_window") is not None:
+            raise ValueError(f"kv_window has no meaning for a {self.kind} drafter, which caches all its text")
+        devices = (self.device.type, (device or self.device).type)
+        return self._fitted(Options(**given | self.spec.defaults(devices, given)))
+
+    def options_for(self, workload: Workload, device: torch.device) -> Options:
+        """Its options, settled for its size. tree_size stays "auto" only where the host can size each tree."""
+        options, trees = workload.options, self.spec.trees
+        if options.tree_size != "auto" or _is_on_host((self.device.type, device.type), options.backend):
+            return options
+        assert trees is not None
+        rows = min(trees[device.type == "cuda"].rows, FREE_ROWS // workload.slots)
+        return replace(options, tree_size=rows if rows >= LEAST_TREE else 1)
+
+    def _fitted(self, options: Options) -> Options:
+        return options
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Behind `to()`, `half()` and the like, which convert each tensor on its own."""
+        was_packed = packing.is_packed(self)
+        super()._apply(fn, recurse)
+        widen_off_cpu(self, self.dtype)
+        if was_packed:
+            packing.pack(self)
+        return self

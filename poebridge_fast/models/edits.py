@@ -1,0 +1,80 @@
+"""What has been done to a model since it was loaded: whether that is safe beside drafts, and whether it changed."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from . import coverage, families
+
+# The modules, hooks and wrappers of these packages treat every token alike.
+KNOWN_PACKAGES = (
+    "torch", "transformers", "kernels", "poebridge_fast", "peft", "accelerate", "bitsandbytes", "torchao",
+    "compressed_tensors", "optimum", "gptqmodel", "auto_gptq", "awq", "hqq",
+)  # fmt: skip
+_CHECKSUM_BLOCK = 512  # words that are summed as one
+
+
+def unknown_edit(model: Any) -> str | None:
+    """Code in the model's passes that is not known to treat every token alike; None if there is none."""
+    if compat.global_forward_hooks():
+        return "a global forward hook is registered"
+    for name, function in coverage.called_functions(families.base_of(model)).items():
+        if not _is_known(function):
+            return f"{name} is patched"
+    for name, module in model.named_modules():
+        for what, code in _code_of(module):
+            if not _is_known(code) and not compat.runs_default_hub_kernel(model, module):
+                return f"{name or 'it'} {what}"
+    return None
+
+
+def _code_of(module: Any) -> Iterator[tuple[str, Any]]:
+    yield f"is a {type(module).__name__}, of a class that no known library defines", type(module)
+    forwards = (type(module).forward, module.forward, getattr(module, "_old_forward", module.forward))
+    yield from (("has a replaced forward", each) for each in forwards)
+    yield from (("has a hook", each) for each in compat.hooks(module))
+
+
+def _is_known(code: Any) -> bool:
+    """`functools.wraps` copies a name, but not the globals, so each wrapper is judged by those."""
+    inner = [getattr(code, name) for name in ("__wrapped__", "func") if hasattr(code, name)]
+    owner = code if inspect.isclass(code) else type(code)
+    origin = getattr(code, "__globals__", {}).get("__name__") or owner.__module__
+    return origin.partition(".")[0] in (*KNOWN_PACKAGES, "functools") and all(map(_is_known, inner))
+
+
+def fingerprint(model: Any) -> Any:
+    """Changes with anything that could change the model's keys and values. None if that cannot be ruled out.
+
+    It reads every weight, since an edit through `.data` or a fused optimiser leaves no other trace.
+    """
+    _, states = compat.module_states(model)
+    attributes = [(name, x) for state in states for name, x in state.items() if "hook" not in name]
+    loose = (x for _, x in attributes if isinstance(x, Tensor))
+    tensors = [
+        x.data for x in dict.fromkeys((*compat.parameters(states), *model.buffers(), *loose)) if x.numel()
+    ]
+    if any(type(x) is not Tensor or x.is_meta for x in tensors):  # another library's format, or offloaded
+        return None
+    switches = repr([(name, x) for name, x in attributes if _is_plain(x)])  # such as the adapters in use
+    return switches, torch.stack([_checksum(x).to(tensors[0].device) for x in tensors]).tolist()
+
+
+def _is_plain(x: Any) -> bool:
+    if isinstance(x, list | tuple | set | dict):
+        return all(map(_is_plain, x.values() if isinstance(x, dict) else x))
+    return x is None or isinstance(x, int | float | str)
+
+
+def _checksum(x: Tensor) -> Tensor:
+    """Each block's sum has an odd weight of its own, so moving rows shows too."""
+    data = x.contiguous().view(-1).view(torch.uint8)
+    is_whole = data.storage_offset() % 8 == 0 and len(data) % (8 * _CHECKSUM_BLOCK) == 0
+    if not is_whole:
+        data = torch.nn.functional.pad(data.clone(), (0, -len(data) % (8 * _CHECKSUM_BLOCK)))
+    sums = data.view(torch.int64).view(-1, _CHECKSUM_BLOCK).sum(1)
+    return (sums * torch.arange(1, 2 * len(sums), 2, device=x.device)).sum()
