@@ -81,7 +81,10 @@ class Uncaptured:
 
 def watched_engine(target, draft, request, backend=None):
     """An engine, and an object whose `d` and `expanded` hold the drafter's logits and nodes in its last round."""
-    true, seen = backend or backends.choose(request.options.backend, target.device), SimpleNamespace()
+    true, seen = (
+        backend or backends.choose(request.workload.options.backend, target.device),
+        SimpleNamespace(),
+    )
 
     def watching(step, d, *arguments):
         seen.d = d.clone()

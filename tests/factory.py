@@ -178,6 +178,18 @@ def warns_once(reason, topic="own forward"):
     assert len(found) == (reason is not None) and all(re.search(reason, each) for each in found), found
 
 
+class Trusted:
+    """A hook that passes for accelerate's: it takes a model to its own forward, which still scores drafts."""
+
+    __module__ = "accelerate.hooks"
+
+    def __init__(self, hook):
+        self.hook = hook
+
+    def __call__(self, *arguments):
+        return self.hook(*arguments)
+
+
 class Recorder:
     """A streamer that keeps what it is given."""
 

@@ -9,6 +9,8 @@ class Completion:
 
     `context` holds the ids of a text that this one continues. A token's text can depend on what comes before
     it: SentencePiece drops the space of a first word.
+
+    The tokenizers library's `DecodeStream` cannot serve: it raises when a stray byte follows a newline.
     """
 
     def __init__(

@@ -76,7 +76,8 @@ def read_records(source: str, fields: Sequence[str]) -> list[Record]:
     ):
         return list(_json("\n".join(lines), name))
     is_headed = first.lower() == "prompt" or _is_header(first)
-    if fields or (is_headed and suffix != ".txt"):
+    is_titled = any(map(_is_header, list(filled.values())[1:5]))
+    if fields or ((is_headed or is_titled) and suffix != ".txt"):
         return list(_table(lines, name, fields))
     if objects:
         warnings.warn(f"{name} is read as plain text, though line {objects[0]} looks like JSON", stacklevel=1)

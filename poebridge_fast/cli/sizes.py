@@ -24,6 +24,7 @@ class Size:
     stored_width: int  # the bytes of one, in the checkpoint's own dtype
     spec: DrafterSpec | None = None  # a drafter's
     is_quantizable: bool = True
+    in_last: int = 0  # of `in_layers`, those of the last matmul, which gets the head's format if that has one
 
     def weight_bytes(self, device: str, dtype: str | None, quantize: str | None) -> int:
         _, loaded = placement(device, dtype)
@@ -31,7 +32,9 @@ class Size:
         if quantize is None and self.spec is not None and self.is_quantizable:
             quantize = self.spec.default_format(device)
         layers = QUANTIZED.get(quantize or "none")
-        parts = ((layers, self.in_layers), (layers and layers.for_head, self.parameters - self.in_layers))
+        head = layers and layers.for_head
+        finer = self.in_last if head else 0
+        parts = ((layers, self.in_layers - finer), (head, self.parameters - self.in_layers + finer))
         return int(sum(count * (width if form is None else form.bits / 8) for form, count in parts))
 
 
@@ -66,5 +69,8 @@ def _size(checkpoint: Checkpoint, is_drafter: bool) -> Size | None:
         # Where the config names no dtype only the weights tell, so the smaller is assumed.
         stored_width=model.dtype.itemsize if checkpoint.names_dtype else 2,
         spec=spec_of(checkpoint) if is_drafter else None,
+        in_last=next(
+            (p.numel() for name, p in [*model.named_parameters()][::-1] if "down_proj.w" in name), 0
+        ),
         is_quantizable=why_not_quantizable(checkpoint) is None,
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from poebridge_kernels.layout import WindowLayout
@@ -111,15 +112,17 @@ class Comparison:
 
 @torch.no_grad()
 def log_probability(model: Any, vocabulary: Vocabulary, prompt: list[int], answer: list[int]) -> float:
-    """Of the answer under the target, at temperature 1 and with no penalty or cut."""
+    """Of the answer under the target, at temperature 1 and with no penalty or truncation."""
     pair, rows = Pair(model, None, vocabulary, frozenset()), len(answer)
     capacity = len(prompt) + rows
     state = DeviceState(1, capacity, 1, pair.device)
-    state.load([prompt], rows, 1)
+    state.write_texts([0], [prompt])
+    state.length[0], state.max_length[0] = len(prompt), capacity
     backend = backends.eager(pair.device)
     config = EngineConfig(1, 1, rows, rows, DraftPolicy(1), backend.name, "auto")
     target = pair.target(config, capacity, backend, None)
-    target.prefill(state, [len(prompt)], [Saved()])
+    target.admit({0: Saved()})
+    target.prefill(state, slice(0, 1), np.array([0]), np.array([len(prompt) - 1]))
     ids, zero = state.length.new_tensor([[prompt[-1], *answer]]), torch.zeros_like(state.length)
     logits = target.score(
         state, ids[:, :-1], WindowLayout(rows, zero, state.length - 1, zero + rows, capacity, rows)

@@ -59,6 +59,9 @@ class Checkpoint:
         self.architectures = names = settings.get("architectures") or []
         if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
             raise self.damaged("config.json", "its architectures are no list of names")
+        for file in _FILES:  # transformers skips some that do not parse, and does not name the others
+            if file.endswith(".json") and self.has(file):
+                self.read_json(file)
 
     @property
     def is_causal_lm(self) -> bool:
@@ -120,6 +123,11 @@ class Checkpoint:
             if twice := names.keys() & stored.keys():
                 raise self.damaged(file, f"another shard holds {_some(twice)} too")
             stored |= names
+        read = {each.file for each in stored.values()}
+        if unread := {path.name for path in self.folder.glob("model-*-of-*.safetensors")} - read:
+            warnings.warn(
+                f"{self.name} has spare weights: reading {_some(read)}, not {_some(unread)}", stacklevel=2
+            )
         return stored
 
     def _weight_files(self) -> list[str]:

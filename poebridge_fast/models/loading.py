@@ -157,7 +157,6 @@ def supports(mapping: Any, kind: str | None) -> bool:
 
 
 def _check_generation_config(checkpoint: Checkpoint) -> None:
-    """transformers would go on without one that does not parse."""
     file = "generation_config.json"
     settings = checkpoint.read_json(file) if checkpoint.has(file) else {}
     if not all(type(end) is int for end in _as_list(settings.get("eos_token_id"))):

@@ -109,8 +109,8 @@ def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:
         elif (isinstance(module, nn.Embedding) or name == "lm_head") and form.for_head is not None:
             found[name] = form.for_head
     # No later layer evens out the last one's errors. For int4, this takes 8% off SmolLM2's KL.
-    last = next(name for name in reversed(found) if name.endswith("down_proj"))
-    return found | {last: form.for_head or form}
+    last = [name for name in found if name.endswith("down_proj")][-1:]
+    return found | dict.fromkeys(last, form.for_head or form)
 
 
 def quantize(model: Any, form: Quantized, device: torch.device, read: Read | None = None) -> None:

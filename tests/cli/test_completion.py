@@ -59,7 +59,7 @@ def target(llama, tmp_path_factory):
 def test_a_stream_and_a_file_keep_every_space(generate, monkeypatch, target, tmp_path, tokens, want):
     force(monkeypatch, ids(*tokens, "</s>"))
     (tmp_path / "in.txt").write_text("we row to the")
-    argv = [*MINI, "--target", target, "--max-new-tokens", 8, "--mixture-weight", 0]
+    argv = [*MINI, "--target", target, "--max-new-tokens", 8, "--draft", target]
     assert generate("we row to the", *argv)[1] == want + "\n"
     assert (
         json.loads(generate("--input", tmp_path / "in.txt", "--output", "-", *argv)[1])["completion"] == want

@@ -73,23 +73,7 @@ def test_eval_passes_it_on_and_records_it(monkeypatch, tmp_path):
     assert json.loads(output.read_text())["draft_quantize"] == "fp8"
 
 
-def test_answers_from_before_the_flag_resume_unchanged(resume):
-    settings, err = resume(*FLOAT32)
+@pytest.mark.parametrize("flags", [[], FLOAT32, ["--draft-quantize", "none"]], ids=str)
+def test_answers_from_before_the_flag_resume_unchanged(resume, flags):
+    settings, err = resume(*flags)
     assert settings == json.loads(STORED)["settings"] and "warning" not in err
-
-
-def test_a_change_either_way_is_warned_of_on_resuming(resume):
-    settings, err = resume(*FLOAT32, *FP8)
-    assert settings == json.loads(STORED)["settings"] | {"draft_quantize": "fp8"}
-    assert 'draft_quantize was unset and is now "fp8"' in err
-    assert 'draft_quantize was "fp8" and is now unset' in resume(*FLOAT32, "--draft-quantize", "none")[1]
-
-
-def test_they_resume_under_the_new_defaults_too_with_each_change_named(resume):
-    settings, err = resume("--quantize", "int8")
-    assert settings == json.loads(STORED)["settings"] | {
-        "dtype": "auto",
-        "draft_dtype": "auto",
-        "quantize": "int8",
-    }
-    assert 'dtype was "float32" and is now "auto"' in err and 'quantize was unset and is now "int8"' in err

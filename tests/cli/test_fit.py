@@ -1,7 +1,9 @@
 """A named pair is sized from its configs: it is placed where it fits, or refused before any weights."""
 
 import shutil
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -35,14 +37,11 @@ def pair(tmp_path):
 
 
 @pytest.fixture
-def memory(monkeypatch, tmp_path):
+def memory(monkeypatch):
     def set_to(gb, swap_gb=0):
-        lines = {"MemTotal": gb, "MemFree": 1, "SwapTotal": swap_gb}
-        (tmp_path / "meminfo").write_text(
-            "".join(f"{k}:  {x * 10**9 // 1024} kB\n" for k, x in lines.items())
-        )
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=gb * 10**9))
+        monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=swap_gb * 10**9))
 
-    monkeypatch.setattr(sizes, "_MEMINFO", tmp_path / "meminfo")
     return set_to
 
 

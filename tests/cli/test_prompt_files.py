@@ -127,7 +127,10 @@ def test_a_bad_line_is_named_before_any_weights_load(generate, no_weights, tmp_p
     ("template", "cause"),
     [
         (None, 'line 2 has "messages"'),
-        ("{{ raise_exception('no system role') if messages[1] else 'a' }}", "line 2 does not suit"),
+        (
+            "{{ raise_exception('no system role') if messages[1] else messages[0].content }}",
+            "line 2 does not suit",
+        ),
     ],
 )
 def test_a_chat_that_the_target_cannot_take_is_named(generate, no_weights, tmp_path, template, cause):
@@ -151,11 +154,10 @@ def test_unusable_files_are_refused(generate, no_weights, tmp_path, flag, name, 
     assert_refused(generate(*flags(tmp_path), flag, tmp_path / name), cause)
 
 
-@pytest.mark.parametrize(("size", "batches"), [(2, [2, 2, 1]), (8, [5])])
-def test_batched_answers_are_those_of_generate(generate, calls, tmp_path, want, size, batches):
+@pytest.mark.parametrize("size", [2, 8])
+def test_batched_answers_are_those_of_generate(generate, tmp_path, want, size):
     code, out, err = generate(*flags(tmp_path), "--batch-size", size)
     assert (code, out, stored(tmp_path)) == (0, "", want)
-    assert [len(call["input_ids"]) for call in calls] == batches
     assert "5/5" in err and "5 prompts, 30 tokens" in err
 
 

@@ -83,8 +83,23 @@ def rendered(tmp_path, tokenizer):
         ({"prompt": "a", "chat_template_kwargs": {"enable_thinking": False}}, {}, "[user]a;[assistant]!"),
         ({"messages": [CALL, user("a")]}, {}, '[assistant]{"x": 1};[user]a;[assistant]'),
         (TUNING, {}, "[system]Be brief.;[user]Hi;[assistant]Hello"),
+        (
+            {"messages": [{"role": "developer", "content": "s"}, user("a")]},
+            {},
+            "[system]s;[user]a;[assistant]",
+        ),
     ],
-    ids=["parts", "system", "system-flag", "no-system", "tools", "arguments", "tool-call", "continued"],
+    ids=[
+        "parts",
+        "system",
+        "system-flag",
+        "no-system",
+        "tools",
+        "arguments",
+        "tool-call",
+        "continued",
+        "developer",
+    ],
 )
 def test_a_record_reaches_the_chat_template_whole(rendered, record, flags, want):
     assert rendered(record, **flags) == want
@@ -95,18 +110,17 @@ def test_a_record_reaches_the_chat_template_whole(rendered, record, flags, want)
     [
         ({"prompt": "a", "chat_template_kwargs": {"thinking": False}}, 'no use for "thinking"'),
         ({"messages": [user("a") | {"name": "Ann"}]}, 'no use for "name"'),
-        ({"messages": [{"role": "developer", "content": "Hush"}, user("a")]}, 'a "developer" message'),
     ],
-    ids=["argument", "field", "role"],
+    ids=["argument", "field"],
 )
 def test_what_the_template_passes_over_is_named(rendered, record, fault):
     with pytest.warns(UserWarning, match=fault):
         assert rendered(record) == "[user]a;[assistant]"
 
 
-def test_a_role_that_the_template_does_not_know_is_named(rendered):
-    with pytest.warns(UserWarning, match='no use for "Player"'):
-        assert rendered({"messages": [{"role": "Player", "content": "a"}]}) == "[Player]a;[assistant]"
+def test_a_message_that_the_template_would_leave_out_is_refused(rendered):
+    with pytest.raises(ValueError, match='line 1 has a "Player" message'):
+        rendered({"messages": [{"role": "Player", "content": "Quiet"}, user("a")]})
 
 
 @pytest.mark.parametrize(
@@ -124,13 +138,32 @@ def test_the_prompting_flags_reach_one_prompt(generate, calls, tmp_path, tokeniz
     assert tokenizer.decode(calls[0]["input_ids"][0]) == "[system]s;[user]a;[assistant]!"
 
 
-def test_the_command_names_tools_that_the_template_cannot_show(answer):
-    (warning,) = answer([{"prompt": "a", "tools": [{"name": "f"}]}] * 2, *GREEDY)[2]
-    assert 'has no use for "tools"' in warning and "line 1" in warning
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"tools": [{"name": "f"}]},
+        {"response_format": {"type": "json_object"}},
+        {"presence_penalty": 0.5},
+        {"logit_bias": {"5": 100}},
+        {"guided_regex": "a+"},
+    ],
+    ids=str,
+)
+def test_a_field_that_would_be_ignored_is_refused_by_line(generate, tmp_path, field):
+    neutral = {"response_format": {"type": "text"}, "frequency_penalty": 0, "logit_bias": {}, "tools": []}
+    (tmp_path / "in.jsonl").write_text(lines({"prompt": "a"} | neutral, {"prompt": "a"} | field))
+    result = generate("--input", tmp_path / "in.jsonl", "--output", "-", *MINI)
+    assert_refused(result, f'line 2 has "{next(iter(field))}"')
+
+
+def test_a_default_that_every_record_replaces_is_not_checked(answer, tmp_path):
+    target = edited_target(tmp_path, "config.json", max_position_embeddings=128)
+    assert answer([{"prompt": "a", "max_tokens": 2}], "--target", target)[0] == 0
 
 
 def test_an_answer_says_what_made_it(answer, tokenizer):
     code, (found,), warned = answer(QUESTIONS[:1], *GREEDY, "--prompt-field", "question")
+    assert {role: len(digest) for role, digest in found.pop("digests").items()} == {"draft": 64, "target": 64}
     settings, question = found.pop("settings"), QUESTIONS[0]["question"]
     assert (code, warned) == (0, ["these fields of the input are not used: answer"])
     assert found == {

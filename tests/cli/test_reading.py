@@ -95,9 +95,44 @@ def test_broken_records_are_not_sent_raw_either(read, text):
         read("part1", text)
 
 
-def test_a_table_below_a_title_is_not_sent_raw(read):
-    with refused("first row must be its header"):
-        read("part1", "My prompts\n" + "id,prompt\n1,a\n")
+@pytest.mark.parametrize("name", ["part1", "a.csv"])
+@pytest.mark.parametrize("title", ["My prompts\n", "My prompts,\n,\n", "Prompts, March; draft\n\n"])
+def test_a_table_below_a_title_reads_as_the_clean_one(read, name, title):
+    assert [(p.id, p.content) for p in read(name, title + "id,prompt\n1,a\n")] == [("1", "a")]
+
+
+def test_a_txt_is_text(read):
+    texts = ["Name three things", "question,answer", "prompt"]
+    assert contents(read("a.txt", "\n".join(texts))) == texts
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "value"),
+    [
+        *(("temperature", cell, 0.5) for cell in (".5", "0,5", " +0.50", "5e-1", "50%")),
+        *(("max_tokens", cell, 1000) for cell in ("1,000", "1 000", "1000.0", "1E+03")),
+        ("top_k", "-1", 0),
+        ("stop", "['a', 'b']", ["a", "b"]),
+        ("stop", "[end]", ["[end]"]),
+    ],
+)
+def test_cells_as_people_write_them(read, column, cell, value):
+    (prompt,) = read("a.csv", f'prompt,{column}\na,"{cell}"\n')
+    assert list(prompt.settings.values()) == [value]
+
+
+def test_a_number_with_two_readings_is_refused(read):
+    with refused("must be an integer, not '1.000'"):
+        read("a.csv", "prompt,max_tokens\na,1.000\n")
+
+
+def test_a_json_value_is_neither_parsed_twice_nor_replaced_by_a_default(read):
+    chat = json.dumps([user("Hi")])
+    (prompt,) = read("a.jsonl", lines({"prompt": chat, "stop": "[]", "system": "", "top_k": -1}))
+    assert (prompt.content, prompt.settings) == (chat, {"stop": ["[]"], "system_prompt": "", "top_k": 0})
+    for value in ('""', "[]", "Infinity"):
+        with refused('"temperature" must be'):
+            read("a.jsonl", f'{{"prompt": "a", "temperature": {value}}}')
 
 
 def test_a_pipe_is_read_like_a_file(monkeypatch):
@@ -243,7 +278,7 @@ def test_a_tables_cells_can_hold_settings_and_chats(read):
         ("prompt,prompt\na,b\n", 'names "prompt" twice'),
         ("id;prompt,long\n1;a\n", "has both ',' and ';'"),
         ("id,Question\n1,a\n", "pass --prompt-field question"),
-        ("My prompts\nid,prompt\n1,a\n", "first row must be its header"),
+        ("a,b\nid,prompt\n1,a\n", "first row must be its header"),
         ("id,prompt\n", "holds no prompts"),
     ],
     ids=lambda value: "" if "\n" in value else value,
@@ -253,10 +288,9 @@ def test_an_unclear_table_is_refused(read, text, cause):
         read("a.csv", text)
 
 
-@pytest.mark.parametrize("text", ["input,output\nWhat is 2+2?,4", "Question Text\tAnswer (gold)\nWhy?\tSo."])
-def test_plain_text_that_may_be_a_table_brings_a_warning(read, text):
-    with pytest.warns(UserWarning, match="looks like a table.*--prompt-field"):
-        assert contents(read("part1", text)) == text.splitlines()
+def test_a_txt_that_begins_like_a_table_brings_a_warning(read):
+    with pytest.warns(UserWarning, match="begins like a table.*--prompt-field"):
+        assert contents(read("a.txt", text := "id\tprompt\n1\tWhy?")) == text.splitlines()
 
 
 def test_yaml_is_named(read):

@@ -247,7 +247,9 @@ def test_the_autoregressive_baseline_follows_the_target(planted, where):
 def test_several_candidates_on_a_tree_need_new_uniforms_in_every_round():
     pair, case = make_pair(), Case(0.9, 3, 2, 3, 3, 0.7, 1.5, tree_size=4)
     by_position = engines.backend_with(
-        "torch", "cpu", uniforms=lambda true, seed, _, *rest: true(seed, None, *rest)
+        "torch",
+        "cpu",
+        uniforms=lambda true, keys, _, positions, *rest: true(keys, positions * 0, positions, *rest),
     )
     request = engines.request_for(pair[0], **call_for(case, "cpu", 16384))
     exact = Oracle(*pair, PROMPT, case).bridged()

@@ -17,6 +17,7 @@ from poebridge_fast.hf import engine_cache
 from poebridge_fast.models import packing
 
 from .. import drafters, engines, factory
+from ..factory import Trusted
 
 pytestmark = pytest.mark.gpu
 SAMPLED = {
@@ -222,7 +223,7 @@ def test_a_model_on_its_own_forward_beside_a_captured_one(device, tree_size):
     wanted = fast_generate(model, **arguments)
     for part in (model, draft.model):
         with (
-            part.lm_head.register_forward_hook(lambda *_: None),
+            part.lm_head.register_forward_hook(Trusted(lambda *_: None)),
             pytest.warns(UserWarning, match="own forward"),
         ):
             assert torch.equal(fast_generate(model, **arguments), wanted)

@@ -33,7 +33,7 @@ def simulate(seconds, step, claimed, true, tokens=400, seed=0):
             steps.append(step)
             return [[(0, claimed), (1, (1 - claimed) / 3)]] * len(paths)
 
-        paths, chunk = [(0,), *sizer.grow({0: 16}, (), guess)], []
+        paths, chunk = [(0,), *sizer.grow({0: 16}, [()], guess)], []
         while (0, *chunk) in paths:
             chunk.append(0 if draw.random() < true else 2)
         took = seconds(len(paths)) * draw.lognormvariate(0, 0.05)
@@ -88,7 +88,9 @@ def test_a_change_in_the_machines_speed_is_not_taken_for_the_cost_of_rows():
 def test_a_tree_keeps_within_each_sequences_limits_and_holds_no_stop_id():
     sizer = TreeSizer(Costs(24, 0.0, 0.0), 8, False)
     sizer.costs.passes = lambda rows, hope=0: np.ones_like(rows, dtype=float)
-    paths = sizer.grow({0: 8, 2: 2, 3: 1}, (9,), lambda nodes: [[(9, 0.5), (1, 0.3), (2, 0.2)]] * len(nodes))
+    paths = sizer.grow(
+        {0: 8, 2: 2, 3: 1}, [(9,)] * 4, lambda nodes: [[(9, 0.5), (1, 0.3), (2, 0.2)]] * len(nodes)
+    )
     assert [sum(path[0] == b for path in paths) for b in range(4)] == [7, 0, 2, 0]
     assert all(9 not in path and (len(path) == 2 or path[:-1] in paths) for path in paths)
 

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import transformers
+from transformers import TemperatureLogitsWarper
 
 from poebridge_fast import fast_generate, load_draft_model, poe_bridge, reference, warm_up
 from poebridge_fast.baselines import autoregressive_generate
@@ -231,26 +232,26 @@ def test_processors_and_penalties_give_the_same_sample(candidates):
         "draft_model": draft,
     }
     out = fast_generate(target, **arguments, return_dict_in_generate=True)
-    assert torch.equal(fast_generate(target, **arguments, logits_processor=[lambda ids, x: x]), out.sequences)
+    assert torch.equal(
+        fast_generate(target, **arguments, logits_processor=[TemperatureLogitsWarper(1.0)]), out.sequences
+    )
     assert out.stats.tokens_per_round > 2
-
-
-CALLS = []  # a global, since a processor with state of its own would get one token a round
 
 
 def test_a_processor_is_not_called_for_every_node():
     target, draft = counting_pair()
-    CALLS.clear()
+    calls = []
     out = fast_generate(
         target,
         **padded([[0]]),
         draft_model=draft,
         tree_size=500,
+        mixture_weight=0,
         max_new_tokens=6,
-        logits_processor=[lambda ids, scores: CALLS.append(ids[0].tolist()) or scores],
+        logits_processor=[lambda ids, scores: calls.append(ids[0].tolist()) or scores],
         return_dict_in_generate=True,
     )
-    assert out.stats.rounds == 1 and [list(range(n + 1)) for n in range(6)] == CALLS
+    assert out.stats.rounds == 1 and [list(range(n + 1)) for n in range(6)] == calls
 
 
 def test_stop_strings_streaming_the_adapter_and_warm_up():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import DynamicCache, StopStringCriteria
+from transformers import DynamicCache, StopStringCriteria, pipeline
 
 from poebridge_fast import fast_generate, poe_bridge
 
@@ -32,7 +32,7 @@ def test_it_gives_and_streams_what_fast_generate_does(arguments):
     assert len(rounds) == out.stats.sequence_rounds
 
 
-def test_stop_strings_go_in_as_a_criterion():
+def test_stop_strings_work_as_a_criterion_as_a_setting_and_in_a_pipeline():
     target, draft, tokenizer = shared_mini_pair()
     arguments = {**tokenizer("Hi", return_tensors="pt"), "custom_generate": poe_bridge(draft, **OPTIONS)}
     new = target.generate(**arguments, max_new_tokens=12)[0, 2:]
@@ -40,8 +40,13 @@ def test_stop_strings_go_in_as_a_criterion():
     criteria = [StopStringCriteria(tokenizer, tokenizer.decode(new[last]))]
     out = target.generate(**arguments, max_new_tokens=12, stopping_criteria=criteria)
     assert out[0, 2:].tolist() == new[: last + 1].tolist() and last < 11
-    with pytest.raises(ValueError, match="stop strings"):  # transformers' own refusal
-        target.generate(**arguments, max_new_tokens=12, stop_strings="a", tokenizer=tokenizer)
+    stop = {"stop_strings": [tokenizer.decode(new[last])], "tokenizer": tokenizer}
+    assert torch.equal(target.generate(**arguments, max_new_tokens=12, **stop), out)
+    pipe = pipeline("text-generation", target, tokenizer=tokenizer)
+    (piped,) = pipe(
+        "Hi", custom_generate=arguments["custom_generate"], max_new_tokens=12, return_tensors=True, **stop
+    )
+    assert piped["generated_token_ids"] == out[0].tolist()
 
 
 @pytest.mark.parametrize(

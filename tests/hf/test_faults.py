@@ -12,7 +12,16 @@ from poebridge_fast import fast_generate, release
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 from poebridge_fast.hf.engine_cache import MAX_ENGINES, kept_engines
 
-from ..factory import Recorder, counting_pair, padded, randomised, scripted_drafter, tiny_drafter, tiny_target
+from ..factory import (
+    Recorder,
+    Trusted,
+    counting_pair,
+    padded,
+    randomised,
+    scripted_drafter,
+    tiny_drafter,
+    tiny_target,
+)
 
 
 def call(target, draft, prompt=(0, 1), **arguments):
@@ -105,7 +114,7 @@ def break_row(pair, role, value):
     def spoil(module, arguments, keywords, out):
         out.logits[..., 2][keywords["input_ids"][:, -out.logits.shape[1] :] == 4] = value
 
-    target.register_forward_hook(spoil, with_kwargs=True)
+    target.register_forward_hook(Trusted(spoil), with_kwargs=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*own forward")

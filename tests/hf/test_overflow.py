@@ -5,7 +5,7 @@ import torch
 
 from poebridge_fast import fast_generate
 
-from ..factory import counting_pair, padded, scripted_drafter, tiny_target
+from ..factory import Trusted, counting_pair, padded, scripted_drafter, tiny_target
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*own forward", "ignore:.*best path")
 BOTH = pytest.mark.parametrize("tree_size", [0, 9], ids=["windows", "tree"])
@@ -39,7 +39,7 @@ def test_on_the_decoder(backend, device, projection, tree_size):
 def test_with_several_candidates_until_the_token_is_kept(own_forward, tree_size):
     pair = overflowing_pair("cpu", "v_proj")
     if own_forward:
-        pair[0].register_forward_hook(lambda *_: None)
+        pair[0].register_forward_hook(Trusted(lambda *_: None))
     options = {"mixture_weight": 0.1, "do_sample": True, "tree_size": tree_size}
     assert count(*pair, 8, **options) == [list(range(10))]
     with pytest.raises(RuntimeError, match=r"the target's logits.*float16"):

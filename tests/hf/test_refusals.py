@@ -11,7 +11,13 @@ from poebridge_fast import config, fast_generate
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 from poebridge_fast.hf import arguments as supported
 
-from ..factory import Recorder, assert_same_as_generate, padded, tiny_drafter, tiny_target
+from ..factory import (
+    Recorder,
+    assert_same_as_generate,
+    padded,
+    tiny_drafter,
+    tiny_target,
+)
 
 IDS = torch.tensor([[3, 1, 4]])
 
@@ -140,10 +146,13 @@ def test_right_padding(refuses):
     refuses("padding_side", input_ids=ids, pad_token_id=0)
 
 
-def test_too_long_for_either_model(refuses):
+def test_too_long_for_the_target(refuses):
     refuses("64 positions", max_new_tokens=62)
     refuses("max_length", max_new_tokens=None, max_length=3)
-    refuses("max_lookahead=32.*drafter's 32 positions", max_new_tokens=40, max_lookahead=32)
+
+
+def test_a_masked_drafters_context_refuses_nothing(pair):
+    assert_same_as_generate(*pair, {"max_lookahead": 256}, input_ids=IDS, max_new_tokens=40)
 
 
 def test_the_targets_last_position_is_usable_and_padding_takes_none():

@@ -79,7 +79,7 @@ def test_a_criterion_sees_the_scores_so_far_and_cuts_them_short():
 
 def test_nothing_is_kept_unless_it_is_returned():
     target, inputs = tiny_target(), padded(PROMPTS) | {"max_new_tokens": 2}
-    assert not request_for(target, **inputs, output_scores=True).keeps_logits
-    assert not request_for(target, **inputs, return_dict_in_generate=True).keeps_logits
+    assert not request_for(target, **inputs, output_scores=True).workload.keeps_logits
+    assert not request_for(target, **inputs, return_dict_in_generate=True).workload.keeps_logits
     found = fast_generate(target, **inputs | WANTED | {"output_scores": False}, draft_model=tiny_drafter())
     assert found.scores is None and len(found.logits) == 2

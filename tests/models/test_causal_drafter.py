@@ -120,7 +120,6 @@ def test_a_drafter_larger_than_its_target_brings_a_warning(layers):
     [
         ({}, {"tree_size": 0}, "tree_size must be at least 1 for a causal drafter"),
         ({}, {"kv_window": 2}, "kv_window has no meaning for a causal drafter"),
-        ({"family": "gpt2", "n_positions": 9}, {}, "11 tokens, past the causal drafter's 9 positions"),
         ({"family": "llama", "is_causal": False}, {}, "cannot be a drafter, since its config has is_causal"),
     ],
     ids=str,
@@ -129,6 +128,19 @@ def test_refusals(draft, options, cause):
     target, draft = factory.tiny_target(), drafters.tiny_causal(**draft)
     with pytest.raises(ValueError, match=cause):
         fast_generate(target, torch.tensor([[0]]), draft_model=draft, max_new_tokens=10, **options)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+@pytest.mark.parametrize("options", [{}, {"tree_size": 6}, {"tree_size": 6, "backend": "torch"}], ids=str)
+def test_it_drops_out_of_a_text_that_outgrows_its_positions(family, options):
+    limit = {"n_positions" if family == "gpt2" else "max_position_embeddings": 9}
+    target, draft = factory.tiny_target(), drafters.tiny_causal(family=family, **limit)
+    inputs = factory.padded([[1, 2], [3] * 9, [4] * 12]) | {"max_new_tokens": 14}
+    assert torch.equal(
+        fast_generate(target, draft_model=draft, **inputs, **options), target.generate(**inputs)
+    )
+    bridged = fast_generate(target, draft_model=draft, **inputs, **options, mixture_weight=1)
+    assert torch.equal(bridged[2], target.generate(**inputs)[2])
 
 
 @pytest.mark.slow

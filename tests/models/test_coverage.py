@@ -11,12 +11,12 @@ from torch import nn
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from transformers.models.llama import modeling_llama as llama
 
-from poebridge_fast import fast_generate, release
+from poebridge_fast import fast_generate
 from poebridge_fast.hf.engine_cache import kept_engines
 from poebridge_fast.models import route, trials
 
 from .. import hub
-from ..factory import assert_same_as_generate, full_drafter, full_target, padded, warns_once
+from ..factory import Trusted, assert_same_as_generate, full_drafter, full_target, padded, warns_once
 
 INPUTS = padded([[3, 1, 4, 1, 5]]) | {"max_new_tokens": 12}
 
@@ -171,7 +171,7 @@ def test_what_changes_no_logit_keeps_the_fast_path_and_the_engine():
 
 def test_a_model_is_compared_once_and_no_random_number_is_used(monkeypatch):
     targets, draft, calls = [full_target(), full_target("qwen3")], full_drafter(), []
-    targets[1].register_forward_hook(lambda *_: None)
+    targets[1].register_forward_hook(Trusted(lambda *_: None))
     for name in ("decoder_differs", "passes_differ"):
         true = getattr(trials, name)
         monkeypatch.setattr(trials, name, lambda *args, f=true: calls.append(f.__name__) or f(*args))
@@ -223,19 +223,49 @@ def test_rounding_on_real_weights_is_not_taken_for_a_difference(dtype):
     assert route.read(model).route == route.Route() and not trials.passes_differ(model)
 
 
-def test_hooks_bring_a_warning_and_release_makes_the_comparison_again():
-    target, draft, strength = full_target(), full_drafter(), [0.0]
-
+def steering(model, calls):
     def steer_last(module, inputs, output):
-        output[:, -1] += strength[0] * torch.arange(32.0)
+        calls.append(output.clone())
+        if output.shape[1] > 1:  # the prompt's last position alone
+            output[:, -1] += 3 * torch.arange(32.0)
 
-    target.model.layers[0].register_forward_hook(steer_last)
-    with warns_once("place in a pass", "hooks see drafts"):
-        assert_same_as_generate(target, draft, **INPUTS)
-    strength[0] = 3.0
-    release(target)
-    with warns_once("several tokens in one pass", "each round makes one token"):
-        assert_same_as_generate(target, draft, **INPUTS)
+    return steer_last
+
+
+def as_hook(model, steer):
+    model.model.layers[0].mlp.register_forward_hook(steer)
+
+
+def as_forward(model, steer):
+    forward = (mlp := model.model.layers[0].mlp).forward
+    mlp.forward = functools.wraps(forward)(lambda x: steer(mlp, x, y := forward(x)) or y)
+
+
+def as_module(model, steer):
+    class Steered(nn.Sequential):
+        def forward(self, x):
+            return steer(self, x, y := super().forward(x)) or y
+
+    model.model.layers[0].mlp = Steered(model.model.layers[0].mlp)
+
+
+@pytest.mark.filterwarnings("ignore:.*own forward")
+@pytest.mark.parametrize("edit", [as_hook, as_forward, as_module])
+def test_an_unknown_edit_gets_exactly_the_calls_of_generate(edit):
+    target, calls = full_target(), []
+    inputs = padded([[3, 1, 4, 1, 5], [9, 2]]) | {"max_new_tokens": 12, "pad_token_id": 0}
+    plain = target.generate(**inputs)
+    edit(target, steering(target, calls))
+    inputs["eos_token_id"] = int(target.generate(**inputs)[1, 7])  # so that a row ends early
+    calls.clear()
+    wanted, theirs = target.generate(**inputs), calls.copy()
+    calls.clear()
+    with warns_once("its place in a pass", "each round makes one token"):
+        found = fast_generate(
+            target, draft_model=full_drafter(), mixture_weight=0, reuse_prefix=True, **inputs
+        )
+    assert found.tolist() == wanted.tolist() != plain[:, : found.shape[1]].tolist()
+    torch.testing.assert_close(calls, theirs, atol=0, rtol=0)
 
 
 def test_a_comparison_does_not_undo_the_draws_of_other_threads():

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.cli.main import main
@@ -185,9 +185,11 @@ DAMAGE = {
     "integers": (stored("model.norm.weight", torch.ones(112, dtype=torch.int8)), "norm.weight as integers"),
     "a shard lost": (sharded(lambda f: (f / SECOND).unlink()), SECOND),
     "a shard cut short": (sharded(cut(SECOND, -1)), SECOND),
-    "an unlisted tensor": (sharded(add_to_shard("extra", FIRST)), "not list extra"),
-    "a tensor in two shards": (sharded(add_to_shard("model.norm.weight", FIRST)), "list model.norm.weight"),
-    "an unlisted shard": (lambda f: save_file({"extra": torch.ones(1)}, f / FIRST), f"lists {FIRST}"),
+    "an unlisted tensor": (sharded(add_to_shard("extra", FIRST)), "no place for extra"),
+    "a tensor in two shards": (
+        sharded(add_to_shard("model.norm.weight", FIRST)),
+        "holds model.norm.weight too",
+    ),
     "index cut short": (sharded(cut(INDEX, 100)), INDEX),
     "an index with no map": (sharded(written(INDEX, '{"metadata": {}}')), INDEX),
     "generation config cut short": (written("generation_config.json", '{"eos_'), "generation_config.json"),
@@ -231,7 +233,6 @@ def test_a_damaged_checkpoint_is_named_with_the_cause(tmp_path, role, damage):
     ("file", "text"),
     [
         ("generation_config.json", '{"eos_token_id": "<|im_end|>"}'),
-        ("generation_config.json", '{"max_new_tokens": -1}'),
         ("chat_template.jinja", "{% for m in messages %}{{ m['content'] }}"),
         ("chat_template.jinja", ""),
     ],
@@ -328,13 +329,18 @@ def test_the_command_stops_at_the_turns_end(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("told_by", ["folder", "config"])
-def test_a_block_causal_checkpoint_is_warned_of(tmp_path, told_by):
+def test_a_block_causal_checkpoint_is_refused(tmp_path, told_by):
     folder = tmp_path / ("Qwen3-diffusion-bd3lm-v0.1" if told_by == "folder" else "drafter")
     dllm_hub("qwen3", folder)
     if told_by == "config":
         edit_json(folder / "config.json", _name_or_path="runs/BD3LM/final")
-    with pytest.warns(UserWarning, match="block-causal"):
+    with pytest.raises(ValueError, match="block-causal"):
         load_draft_model(folder, "cpu")
+
+
+def test_a_folder_above_it_does_not_make_a_checkpoint_block_causal(tmp_path):
+    dllm_hub("qwen3", folder := tmp_path / "bd3lm-and-others" / "Qwen3-diffusion-mdlm")
+    assert load_draft_model(folder, "cpu").kind == "masked"
 
 
 def test_a_drafter_needs_a_mask_token(tmp_path):

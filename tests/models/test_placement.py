@@ -9,7 +9,15 @@ from poebridge_fast import fast_generate, poe_bridge
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 from poebridge_fast.models import families, route
 
-from ..factory import assert_same_as_generate, padded, scripted_drafter, tiny_drafter, tiny_target, warns_once
+from ..factory import (
+    Trusted,
+    assert_same_as_generate,
+    padded,
+    scripted_drafter,
+    tiny_drafter,
+    tiny_target,
+    warns_once,
+)
 
 INPUTS = padded([[3, 1, 4, 1, 5], [9]]) | {"max_new_tokens": 12}
 
@@ -100,7 +108,7 @@ def check_tree(target, reason):
 def test_each_listed_family_scores_a_tree_through_its_own_forward(family, attention):
     target = tiny_target(family=family, num_hidden_layers=2, sliding_window=None)
     target.set_attn_implementation(attention)
-    target.register_forward_hook(lambda *_: None)  # keeps even a Llama off our decoder
+    target.register_forward_hook(Trusted(lambda *_: None))  # keeps even a Llama off our decoder
     check_tree(target, None)
 
 
@@ -132,7 +140,7 @@ def test_a_tree_is_scored_up_to_the_targets_last_position():
 
 def test_a_tree_takes_one_pass_and_no_copy_of_the_cache():
     target, calls = tiny_target(family="gpt2"), []
-    target.transformer.wte.register_forward_hook(lambda _, ids, out: calls.append(ids[0].shape))
+    target.transformer.wte.register_forward_hook(Trusted(lambda _, ids, out: calls.append(ids[0].shape)))
     route.read(target)  # the first reading runs the model
     calls.clear()
     out = fast_generate(
@@ -239,7 +247,7 @@ def test_a_drafter_through_its_own_forward_drafts_the_same():
     target, draft = tiny_target(), tiny_drafter(context=9)
     arguments = INPUTS | {"do_sample": True, "seed": 1, "max_lookahead": 4, "verify_window_size": 2}
     expected = fast_generate(target, draft_model=draft, **arguments)
-    draft.model.register_forward_hook(lambda *_: None)
+    draft.model.register_forward_hook(Trusted(lambda *_: None))
     with warns_once("the drafter runs"):
         assert torch.equal(fast_generate(target, draft_model=draft, **arguments), expected)
     with pytest.raises(ValueError, match="kv_window needs"):

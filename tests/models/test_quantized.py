@@ -93,9 +93,7 @@ def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypat
         load_draft_model(toy.DRAFT, "cpu")
     )
     for name in (toy.BLOCK_DRAFT, toy.TARGET):
-        assert formats_of(draft := load_draft_model(name, "cpu")) == {"int4"} | (
-            {"int8"} if name == toy.TARGET else set()
-        )  # its head
+        assert formats_of(draft := load_draft_model(name, "cpu")) == {"int4", "int8"}
         assert len(layers.borrow_body(draft.model.base_model, None).layers[0].qkv.linears) == 1
         assert not formats_of(load_draft_model(name, "cpu", quantize="none"))
     assert not formats_of(load_draft_model(saved(tmp_path, factory.tiny_target(200, "gpt2")), "cpu"))

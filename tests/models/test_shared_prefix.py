@@ -7,10 +7,10 @@ from poebridge_fast import fast_generate
 from poebridge_fast.models import families, forward_target, route
 
 from .. import engines
-from ..factory import padded, tiny_drafter, tiny_target
+from ..factory import Trusted, padded, tiny_drafter, tiny_target
 from ..sizes import Sizes
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*own forward", "ignore:.*hooks see drafts")
+pytestmark = pytest.mark.filterwarnings("ignore:.*own forward")
 SAMPLED = {"do_sample": True, "temperature": 1.0, "mixture_weight": 0.3, "seed": 5}
 BOTH = pytest.mark.parametrize("masked", [True, False], ids=["mask", "no mask"])
 BAD = 9
@@ -19,7 +19,7 @@ BAD = 9
 def hooked(target):
     """Puts it on its own forward. Returns it, and a list that gains the arguments of each pass."""
     passes = []
-    target.register_forward_pre_hook(lambda _, args, kwargs: passes.append(kwargs), with_kwargs=True)
+    target.register_forward_pre_hook(Trusted(lambda _, args, kwargs: passes.append(kwargs)), with_kwargs=True)
     return target, passes
 
 

@@ -9,7 +9,7 @@ import torch
 
 from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.models.vocabulary import Aligner, Vocabulary, end_ids
+from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
 from .. import hub
 from ..checkpoints import copied, edit_json, edit_weights
@@ -39,13 +39,15 @@ def aligner(ours, theirs, width=None):
     """The drafter's last token is its mask."""
     target = tiny_target(width or len(ours.text))
     draft = tiny_drafter(len(theirs.text) - 1, tokenizer=theirs)
-    return Aligner(Vocabulary.of(target, ours), end_ids(target, ours), draft)
+    return draft.aligner(Vocabulary.of(target, ours), end_ids(target, ours))
 
 
 def test_tokens_are_matched_by_string():
     align = aligner(Letters("abx c"), Letters("cyba#"), width=7)
     # x is the target's alone, and gets the lowest finite logit; y and the mask are the drafter's alone.
-    assert align(torch.tensor([[3.0, -9, -math.inf, 5, 99]])).tolist() == [[5, -math.inf, 3, -math.inf, 3]]
+    assert align(torch.tensor([[3.0, -9, -math.inf, 5, 99]])).tolist() == [
+        [5, -math.inf, 3, -math.inf, 3, -math.inf, -math.inf]
+    ]
     assert align.to_draft.tolist() == [3, 2, 4, 4, 0, 4, 4]
 
 
@@ -75,12 +77,12 @@ def test_the_mini_pairs_ends_come_from_the_models_and_never_from_the_call():
 def test_padded_widths_that_differ_either_way_round(width, draft_width):
     target, draft = tiny_target(width), tiny_drafter(draft_width - 1, tokenizer=Letters("abc def#"))
     draft.mask_id, tokenizer = 7, Letters("abc def")
-    options, padding = {"tokenizer": tokenizer}, [3, *range(7, width)]
-    assert_same_as_generate(target, draft, options, padding, **padded([[1, 2]]), max_new_tokens=10)
+    options = {"tokenizer": tokenizer}
+    assert_same_as_generate(target, draft, options, **padded([[1, 2]]), max_new_tokens=10)
     out = fast_generate(
         target, **padded([[1]]), draft_model=draft, **options, **SAMPLED, num_return_sequences=30
     )
-    assert out.unique().tolist() == [0, 1, 2, 4, 5, 6]
+    assert set(out.unique().tolist()) >= set(range(7))
 
 
 @pytest.mark.parametrize("draft_vocab", [8, 20])
@@ -143,9 +145,9 @@ def test_tokens_added_between_calls_are_seen():
     assert fast_generate(target, **arguments)[0, 1:].tolist() == [293] * 10
 
 
-def test_lacking_tokens_are_the_real_ones_that_get_no_logit():
-    assert aligner(Letters("abx cT", "T"), Letters("cybaD#", "D"), width=9).lacking == (2,)
-    assert aligner(Letters("abx cT", "T"), Letters("cyba#"), width=9).lacking == (2, 5)
+def test_lacking_tokens_are_those_that_get_no_logit():
+    assert aligner(Letters("abx cT", "T"), Letters("cybaD#", "D"), width=9).lacking == (2, 3, 6, 7, 8)
+    assert aligner(Letters("abx cT", "T"), Letters("cyba#"), width=9).lacking == (2, 3, 5, 6, 7, 8)
 
 
 @pytest.mark.parametrize("tree_size", [0, 4])

@@ -5,7 +5,7 @@ import torch
 
 from poebridge_fast import fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.engine import engine
+from poebridge_fast.engine import method
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 
 from .. import drafters, factory
@@ -20,7 +20,7 @@ def same(found, wanted, row=0):
 
 @pytest.mark.parametrize("kind", models.KINDS)
 def test_with_any_drafter_and_tree(kind, monkeypatch):
-    monkeypatch.setattr(engine, "HEADROOM", 4)  # so that the caches grow on the way
+    monkeypatch.setattr(method, "HEADROOM", 4)  # so that the caches grow on the way
     target, prompt = models.target(kind), factory.random_prompts(21) | SHOWN | {"max_new_tokens": 40}
     wanted = autoregressive_generate(target, **prompt)
     twin, block, masked = CausalDraftModel(target, None), drafters.tiny_block(target), factory.full_drafter()

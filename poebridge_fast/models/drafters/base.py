@@ -99,6 +99,8 @@ class DraftModel(nn.Module):
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
         self.model, self.tokenizer = model, tokenizer
+        if model is None:  # one with no weights still has a device and a dtype
+            self.placement = nn.Parameter(torch.empty(0), requires_grad=False)
 
     @property
     def kind(self) -> str:

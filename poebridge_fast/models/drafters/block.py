@@ -55,7 +55,7 @@ class BlockDraftModel(DraftModel):
     def check(self, target: Any) -> None:
         if (reason := dflash.misfit(self.model.config, target)) is not None:
             raise ValueError(f"this block drafter was made for another target: {reason}")
-        if self.device.type != "meta" and self.device != (device := layers.device_of(target)):
+        if self.device not in (device := layers.device_of(target), next(target.parameters()).device):
             raise ValueError(
                 f"a block drafter uses the target's embedding and head, so it must be on {device}, "
                 f"not on {self.device}"
