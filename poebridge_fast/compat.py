@@ -46,7 +46,7 @@ def has_device_map_hook(model: Any) -> bool:
 
 
 def hooks(module: Any) -> list[Any]:
-    """But for those that transformers leaves for output_hidden_states and checkpointing: they change nothing."""
+    """But for those that transformers leaves for output_hidden_states and checkpointing, which are inert."""
     harmless = ("transformers.utils.", "transformers.modeling_utils")
     found = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return [hook for hook in found if not (getattr(hook, "__module__", None) or "").startswith(harmless)]

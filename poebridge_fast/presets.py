@@ -23,7 +23,7 @@ DRAFTER_KINDS = {PAPER[0]: "masked", SMALL[0]: "masked", SMOL[0]: "causal"}
 LAYER_PARAMETERS = dict(zip((*PAPER, *SMOL), (6.525e9, 6.525e9, 0.106e9, 1.611e9), strict=True))
 WORKING_BYTES = 3e9  # an allowance on a GPU, beside the weights: caches, logits and graphs
 
-# The paper's, for masked drafters. Every truncation and penalty is named, so that no checkpoint's own default slips in.
+# The paper's, for masked drafters. Each is named, so that no checkpoint's own default slips in.
 SAMPLING: dict[str, Any] = {
     "temperature": 0.2,
     "top_p": 0.95,

@@ -80,7 +80,7 @@ class Uncaptured:
 
 
 def watched_engine(target, draft, request, backend=None):
-    """An engine, and an object whose `d` and `expanded` hold the drafter's logits and nodes in its last round."""
+    """An engine, and an object whose `d` and `expanded` hold its last round's drafts."""
     true, seen = (
         backend or backends.choose(request.workload.options.backend, target.device),
         SimpleNamespace(),

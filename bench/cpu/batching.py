@@ -34,7 +34,8 @@ ASKS = (
     "Tell a short story about a robot that {}.",
 )
 TASKS = (
-    "sorts a list", "reverses a string", "counts the words in a file", "finds prime numbers", "adds two fractions",
+    "sorts a list", "reverses a string", "counts the words in a file", "finds prime numbers",
+    "adds two fractions",
     "checks a password", "converts Celsius to Fahrenheit", "plays noughts and crosses", "removes duplicates",
     "draws a triangle", "reads a table", "guesses a number", "multiplies matrices", "finds a path in a maze",
     "tells the time", "shuffles a deck of GPUs",
@@ -77,7 +78,7 @@ def fixed(pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int)
 
 
 def _to_lengths(pair: LoadedPair, inputs: Any, lengths: torch.Tensor) -> torch.Tensor:
-    """Each row gets its own budget, which `fast_generate` has no argument for. A criterion would come late."""
+    """`fast_generate`, with a budget for each row. A stopping criterion would end the rows late."""
     from poebridge_fast.hf import call
 
     arguments = {

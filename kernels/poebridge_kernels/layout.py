@@ -110,8 +110,9 @@ class RowStats(NamedTuple):
 class Layout:
     """One pass of a model: each row's position and cache position, and the cache positions that it sees.
 
-    Row i is written to cache position `prefix_len + i`, and takes position `prefix_len + depths()[i]`. It sees the
-    prefix from `kv_start` on. This base class is bidirectional: a row also sees all the pass's real rows.
+    Row i is written to cache position `prefix_len + i`, and takes position `prefix_len + depths()[i]`. It
+    sees the prefix from `kv_start` on. This base class is bidirectional: a row also sees all the pass's real
+    rows.
     """
 
     rows: int
@@ -142,7 +143,7 @@ class Layout:
 
     @cached_property
     def cache_positions(self) -> tuple[Tensor, Tensor]:
-        """Indices [B, rows] of sequence and cache position. Padding gets the last cache position, which no sequence uses."""
+        """Indices [B, rows] of sequence and cache position. Padding gets the last, which no text uses."""
         sequences = torch.arange(len(self.prefix_len), device=self.prefix_len.device)[:, None]
         return sequences, torch.where(self.is_real, self.prefix_len[:, None] + self._row_numbers(), -1)
 
@@ -167,7 +168,7 @@ class CausalLayout(Layout, ABC):
     @property
     @abstractmethod
     def branches(self) -> bool:
-        """Whether there can be several paths. If not, every row lies in the cache position of its position."""
+        """Whether there can be several paths. If not, every row is cached at its own position."""
 
     @abstractmethod
     def path_tokens(self, ids: Tensor, filler: Tensor) -> Tensor:

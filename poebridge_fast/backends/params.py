@@ -48,7 +48,7 @@ def _normal(temperature: float) -> float:
 
 
 def by_settings(step: Step) -> Step:
-    """Turns a PyTorch step that takes one row of settings for all into one that takes a row for each sequence.
+    """Lets a PyTorch step that takes one row of settings for all take a row for each sequence.
 
     Neighbours with equal settings share a call. The step's last argument is its `SamplingParams`.
     """

@@ -12,7 +12,7 @@ class Cell(str):
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a string holds as JSON, or a cell as pandas writes one. Else the value itself."""
+    """The list or object that a string holds as JSON, or a cell as pandas writes it; else itself."""
     if isinstance(value, str):
         for parse in (json.loads, ast.literal_eval) if isinstance(value, Cell) else (json.loads,):
             with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):

@@ -48,8 +48,8 @@ class Encoder:
     def __call__(self, prompt: Prompt) -> Encoded:
         if prompt.unsupported:
             raise ValueError(
-                f'{prompt.origin} has "{prompt.unsupported[0]}", which is not implemented: without it the answer '
-                "would not be what was asked for. Remove that field"
+                f'{prompt.origin} has "{prompt.unsupported[0]}", which is not implemented. '
+                "Remove that field to get an answer without it"
             )
         prompt = replace(prompt, settings=(settings := self._settings | prompt.settings))
         continues = not self._chat or chats.role_of(prompt.messages[-1]) == "assistant"

@@ -39,7 +39,7 @@ class DrafterConfig(NamedTuple):
 
 
 class Plan:
-    """`settings` are the flags, over `defaults`, over the pair's own. A record's own go between the first two."""
+    """`settings` are the flags, over `defaults`, over the pair's own. Only flags override a record's."""
 
     def __init__(
         self, args: argparse.Namespace, names: tuple[str, str] | None = None, defaults: Settings | None = None
@@ -73,7 +73,7 @@ class Plan:
 
     @cached_property
     def provenance(self) -> dict[str, Settings]:
-        """The "models" and "settings" that an answer records. Defaults are spelt out, so naming one is no change."""
+        """The "models" and "settings" that an answer records. Defaults are spelt out."""
         args, drafter, devices = self._args, self._drafter, (self._draft.device, self._target.device)
         default_format = drafter.spec.default_format(devices[0]) if drafter.is_quantizable else None
         formats = {"quantize": args.quantize, "draft_quantize": args.draft_quantize or default_format}

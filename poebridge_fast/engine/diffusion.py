@@ -28,7 +28,7 @@ class DiffusionKey(RoundKey):
 
 
 class DiffusionMethod(Method[DiffusionKey]):
-    """It serves one batch for each `reset`. `verify_window_size` is the number of tokens unmasked in a step."""
+    """It serves one batch for each `reset`. `verify_window_size` counts the tokens unmasked in a step."""
 
     uses_target: ClassVar[bool] = False
 

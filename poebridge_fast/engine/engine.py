@@ -57,7 +57,7 @@ class Engine:
         return bool(self._slots)
 
     def admit(self, sequence: Sequence, slot: int | None = None, prefix: Prefix | None = None) -> None:
-        """Give it a free slot. It need not read what it shares with `prefix`, or else with the slot's text."""
+        """Give it a free slot. It skips what it shares with `prefix`, or else with the slot's text."""
         slot = next(iter(self.free)) if slot is None else slot
         del self.free[slot]
         self._admitted[slot] = prefix or (None if slot in self.cached else _NO_PREFIX)

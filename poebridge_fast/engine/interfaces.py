@@ -53,7 +53,7 @@ class Cached:
         """Each of these slots forgets its text, and takes up what was saved of the new one."""
 
     def prefill(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
-        """Read each prompt from `start` up to `end`. The last call's `end` is the prompt's length less one."""
+        """Read each prompt from `start` up to `end`. The last call ends before the prompt's last token."""
 
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         """Meet every kernel variant that prompts up to this length need. The cache is left alone."""

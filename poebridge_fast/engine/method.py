@@ -100,7 +100,7 @@ class Method(ABC, Generic[Key]):
         return self.proposer is not None and bool(self.proposer.wanted(host).any())
 
     def capture_all(self, idle: Snapshot) -> None:
-        """With no slot active: run and pin every graph that the workload can need, under the loaded settings."""
+        """With no slot active: run and pin every graph that the workload and loaded settings can need."""
         workload, sampling = self.workload, self.settings.key(np.ones(self.config.slots, dtype=bool))
         self.make_room(workload.max_length, workload.max_length)
         lengths = range(1, workload.max_length + 1)  # a finished text can be the longest

@@ -1,4 +1,4 @@
-"""What an engine is asked to do, and what it answers. Nothing here holds padding or a type of transformers'."""
+"""What an engine is asked to do, and what it answers. It holds no padding and no type of transformers'."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -43,7 +43,7 @@ class Delta(NamedTuple):
 
 
 class Processors(Protocol):
-    """Other logits processors, for a batch that fills the slots in order. A round with them is not captured."""
+    """Other logits processors, for a batch that fills the slots in order. They are never captured."""
 
     @property
     def in_order(self) -> bool:

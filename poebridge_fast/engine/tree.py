@@ -102,7 +102,7 @@ class TreeMethod(Method[TreeKey]):
     ) -> tuple[Tensor, Walk]:
         """One depth at a time, in lockstep, so that the processors get exactly generate()'s calls.
 
-        A lone candidate visits only the nodes that it keeps. The round ends when any sequence leaves its tree.
+        A lone candidate visits only the nodes that it keeps. The round ends when any leaves its tree.
         """
         active, processed = self.state.active[:, None], set[tuple[int, int]]()
         paths = torch.where(active, 0, -1)

@@ -12,17 +12,17 @@ from ..engine.sequence import Penalties
 from ..engine.state import DeviceState
 
 # These keep no state, so they may see drafts. generate() builds them from its settings.
-_STATELESS = tuple(
-    getattr(transformers, name)
-    for name in (
-        *(f"{name}LogitsProcessor" for name in (
-            "EncoderNoRepeatNGram", "EncoderRepetitionPenalty", "ForcedBOSToken", "ForcedEOSToken", "InfNanRemove",
-            "MinLength", "MinNewTokensLength", "NoBadWords", "NoRepeatNGram", "RepetitionPenalty", "SequenceBias",
-            "SuppressTokens", "SuppressTokensAtBegin",
-        )),
-        *(f"{name}LogitsWarper" for name in ("Epsilon", "Eta", "MinP", "Temperature", "TopK", "TopP", "Typical")),
-        "ExponentialDecayLengthPenalty", "LogitNormalization",
-    )
+_STATELESS = (
+    transformers.EncoderNoRepeatNGramLogitsProcessor, transformers.EncoderRepetitionPenaltyLogitsProcessor,
+    transformers.EpsilonLogitsWarper, transformers.EtaLogitsWarper, transformers.LogitNormalization,
+    transformers.ExponentialDecayLengthPenalty, transformers.InfNanRemoveLogitsProcessor,
+    transformers.ForcedBOSTokenLogitsProcessor, transformers.ForcedEOSTokenLogitsProcessor,
+    transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor,
+    transformers.NoBadWordsLogitsProcessor, transformers.NoRepeatNGramLogitsProcessor,
+    transformers.RepetitionPenaltyLogitsProcessor, transformers.SequenceBiasLogitsProcessor,
+    transformers.SuppressTokensLogitsProcessor, transformers.SuppressTokensAtBeginLogitsProcessor,
+    transformers.MinPLogitsWarper, transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper, transformers.TypicalLogitsWarper,
 )  # fmt: skip
 # These keep none either, and can judge ids on the host. A subclass may hold tensors on the device.
 STOCK_CRITERIA = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)

@@ -51,7 +51,7 @@ class KVCache:
 
 
 class HeadMajorCache(KVCache):
-    """For the native kernels. It has the same shape, but each head's positions follow each other in memory."""
+    """For the native kernels. It has the same shape, but each head's positions lie together in memory."""
 
     def _zeros(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         *outer, positions, heads, size = shape

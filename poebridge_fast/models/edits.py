@@ -1,4 +1,4 @@
-"""What has been done to a model since it was loaded: whether that is safe beside drafts, and whether it changed."""
+"""A model's edits: whether they are safe beside drafts, and whether they have changed."""
 
 import inspect
 from collections.abc import Iterator

@@ -18,7 +18,8 @@ from .. import compat
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Beside the weights, all that can change an answer.
 _FILES = (
-    "config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json",
+    "config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "tokenizer.model",
+    "vocab.json",
     "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja",
 )  # fmt: skip
 # What sound checkpoints store but no token's logit depends on.

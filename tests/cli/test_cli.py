@@ -126,7 +126,8 @@ def test_a_masked_drafters_defaults_are_the_papers_whatever_the_targets_config(g
     model, tokenizer = load_with_tokenizer(TARGET, "cpu", "float32")
     ids = chat_ids(tokenizer, "Hello")
     want = fast_generate(
-        model, ids, draft_model=load_draft_model(DRAFT, "cpu", "float32"), mixture_weight=0.3, n_parallel_samples=4,
+        model, ids, draft_model=load_draft_model(DRAFT, "cpu", "float32"), mixture_weight=0.3,
+        n_parallel_samples=4,
         verify_window_size=32, max_lookahead=256, high_temperature=0.7, do_sample=True, temperature=0.2,
         top_p=0.95, top_k=0, repetition_penalty=1.0, seed=5, max_new_tokens=12, return_dict_in_generate=True,
     )  # fmt: skip

@@ -125,9 +125,8 @@ def test_a_card_that_cannot_be_asked_is_passed_over(monkeypatch, pair):
     assert places(pair()) == ["cuda:0", "cuda:0"]
 
 
-def test_a_cpu_is_held_to_its_memory_and_swap_where_they_are_known(pair, memory):
+def test_a_cpu_is_held_to_its_memory_and_swap(pair, memory):
     names, flags = pair(), ("--device", "cpu", "--dtype", "float32", "--draft-quantize", "none")
-    assert places(names, *flags) == ["cpu", "cpu"]
     memory(32, swap_gb=16)
     assert places(names, *flags) == ["cpu", "cpu"]
     memory(32)

@@ -29,7 +29,8 @@ generate, calls = test_cli.generate, test_cli.calls
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}[{{ m.role }}]{{ m.content }}"
+    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
+    "[{{ m.role }}]{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %};{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% if enable_thinking is false %}!{% endif %}{% endif %}"
 )

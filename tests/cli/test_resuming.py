@@ -147,9 +147,11 @@ def test_an_edit_of_an_answered_records_settings_is_refused(answer):
 def test_a_file_of_the_last_release_resumes_with_its_own_settings(generate, calls, tmp_path, output):
     """It has that release's defaults, no digests, and two runs that differed. Never edit its fields."""
     settings = {
-        "mixture_weight": 0.0, "verify_window_size": 3, "tree_size": 4, "n_parallel_samples": 4, "max_lookahead": 256,
+        "mixture_weight": 0.0, "verify_window_size": 3, "tree_size": 4, "n_parallel_samples": 4,
+        "max_lookahead": 256,
         "high_temperature": 0.7, "n_low_temp_samples": 1, "anneal_temp": True, "selection": "resample",
-        "backend": "auto", "attention": "auto", "reuse_prefix": False, "chat_template": True, "max_new_tokens": 4,
+        "backend": "auto", "attention": "auto", "reuse_prefix": False, "chat_template": True,
+        "max_new_tokens": 4,
         "temperature": 0.2, "top_p": 0.95, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0,
         "draft_dtype": "float32", "dtype": "float32",
     }  # fmt: skip

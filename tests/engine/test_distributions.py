@@ -330,8 +330,8 @@ def test_the_reference_follows_the_oracle(monkeypatch, case, planted):
             lambda text: torch.from_numpy(oracle.a(tuple(text[len(PROMPT) :]))),
             PROMPT, max_new_tokens=case.max_new_tokens, w=case.mixture_weight, temperatures=case.temperatures,
             temperature=case.temperature, window=case.verify_window_size, lookahead=case.max_lookahead,
-            truncation=reference.Truncation(case.top_k, case.top_p, case.min_p), stop_ids=case.eos_token_id or (),
-            tree_size=case.tree_size,
+            truncation=reference.Truncation(case.top_k, case.top_p, case.min_p),
+            stop_ids=case.eos_token_id or (), tree_size=case.tree_size,
         )  # fmt: skip
 
     judge([tuple(generate()) for _ in range(200 if planted else 800)], oracle.bridged(), planted)

@@ -178,8 +178,8 @@ def test_at_w_0_it_still_gets_several_tokens_a_round(kind, rows, tree_size):
     }
     with warns_once(None, "each round makes one token"):
         out = fast_generate(
-            target, **arguments, draft_model=draft, mixture_weight=0, tree_size=tree_size, logits_processor=[ours],
-            return_dict_in_generate=True,
+            target, **arguments, draft_model=draft, mixture_weight=0, tree_size=tree_size,
+            logits_processor=[ours], return_dict_in_generate=True,
         )  # fmt: skip
     assert torch.equal(out.sequences, target.generate(**arguments, logits_processor=[theirs]))
     assert ours.texts == theirs.texts and out.stats.rounds < len(ours.texts)

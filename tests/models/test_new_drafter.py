@@ -1,4 +1,4 @@
-"""A new kind of drafter is one class and one entry: here, one with no network, whose guesses follow the parent."""
+"""A new kind of drafter is one class and one entry: here, a weightless one that follows the parent."""
 
 import json
 

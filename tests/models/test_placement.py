@@ -128,7 +128,7 @@ def test_other_targets_score_the_best_path_alone(family, settings, reason):
 def test_a_tree_needs_attention_that_is_known_to_read_its_mask():
     target = tiny_target(family="gpt2")
     layer = target.transformer.h[0].attn
-    layer.__class__ = type("CustomAttention", (type(layer),), {"__module__": __name__})
+    layer.__class__ = type("CustomAttention", (type(layer),), {"__module__": "optimum.attention"})
     check_tree(target, "CustomAttention")
 
 

@@ -1,8 +1,9 @@
 """Move the keys and values of the winner's rows to the end of the prefix, in every layer.
 
-The i-th row of a path goes to cache position prefix_len + i. Rows ascend along a path, so none moves to the right, but
-one may land where an earlier one still lies. So a program owns its columns of all the cache positions. It takes the
-path in order, a block at a time, and has read a whole block before it writes any of it.
+The i-th row of a path goes to cache position prefix_len + i. Rows ascend along a path, so none moves to the
+right, but one may land where an earlier one still lies. So a program owns its columns of all the cache
+positions. It takes the path in order, a block at a time, and has read a whole block before it writes any of
+it.
 """
 
 import torch

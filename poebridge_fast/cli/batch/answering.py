@@ -46,7 +46,7 @@ class _Turn(NamedTuple):
 
 
 class Answerer:
-    """Each record draws from a stream of its own, so its neighbours and its place in the run change nothing."""
+    """Each record draws from a stream of its own, so its neighbours change nothing."""
 
     def __init__(self, pair: LoadedPair, encoder: Encoder, deliver: Callable[[Outcome], None]) -> None:
         self._pair, self._encoder, self._deliver = pair, encoder, deliver

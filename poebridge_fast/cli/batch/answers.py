@@ -32,7 +32,7 @@ class Answers:
         self.made_by: dict[
             int, dict[str, Any]
         ] = {}  # the "models", "settings" and "digests" of earlier answers
-        # What a crash left at the end. It is mended only when an answer is added, so a refusal changes nothing.
+        # What a crash left at the end. Only an added answer mends it, so a refusal changes nothing.
         self._torn_at: int | None = None
         self._lacks_newline = False
         if is_file:

@@ -121,7 +121,7 @@ def _warn_of_fields(prompts: Collection[Prompt]) -> None:
 
 
 class _Store:
-    """Writes answers in the given `order`. Whatever ends the run, those that wait for their turn are written too."""
+    """Writes answers in the given `order`. If the run is cut short, those that wait are written too."""
 
     def __init__(
         self, run: provenance.Run, prompts: list[Prompt], answers: Answers, order: list[int]

@@ -26,7 +26,7 @@ def fields(run: Run, prompt: Prompt) -> dict[str, Settings]:
 
 
 def inherited(args: argparse.Namespace, prompts: list[Prompt], answers: Answers) -> tuple[Settings, Settings]:
-    """From the earlier answers: the flags that this run lacks, and the defaults under the records' settings."""
+    """From the earlier answers: the flags that this run lacks, and the records' defaults."""
     if not answers.made_by:
         return {}, {}
     found: Settings = {}
@@ -60,7 +60,8 @@ def checked(plan: Plan, prompts: list[Prompt], answers: Answers) -> Run:
     _refuse(answers, (x for earlier in binding.values() for x in _other_models(run, earlier)))
     if unknown := len(answers.done) - len(answers.made_by):
         warnings.warn(
-            f"{unknown} answers in {answers.name} do not record their models and settings, so this run's may differ",
+            f"{unknown} answers in {answers.name} do not record their models and settings, "
+            "so this run's may differ",
             stacklevel=1,
         )
     return run
@@ -93,8 +94,8 @@ def _digest(role: str, name: str) -> str:
 def _refuse(answers: Answers, changes: Iterator[str]) -> None:
     if found := list(dict.fromkeys(changes)):
         raise ValueError(
-            f"{answers.name} has answers that were made otherwise: {'; '.join(found[:10])}. The file is unchanged. "
-            "Leave out those flags to go on as it began, or name another --output"
+            f"{answers.name} has answers that were made otherwise: {'; '.join(found[:10])}. "
+            "The file is unchanged. Leave out those flags to go on as it began, or name another --output"
         )
 
 

@@ -1,4 +1,4 @@
-"""What every kind of drafter provides: a `DrafterSpec`, and a `DraftModel` that builds the engine's `Drafter`."""
+"""What every kind of drafter provides: a `DrafterSpec`, and a `DraftModel` that builds its `Drafter`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -22,8 +22,8 @@ from ..vocabulary import Aligner, Vocabulary
 
 BY_DRAFTER = ("mixture_weight", "verify_window_size", "tree_size")  # None leaves these to the drafter's kind
 SIZED_DEPTH = 15  # the greatest of a tree that sizes itself
-# An estimate for recent GPUs: up to this many rows, a pass costs little more than reading the weights. Fixed trees
-# share them out over the slots. A smaller tree than the least would not repay the drafter's passes.
+# An estimate for recent GPUs: up to this many rows, a pass costs little more than reading the weights. Fixed
+# trees share them out over the slots. A smaller tree than the least would not repay the drafter's passes.
 FREE_ROWS, LEAST_TREE = 128, 4
 
 
@@ -39,7 +39,7 @@ class DrafterSpec:
     kind: str
     recognises: Callable[[Checkpoint], bool]  # from the config alone
     load: Callable[[Checkpoint, torch.device, Dtype, Quantized | None], "DraftModel"]
-    # Its fixed tree, on a CPU and on a GPU. With one, it defaults to exact decoding; without, to the paper's method.
+    # Its fixed tree, on a CPU and on a GPU. With one, it is exact by default; without, the paper's.
     trees: tuple[Shape, Shape] | None = None
     max_depth: Callable[[Checkpoint], int | None] = lambda _: None
     reads_target: bool = False  # its hidden states, embedding and head; so it must be on its device
@@ -139,7 +139,7 @@ class DraftModel(nn.Module):
         return self._fitted(Options(**given | self.spec.defaults(devices, given)))
 
     def options_for(self, workload: Workload, device: torch.device) -> Options:
-        """Its options, settled for its size. tree_size stays "auto" only where the host can size each tree."""
+        """Its options, settled for its size. tree_size stays "auto" only where the host can size trees."""
         options, trees = workload.options, self.spec.trees
         if options.tree_size != "auto" or _is_on_host((self.device.type, device.type), options.backend):
             return options

@@ -1,7 +1,8 @@
 """Small causal LMs as drafters. One takes a step for each level of a tree.
 
-Each step reads the whole tree so far, since on a GPU its few rows cost little beside the weights. So any model
-that can score a tree as a `Target` can draft one. On the native decoder, a step reads only the new nodes.
+Each step reads the whole tree so far, since on a GPU its few rows cost little beside the weights. So any
+model that can score a tree as a `Target` can draft one. On the native decoder, a step reads only the new
+nodes.
 """
 
 import itertools
@@ -130,7 +131,7 @@ class CausalDrafter(Drafter):
 
 
 class NativeCausalDrafter(CausalDrafter):
-    """A node that has been read keeps a cache position after the text, linked to its parent's, for the round."""
+    """A node that has been read keeps a cache position after the text, linked to its parent's."""
 
     network: NativeTarget
     _places: dict[Path, int]

@@ -20,8 +20,8 @@ def recognises(checkpoint: Checkpoint) -> bool:
     names = f"{checkpoint.folder.resolve()} {checkpoint.settings.get('_name_or_path')}".lower()
     if kind in DIFFUSION_TYPES and re.findall("bd3lm|mdlm", names)[-1:] == ["bd3lm"]:
         raise ValueError(
-            f"{checkpoint.name} is a bd3lm checkpoint, by its name. Those need block-causal attention, which is "
-            "not implemented: use the mdlm one"
+            f"{checkpoint.name} is a bd3lm checkpoint, by its name. Those need block-causal attention, "
+            "which is not implemented: use the mdlm one"
         )
     return kind in DIFFUSION_TYPES or is_masked_lm
 
