@@ -81,6 +81,7 @@ bench-cpu: .venv/.dev
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
 	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
+	$(BIN)/python -m bench.cpu.batching docs/results/cpu-batching.json
 
 gpu-test:
 	$(CHECKOUT) -c "import torch; assert torch.cuda.is_available(), 'gpu-test needs a CUDA device'"

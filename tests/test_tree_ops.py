@@ -238,7 +238,10 @@ def test_the_drafter_drops_out_at_nodes_that_want_a_token_that_it_lacks(backend,
 def test_trees_with_a_row_for_each_node_and_their_walks_equal_pytorchs(device):
     """As a causal drafter grows them. The distribution tests hold PyTorch's to the oracle."""
     ours, theirs = (backends.choose(name, device) for name in ("triton", "torch"))
-    limits, stops = torch.tensor([4, 0, 2], device=device), torch.zeros(3, 40, dtype=torch.bool, device=device)
+    limits, stops = (
+        torch.tensor([4, 0, 2], device=device),
+        torch.zeros(3, 40, dtype=torch.bool, device=device),
+    )
     nodes, stops[:, 3] = Expanded._make(limits.new_full((2, 3, 1), -1)), True
     table = drafter(device, 3, 40, 40, spread=4.0)  # a node's row goes by its token
     for size in (3, 6, 10):
@@ -249,7 +252,10 @@ def test_trees_with_a_row_for_each_node_and_their_walks_equal_pytorchs(device):
     assert (tree.draft_rows[0] == 6).any() and (tree.draft_rows[0] != tree.depths[0]).sum() > 3
 
     a = d.take_along_dim(tree.draft_rows.clamp(max=5)[..., None], 1) + torch.randn(3, 10, 40).to(device)
-    u, params = torch.rand(3, 3, 4).to(device), ops.Sampling([0.3, 0.6, 1.0], device=device)._params
+    u, params = (
+        torch.rand(3, 3, 4).to(device),
+        ops.Sampling([0.3, 0.6, 1.0], device=device)._params_for(3, 40),
+    )
     walk, wanted = (each.walk(d, a, tree, u, stops, params) for each in (ours, theirs))
     torch.testing.assert_close(walk, wanted, atol=1e-4, rtol=1e-4)
     assert walk.lengths.max() > 2

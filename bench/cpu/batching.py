@@ -7,7 +7,7 @@ import argparse
 import itertools
 import random
 import time
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,8 +24,9 @@ from poebridge_fast.cli.prompts import Prompt
 from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
+from poebridge_fast.hf import call
 
-SHORTEST, LONGEST, SLOTS = 10, 300, 8
+SHORTEST, LONGEST = 10, 300
 GREEDY = presets.SAMPLING | {"temperature": 0.0}
 ASKS = (
     "Write a Python function that {}.",
@@ -79,8 +80,6 @@ def fixed(pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int)
 
 def _to_lengths(pair: LoadedPair, inputs: Any, lengths: torch.Tensor) -> torch.Tensor:
     """`fast_generate`, with a budget for each row. A stopping criterion would end the rows late."""
-    from poebridge_fast.hf import call
-
     arguments = {
         "attention_mask": inputs.attention_mask,
         "max_new_tokens": LONGEST,
@@ -99,28 +98,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--quantize")
+    parser.add_argument("--slots", type=int, default=8)
     args = parser.parse_args()
     pair = LoadedPair(
         Placed(presets.SMOL[0], "cpu", None), Placed(presets.SMOL[1], "cpu", None, args.quantize)
     )
     encoder, prompts = Encoder(presets.SMOL[1], GREEDY, chat_template=True), workload()
-    ways: dict[str, Callable[[], list[str]]] = {
-        "fixed batches": partial(fixed, pair, encoder, prompts, SLOTS),
-        "scheduler": partial(scheduled, pair, encoder, prompts, SLOTS),
-        "scheduler, no drafts": partial(scheduled, pair, encoder, prompts, SLOTS, tree_size=1),
-    }
-    seconds, texts = {}, []
-    for name, way in ways.items():
+    half = len(prompts) // 2
+    turns = [  # the fixed batches go first and last, so that a drift in the machine's speed cancels out
+        ("fixed batches", partial(fixed, pair, encoder, prompts[:half], args.slots)),
+        ("scheduler", partial(scheduled, pair, encoder, prompts, args.slots)),
+        ("scheduler, no drafts", partial(scheduled, pair, encoder, prompts, args.slots, tree_size=1)),
+        ("fixed batches", partial(fixed, pair, encoder, prompts[half:], args.slots)),
+    ]
+    scheduled(pair, encoder, [replace(prompts[0], settings={"max_new_tokens": 4})], 1)  # checks the model
+    seconds, texts = defaultdict[str, float](float), defaultdict[str, list[str]](list)
+    for name, way in turns:
         began = time.perf_counter()
-        texts.append(way())
-        seconds[name] = time.perf_counter() - began
-        print(name, seconds[name], flush=True)
+        texts[name] += way()
+        seconds[name] += time.perf_counter() - began
+        print(dict(seconds), flush=True)
     tokens = sum(each.settings["max_new_tokens"] for each in prompts)
     record = {
         "quantize": args.quantize,
+        "slots": args.slots,
         "tokens": tokens,
         "seconds": seconds,
-        "same_text": texts.count(texts[0]) == len(texts),
+        "same_text": all(each == texts["scheduler"] for each in texts.values()),
     }
     write_json(args.output, record | {"environment": environment(pair.model)})
 

@@ -41,7 +41,7 @@ def assert_quantised(found, exact):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("size", [112, 9008])
-def test_each_kernel_rounds_what_its_plain_twin_gives(run, device, dtype, size):
+def test_each_kernel_rounds_what_its_plain_form_gives(run, device, dtype, size):
     x = (torch.randn(2, 3, 2 * size) * torch.tensor([1e-2, 0, 20])[:, None]).to(device, dtype)
     gate, up = x.chunk(2, -1)
     assert_quantised(run.swiglu_fp8(gate, up), run.swiglu(gate, up))
