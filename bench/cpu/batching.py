@@ -39,7 +39,7 @@ TASKS = (
     "adds two fractions",
     "checks a password", "converts Celsius to Fahrenheit", "plays noughts and crosses", "removes duplicates",
     "draws a triangle", "reads a table", "guesses a number", "multiplies matrices", "finds a path in a maze",
-    "tells the time", "shuffles a deck of GPUs",
+    "tells the time", "shuffles a deck of cards",
 )  # fmt: skip
 
 

@@ -56,7 +56,6 @@ class Method(ABC, Generic[Key]):
     """
 
     uses_target: ClassVar[bool] = True
-    uses_drafter: ClassVar[bool] = True
 
     def __init__(self, models: Models, workload: Workload, runtime: Runtime = DEFAULT_RUNTIME) -> None:
         self.config = config = self.config_for(models, workload)

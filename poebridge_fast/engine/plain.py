@@ -1,7 +1,6 @@
 """The autoregressive baseline: the target alone, one token a round."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 
@@ -25,8 +24,6 @@ class PlainKey(RoundKey):
 
 class PlainMethod(Method[PlainKey]):
     """A round is one window of one row, and its token is drawn straight from the target."""
-
-    uses_drafter: ClassVar[bool] = False
 
     def __init__(self, models: Models, workload: Workload, runtime: Runtime = DEFAULT_RUNTIME) -> None:
         super().__init__(models, workload, runtime)

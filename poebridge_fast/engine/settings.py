@@ -38,7 +38,7 @@ class SlotSettings:
     def load(self, slots: list[int], sequences: list[Sequence]) -> None:
         device, rows = self.keys.device, [each.sampling for each in sequences]
         index, is_lone = self.keys.new_tensor(slots), [len(each.temperatures) == 1 for each in rows]
-        # Beside sequences with K candidates, a lone one runs as K equal ones.
+        # Beside sequences with K candidates, a lone one runs K times, and its method keeps the first's chunk.
         ladders = ([*each.temperatures] * (self._candidates // len(each.temperatures)) for each in rows)
         loaded = sampling_params(
             [x._replace(temperatures=t) for x, t in zip(rows, ladders, strict=True)], device

@@ -66,6 +66,8 @@ class WindowsMethod(Method[WindowsKey]):
                 winners = self.backend.select(verdict.log_weights, u.select)
             else:
                 winners = _widest_logit_gap(d, a, verdict)
+            if self.config.candidates > 1:  # a sequence that runs one candidate ignores the others
+                winners = winners.masked_fill(self.settings.is_lone, 0)
 
         chunks = Chunks(
             verdict.tokens, verdict.lengths, verdict.corrected, verdict.log_weights, verdict.broken

@@ -67,8 +67,8 @@ def pair(device):
 
 
 def count_graphs(model):
-    kept = engine_cache.kept_engines(model)
-    return sum(len(e.graphs) + (len(e.drafter.graphs) if e.uses_drafter else 0) for e in kept)
+    methods = [engine.method for engine in engine_cache.kept_engines(model)]
+    return sum(len(m.graphs) + (len(m.proposer.graphs) if m.proposer else 0) for m in methods)
 
 
 def assert_graphs_equal_eager(generate, model, **arguments):
@@ -277,7 +277,7 @@ def test_fifty_calls_keep_graphs_and_memory_bounded(pair, device, monkeypatch):
         inputs = factory.random_prompts(*[1 + n * 37 % 900] * (1 + n // 10), device=device)
         fast_generate(pair[0], **inputs, draft_model=pair[1], **SAMPLED | {"max_new_tokens": 4})
         kept = engine_cache.kept_engines(pair[0])
-        assert len(kept) <= engine_cache.MAX_ENGINES and all(len(e.drafter.graphs) <= 6 for e in kept)
+        assert len(kept) <= engine_cache.MAX_ENGINES and all(len(e.method.proposer.graphs) <= 6 for e in kept)
         del kept
         release() if n in (0, 49) else None
         used.append(torch.cuda.memory_allocated())

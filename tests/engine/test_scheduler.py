@@ -121,8 +121,13 @@ def test_the_kernels_give_each_slot_its_own_settings(device, method):
     assert found == {sequence: bench.alone(sequence) for sequence in sequences}
 
 
-def test_an_exact_sequence_keeps_its_text_among_bridged_ones():
-    bench = Bench("causal, bridge")
+@pytest.mark.parametrize(
+    ("method", "more"),
+    [("causal, bridge", {}), ("masked, windows", {}), ("masked, windows", {"selection": "logit_gap"})],
+    ids=str,
+)
+def test_an_exact_sequence_keeps_its_text_among_bridged_ones(method, more):
+    bench = Bench(method, **more)
     bridged = bench.sequence(4, temperature=0.9)
     exact = replace(bench.sequence(6, 20), sampling=Sampling([0.9], 0, 0.9, 0, 1, 0))
     assert run(bench.scheduler(2), [bridged, exact])[exact] == bench.alone(exact)
