@@ -108,4 +108,8 @@ def optional_file(name: str, file: str) -> str | None:
 def withheld_arguments(method_frame: FrameType | None) -> dict[str, Any]:
     """generate()'s own variables, for a decoding method that it called without passing them all on."""
     caller = None if method_frame is None else method_frame.f_back
-    return dict(caller.f_locals) if caller is not None and caller.f_code.co_name == "generate" else {}
+    if caller is None or caller.f_code.co_name != "generate":
+        return {}
+    # It has dropped its `tokenizer` by now, but the frame of its no_grad decorator still has the keywords.
+    keywords = caller.f_back.f_locals.get("kwargs", {}) if caller.f_back else {}
+    return dict(caller.f_locals) | {"tokenizer": keywords.get("tokenizer")}

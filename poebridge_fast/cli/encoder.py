@@ -60,7 +60,7 @@ class Encoder:
             raise ValueError(f"{prompt.origin} has nothing that the target's tokenizer can read")
         if self._positions is not None and len(ids) + budget > self._positions:
             raise TooLongError(
-                f"{prompt.origin} is too long: its {len(ids)} tokens and --max-new-tokens {budget} "
+                f"{prompt.origin} is too long: its {len(ids)} tokens and a budget of {budget} new ones "
                 f"pass the target's {self._positions} positions"
             )
         return Encoded(ids, settings, continues)

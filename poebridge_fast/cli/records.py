@@ -179,10 +179,14 @@ def _untitled(lines: list[str], fields: Sequence[str]) -> list[str]:
         [name for cell in re.split(f"[{SEPARATORS}]", line) if (name := cell.strip(' "'))]
         for line in lines[:20]
     ]
-    for number, row in enumerate(rows):
-        if {_column(cell, fields) for cell in row} & set(fields or PROMPT_NAMES):
-            is_apart = not rows[number - 1] or max(map(len, rows[:number]), default=0) == 1 < len(row)
-            return [""] * number + lines[number:] if is_apart else lines
+    wanted = set(fields or PROMPT_NAMES)
+    found = [number for number, row in enumerate(rows) if wanted & {_column(cell, fields) for cell in row}]
+    if (
+        len(found) > 1 and len(rows[found[0]]) == 1 and _is_header(lines[found[1]])
+    ):  # a title such as "Prompt"
+        del found[0]
+    if found and (top := found[0]) and (not rows[top - 1] or max(map(len, rows[:top])) == 1 < len(rows[top])):
+        return [""] * top + lines[top:]
     return lines
 
 

@@ -10,9 +10,10 @@ Settings = dict[str, Any]
 
 # The command applies these itself. All other settings are arguments of `fast_generate`.
 PROMPTING = ("system_prompt", "stop", "chat_template_kwargs")
+OWN = (*SAMPLING, *PROMPTING)  # those that a record can have of its own
 MODEL_FLAGS = ("dtype", "draft_dtype", "quantize", "draft_quantize")
 _TEMPLATE_FIELDS = ("tools", "documents")  # a record's fields that are arguments of the chat template
-_FIELDS = {name: name for name in (*SAMPLING, *PROMPTING)} | {
+_FIELDS = {name: name for name in OWN} | {
     "max_completion_tokens": "max_new_tokens",
     "max_output_tokens": "max_new_tokens",
     "max_tokens": "max_new_tokens",
@@ -54,7 +55,18 @@ def take(record: dict[str, Any], flags: Settings, origin: str) -> tuple[Settings
     }
     template, given = fields | own.pop("chat_template_kwargs", {}), flags.get("chat_template_kwargs", {})
     overridden += [name for name in given if template.get(name, given[name]) != given[name]]
-    return own | flags | ({"chat_template_kwargs": template | given} if template else {}), overridden
+    return overlaid(own | ({"chat_template_kwargs": template} if template else {}), flags), overridden
+
+
+def overlaid(own: Settings, flags: Settings) -> Settings:
+    """A flag takes the place of a setting, but the chat template's arguments are merged."""
+    template = own.get("chat_template_kwargs", {}) | flags.get("chat_template_kwargs", {})
+    return own | flags | ({"chat_template_kwargs": template} if template else {})
+
+
+def setting_of(field: str) -> str:
+    """For a field that a flag has overridden."""
+    return _FIELDS.get(field, "chat_template_kwargs")
 
 
 def decoding(settings: Settings) -> Settings:

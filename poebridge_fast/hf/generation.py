@@ -133,7 +133,9 @@ def poe_bridge(
             checked = call.take_options(model, draft_model, dict(options))
             # A PEFT model that learns a prompt calls its base model's generate(), and lends it this method.
             whole = getattr(model.prepare_inputs_for_generation, "__self__", model)
-            found = engine_cache.tokenizer_of(whole, tokenizer)
+            found = engine_cache.tokenizer_of(
+                whole, withheld.get("tokenizer") if tokenizer is None else tokenizer
+            )
             if stop_strings is not None:
                 stopping_criteria = with_stop_strings(stopping_criteria, stop_strings, found)
             inputs = read_prepared(

@@ -164,6 +164,7 @@ def test_a_default_that_every_record_replaces_is_not_checked(answer, tmp_path):
 
 def test_an_answer_says_what_made_it(answer, tokenizer):
     code, (found,), warned = answer(QUESTIONS[:1], *GREEDY, "--prompt-field", "question")
+    assert found.pop("flags") == {"max_new_tokens": 6, "temperature": 0}
     assert {role: len(digest) for role, digest in found.pop("digests").items()} == {"draft": 64, "target": 64}
     settings, question = found.pop("settings"), QUESTIONS[0]["question"]
     assert (code, warned) == (0, ["these fields of the input are not used: answer"])

@@ -96,7 +96,9 @@ def test_broken_records_are_not_sent_raw_either(read, text):
 
 
 @pytest.mark.parametrize("name", ["part1", "a.csv"])
-@pytest.mark.parametrize("title", ["My prompts\n", "My prompts,\n,\n", "Prompts, March; draft\n\n"])
+@pytest.mark.parametrize(
+    "title", ["My prompts\n", "My prompts,\n,\n", "Prompts, March; draft\n\n", "Prompt,\n,\n", "Messages\n"]
+)
 def test_a_table_below_a_title_reads_as_the_clean_one(read, name, title):
     assert [(p.id, p.content) for p in read(name, title + "id,prompt\n1,a\n")] == [("1", "a")]
 

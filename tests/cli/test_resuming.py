@@ -131,6 +131,26 @@ def test_a_resume_that_is_told_otherwise_is_refused(
     assert output.read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    "first", [{"prompt": "a"}, {"prompt": "a", "temperature": 1, "max_tokens": 3}], ids=str
+)
+def test_a_resume_overrides_the_records_with_the_flags_that_it_began_with(answer, output, first):
+    records = [first, {"prompt": "b", "temperature": 1.5, "max_tokens": 9, "stop": "x"}, {"prompt": "c"}]
+    _, wanted, _ = answer(records, *EXACT, "--temperature", 0, "--max-new-tokens", 3, "--stop", "y")
+    output.write_bytes(output.read_bytes().splitlines(keepends=True)[0])
+    assert answer(records, "--draft", TARGET, "--min-new-tokens", 0)[0] == 0
+    assert [a["completion"] for a in answer(records, "--draft", TARGET)[1]] == [
+        a["completion"] for a in wanted
+    ]
+
+
+def test_a_resume_may_name_a_default_but_not_override_records_with_it(answer):
+    records = [{"prompt": "a", "max_tokens": 2}, {"prompt": "b", "max_tokens": 2, "temperature": 1}]
+    answer(records[:1])
+    assert answer(records, "--temperature", 0.2)[0] == 1
+    assert answer(records, "--top-p", 0.95)[0] == 0
+
+
 def test_a_model_is_known_by_its_content(answer, tmp_path):
     moved, other = (shutil.copytree(TARGET, tmp_path / name) for name in ("moved", "other"))
     changed_weights(other)
@@ -164,6 +184,11 @@ def test_a_file_of_the_last_release_resumes_with_its_own_settings(generate, call
     assert generate(*files)[0] == 0 and output.read_text().startswith(before)
     assert json.loads(output.read_text().removeprefix(before))["settings"] == settings
     assert all(p.dtype == torch.float32 for p in calls[0]["draft_model"].parameters())
+
+    # Where every answered record had a temperature of its own, the default is still that release's.
+    output.write_text(lines({"index": 0, **ABC[0], **made, "settings": settings | {"temperature": 1.0}}))
+    (tmp_path / "in.jsonl").write_text(lines(ABC[0] | {"temperature": 1.0}, ABC[1]))
+    assert generate(*files)[0] == 0 and calls[-1]["temperature"] == 0.2
 
 
 def test_a_full_disk_is_named_with_its_file(generate, monkeypatch, tmp_path, output):

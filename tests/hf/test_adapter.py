@@ -6,7 +6,7 @@ from transformers import DynamicCache, StopStringCriteria, pipeline
 
 from poebridge_fast import fast_generate, poe_bridge
 
-from ..factory import Recorder, padded, shared_mini_pair, tiny_drafter, tiny_target
+from ..factory import Recorder, mini_pair, padded, shared_mini_pair, tiny_drafter, tiny_target
 
 OPTIONS = {"mixture_weight": 0.4, "verify_window_size": 3, "seed": 1}
 INPUTS = padded([[3, 1, 4], [5]]) | {"max_new_tokens": 8}
@@ -47,6 +47,16 @@ def test_stop_strings_work_as_a_criterion_as_a_setting_and_in_a_pipeline():
         "Hi", custom_generate=arguments["custom_generate"], max_new_tokens=12, return_tensors=True, **stop
     )
     assert piped["generated_token_ids"] == out[0].tolist()
+
+
+def test_stop_strings_use_the_tokenizer_that_generate_was_given():
+    target, draft, tokenizer = mini_pair()
+    tokenizer.add_tokens(["<new>"])
+    target.lm_head.bias = torch.nn.Parameter(torch.eye(304)[293] * 999)
+    arguments = padded([[5]]) | {"max_new_tokens": 5, "stop_strings": "<new>", "tokenizer": tokenizer}
+    assert target.generate(**arguments, custom_generate=poe_bridge(draft, mixture_weight=0)).tolist() == [
+        [5, 293]
+    ]
 
 
 @pytest.mark.parametrize(

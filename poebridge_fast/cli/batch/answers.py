@@ -29,9 +29,7 @@ class Answers:
     def __init__(self, file: BinaryIO, name: str, prompts: list[Prompt], is_file: bool = True) -> None:
         self._file, self.name, self._prompts, self._is_file = file, name, prompts, is_file
         self.done: set[int] = set()
-        self.made_by: dict[
-            int, dict[str, Any]
-        ] = {}  # the "models", "settings" and "digests" of earlier answers
+        self.made_by: dict[int, dict[str, Any]] = {}  # what made each earlier answer
         # What a crash left at the end. Only an added answer mends it, so a refusal changes nothing.
         self._torn_at: int | None = None
         self._lacks_newline = False
@@ -77,7 +75,7 @@ class Answers:
             self.done.add(index := self._index_of(record, number))
             made_by = {
                 name: x
-                for name in ("models", "settings", "digests")
+                for name in ("models", "settings", "flags", "digests")
                 if isinstance(x := record.get(name), dict)
             }
             if "models" in made_by and "settings" in made_by:

@@ -6,13 +6,14 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from ...engine.sequence import Workload
 from ...hf import call
-from .. import settings, terminal
+from .. import arguments, settings, terminal
 from ..encoder import Encoder, TooLongError
 from ..loaded_pair import LoadedPair, Tally
 from ..plan import Plan
@@ -34,9 +35,11 @@ class _Sizes(NamedTuple):
 def lead(args: argparse.Namespace, prompts: list[Prompt], answers: Answers, queue: WorkQueue | None) -> None:
     """Answer, with the other processes' help, every prompt that the output lacks."""
     flags, defaults = provenance.inherited(args, prompts, answers)
-    plan = Plan(argparse.Namespace(**vars(args) | flags), defaults=defaults)
+    args = argparse.Namespace(**vars(args) | flags)
+    plan, overriding = Plan(args, defaults=defaults), arguments.given(args, settings.OWN)
+    prompts = [replace(each, settings=settings.overlaid(each.settings, overriding)) for each in prompts]
     work, failures = _vet(plan.encoder, prompts, answers.done)
-    run = provenance.checked(plan, prompts, answers)
+    run = provenance.checked(plan, overriding, prompts, answers)
     if len(answers.done) == len(prompts):
         terminal.note(f"{args.output} already answers all {len(prompts)} prompts")
     if work:

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ... import presets
-from ...config import OPTIONS, SAMPLING
+from ...config import OPTIONS
 from ...models.integrity import Checkpoint
+from .. import arguments
 from ..plan import Plan
 from ..prompts import Prompt
-from ..settings import MODEL_FLAGS, PROMPTING, Settings
+from ..settings import MODEL_FLAGS, OWN, Settings, setting_of
 from .answers import Answers
 
-Run = Mapping[str, Settings]  # "models", "settings" and "digests"
+Run = Mapping[str, Settings]  # "models", "settings", "flags" and "digests"
 _PATHS = {"draft": presets.draft_path, "target": presets.target_path}
 
 
@@ -29,30 +30,40 @@ def inherited(args: argparse.Namespace, prompts: list[Prompt], answers: Answers)
     """From the earlier answers: the flags that this run lacks, and the records' defaults."""
     if not answers.made_by:
         return {}, {}
+    *_, last = answers.made_by.values()
     found: Settings = {}
+    if any(map(_is_older, answers.made_by.values())):  # its defaults were these, with any drafter
+        found = presets.SAMPLING | presets.settings(*(str(last["models"].get(role)) for role in _PATHS))
     for index, earlier in answers.made_by.items():
-        names = (name for name in (*SAMPLING, *PROMPTING) if name not in prompts[index].settings)
-        found |= {name: earlier["settings"].get(name) for name in names}
-    settings = {"quantize": "none", "draft_quantize": "none"} | earlier["settings"]
-    flags = {name: settings.get(name) for name in (*OPTIONS, *MODEL_FLAGS)} | earlier["models"]
+        found |= {name: earlier["settings"].get(name) for name in OWN if name not in prompts[index].settings}
+    settings = {"quantize": "none", "draft_quantize": "none"} | last["settings"]
+    flags = (
+        {name: settings.get(name) for name in (*OPTIONS, *MODEL_FLAGS)}
+        | last["models"]
+        | last.get("flags", {})
+    )
+    flags |= arguments.given(args, flags)
     flags["no_chat_template"] = args.no_chat_template or not settings.get("chat_template", True)
-    given = {
-        name: x
-        for name in flags
-        if name != "no_chat_template" and (x := getattr(args, name, None)) is not None
-    }
-    return flags | given, {name: x for name, x in found.items() if x is not None}
+    return flags, {name: x for name, x in found.items() if x is not None and name in OWN}
 
 
-def checked(plan: Plan, prompts: list[Prompt], answers: Answers) -> Run:
-    """This run's record, if it goes on as the answers began.
+def _is_older(made_by: Run) -> bool:
+    """Whether a release wrote it that recorded neither digests nor flags, and that let runs differ."""
+    return "digests" not in made_by
 
-    Releases that wrote no digests let runs differ. Of their answers only the last must agree, so that such
-    files still resume.
+
+def checked(plan: Plan, flags: Settings, prompts: list[Prompt], answers: Answers) -> Run:
+    """This run's record, if it goes on as the answers began. `flags` are those that override records.
+
+    Of older answers only the last must agree, so that a file whose runs differed still resumes.
     """
     last, made_by = next(reversed(answers.made_by), None), answers.made_by.items()
-    binding = {index: earlier for index, earlier in made_by if "digests" in earlier or index == last}
-    run = dict(plan.provenance)
+    binding = {index: earlier for index, earlier in made_by if not _is_older(earlier) or index == last}
+    run = plan.provenance | {"flags": flags}
+    if last is not None and not _is_older(binding[last]):
+        overridden = {setting_of(field) for prompt in prompts for field in prompt.overridden}
+        new = (overridden & flags.keys()) - binding[last].get("flags", {}).keys()
+        _refuse(answers, (f"no flag overrode the records' {name}" for name in sorted(new)))
     _refuse(
         answers, (x for index, earlier in binding.items() for x in _changes(run, prompts[index], earlier))
     )
@@ -68,8 +79,9 @@ def checked(plan: Plan, prompts: list[Prompt], answers: Answers) -> Run:
 
 
 def _changes(run: Run, prompt: Prompt, earlier: Run) -> Iterator[str]:
-    now, before = fields(run, prompt)["settings"], earlier["settings"]
-    for name in sorted(now.keys() | before.keys()):
+    now, before = ({"min_new_tokens": 0} | each["settings"] for each in (fields(run, prompt), earlier))
+    unknown = prompt.settings.keys() - run["flags"].keys() if _is_older(earlier) else set()  # a flag, perhaps
+    for name in sorted((now.keys() | before.keys()) - unknown):
         if now.get(name) != before.get(name):
             yield f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
 
@@ -95,7 +107,8 @@ def _refuse(answers: Answers, changes: Iterator[str]) -> None:
     if found := list(dict.fromkeys(changes)):
         raise ValueError(
             f"{answers.name} has answers that were made otherwise: {'; '.join(found[:10])}. "
-            "The file is unchanged. Leave out those flags to go on as it began, or name another --output"
+            "The file is unchanged. Resume with the models and settings that it began with, "
+            "or name another --output"
         )
 
 
