@@ -48,7 +48,7 @@ def workload() -> list[Prompt]:
     texts = [ask.format(task) for task, ask in itertools.product(TASKS, ASKS)]
     lengths = [round(SHORTEST * (LONGEST / SHORTEST) ** (i / (len(texts) - 1))) for i in range(len(texts))]
     random.Random(0).shuffle(lengths)
-    budgets = ({"max_new_tokens": n, "min_new_tokens": LONGEST} for n in lengths)
+    budgets = ({"max_new_tokens": n, "min_new_tokens": n} for n in lengths)
     return [Prompt(text, "a prompt", budget) for text, budget in zip(texts, budgets, strict=True)]
 
 
