@@ -1,1 +1,1 @@
-"""The native CPU path on real weights: beside llama.cpp, and against float32."""
+"""The native CPU path on real weights: beside llama.cpp, against float32, and on a prompt file."""

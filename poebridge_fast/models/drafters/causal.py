@@ -105,6 +105,7 @@ class CausalDrafter(Drafter):
         own = self._translated(state)
         count = (own.length - self._cached) * wanted
         self._cached += count
+        self._roots = own.last_tokens()
         # A graph's rounds all ask it, so a text has gained one chunk at most.
         rows, start = (
             self._config.max_chunk if self.capturable else max(int(count.max()), 1),
@@ -117,7 +118,7 @@ class CausalDrafter(Drafter):
 
     def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
         tokens = layout.tree.tokens
-        ids = torch.where(tokens < 0, self._state.last_tokens(), self._aligner.to_draft[tokens])
+        ids = torch.where(tokens < 0, self._roots, self._aligner.to_draft[tokens])
         return self._aligner(self.network.score(self._state, ids, layout))
 
     def _score_text(self, ids: Tensor, layout: WindowLayout, last: Tensor) -> Tensor:
