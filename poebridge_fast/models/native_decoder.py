@@ -149,7 +149,7 @@ class NativeDecoder(Decoder):
     def read(
         self, rows: np.ndarray, keep: np.ndarray | None = None, exported: tuple[int, ...] = ()
     ) -> tuple[Tensor, Tensor]:
-        """Cache the rows. Return the final states of those to `keep`, and all rows' states states.
+        """Cache the rows. Return the final states of those to `keep`, and all rows' exported states.
 
         Rows that lie past the cache positions which they see must have their `links` set.
         """

@@ -100,9 +100,10 @@ class Answerer:
                     if finished or completion.stopped:
                         scheduler.abort(sequence)
                         del running[sequence]
-                        self._end_turn(chat, encoded, completion) if error is None else self._fail(
-                            chat, error
-                        )
+                        if error is None:
+                            self._end_turn(chat, encoded, completion)
+                        else:
+                            self._fail(chat, error)
 
     def _begin(self, chat: Chat, route: Route, scheduler: Scheduler, running: dict[Sequence, _Turn]) -> None:
         try:
