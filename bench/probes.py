@@ -12,7 +12,17 @@ from poebridge_fast.engine.graphs import Graphs
 
 from . import timing
 
-SAMPLING_STEPS = ("draft", "verify", "build_tree", "walk", "select")
+SAMPLING_STEPS = (
+    "draft",
+    "verify",
+    "build_tree",
+    "walk",
+    "select",
+    "match",
+    "lookup_tree",
+    "likeliest",
+    "recycle",
+)
 
 
 class Mark:

@@ -49,12 +49,13 @@ def main() -> None:
     parser.add_argument("kind", choices=PAIRS, help="of drafter")
     parser.add_argument("--tree-size", type=int, nargs="+", default=[0], help="1 is the target alone")
     parser.add_argument("--prefix", type=int, default=400)
+    parser.add_argument("--lookup", action="store_true", help="the lookup, in place of the drafter")
     parser.add_argument("--toy", action="store_true", help="tiny models, as a smoke test")
     args = parser.parse_args()
     torch.manual_seed(0)
     models = random_models(args.kind, args.toy, timing.DEVICE)
     for size in args.tree_size:
-        setting = Setting(args.prefix, plain=True) if size == 1 else Setting(args.prefix, tree_size=size)
+        setting = Setting(args.prefix, tree_size=size, plain=size == 1, lookup=args.lookup)
         print(f"== {PAIRS[args.kind]}, tree_size={size}")
         show(kernels_of(models, at_toy_size(setting) if args.toy else setting, 3 if args.toy else 8))
 

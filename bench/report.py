@@ -33,6 +33,7 @@ def _by_case(rows: Rows) -> dict[str, dict[str, dict[str, Any]]]:
 def _setting(row: dict[str, Any]) -> str:
     method = f"tree of {row['tree_size']}" if row.get("tree_size") else "windows"
     words = [row.get("peer") or ("plain decoding" if row["plain"] else method)]
+    words += ["the lookup in its place"] * row.get("lookup", False)
     words += ["FP8 drafter"] * row.get("fp8", False)
     words += [f"prefix {row['prefix']:,}"] * (row["prefix"] != 400)
     words += [f"batch {row.get('batch')}"] * (row.get("batch", 1) > 1)

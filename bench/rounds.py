@@ -29,7 +29,12 @@ from .workloads import PAIRS, SAMPLED, Models, Setting, begin, engine_for, floor
 
 # By kind of drafter. The first have targets, and the others follow with --more.
 FIRST = {
-    "block": (Setting(plain=True), Setting(tree_size=64), Setting(tree_size=128)),
+    "block": (
+        Setting(plain=True),
+        Setting(tree_size=64),
+        Setting(tree_size=128),
+        Setting(tree_size=32, lookup=True),
+    ),
     "masked": (Setting(), Setting(fp8=True), Setting(plain=True)),
 }
 MORE = {
@@ -113,7 +118,7 @@ def measure(models: Models, setting: Setting, ceilings: dict[str, float], count:
     round_ms(engine, texts, count)  # compiles and captures
     trials = [(round_ms(engine, texts, count), device_ms(engine, timed, texts, count)) for _ in range(3)]
     whole, busy = map(statistics.median, zip(*trials, strict=True))
-    drafter = 0.0 if setting.plain else drafter_ms(engine, texts)
+    drafter = 0.0 if setting.plain or setting.lookup else drafter_ms(engine, texts)
     engine.reset(engine.method.workload)
     return {
         "round_ms": whole,

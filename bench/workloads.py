@@ -13,6 +13,7 @@ from poebridge_fast.engine.sequence import Sequence, Workload
 from poebridge_fast.engine.tree_builder import step_sizes
 from poebridge_fast.hf.planning import plan
 from poebridge_fast.models import packing
+from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.models.formats import FP8, Linear
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.quantized import linear_of, quantize
@@ -46,6 +47,7 @@ class Setting:
     kv_window: int | None = None
     tree_size: int = 0
     plain: bool = False  # the target alone
+    lookup: bool = False  # the target and the lookup, with no drafter
     fp8: bool = False  # the drafter, which stays so: such settings come last
 
 
@@ -57,13 +59,13 @@ def random_models(kind: str, toy: bool, device: torch.device, **overrides: int) 
 
 
 def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engine, list[Sequence]]:
-    model, draft, tokenizer = models
+    model, draft, tokenizer = models._replace(draft=None) if setting.lookup else models
     if setting.fp8:
         FP8.check_loads_on(draft.device)
         quantize(draft.model, FP8, draft.device)
         packing.pack(draft.model)
     gpu = torch.device("cuda")  # for its defaults, wherever this runs
-    options = draft.options(
+    options = (draft or LOOKUP).options(
         gpu, max_lookahead=setting.lookahead, kv_window=setting.kv_window, tree_size=setting.tree_size
     )
     if setting.plain:
@@ -77,7 +79,7 @@ def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engi
     budget = setting.lookahead * (1 if setting.kv_window is None else 2)
     sequences = [Sequence(prompt, budget, sampling, stream=row) for row, prompt in enumerate(prompts)]
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
-    pair.device = draft.device  # it takes weights on the meta device for offloaded ones
+    pair.device = model.device  # it takes weights on the meta device for offloaded ones
     method, _, workload, _ = plan(pair, draft, Workload.of(sequences, options))
     return Engine(method(pair, workload, runtime)), sequences
 
@@ -107,7 +109,7 @@ def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[st
     (model, draft, _), window, batch = models, engine.method.config.max_chunk, setting.batch
     head, scored = model.get_output_embeddings(), batch * engine.method.config.max_rows
     target = _pass_ms(model, head, scored, scored, ceilings)
-    if setting.plain:
+    if setting.plain or setting.lookup:
         return target
     if draft.kind == "block":
         return target + _pass_ms(

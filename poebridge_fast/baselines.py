@@ -14,8 +14,10 @@ from .engine.diffusion import DiffusionMethod
 from .engine.plain import PlainMethod
 from .engine.sequence import Penalties
 from .hf import call
+from .hf.assistant import drafter_of
 from .hf.inputs import unwrap
 from .models.drafters.base import DraftModel
+from .models.drafters.lookup import LOOKUP
 
 __all__ = ["autoregressive_generate", "diffusion_generate"]
 
@@ -56,7 +58,7 @@ def diffusion_generate(
     """
     with call.ending(streamer):
         model = unwrap(model)
-        if (kind := call.checked_draft(draft_model).kind) != "masked":
+        if (kind := (drafter_of(draft_model) or LOOKUP).kind) != "masked":
             raise ValueError(f"only a masked drafter can decode alone, but draft_model is a {kind} drafter")
         checks.integer("tokens_per_step", tokens_per_step, 1, MAX_WINDOW)
         options = Options(

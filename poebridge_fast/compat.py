@@ -112,4 +112,4 @@ def withheld_arguments(method_frame: FrameType | None) -> dict[str, Any]:
         return {}
     # It has dropped its `tokenizer` by now, but the frame of its no_grad decorator still has the keywords.
     keywords = caller.f_back.f_locals.get("kwargs", {}) if caller.f_back else {}
-    return dict(caller.f_locals) | {"tokenizer": keywords.get("tokenizer")}
+    return dict(caller.f_locals) | {name: keywords.get(name) for name in ("tokenizer", "assistant_tokenizer")}

@@ -89,6 +89,9 @@ class Options:
     tree_size: int | str | None = _option(
         None, int, "rows of each round's tree; 0 is K windows", 0, MAX_TREE_SIZE, True
     )
+    prompt_lookup_num_tokens: int | None = _option(
+        None, int, "the most that the lookup guesses in a row; 0 turns it off", 0, MAX_WINDOW
+    )
     reuse_prefix: bool = _option(False, bool, None)
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ from . import toy
 
 TOY = "toy"  # names the bundled target, or its masked drafter
 TOY_BLOCK = "toy-block"
+NO_DRAFTER = "none"  # the lookup alone
 DREAM = "Dream-org/Dream-v0-Instruct-7B"
 QWEN_MATH = "Qwen/Qwen2.5-Math-7B-Instruct"
 QWEN_CODER = "Qwen/Qwen2.5-Coder-7B-Instruct"
@@ -22,6 +23,25 @@ WEIGHT_BYTES = dict(
 DRAFTER_KINDS = {PAPER[0]: "masked", SMALL[0]: "masked", SMOL[0]: "causal"}
 LAYER_PARAMETERS = dict(zip((*PAPER, *SMOL), (6.525e9, 6.525e9, 0.106e9, 1.611e9), strict=True))
 WORKING_BYTES = 3e9  # an allowance on a GPU, beside the weights: caches, logits and graphs
+
+# By target: the drafter that `--target` alone takes. Each is exact by default.
+KNOWN_DRAFTERS = {
+    TOY: TOY_BLOCK,
+    SMOL[1]: SMOL[0],
+    "Qwen/Qwen3-4B": "z-lab/Qwen3-4B-DFlash-b16",
+    "Qwen/Qwen3-8B": "z-lab/Qwen3-8B-DFlash-b16",
+    "meta-llama/Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+}
+# By model_type and vocabulary size: a small model with the same tokens, and its parameters, for `doctor`.
+SMALL_RELATIVES = {
+    ("qwen3", 151936): ("Qwen/Qwen3-0.6B", 0.6e9),
+    ("qwen2", 151936): ("Qwen/Qwen2.5-0.5B-Instruct", 0.5e9),
+    ("qwen2", 152064): ("Qwen/Qwen2.5-0.5B-Instruct", 0.5e9),
+    ("llama", 128256): ("meta-llama/Llama-3.2-1B-Instruct", 1.2e9),
+    ("llama", 49152): (SMOL[0], 0.135e9),
+    ("gemma3_text", 262208): ("google/gemma-3-270m-it", 0.27e9),
+    ("gpt2", 50257): ("distilbert/distilgpt2", 0.082e9),
+}
 
 # The paper's, for masked drafters. Each is named, so that no checkpoint's own default slips in.
 SAMPLING: dict[str, Any] = {

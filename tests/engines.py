@@ -91,7 +91,7 @@ def watched_engine(target, draft, request, backend=None):
         return step(d, *arguments)
 
     def building(step, d, *arguments):
-        seen.expanded = arguments[-1]
+        seen.expanded = arguments[4]
         return step(d, *arguments)
 
     watcher = _replaced(true, {"draft": watching, "walk": watching, "build_tree": building})

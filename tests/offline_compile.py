@@ -34,6 +34,7 @@ from poebridge_fast.engine.sequence import Sequence, Workload
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.engine.windows import WindowsMethod
 from poebridge_fast.models import packing
+from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.models.formats import FP8
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.quantized import quantize
@@ -52,6 +53,7 @@ LAUNCHES = [
 ]
 BRIEF = [LAUNCHES[0], (PlainMethod, 1, (400,), {"mixture_weight": 0})]
 WITH_LACKING_TOKENS = [(WindowsMethod, 1, (400,), {}), (TreeMethod, 1, (400,), {"tree_size": 128})]
+WITH_LOOKUP = [(TreeMethod, 1, (400,), {"tree_size": size}) for size in (32, 1024)]
 WITH_QWEN3 = {
     "block": [
         (TreeMethod, 1, (400, 2000), {"tree_size": 64}),
@@ -67,13 +69,11 @@ WITH_QWEN3 = {
 def launch(models, launches, lacking=()):
     model, draft, tokenizer = models
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
-    pair.device, pair.lacking = (
-        draft.device,
-        lacking,
-    )  # it takes weights on the meta device for offloaded ones
+    # It takes weights on the meta device for offloaded ones.
+    pair.device, pair.lacking = model.device, lacking
     for kind, batch, lengths, settings in launches:
         for length, top_p in itertools.product(lengths, (1.0, 0.95)):
-            options = draft.options(**settings)
+            options = (draft or LOOKUP).options(**settings)
             sampling = Sampling(options.temperatures(0.2), options.mixture_weight, 0.2, 0, top_p, 0)
             sequences = [Sequence([0] * length, 256, sampling) for _ in range(batch)]
             engine = Engine(kind(pair, Workload.of(sequences, options), Runtime(triton_backend)))
@@ -92,6 +92,7 @@ def launch_everything(target, brief):
     papers = random_pair("7b", meta, num_hidden_layers=2)
     block, causal = (random_qwen3_pair("8b", kind, meta, num_hidden_layers=2) for kind in WITH_QWEN3)
     launch(block, WITH_QWEN3["block"][: 1 if brief else None])
+    launch((block[0], None, block[2]), WITH_LOOKUP[: 1 if brief else None])
     launch(papers, BRIEF if brief else LAUNCHES)
     if not brief:
         launch(causal, WITH_QWEN3["causal"])

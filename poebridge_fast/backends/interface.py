@@ -8,6 +8,7 @@ from torch import Tensor
 
 from poebridge_kernels.cpu.program import Format
 from poebridge_kernels.layout import Layout, SamplingParams
+from poebridge_kernels.lookup.tables import Match, Successors, TextIndex
 from poebridge_kernels.outputs import Chunks, Draft, Expanded, Quantized, Tree, Uniforms, Verdict, Walk
 
 Attend = Callable[[Tensor, Tensor, Layout], Tensor]  # queries, one layer's cache, layout
@@ -50,7 +51,20 @@ class Backend(Protocol):
         limits: Tensor,
         stops: Tensor,
         expanded: Expanded | None = None,
+        match: Match | None = None,
     ) -> Tree: ...
+
+    def match(
+        self, token_ids: Tensor, lengths: Tensor, limits: Tensor, index: TextIndex, depth: int, short: float
+    ) -> Match: ...
+
+    def lookup_tree(
+        self, table: Successors, match: Match, rows: int, branches: bool, limits: Tensor
+    ) -> Tree: ...
+
+    def recycle(
+        self, table: Successors, offers: Tensor, log_p: Tensor, tree: Tree, context: Tensor, paths: Tensor
+    ) -> None: ...
 
     def likeliest(self, logits: Tensor, n: int) -> tuple[Tensor, Tensor]: ...
 

@@ -5,16 +5,19 @@ from poebridge_kernels.layers.quantize import quantize
 from poebridge_kernels.layers.rms_norm import add_rms_norm, add_rms_norm_fp8
 from poebridge_kernels.layers.rotary import rotate_and_store
 from poebridge_kernels.layers.swiglu import swiglu, swiglu_fp8
-from poebridge_kernels.sampling.build_tree import build_tree
+from poebridge_kernels.lookup.match import match
+from poebridge_kernels.lookup.recycle import recycle
+from poebridge_kernels.sampling.build_tree import build_tree, lookup_tree
 from poebridge_kernels.sampling.draft import draft
 from poebridge_kernels.sampling.select import select
+from poebridge_kernels.sampling.top_tokens import likeliest
 from poebridge_kernels.sampling.uniforms import uniforms
 from poebridge_kernels.sampling.verify import verify
 from poebridge_kernels.sampling.walk import walk
 from poebridge_kernels.state.commit import commit
 from poebridge_kernels.state.keep_path import keep_path
 
-from .pytorch import embed_packed, likeliest, matmul, matmul_fp8, matmul_packed
+from .pytorch import embed_packed, matmul, matmul_fp8, matmul_packed
 
 name = "triton"
 capturable = True

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import presets
 from ..config import FORMATS, OPTIONS, SAMPLING, SETTINGS, Options, check_settings
-from ..presets import TOY, TOY_BLOCK
+from ..presets import NO_DRAFTER, TOY, TOY_BLOCK
 from . import chats
 from .cells import parsed
 
@@ -16,11 +16,13 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(keeps_thinking=False)  # see `Plan`; a resumed run can inherit it
     add = parser.add_argument_group("models").add_argument
     add(
         "--draft",
         metavar="NAME",
-        help=f"the drafter: a hub name, a folder, or the bundled '{TOY}' or '{TOY_BLOCK}'",
+        help=f"the drafter: a hub name, a folder, the bundled '{TOY}' or '{TOY_BLOCK}', or "
+        f"'{NO_DRAFTER}' for the lookup alone (default: the target's known drafter, or else {NO_DRAFTER})",
     )
     add("--target", metavar="NAME", help=f"the target: a hub name, a folder, or '{TOY}' for the bundled one")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
@@ -81,7 +83,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     """The paper's values, in brackets, are a masked drafter's defaults."""
     paper = vars(Options()) | presets.SAMPLING
     for title, settings, others in (
-        ("PoE-Bridge", OPTIONS, "A block or causal drafter defaults to an exact tree that sizes itself."),
+        ("PoE-Bridge", OPTIONS, "The lookup and all other drafters default to an exact tree."),
         ("sampling", SAMPLING, "With another drafter, `generate` follows the target's generation config."),
     ):
         group = parser.add_argument_group(title, f"A masked drafter's defaults are in brackets. {others}")

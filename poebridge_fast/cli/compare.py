@@ -46,8 +46,8 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.draft is None or args.target is None:
-        raise ValueError("compare needs --draft and --target; docs/models.md lists pairs")
+    if args.target is None:
+        raise ValueError("compare needs --target")
     weights = list(dict.fromkeys([0.0, *(args.mixture_weight or [0.3])]))
     sizes = list(dict.fromkeys(args.tree_size or [None]))
     fixed = argparse.Namespace(**vars(args) | dict.fromkeys(SWEPT))
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     for name, default in ({"temperature": 0.0} | budget).items():  # now, so that a record's own lie over them
         if getattr(fixed, name) is None:
             setattr(fixed, name, default)
-    compare(fixed, prompts, grid)
+    compare(fixed, prompts, grid, needs_bridge=args.mixture_weight is not None)
     return 0
 
 

@@ -11,6 +11,7 @@ from ..evaluation import report
 from ..evaluation.comparison import Comparison
 from ..evaluation.contenders import contenders
 from ..evaluation.environment import environment
+from ..models.drafters.lookup import LOOKUP
 from . import arguments, terminal
 from .loaded_pair import LoadedPair
 from .plan import Plan
@@ -18,7 +19,9 @@ from .prompts import Prompt
 from .settings import from_flags
 
 
-def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str, Any]]) -> None:
+def compare(
+    args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str, Any]], needs_bridge: bool
+) -> None:
     """Results are saved after each contender, so a stop loses only the one in hand."""
     plan = Plan(args)
     encoded = [plan.encoder(prompt) for prompt in prompts]
@@ -27,11 +30,11 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
         terminal.note("warning: only first turns are compared, and stop strings are not applied")
     pair = plan.load()
     fixed = {name: x for name, x in encoded[0].settings.items() if name in OPTIONS and name != "seed"}
-    points = [fixed | point for point in grid]
+    points = [fixed | point for point in grid if pair.draft or needs_bridge or not point["mixture_weight"]]
     for point in points:
-        options = pair.draft.options(pair.model.device, **point)
+        options = (pair.draft or LOOKUP).options(pair.model.device, **point)
         point["tree_size"], point["verify_window_size"] = options.tree_size or 0, options.verify_window_size
-    pair.draft.check(pair.model)  # now, and not after the baselines have run
+    (pair.draft or LOOKUP).check(pair.model)  # now, and not after the baselines have run
 
     cases = [
         (each.ids, {name: x for name, x in each.settings.items() if name in SAMPLING} | {"do_sample": True})
@@ -65,7 +68,7 @@ def compare(args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str
             about = ", ".join(filter(None, (machine["device"], machine["dtype"], weights)))
             print(f"prompts: {len(cases)}, one at a time; {about}\n")
             print(comparison.table())
-    print(f"\n{_advice(comparison)}")
+    print(f"\n{_advice(comparison, pair)}")
 
 
 def _results(comparison: Comparison, pair: LoadedPair) -> list[dict[str, Any]]:
@@ -86,13 +89,13 @@ def _results(comparison: Comparison, pair: LoadedPair) -> list[dict[str, Any]]:
     ]
 
 
-def _advice(comparison: Comparison) -> str:
+def _advice(comparison: Comparison, pair: LoadedPair) -> str:
     best, row = comparison.fastest_exact()
     if not best.is_ours:
         return f"Nothing exact is faster here than transformers' {best.label}."
     lead = f"The fastest exact setting, at {row.speed_up:.2f} times generate()'s speed, on these weights:"
     if not best.arguments:
-        return f"{lead} no drafter.\n  baselines.autoregressive_generate(model, **inputs)"
+        return f"{lead} no drafts.\n  baselines.autoregressive_generate(model, **inputs)"
     keywords = ", ".join(f"{name}={value!r}" for name, value in best.arguments.items())
-    call = f"fast_generate(model, **inputs, draft_model=draft, {keywords})"
+    call = f"fast_generate(model, **inputs, {'draft_model=draft, ' * bool(pair.draft)}{keywords})"
     return f"{lead}\n  {call}\n  {arguments.as_flags(best.arguments)}"

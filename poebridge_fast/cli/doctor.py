@@ -8,16 +8,16 @@ from typing import Any
 from .. import __version__, presets
 from ..config import BACKENDS
 from . import terminal
-from .arguments import DTYPES
+from .arguments import DTYPES, given
 
 
 def add_parser(subparsers: Any) -> None:
     about = "print versions and the path that will run, and check it against the reference"
     parser = subparsers.add_parser("doctor", help=about, description=about)
     parser.add_argument(
-        "--draft", metavar="NAME", help="with --target: check that pair instead, without weights"
+        "--target", metavar="NAME", help="check this model instead, without weights, and suggest a drafter"
     )
-    parser.add_argument("--target", metavar="NAME")
+    parser.add_argument("--draft", metavar="NAME", help="check it with this drafter")
     parser.add_argument("--dtype", choices=DTYPES, help="of that pair (default: as in `poebridge generate`)")
     parser.add_argument("--device", help="default: the first GPU, else the CPU")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
@@ -32,10 +32,8 @@ def _version(package: str) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    if (args.draft is None) != (args.target is None):
-        raise ValueError("--draft and --target go together")
-    if args.dtype is not None and args.draft is None:
-        raise ValueError("--dtype needs --draft and --target")
+    if args.target is None and (flags := list(given(args, ("draft", "dtype")))):
+        raise ValueError(f"--{flags[0]} needs --target")
     import torch
 
     from poebridge_kernels.cpu import program
@@ -71,12 +69,12 @@ def run(args: argparse.Namespace) -> int:
         path = f"\n{'':<16}".join((path, *lost))
     print(f"{'path':<16}{path}\n", flush=True)
 
-    if args.draft is not None:
+    if args.target is not None:
         from ..selfcheck.pair import describe
 
         terminal.quiet_libraries()
-        names = presets.draft_path(args.draft), presets.target_path(args.target)
-        lines, fits = describe(*names, device, dtype, captures)
+        draft = None if args.draft == presets.NO_DRAFTER else args.draft
+        lines, fits = describe(draft, args.target, device, dtype, captures)
         print(terminal.printable("\n".join(f"{topic:<16}{text}" for topic, text in lines)))
         return int(not fits)
 

@@ -12,7 +12,7 @@ from .. import checks, config
 from ..config import OPTIONS, Options
 from ..evaluation import report
 from ..evaluation.methods import FIXED_TREE, METHODS, Method, tree_defaults
-from ..presets import PRESETS, SAMPLING, TOY, TOY_BLOCK, Setup
+from ..presets import NO_DRAFTER, PRESETS, SAMPLING, TOY, TOY_BLOCK, Setup
 from . import arguments, terminal, torchrun
 
 
@@ -64,20 +64,27 @@ def run(args: argparse.Namespace) -> int:
 
 
 def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
-    """Its kind, and that kind's `tree_defaults`."""
-    if args.draft is None:  # every preset's is masked
+    """Its kind, and that kind's `tree_defaults`. For a target alone, this fills in `args.draft`."""
+    has_preset = args.preset is not None or (args.task is None and args.target in (None, TOY))
+    if args.draft is None and (has_preset or args.target is None):  # every preset's is masked
         return "masked", {}
     from .. import devices
-    from .plan import DrafterConfig
+    from . import drafter_choice
 
-    drafter, device = DrafterConfig.named(args.draft), devices.choose(args.device, "--device").type
+    if args.draft is None:
+        args.draft, args.keeps_thinking = drafter_choice.choose(args, args.target), True
+    drafter = drafter_choice.DrafterConfig.named(args.draft)
+    device = devices.choose(args.device, "--device").type
     return drafter.spec.kind, tree_defaults(drafter.defaults((device, device), FIXED_TREE))
 
 
 def runnable(named: Sequence[str] | None, default: Sequence[str], kind: str) -> Sequence[str]:
-    if kind != "masked" and "drafter" in (named or ()):
-        raise ValueError(f"the method 'drafter' needs a masked drafter, but --draft is a {kind} one")
-    return [name for name in default if kind == "masked" or name != "drafter"] if named is None else named
+    barred = [] if kind == "masked" else ["drafter", *(["bridge-k1", "bridge"] * (kind == "lookup"))]
+    if refused := [name for name in named or () if name in barred]:
+        needed = "a masked drafter" if refused[0] == "drafter" else "a drafter"
+        found = f"--draft is {NO_DRAFTER}" if kind == "lookup" else f"--draft is a {kind} one"
+        raise ValueError(f"the method {refused[0]!r} needs {needed}, but {found}")
+    return [name for name in default if name not in barred] if named is None else named
 
 
 def compare(
@@ -87,7 +94,7 @@ def compare(
 ) -> int:
     """Score each method and print the table. Results are saved and drawn after each, so a stop loses one."""
     methods = list({method.label: method for method in methods}.values())
-    setup = _setup(args, methods)
+    setup = _setup(args)
     sampling = {**SAMPLING, **arguments.given(args, config.SAMPLING)}
     sampling.pop("max_new_tokens", None)  # the setup holds it
     if args.output is not None:
@@ -109,6 +116,7 @@ def compare(
         draft,
         method=methods[0].name,
         batch_size=setup.batch_size,
+        keeps_thinking=args.keeps_thinking,
         **arguments.given(args, ("dtype", "draft_dtype", "quantize", "draft_quantize")),
         **_places(args, (setup.target,) if draft is None else (draft, setup.target)),
     )
@@ -165,17 +173,19 @@ def require(*modules: str) -> None:
             raise ImportError(f"this command needs {module}: pip install '.[eval]' in the project's clone")
 
 
-def _setup(args: argparse.Namespace, methods: Sequence[Method]) -> Setup:
+def _setup(args: argparse.Namespace) -> Setup:
     base = PRESETS[args.preset or "toy"] if args.task is None else Setup(args.task)
     setup = replace(base, **arguments.given(args, tuple(field.name for field in fields(Setup))))
     if setup.target is None:
         raise ValueError("--task needs --target")
-    if setup.draft is None and any(method.uses_drafter for method in methods):
-        raise ValueError("--task needs --draft, for any method but the target alone")
     for name, low in (("limit", 1), ("batch_size", 1), ("num_fewshot", 0)):
         if (value := getattr(setup, name)) is not None:
             checks.integer(f"--{name.replace('_', '-')}", value, low)
-    if args.task is None and args.preset is None and {setup.draft, setup.target} - {TOY, TOY_BLOCK}:
+    if (
+        args.task is None
+        and args.preset is None
+        and {setup.draft, setup.target} - {TOY, TOY_BLOCK, NO_DRAFTER}
+    ):
         terminal.note(
             "warning: no --task or --preset was given, so these models are scored on the toy pair's "
             f"problems, with up to {setup.max_new_tokens} new tokens"

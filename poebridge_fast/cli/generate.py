@@ -20,7 +20,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "generate",
         help="answer a prompt, or a file of prompts",
-        usage="%(prog)s (PROMPT | --input FILE --output FILE) [--draft NAME --target NAME] [options]",
+        usage="%(prog)s (PROMPT | --input FILE --output FILE) [--target NAME [--draft NAME]] [options]",
         description="Answer a prompt, or a file of prompts. With no models named: the paper's pair "
         "if the GPUs hold it (a download of about 30 GB), or else SmolLM2-1.7B with SmolLM2-135M (3.7 GB).",
     )
@@ -54,8 +54,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("give either a PROMPT, or --input FILE and --output FILE")
     if (args.input is None) != (args.output is None):
         raise ValueError("--input and --output go together")
-    if (args.draft is None) != (args.target is None):
-        raise ValueError("--draft and --target go together: the two models must share most of their tokens")
+    if args.draft is not None and args.target is None:
+        raise ValueError("--draft needs --target: the two models must share most of their tokens")
     if args.input is not None and args.trace:
         raise ValueError("--trace shows one PROMPT, not --input")
     if args.input is None and torchrun.launched():

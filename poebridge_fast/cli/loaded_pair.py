@@ -34,9 +34,10 @@ class Tally:
 
 class LoadedPair:
     def __init__(self, draft: Placed, target: Placed) -> None:
-        self.draft = load_draft_model(
-            presets.draft_path(draft.name), draft.device, draft.dtype, quantize=draft.quantize
-        )
+        self.draft = None
+        if draft.name != presets.NO_DRAFTER:
+            path = presets.draft_path(draft.name)
+            self.draft = load_draft_model(path, draft.device, draft.dtype, quantize=draft.quantize)
         self.model, self.tokenizer = load_with_tokenizer(
             presets.target_path(target.name), target.device, target.dtype, quantize=target.quantize
         )

@@ -31,12 +31,17 @@ def place(
     """
     if args.device is None and local_rank == 0 and (cause := devices.why_no_gpu()):
         terminal.note(f"the GPU is unused: {cause}")
+    return fitted(args, names, local_rank, local_size)
+
+
+def fitted(
+    args: argparse.Namespace, names: tuple[str, ...] | None, local_rank: int, local_size: int
+) -> Choice:
+    if names is not None and names[:-1] == (presets.NO_DRAFTER,):
+        (target,) = fitted(args, names[1:], local_rank, local_size)
+        return Placed(presets.NO_DRAFTER, target.device, None), target
     gpus = devices.gpus()
     share = gpus[local_rank::local_size] or ([gpus[local_rank % len(gpus)]] if gpus else [])
-    return _fitted(args, names, share)
-
-
-def _fitted(args: argparse.Namespace, names: tuple[str, ...] | None, share: list[str]) -> Choice:
     choices = _choices(args, names or presets.PAPER, share)
     *drafter, target = choices[0]
     found = [*(sizes.measure(each.name, True) for each in drafter), sizes.measure(target.name, False)]
@@ -51,7 +56,7 @@ def _fitted(args: argparse.Namespace, names: tuple[str, ...] | None, share: list
     if names is None:
         on_gpus = (c for c in choices if "cpu" not in needs[c])
         fitting = (c for c in on_gpus if _shortfall(needs[c], room, presets.WORKING_BYTES) <= 0)
-        return next(fitting, None) or _fitted(args, presets.SMOL, share)
+        return next(fitting, None) or fitted(args, presets.SMOL, local_rank, local_size)
     for allowance in (presets.WORKING_BYTES, 0):  # short texts may need far less than the allowance
         for choice in choices:
             if _shortfall(needs[choice], room, allowance) <= 0:

@@ -5,37 +5,14 @@ import os
 import warnings
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, NamedTuple
 
 from .. import compat, presets
 from ..config import Options
-from ..models.drafters.base import DrafterSpec
-from ..models.drafters.loading import spec_named, spec_of
 from ..models.integrity import Checkpoint
-from ..models.loading import why_not_quantizable
-from . import arguments, downloads, placement, terminal, torchrun
+from . import arguments, downloads, drafter_choice, placement, terminal, torchrun
 from .encoder import Encoder
 from .loaded_pair import LoadedPair
 from .settings import Settings
-
-
-class DrafterConfig(NamedTuple):
-    """What a drafter's config says."""
-
-    spec: DrafterSpec
-    is_quantizable: bool = True
-    max_depth: int | None = None
-
-    @classmethod
-    def named(cls, name: str) -> "DrafterConfig":
-        if name in presets.DRAFTER_KINDS:  # nothing may download before the notice
-            return cls(spec_named(presets.DRAFTER_KINDS[name]))
-        spec = spec_of(checkpoint := Checkpoint(presets.draft_path(name)))
-        return cls(spec, why_not_quantizable(checkpoint) is None, spec.max_depth(checkpoint))
-
-    def defaults(self, devices: tuple[str, str], given: dict[str, Any]) -> dict[str, Any]:
-        depth = {} if self.max_depth is None else {"verify_window_size": self.max_depth}
-        return self.spec.defaults(devices, depth | given)
 
 
 class Plan:
@@ -45,12 +22,16 @@ class Plan:
         self, args: argparse.Namespace, names: tuple[str, str] | None = None, defaults: Settings | None = None
     ) -> None:
         terminal.quiet_libraries()
+        if is_chosen := names is None and args.target is not None and args.draft is None:
+            names = drafter_choice.choose(args, args.target), args.target
         names = names or (None if args.draft is None else (args.draft, args.target))
         self._draft, self._target = placement.place(
             args, names, torchrun.local_rank(), torchrun.local_world_size()
         )
         self.names, self._args = (self._draft.name, self._target.name), args
-        self._drafter = DrafterConfig.named(self._draft.name)
+        self._drafter = drafter_choice.DrafterConfig.named(self._draft.name)
+        # A drafter that nobody asked for must not change the answer by turning thinking off.
+        self.keeps_thinking = not self._drafter.spec.drafts_thoughts and (is_chosen or args.keeps_thinking)
         if names is None:
             why = (
                 "" if self.names == presets.PAPER else "; the paper's pair needs a 40 GB GPU, or two of 24 GB"
@@ -80,7 +61,8 @@ class Plan:
         settings = asdict(Options()) | self.settings | drafter.defaults(devices, self.settings)
         settings |= {"dtype": args.dtype or "auto", "draft_dtype": args.draft_dtype or args.dtype or "auto"}
         settings |= {name: None if form == "none" else form for name, form in formats.items()}
-        bundled = (presets.TOY, presets.TOY_BLOCK)
+        settings |= {"keeps_thinking": True} if self.keeps_thinking else {}
+        bundled = (presets.TOY, presets.TOY_BLOCK, presets.NO_DRAFTER)
         draft, target = (
             os.path.abspath(n) if n not in bundled and os.path.isdir(n) else n for n in self.names
         )
@@ -91,7 +73,8 @@ class Plan:
 
     @cached_property
     def encoder(self) -> Encoder:
-        path, thinks = presets.target_path(self._target.name), self._drafter.spec.drafts_thoughts
+        path = presets.target_path(self._target.name)
+        thinks = self._drafter.spec.drafts_thoughts or self.keeps_thinking
         return Encoder(path, self.settings, not self._args.no_chat_template, thinks)
 
     def load(self) -> LoadedPair:

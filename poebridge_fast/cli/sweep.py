@@ -13,6 +13,7 @@ from ..evaluation.methods import BASELINES, LADDERS, Method, grid
 from ..evaluation.report import Result
 from . import arguments, evaluate
 
+WEIGHTS = (0.3, 0.6, 0.9)
 SWEPT = ("mixture_weight", "n_parallel_samples", "verify_window_size", "tree_size", "selection")
 
 
@@ -38,12 +39,12 @@ def add_parser(subparsers: Any) -> None:
 
     def add(flag: str, default: Sequence[Any], meaning: str, **options: Any) -> None:
         text = f"{meaning} [{' '.join(map(str, default))}]"
-        by_drafter = flag in ("--verify-window-size", "--tree-size", "--baselines")
+        by_drafter = flag in ("--mixture-weight", "--verify-window-size", "--tree-size", "--baselines")
         group.add_argument(
             flag, default=None if by_drafter else default, help=text, **{"nargs": "+", **options}
         )
 
-    add("--mixture-weight", (0.3, 0.6, 0.9), "the drafter's share in the bridge", type=float, metavar="w")
+    add("--mixture-weight", WEIGHTS, "the drafter's share in the bridge", type=float, metavar="w")
     add("--n-parallel-samples", (1, 4), "candidates in a round", type=int, metavar="K")
     add("--verify-window-size", (32,), "positions in a round, or 'auto'", type=arguments.size, metavar="W")
     add("--tree-size", (0,), "rows of one tree; 0 is K windows", type=int, metavar="N")
@@ -71,6 +72,10 @@ def run(args: argparse.Namespace) -> int:
 
 def methods(args: argparse.Namespace) -> list[Method]:
     kind, defaults = evaluate.drafter_of(args)
+    if args.mixture_weight is None:
+        args.mixture_weight = [0.0] if kind == "lookup" else WEIGHTS
+    elif kind == "lookup" and any(args.mixture_weight):
+        raise ValueError("--mixture-weight must be 0 without a drafter: the bridge needs a drafter's logits")
     windows = args.verify_window_size or [defaults.get("verify_window_size", Options.verify_window_size)]
     tree_sizes = args.tree_size or [defaults.get("tree_size", 0)]
     given = arguments.given(args) | {"verify_window_size": windows, "tree_size": tree_sizes}

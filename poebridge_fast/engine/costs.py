@@ -1,4 +1,4 @@
-"""What a round costs on a CPU: the target's pass by its rows, and a step of the drafter."""
+"""What a round costs on a CPU: the target's pass by its rows, a step of the drafter, and the lookup."""
 
 import math
 
@@ -19,6 +19,7 @@ class Costs:
 
     def __init__(self, most_rows: int, first_step: float, step: float) -> None:
         self.first_step, self.step = first_step, step  # a round's first also reads the new text
+        self.lookup = 0.0  # with the host's work on the tree
         beyond = np.geomspace(16, max(most_rows, 16), 2 * math.ceil(math.log2(max(most_rows / 16, 1))) + 1)
         self._rows = np.array([*range(1, 16), *beyond], dtype=float)
         self._log_seconds = np.log1p((self._rows / FREE_ROWS) ** 3) / 3
@@ -52,8 +53,16 @@ class Costs:
         self._last = round(place)
 
     def time_step(self, seconds: float, is_first: bool) -> None:
-        """A stall counts only as a somewhat slower step."""
-        if self._last is not None:
-            known = self.first_step if is_first else self.step
-            known += 0.25 * (min(seconds / math.exp(self._log_seconds[0]), 2 * known + 0.05) - known)
-            self.first_step, self.step = (known, self.step) if is_first else (self.first_step, known)
+        if is_first:
+            self.first_step = self._updated(self.first_step, seconds)
+        else:
+            self.step = self._updated(self.step, seconds)
+
+    def time_lookup(self, seconds: float) -> None:
+        self.lookup = self._updated(self.lookup, seconds)
+
+    def _updated(self, known: float, seconds: float) -> float:
+        """A stall counts only as a somewhat slower turn."""
+        if self._last is None:
+            return known
+        return known + 0.25 * (min(seconds / math.exp(self._log_seconds[0]), 2 * known + 0.05) - known)

@@ -174,8 +174,7 @@ class Engine:
         self.reused_tokens += int(self._read[0, slots].sum())
         host.previous_draft_start[slots] = self._read[1, slots]
 
-        method.settings.load(slots, sequences)
-        method.state.write_texts(slots, [each.prompt for each in sequences])
+        method.admit(slots, sequences)
         self._rounds.write(np.array(slots), host)
         self._prefilling[slots] = True
 

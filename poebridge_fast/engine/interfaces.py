@@ -31,6 +31,8 @@ class EngineConfig:
     backend: str
     attention: str
     is_sized: bool = False  # the host sizes each round's tree
+    draft_depth: int = 0  # the most of a tree's levels that the drafter offers
+    lookup_depth: int = 0  # and the lookup; 0 if it is off
 
     @classmethod
     def of(
@@ -158,10 +160,12 @@ class Models(Protocol):
     """A target and perhaps a drafter. An engine asks for those that it uses, with caches of its own."""
 
     device: torch.device  # the target's, where sampling runs
+    has_drafter: bool
     draft_device: torch.device
     vocab_size: int
     lacking: tuple[int, ...]  # the target's tokens that the drafter does not have
     scores_trees: bool  # whether the target takes a `TreeLayout` that branches
+    takes_lookup: bool  # beside a drafter, both models must take a tree that branches
     draft_share: float  # a first guess at a drafter pass's cost, as a share of the target's
 
     def target(

@@ -19,7 +19,7 @@ from .graphs import GraphFactory, Graphs
 from .interfaces import Cached, EngineConfig, Models
 from .rounds import Outcome
 from .scoring import ScoreKey, Scorer
-from .sequence import Workload
+from .sequence import Sequence, Workload
 from .settings import SamplingKey, SlotSettings
 from .state import DeviceState, Snapshot
 from .tree_builder import TreeBuilder
@@ -68,6 +68,7 @@ class Method(ABC, Generic[Key]):
         self.is_warm = False  # it was warmed up, and has not grown since
         self.scorer: Scorer | None = None
         self.proposer: Proposer | None = None
+        self.no_passes = torch.full_like(self.state.length, -1)  # makes uniforms depend on positions alone
 
     @classmethod
     @abstractmethod
@@ -88,6 +89,10 @@ class Method(ABC, Generic[Key]):
     def reset(self, workload: Workload) -> None:
         """For another workload with this config."""
         self.workload = workload
+
+    def admit(self, slots: list[int], sequences: list[Sequence]) -> None:
+        self.settings.load(slots, sequences)
+        self.state.write_texts(slots, [each.prompt for each in sequences])
 
     def launch(self, host: Snapshot, length: int) -> Outcome:
         """Queue a round, after texts of at most this length."""
@@ -181,7 +186,8 @@ class Method(ABC, Generic[Key]):
         return self.proposer
 
     def _draft_key(self, positions: int, length: int) -> ProposalKey:
-        assert self.proposer is not None
+        if self.proposer is None:
+            return ProposalKey(0)
         return self.proposer.key(positions, length, self._round_is_capturable)
 
     def _score_key(self, sampling: SamplingKey, length: int, rows: int) -> ScoreKey:

@@ -8,7 +8,6 @@ from poebridge_kernels.layout import Broken
 from poebridge_kernels.outputs import Chunks
 
 from ..config import DraftPolicy
-from .drafting import ProposalKey
 from .interfaces import EngineConfig, Models
 from .method import DEFAULT_RUNTIME, Method, RoundKey, Runtime
 from .rounds import Outcome
@@ -28,7 +27,6 @@ class PlainMethod(Method[PlainKey]):
     def __init__(self, models: Models, workload: Workload, runtime: Runtime = DEFAULT_RUNTIME) -> None:
         super().__init__(models, workload, runtime)
         self.target = self._add_target(models)
-        self._no_passes = torch.full_like(self.state.length, -1)
 
     @classmethod
     def config_for(cls, models: Models, workload: Workload) -> EngineConfig:
@@ -40,7 +38,7 @@ class PlainMethod(Method[PlainKey]):
         no_drafts = winners.new_empty(len(winners), 1, 0)
         layout, scored, a = self.target.score_windows(key.score, no_drafts, self.workload.processors)
         tokens, log_p, _ = self.backend.draft(
-            a, self._uniforms(self._no_passes, 1).draft, self.settings.params(key.sampling)
+            a, self._uniforms(self.no_passes, 1).draft, self.settings.params(key.sampling)
         )
         lengths = state.draft_left[:, None].clone()  # 1, or 0 once done
         failed = tokens[..., 0] < 0
@@ -50,4 +48,4 @@ class PlainMethod(Method[PlainKey]):
         return Outcome(chunks, rows=scored.rows(a, winners[:, None]))
 
     def _keys(self, sampling: SamplingKey, length: int) -> list[PlainKey]:
-        return [PlainKey(sampling, ProposalKey(0), self._score_key(sampling, length, 1))]
+        return [PlainKey(sampling, self._draft_key(0, length), self._score_key(sampling, length, 1))]

@@ -6,8 +6,6 @@ from functools import partial
 
 from torch import Tensor
 
-from poebridge_kernels.outputs import Tree
-
 from .costs import Costs
 from .interfaces import Models
 from .method import DEFAULT_RUNTIME, Runtime
@@ -16,9 +14,9 @@ from .rounds import Outcome
 from .sequence import Workload
 from .sizing import Offer, TreeSizer
 from .state import Snapshot
-from .tree import TreeKey, TreeMethod
+from .tree import Guessed, TreeKey, TreeMethod
 
-CHILDREN = 4  # that a node offers
+CHILDREN = 4  # that the drafter offers to a node
 
 
 class SizedTreeMethod(TreeMethod):
@@ -30,11 +28,12 @@ class SizedTreeMethod(TreeMethod):
 
     def __init__(self, models: Models, workload: Workload, runtime: Runtime = DEFAULT_RUNTIME) -> None:
         super().__init__(models, workload, runtime)
-        self._children = min(CHILDREN, self._max_children) if self.drafter.model.branches else 1
+        branches = self.proposer is None or self.proposer.model.branches
+        self._children = min(CHILDREN, self._max_children) if branches else 1
         self._draft_share = models.draft_share
-        self._no_logits = self.state.table.new_zeros(self.config.slots, 0, models.vocab_size).float()
         self._sizer = self._new_sizer()
-        self._steps, self._rows, self._drafted_at = 0, 0, 0.0  # of the last round
+        self._steps = self._rows = 0  # of the last round
+        self._step_seconds = self._lookup_seconds = 0.0  # likewise
 
     def reset(self, workload: Workload) -> None:
         if not self._sizer.is_timed:
@@ -46,39 +45,62 @@ class SizedTreeMethod(TreeMethod):
 
     def _new_sizer(self) -> TreeSizer:
         first, rows = self._draft_share, self.config.max_rows
-        costs = Costs(self.config.slots * rows, first, first if self.drafter.model.is_conditional else 0.0)
-        return TreeSizer(costs, rows, is_timed=self.target.model.batch_invariant)
+        is_conditional = self.proposer is not None and self.proposer.model.is_conditional
+        costs = Costs(self.config.slots * rows, first, first * is_conditional)
+        return TreeSizer(costs, rows, self.target.model.batch_invariant, branches=self._children > 1)
 
     def _launch(self, key: TreeKey, host: Snapshot) -> Outcome:
         self._host, self._is_first = host, not host.new_tokens[host.active].any()
+        sizer, drafts, began = self._sizer, self._sizer.drafts, time.perf_counter()
         outcome = self._round(key)
         if not self._is_first:
             # A paused drafter's rounds should cost what plain ones do, so few of them are timed.
-            if self._sizer.is_timed and not (self._sizer.is_paused and host.passes.max() % 8):
-                self._sizer.costs.time_pass(self._rows, time.perf_counter() - self._drafted_at)
+            if sizer.is_timed and not (sizer.is_paused and host.passes.max() % 8):
+                seconds = time.perf_counter() - began - self._step_seconds - self._lookup_seconds
+                sizer.costs.time_pass(self._rows, seconds)
+                if drafts:
+                    sizer.costs.time_lookup(self._lookup_seconds)
             after = Snapshot(self.state.table.numpy())
-            self._sizer.learn({b: after.chunk[: after.chunk_len[b], b].tolist() for b in _active(host)})
+            sizer.learn({b: after.chunk[: after.chunk_len[b], b].tolist() for b in _active(host)})
         return outcome
 
-    def _tree(self, key: TreeKey) -> tuple[Tensor, Tree]:
+    def _tree(self, key: TreeKey) -> Guessed:
         """A round of new sequences alone has only roots, whose logits a prefill may have made already."""
-        host, self._steps, end = self._host, 0, self._host.max_length
-        if (most := self.drafter.model.max_length) is not None:
-            end = end.clip(max=most + 1)
-        limits = {b: min(max(int(end[b] - host.length[b]), 1), self.config.max_chunk) for b in _active(host)}
+        host, began, match = self._host, time.perf_counter(), None
+        self._steps, self._step_seconds = 0, 0.0
+        limits = {
+            b: min(int(host.max_length[b] - host.length[b]), self.config.max_chunk) for b in _active(host)
+        }
         paths: list[Path] = [(b,) for b in limits]
-        if not self._is_first:
-            paths += self._sizer.grow(limits, self.settings.stop_ids, partial(self._guess, key))
-        self._rows, self._drafted_at = len(paths), time.perf_counter()
-        return self._no_logits, tree_of(paths, self.config.slots, self.device)[0]
+        if self._sizer.drafts and not self._is_first:
+            guess, recall = self.proposer and partial(self._guess, key), None
+            if self.lookup is not None:
+                recall = self.lookup.offers(match := self.lookup.match(self.state, self.state.draft_left))
+            paths += self._sizer.grow(limits, self.settings.stop_ids, guess, recall, self._can_read)
+        self._rows, self._lookup_seconds = len(paths), time.perf_counter() - began - self._step_seconds
+        return Guessed(tree_of(paths, self.config.slots, self.device)[0], None, match)
+
+    def _recycle(self, guessed: Guessed, a: Tensor, paths: Tensor) -> None:
+        began = time.perf_counter()
+        super()._recycle(guessed, a, paths)
+        self._lookup_seconds += time.perf_counter() - began
+
+    def _can_read(self, path: Path) -> bool:
+        assert self.proposer is not None
+        most, depth = self.proposer.model.max_length, len(path) - 1
+        return depth < self.config.draft_depth and (
+            most is None or self._host.length[path[0]] + depth <= most
+        )
 
     def _guess(self, key: TreeKey, paths: list[Path]) -> list[Offer]:
         """Broken logits offer nothing."""
+        assert self.proposer is not None
         began = time.perf_counter()
-        d = self.drafter.builder.guess(self.state, paths, key.draft.positions, key.draft.max_kv_len)
+        d = self.proposer.builder.guess(self.state, paths, key.draft.positions, key.draft.max_kv_len)
         tokens, log_q = self.backend.likeliest(d, self._children)
+        self._step_seconds += (seconds := time.perf_counter() - began)
         if self._sizer.is_timed:
-            self._sizer.costs.time_step(time.perf_counter() - began, is_first=self._steps == 0)
+            self._sizer.costs.time_step(seconds, is_first=self._steps == 0)
         self._steps += 1
         rows = (zip(*row, strict=True) for row in zip(tokens.tolist(), log_q.tolist(), strict=True))
         return [[(token, math.exp(x)) for token, x in row if x > -math.inf] for row in rows]

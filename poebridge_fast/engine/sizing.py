@@ -6,8 +6,10 @@ another step, only if the tokens to expect from it exceed that worth.
 """
 
 import bisect
-from collections import Counter
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +17,16 @@ import numpy as np
 from .costs import Costs
 from .paths import Path
 
-Offer = list[tuple[int, float]]  # a node's likeliest children, with the drafter's probabilities
-Guess = Callable[[list[Path]], list[Offer]]
+
+class Source(Enum):
+    DRAFTER = auto()
+    MATCH = auto()
+    RECYCLED = auto()
+
+
+Offer = list[tuple[int, float]]  # a node's likeliest children, with their source's probabilities
+Guess = Callable[[list[Path]], list[Offer]]  # a step of the drafter
+Recall = Callable[[Path], dict[Source, Offer]]  # the lookup's offers, which take no step
 
 LEAST_CHANCE = 0.01
 HOPE = 0.5  # see `Costs.passes`
@@ -31,7 +41,7 @@ class Node(NamedTuple):
 
 
 class Trust:
-    """Turns the drafter's probability for a token into the chance that the target picks it.
+    """Turns a source's probability for a token into the chance that the target picks it.
 
     Each band of probabilities has its own ratio of hits to expected hits, which leans on that of all bands.
     """
@@ -59,66 +69,112 @@ class Trust:
         self.first_child += 0.04 * (any(token == picked for token, _ in offer[:1]) - self.first_child)
 
 
+class Offers:
+    """What the sources have offered to the nodes of one round. A child gets the best of their chances."""
+
+    def __init__(self, trust: dict[Source, Trust], recall: Recall | None, branches: bool) -> None:
+        self._trust, self._recall, self._most = trust, recall, None if branches else 1
+        self.known: dict[Path, dict[Source, Offer]] = {}
+        self._children: dict[Path, Offer] = {}
+
+    def add(self, path: Path, drafted: Offer) -> None:
+        self.children(path)
+        self.known[path][Source.DRAFTER] = drafted
+        del self._children[path]
+
+    def is_read(self, path: Path) -> bool:
+        return Source.DRAFTER in self.known.get(path, ())
+
+    def children(self, path: Path) -> Offer:
+        """With their chances once the walk is at this node, the likeliest first."""
+        if path not in self._children:
+            if path not in self.known:
+                self.known[path] = self._recall(path) if self._recall else {}
+            chances: dict[int, float] = {}
+            for source, offer in self.known[path].items():
+                trust = self._trust[source]
+                for token, probability in offer:
+                    chances[token] = max(chances.get(token, 0.0), trust(probability))
+            self._children[path] = sorted(chances.items(), key=lambda child: -child[1])[: self._most]
+        return self._children[path]
+
+    def hope(self, node: Node) -> float:
+        """The tokens to expect from the drafter's reading this node, beyond the lookup's."""
+        known = max((chance for _, chance in self.children(node.path)), default=0.0)
+        return node.chance * (1 - known) * self._trust[Source.DRAFTER].first_child
+
+
 class TreeSizer:
     """Grows each round's tree, and learns from how the round went.
 
     Drafting runs on credit: the time that it has saved against plain decoding, plus a small allowance. With
-    none left, rounds go undrafted. That bounds what a poor drafter can cost.
+    none left, rounds go undrafted. That bounds what poor guesses can cost.
     """
 
-    def __init__(self, costs: Costs, most_rows: int, is_timed: bool) -> None:
+    def __init__(self, costs: Costs, most_rows: int, is_timed: bool, branches: bool = True) -> None:
         """If it `is_timed`, its caller keeps `costs` up to date."""
         self.is_timed = is_timed
-        self.costs, self._most_rows, self._trust = costs, most_rows, Trust()
-        self._offers: dict[Path, Offer] = {}  # of the round in hand
+        self.costs, self._most_rows, self._branches = costs, most_rows, branches
+        self._trust = defaultdict[Source, Trust](Trust)
         self._tokens, self._time = 1.5, 1.0  # running means of a round, against those of a plain one
         self._credit, self._rounds = FIRST_CREDIT, 0
-        self._rows = self._steps = 0  # of the round in hand
+        self._offers: Offers | None = None  # of the round in hand, like the next two
+        self._rows = self._steps = 0
 
-    def grow(self, limits: dict[int, int], stops: Sequence[Collection[int]], guess: Guess) -> list[Path]:
-        """The nodes below the roots, likeliest first. `limits` holds each active slot's longest chunk."""
-        batch, self._offers, self._steps = len(limits), {}, 0
-        if not self._drafts or max(limits.values()) == 1:
+    def grow(
+        self,
+        limits: dict[int, int],  # each active slot's longest chunk
+        stops: Sequence[Collection[int]],
+        guess: Guess | None,
+        recall: Recall | None = None,
+        reads: Callable[[Path], bool] = lambda _: True,  # whether the drafter can read a node
+    ) -> list[Path]:
+        """The nodes below the roots, likeliest first."""
+        batch, self._steps = len(limits), 0
+        if not self.drafts or max(limits.values()) == 1:
             return []
-        frontier = [Node(1.0, (b,)) for b, limit in limits.items() if limit > 1]
-        nodes: list[Node] = []
-        read, count = Counter[int](), 0
-        rate = (
-            batch * max(1.0, self._tokens / self._time) / self.costs.round(batch, 0)
-        )  # tokens for each pass
+        self._offers = offers = Offers(self._trust, recall, self._branches)
+        roots, read = [Node(1.0, (b,)) for b in limits], Counter[int]()
+        rate = batch * max(1.0, self._tokens / self._time) / self.costs.round(batch, 0)  # tokens for a pass
         prices = rate * self.costs.passes(np.arange(batch, batch * self._most_rows + 1), HOPE)
-        while frontier:
-            self._steps += 1
-            for node, offer in zip(frontier, guess([node.path for node in frontier]), strict=True):
-                self._offers[node.path] = offer
-                children = (Node(node.chance * self._trust(q), (*node.path, token)) for token, q in offer)
-                if len(node.path) < limits[node.path[0]]:
-                    nodes += (
-                        c for c in children if c.chance > LEAST_CHANCE and c.path[-1] not in stops[c.path[0]]
-                    )
-            nodes = self._within(sorted(nodes, reverse=True), Counter())
+        while True:
+            found = (self._likeliest(root, offers, limits, stops) for root in roots)
+            nodes = sorted((node for each in found for node in each), reverse=True)
             chances = [node.chance for node in nodes]
             count, worth = _best(chances, prices)
-            unread = (
-                n for n in nodes[:count] if n.path not in self._offers and len(n.path) < limits[n.path[0]]
-            )
-            frontier = self._within(list(unread), read)
-            hopes = [node.chance * self._trust.first_child for node in frontier]
-            if _best(sorted(chances + hopes, reverse=True), prices)[1] - worth <= rate * self.costs.step:
+            if guess is None:
                 break
+            frontier = []
+            for node in roots + nodes[:count] if self._steps else roots:
+                path = node.path
+                is_open = len(path) < limits[path[0]] and reads(path) and not offers.is_read(path)
+                if is_open and read[path[0]] < self._most_rows:
+                    read[path[0]] += 1
+                    frontier.append(node)
+            gain = _best(sorted(chances + list(map(offers.hope, frontier)), reverse=True), prices)[1] - worth
+            # The first step is taken on trust, so that the drafter can earn more; but not beside a long match.
+            is_due = self._steps == 0 and sum(chances) < batch
+            cost = self.costs.step if self._steps else self.costs.first_step
+            if not frontier or not (is_due or gain > rate * cost):
+                break
+            self._steps += 1
+            for node, offer in zip(frontier, guess([node.path for node in frontier]), strict=True):
+                offers.add(node.path, offer)
         self._rows = batch + count
         return [node.path for node in nodes[:count]]
 
     def learn(self, chunks: dict[int, Sequence[int]]) -> None:
-        """After the round that `grow` was for."""
+        """After each round."""
+        offers, self._offers = self._offers, None
         self._rounds += 1
-        for b, chunk in chunks.items():
-            for depth, token in enumerate(chunk):
-                if (offer := self._offers.get((b, *chunk[:depth]))) is not None:
-                    self._trust.learn(offer, token)
-        if self._offers:
+        if offers is not None:
+            for b, chunk in chunks.items():
+                for depth, token in enumerate(chunk):
+                    for source, offer in offers.known.get((b, *chunk[:depth]), {}).items():
+                        self._trust[source].learn(offer, token)
             tokens = sum(map(len, chunks.values())) / len(chunks)
-            time = self.costs.round(self._rows, self._steps) / self.costs.round(len(chunks), 0)
+            spent = self.costs.round(self._rows, self._steps) + self.costs.lookup
+            time = spent / self.costs.round(len(chunks), 0)
             self._tokens += 0.1 * (tokens - self._tokens)
             self._time += 0.1 * (time - self._time)
             self._credit += tokens - time
@@ -129,20 +185,25 @@ class TreeSizer:
         return self._credit <= 0
 
     @property
-    def _drafts(self) -> bool:
+    def drafts(self) -> bool:
+        """In the round that comes next."""
         is_unsure = self._rounds == 0 or (
             self._tokens < CLEAR_GAIN * self._time and self._rounds % RECHECK == 0
         )
         return not self.is_paused and not (is_unsure and self.is_timed)
 
-    def _within(self, nodes: list[Node], taken: Counter[int]) -> list[Node]:
-        """The first of them that each sequence has rows for, beside its root and those `taken` before."""
-        kept = []
-        for node in nodes:
-            if taken[node.path[0]] < self._most_rows - 1:
-                taken[node.path[0]] += 1
-                kept.append(node)
-        return kept
+    def _likeliest(
+        self, root: Node, offers: Offers, limits: dict[int, int], stops: Sequence[Collection[int]]
+    ) -> list[Node]:
+        """As many of its descendants as its sequence has rows for."""
+        b, heap, nodes = root.path[0], [(-1.0, root.path)], list[Node]()
+        while heap and len(nodes) < self._most_rows:
+            cost, path = heapq.heappop(heap)
+            nodes.append(Node(-cost, path))
+            for token, chance in offers.children(path) if len(path) < limits[b] else ():
+                if -cost * chance > LEAST_CHANCE and token not in stops[b]:
+                    heapq.heappush(heap, (cost * chance, (*path, token)))
+        return nodes[1:]
 
 
 def _best(chances: list[float], prices: np.ndarray) -> tuple[int, float]:

@@ -1,26 +1,37 @@
 """PoE-Bridge on a draft tree: the target scores the likeliest prefixes, and all candidates walk them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from poebridge_kernels.layout import TreeLayout
+from poebridge_kernels.lookup.tables import Match
 from poebridge_kernels.outputs import Chunks, Tree, Walk
 
 from .interfaces import EngineConfig, Models
+from .lookup import Lookup
 from .method import DEFAULT_RUNTIME, Method, RoundKey, Runtime
 from .rounds import Outcome
 from .scoring import ScoreKey
-from .sequence import Processors, Workload
+from .sequence import Processors, Sequence, Workload
 from .settings import SamplingKey
 
 
 @dataclass(frozen=True)
 class TreeKey(RoundKey):
     score: ScoreKey
+
+
+class Guessed(NamedTuple):
+    """A round's tree, and what it was built from."""
+
+    tree: Tree
+    d: Tensor | None
+    match: Match | None
 
 
 class TreeMethod(Method[TreeKey]):
@@ -31,26 +42,35 @@ class TreeMethod(Method[TreeKey]):
         config = self.config
         most = min(config.max_rows - 1, models.vocab_size) if models.scores_trees else 1
         self._max_children = max(1, most)
-        positions = min(config.max_chunk, config.draft_policy.lookahead)
-        self.drafter = self._add_drafter(models, positions)
+        self._positions = min(config.draft_depth + 1, config.draft_policy.lookahead)
+        if models.has_drafter:
+            self._add_drafter(models, self._positions)
         self.target = self._add_target(models)
-        self._no_passes = torch.full_like(self.state.length, -1)
+        self.lookup = Lookup(models, config, self.backend) if config.lookup_depth else None
 
     @classmethod
     def config_for(cls, models: Models, workload: Workload) -> EngineConfig:
         options = workload.options
         assert options.tree_size and isinstance(options.verify_window_size, int)
         depth = min(options.tree_rows - 1, options.verify_window_size, options.max_lookahead)
-        rows = options.tree_rows if models.scores_trees else depth + 1
-        # A walk draws once more at the deepest node.
-        return EngineConfig.of(workload, workload.candidates, depth + 1, rows, options.draft_policy)
+        most = (options.tree_rows - 1 if models.has_drafter else depth) * models.takes_lookup
+        drafted, looked_up = depth * models.has_drafter, min(options.prompt_lookup_num_tokens or 0, most)
+        chunk = max(drafted, looked_up) + 1  # a walk draws once more at the deepest node
+        rows = options.tree_rows if models.scores_trees else chunk
+        config = EngineConfig.of(workload, workload.candidates, chunk, rows, options.draft_policy)
+        return replace(config, draft_depth=drafted, lookup_depth=max(looked_up, int(not models.has_drafter)))
+
+    def admit(self, slots: list[int], sequences: list[Sequence]) -> None:
+        super().admit(slots, sequences)
+        if self.lookup is not None:
+            self.lookup.admit(slots)
 
     def _round(self, key: TreeKey) -> Outcome:
         state, config, params = self.state, self.config, self.settings.params(key.sampling)
-        d, tree = self._tree(key)
+        tree, d, _ = guessed = self._tree(key)
         # All of a lone candidate's draws are kept, so its uniforms can depend on their positions alone. A
         # loser's have shaped the choice of the winner, so with K > 1 each round needs new ones.
-        passes = self._no_passes
+        passes = self.no_passes
         if config.candidates > 1:
             passes = torch.where(self.settings.is_lone, passes, state.passes)
         u = self._uniforms(passes, config.max_chunk)
@@ -71,7 +91,9 @@ class TreeMethod(Method[TreeKey]):
         def walk(steps: int = config.max_chunk) -> tuple[Tensor, Walk]:
             a, uniforms = self.target.penalise(key.score, ids, layout, scored.logits), u.draft[..., :steps]
             with record_function("poebridge.walk"):  # and weigh
-                return a, self.backend.walk(d, a, tree, uniforms.contiguous(), self.settings.stops, params)
+                return a, self.backend.walk(
+                    a[:, :0] if d is None else d, a, tree, uniforms.contiguous(), self.settings.stops, params
+                )
 
         if processors is not None and processors.in_order:
             a, walked = self._walk_in_order(walk, processors, tree, ids, scored.logits)
@@ -90,6 +112,7 @@ class TreeMethod(Method[TreeKey]):
         self._commit(winners, chunks)
         paths = walked.paths.take_along_dim(winners[:, None, None], 1)[:, 0]
         self.target.accept(layout, paths)
+        self._recycle(guessed, a, paths)
         return Outcome(chunks, rows=scored.rows(a, paths))
 
     def _walk_in_order(
@@ -117,21 +140,28 @@ class TreeMethod(Method[TreeKey]):
                 return a, walked
             paths = torch.cat([paths, torch.where(active, child, -1)], 1)
 
-    def _tree(self, key: TreeKey) -> tuple[Tensor, Tree]:
-        """The drafter's logits, and the round's tree."""
-        state, config, (d, expanded) = self.state, self.config, self.drafter.drafted(key.draft)
+    def _tree(self, key: TreeKey) -> Guessed:
+        state, rows, children = self.state, self.config.max_rows, self._max_children
+        limits = (state.max_length - state.length).clamp(max=self.config.max_chunk) * state.active
+        match = self.lookup and self.lookup.match(state, limits)
+        if self.proposer is None:
+            assert self.lookup is not None and match is not None
+            with record_function("poebridge.build_tree"):
+                return Guessed(self.lookup.tree(match, rows, children > 1, limits), None, match)
+        d, expanded = self.proposer.drafted(key.draft)
         with record_function("poebridge.build_tree"):
-            limits = (state.max_length - state.length).clamp(max=config.max_chunk) * state.active
-            drafts = self.drafter.wanted(state) if key.draft.is_outgrown else None
+            drafts = self.proposer.wanted(state) if key.draft.is_outgrown else None
             if drafts is not None:  # a text that is too long for the drafter gets a root alone, with no `d`
                 limits = torch.where(drafts, limits, limits.clamp(max=1))
-            tree = self.backend.build_tree(
-                d, config.max_rows, self._max_children, limits, self.settings.stops, expanded
-            )
+            tree = self.backend.build_tree(d, rows, children, limits, self.settings.stops, expanded, match)
             if drafts is not None:
                 tree = tree._replace(draft_rows=torch.where(drafts[:, None], tree.draft_rows, d.shape[1]))
-        return d, tree
+        return Guessed(tree, d, match)
+
+    def _recycle(self, guessed: Guessed, a: Tensor, paths: Tensor) -> None:
+        if self.lookup is not None and guessed.match is not None:
+            self.lookup.recycle(a, guessed.tree, guessed.match, paths)
 
     def _keys(self, sampling: SamplingKey, length: int) -> list[TreeKey]:
         score = self._score_key(sampling, length, self.config.max_rows)
-        return [TreeKey(sampling, self._draft_key(self.drafter.max_positions, length), score)]
+        return [TreeKey(sampling, self._draft_key(self._positions, length), score)]

@@ -28,8 +28,8 @@ class TreeBuilder:
     """A conditional drafter takes a step for each level of the tree. Any other gives all levels at once."""
 
     def __init__(self, model: Drafter, backend: Backend, config: EngineConfig, vocab_size: int) -> None:
-        self._model, self._backend, self._depth = model, backend, config.max_chunk - 1
-        rows = config.max_rows if model.branches else config.max_chunk
+        self._model, self._backend, self._depth = model, backend, config.draft_depth
+        rows = config.max_rows if model.branches else self._depth + 1
         self.sizes = step_sizes(rows, self._depth) if model.is_conditional else [1]
         self._zeros = torch.zeros(config.slots, dtype=torch.int64, device=model.device)
         self._root = Expanded._make(self._zeros.new_full((2, config.slots, 1), -1))

@@ -17,6 +17,7 @@ from ..models.drafters.base import DraftModel
 from ..models.quantized import float_weights
 
 Sampling = dict[str, Any]  # generate()'s arguments; a temperature of 0 is greedy
+THEIR_LOOKUP = 10  # tokens, as in the examples of transformers' docs
 _DFLASH_SIZES = (
     "vocab_size",
     "hidden_size",
@@ -51,11 +52,13 @@ class Contender:
 
 
 def contenders(
-    model: Any, tokenizer: Any, draft: DraftModel, grid: Sequence[dict[str, Any]]
+    model: Any, tokenizer: Any, draft: DraftModel | None, grid: Sequence[dict[str, Any]]
 ) -> Iterator[Contender]:
     """generate() comes first. `grid` holds `fast_generate`'s options, with w and the tree's size in each."""
     yield Contender("generate()", partial(_theirs, model))
-    if (assistance := _assistance(model, tokenizer, draft)) is not None:
+    if draft is None:
+        yield Contender("prompt lookup", partial(_theirs, model, prompt_lookup_num_tokens=THEIR_LOOKUP))
+    elif (assistance := _assistance(model, tokenizer, draft)) is not None:
         yield Contender("assisted generation", partial(_theirs, model, **assistance))
         weights = dict.fromkeys(w for options in grid if 0 < (w := options["mixture_weight"]) < 1)
         for weight in weights if "assistant_ensemble_weight" in compat.GENERATION_SETTINGS else ():

@@ -22,6 +22,7 @@ from ..config import Options
 from ..hf.delivery import HostCriterion
 from ..hf.generation import fast_generate
 from ..models.drafters.loading import load_draft_model
+from ..models.drafters.lookup import LOOKUP
 from ..models.loading import load_with_tokenizer
 from ..results import Stats
 from .methods import FIXED_TREE, Method, tree_defaults
@@ -37,7 +38,7 @@ class _StopString(MultiTokenEOSCriteria, HostCriterion):
 
 @register_model("poebridge")
 class PoeBridgeLM(HFLM):
-    """`pretrained` is the target, `draft` the drafter, and "toy" names the bundled ones.
+    """`pretrained` is the target, `draft` the drafter, or "none" for the lookup. "toy" names the bundled ones.
 
     `options` are the arguments of `fast_generate` from `mixture_weight` to `attention`. Sampling settings
     come from the task, or from lm-eval's `gen_kwargs`. Log-likelihood requests are answered by the target.
@@ -58,6 +59,7 @@ class PoeBridgeLM(HFLM):
         max_length: int | None = None,
         draft_quantize: str | None = None,
         quantize: str | None = None,
+        keeps_thinking: bool = False,  # even beside a drafter that is trained without it
         **options: Any,
     ) -> None:
         chosen = Method.named(method, Options(**options), tokens_per_step)
@@ -77,20 +79,19 @@ class PoeBridgeLM(HFLM):
         model, tokenizer = load_with_tokenizer(
             presets.target_path(pretrained), device, dtype, quantize=quantize
         )
-        self.draft_model = None
-        if draft is not None:
+        self.draft_model, self._drafts = None, draft is not None
+        if draft is not None and draft != presets.NO_DRAFTER:
             path = presets.draft_path(draft)
             self.draft_model = load_draft_model(
                 path, draft_device or device, draft_dtype or dtype, quantize=draft_quantize
             )
-            devices = (self.draft_model.device.type, model.device.type)
-            defaults = tree_defaults(self.draft_model.spec.defaults(devices, FIXED_TREE))
+        drafter = self.draft_model or LOOKUP
+        if draft is not None:
+            defaults = tree_defaults(
+                drafter.spec.defaults((drafter.device.type, model.device.type), FIXED_TREE)
+            )
             chosen = Method.named(method, Options(**defaults | options), tokens_per_step)
-        template = (
-            {"enable_thinking": False}
-            if self.draft_model and not self.draft_model.spec.drafts_thoughts
-            else {}
-        )
+        template = {} if drafter.spec.drafts_thoughts or keeps_thinking else {"enable_thinking": False}
 
         # Given a loaded model, HFLM warns that it leaves the processes to us.
         logger = logging.getLogger(HFLM.__module__)
@@ -127,7 +128,7 @@ class PoeBridgeLM(HFLM):
         options = self.method.options
         if not self.method.uses_drafter:
             return partial(autoregressive_generate, backend=options.backend)
-        if self.draft_model is None:
+        if not self._drafts:
             raise ValueError(f"method {self.method.name!r} needs a drafter: pass draft=NAME")
         if self.method.name == "drafter":
             return partial(

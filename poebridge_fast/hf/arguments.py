@@ -36,21 +36,29 @@ WITHOUT_EFFECT = (
     "use_cache",
     "transformers_version",
 )
+# These choose transformers' drafts, which never changes the tokens. Of them, only the first steers ours.
+DRAFTING = (
+    "prompt_lookup_num_tokens", "max_matching_ngram_size", "num_assistant_tokens",
+    "num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind",
+    "target_lookbehind",
+)  # fmt: skip
 ARGUMENTS = (
     "attention_mask", "generation_config", "logits_processor", "stopping_criteria",
     "prefix_allowed_tokens_fn",
 )  # fmt: skip
 REFUSED_ARGUMENTS = (
-    "assistant_model", "assistant_tokenizer", "cache", "custom_generate", "inputs_embeds",
+    "cache", "custom_generate", "inputs_embeds",
     "negative_prompt_attention_mask", "negative_prompt_ids", "past_key_values", "position_ids", "synced_gpus",
     "token_type_ids", "trust_remote_code", "mm_token_type_ids", "pixel_values", "pixel_values_videos",
     "image_grid_thw", "video_grid_thw", "image_sizes", "input_features",
 )  # fmt: skip
 
-REFUSED = tuple(name for name in NAMES if name not in (*IN_GRAPH, *UNCAPTURED, *ON_HOST, *WITHOUT_EFFECT))
+REFUSED = tuple(
+    name for name in NAMES if name not in IN_GRAPH + UNCAPTURED + ON_HOST + WITHOUT_EFFECT + DRAFTING
+)
 # Values beside the default that leave the tokens as they are; generate() itself drops "hybrid".
 _NEUTRAL = {"guidance_scale": (1,), "cache_implementation": ("dynamic", "hybrid"), "disable_compile": (True,)}
-_OURS = (*OPTIONS, "draft_model", "streamer", "tokenizer", "trace")
+_OURS = (*OPTIONS, "draft_model", "assistant_model", "streamer", "tokenizer", "trace")
 _CHECKS: dict[str, tuple[Any, ...]] = {  # beside those in `SAMPLING`
     "max_length": (checks.integer, 1),
     "min_length": (checks.integer, 0),

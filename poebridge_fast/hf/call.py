@@ -10,25 +10,22 @@ from ..config import OPTIONS, Options
 from ..engine.method import Method
 from ..engine.sequence import Workload
 from ..models.drafters.base import DraftModel
+from ..models.drafters.lookup import LOOKUP
 from ..models.layers import device_of
 from ..results import Round
 from . import engine_cache
+from .arguments import lookup
 from .decode import decode
 from .inputs import Inputs, read_call, unwrap
 from .planning import plan_call
 
 
-def checked_draft(draft_model: Any) -> DraftModel:
-    if not isinstance(draft_model, DraftModel):
-        raise TypeError(f"draft_model must come from load_draft_model(), but is {type(draft_model).__name__}")
-    return draft_model
-
-
-def take_options(model: Any, draft_model: Any, arguments: dict[str, Any]) -> Options:
+def take_options(model: Any, draft: DraftModel | None, arguments: dict[str, Any]) -> Options:
     """Remove ours from a call's arguments, which leaves generate()'s."""
-    given = {name: arguments.pop(name) for name in OPTIONS if name in arguments}
-    device = device_of(unwrap(model))
-    return checked_draft(draft_model).options(device, **given)
+    model, name = unwrap(model), "prompt_lookup_num_tokens"  # the one that a generation config can hold too
+    given = {name: lookup(model, arguments)(name)}
+    given |= {name: arguments.pop(name) for name in OPTIONS if name in arguments}
+    return (draft or LOOKUP).options(device_of(model), **given)
 
 
 @contextlib.contextmanager

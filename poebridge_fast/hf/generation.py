@@ -10,9 +10,11 @@ from torch import Tensor
 from .. import compat
 from ..config import OPTIONS
 from ..models.drafters.base import DraftModel
+from ..models.drafters.lookup import LOOKUP
 from ..results import Round
 from . import call, engine_cache
 from .arguments import check_arguments
+from .assistant import drafter_of
 from .inputs import read_prepared, with_stop_strings
 from .planning import plan_call
 
@@ -22,7 +24,7 @@ def fast_generate(
     input_ids: Tensor | None = None,
     generation_config: Any = None,
     *,
-    draft_model: DraftModel,
+    draft_model: DraftModel | None = None,
     trace: Callable[[Round], Any] | None = None,
     streamer: Any = None,
     tokenizer: Any = None,
@@ -36,10 +38,13 @@ def fast_generate(
         generation_config: As in `generate()`. The arguments below are keywords, and not read from it.
         draft_model: From `load_draft_model`. Its kind decides `mixture_weight`, `verify_window_size` and
             `tree_size`, where they are None: the paper's settings for a masked drafter, else an exact tree.
+            With no drafter, the lookup guesses from the text and from the target's own earlier logits.
+        assistant_model: In place of `draft_model`, a causal LM that is loaded already, as in `generate()`.
         mixture_weight: w, the drafter's share in the bridge. At 0 the output follows the target exactly;
             above 0 it is approximate, and chunks are longer.
         n_parallel_samples: K, the candidates in a round. One runs at w=0 and under greedy decoding.
-        verify_window_size: W, the positions that a round covers, or "auto". On a tree, its greatest depth.
+        verify_window_size: W, the positions that a round covers, or "auto". On a tree, the drafter's
+            greatest depth.
         tree_size: N makes the target read one tree of N rows a round, which all candidates share. 0 is the
             paper's K windows. "auto", the default for a causal or block drafter, sizes each round's tree by
             the measured costs on a CPU at w=0, and is a fixed size elsewhere.
@@ -53,6 +58,8 @@ def fast_generate(
         seed: None takes one from torch's global generator.
         backend: "auto", "triton", "native" or "torch".
         attention: "auto", "triton", "sdpa" or "flash".
+        prompt_lookup_num_tokens: The most tokens that the lookup guesses in a row; 0 turns it off. Beside a
+            drafter it is on by default at w=0, except with a masked one.
         reuse_prefix: Keep the caches after the call, so that the next such call on these models reads only
             what follows the longest common prefix.
         trace: Called with a `Round` for every round of every sequence.
@@ -66,18 +73,22 @@ def fast_generate(
         `.sequences` and `.stats`, and with `.scores` and `.logits` if they were asked for.
     """
     with call.ending(streamer):
+        draft_model, arguments["generation_config"] = _take_drafter(draft_model, arguments), generation_config
         options = call.take_options(model, draft_model, arguments)
-        arguments["generation_config"] = generation_config
         return call.run(
             *call.read(model, input_ids, tokenizer, options, arguments), draft_model, streamer, trace
         )
+
+
+def _take_drafter(draft_model: Any, arguments: dict[str, Any]) -> DraftModel | None:
+    return drafter_of(draft_model, *(arguments.pop(f"assistant_{x}", None) for x in ("model", "tokenizer")))
 
 
 def warm_up(
     model: Any,
     input_ids: Tensor | None = None,
     *,
-    draft_model: DraftModel,
+    draft_model: DraftModel | None = None,
     tokenizer: Any = None,
     **arguments: Any,
 ) -> None:
@@ -87,6 +98,7 @@ def warm_up(
     All that it captures is kept until `release`, or until a longer text outgrows its buffers.
     """
     streamer, is_traced = arguments.pop("streamer", None), arguments.pop("trace", None) is not None
+    draft_model = _take_drafter(draft_model, arguments)
     options = replace(call.take_options(model, draft_model, arguments), seed=0)
     model, tokenizer, inputs = call.read(model, input_ids, tokenizer, options, arguments)
     with (
@@ -99,7 +111,7 @@ def warm_up(
 
 
 def poe_bridge(
-    draft_model: DraftModel,
+    draft_model: DraftModel | None = None,
     *,
     tokenizer: Any = None,
     trace: Callable[[Round], Any] | None = None,
@@ -109,12 +121,11 @@ def poe_bridge(
 
     `options` are the arguments of `fast_generate` from `mixture_weight` to `reuse_prefix`.
     """
-    call.checked_draft(draft_model)
     if unknown := sorted(options.keys() - OPTIONS.keys()):
         raise TypeError(
             f"poe_bridge() has no argument {unknown[0]!r}; generate()'s settings go to generate()"
         )
-    draft_model.options(**options)  # so that a bad one is refused now
+    (drafter_of(draft_model) or LOOKUP).options(**options)  # so that a bad one is refused now
 
     def method(
         model: Any,
@@ -129,8 +140,9 @@ def poe_bridge(
         # for ever, so take it from generate()'s frame.
         withheld = compat.withheld_arguments(inspect.currentframe())
         with call.ending(streamer := withheld.get("streamer")):
-            check_arguments({name: withheld.get(name) for name in ("assistant_model", "synced_gpus")})
-            checked = call.take_options(model, draft_model, dict(options))
+            check_arguments({"synced_gpus": withheld.get("synced_gpus")})
+            draft = _take_drafter(draft_model, withheld)
+            checked = call.take_options(model, draft, options | {"generation_config": generation_config})
             # A PEFT model that learns a prompt calls its base model's generate(), and lends it this method.
             whole = getattr(model.prepare_inputs_for_generation, "__self__", model)
             found = engine_cache.tokenizer_of(
@@ -147,6 +159,6 @@ def poe_bridge(
                 model_kwargs,
                 checked,
             )
-            return call.run(whole, found, inputs, draft_model, streamer, trace, streams_prompt=False)
+            return call.run(whole, found, inputs, draft, streamer, trace, streams_prompt=False)
 
     return method

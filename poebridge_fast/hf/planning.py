@@ -13,6 +13,7 @@ from ..engine.sized_tree import SizedTreeMethod
 from ..engine.tree import TreeMethod
 from ..engine.windows import WindowsMethod
 from ..models.drafters.base import DraftModel
+from ..models.drafters.lookup import LOOKUP
 from ..models.pair import Pair
 from ..models.route import Route
 from .inputs import Inputs
@@ -30,9 +31,9 @@ class Plan(NamedTuple):
     why_slow: str | None = None  # why each round makes one token
 
 
-def plan(pair: Pair, draft: DraftModel, workload: Workload, is_traced: bool = False) -> Plan:
+def plan(pair: Pair, draft: DraftModel | None, workload: Workload, is_traced: bool = False) -> Plan:
     """A tree of the root alone still draws from the bridge. At w=0, only a trace has any use for it."""
-    options = draft.options_for(workload, pair.device)
+    options = (draft or LOOKUP).options_for(workload, pair.device)
     method: type[Method] = TreeMethod if options.tree_size else WindowsMethod
     if options.tree_size == "auto":
         method = SizedTreeMethod
@@ -56,8 +57,7 @@ def plan_call(
     if method is not None:
         fitted = options if draft is None else draft.options_for(workload, pair.device)
         return Plan(method, models, replace(workload, options=fitted), stepped)
-    assert draft is not None
-    if stepped is not None and draft.spec.reads_target and options.mixture_weight > 0:
+    if stepped is not None and draft is not None and draft.spec.reads_target and options.mixture_weight > 0:
         raise ValueError(
             f"a {draft.kind} drafter gets no hidden states, so mixture_weight must be 0: {stepped}"
         )

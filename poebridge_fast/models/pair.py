@@ -29,6 +29,8 @@ class Pair:
         self.target_route = route.read(model).route
         self.drafter_route = Route() if draft is None else draft.reading().route
         self.scores_trees = self.target_route.best_path is None
+        self.has_drafter = draft is not None
+        self.takes_lookup = draft is None or (self.scores_trees and self.drafter_route.best_path is None)
         self.draft_share = 0.0 if draft is None else STEP_OVERHEAD + _bytes(draft) / _bytes(model)
         self._model, self._draft = weakref.ref(model), None if draft is None else weakref.ref(draft)
         self._aligner = None if draft is None else draft.aligner(vocabulary, ends)

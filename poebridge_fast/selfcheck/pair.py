@@ -1,40 +1,40 @@
 """Which way a pair would run, and whether it fits, from its configs and tokenizers alone."""
 
+import math
 from typing import Any
 
 import torch
 
-from .. import devices
+from .. import devices, presets
 from ..models.drafters.base import BY_DRAFTER
 from ..models.drafters.loading import drafter_from
+from ..models.drafters.lookup import LOOKUP
 from ..models.integrity import Checkpoint
 from ..models.loading import Dtype, target_from
 from ..models.pair import Pair
-from ..models.route import Route
+from ..models.quantized import parameter_count
+from ..models.route import Route, read
 from ..models.vocabulary import Vocabulary, end_ids
-from ..presets import WORKING_BYTES
 
+LEAST_RATIO = 6  # of the parameters, at which a causal drafter is worth suggesting
 _META = torch.device("meta")
 
 
 def describe(
-    draft_name: str, target_name: str, device: torch.device, dtype: Dtype, captures: bool
+    draft_name: str | None, target_name: str, device: torch.device, dtype: Dtype, captures: bool
 ) -> tuple[list[tuple[str, str]], bool]:
     """Lines of topic and text, and whether the weights fit. A pair that cannot run raises."""
-    model, tokenizer = target_from(Checkpoint(target_name), _META, dtype)
-    draft = drafter_from(Checkpoint(draft_name), _META, dtype)
+    model, tokenizer = target_from(Checkpoint(presets.target_path(target_name)), _META, dtype)
+    if draft_name is None:
+        return _describe_alone(model, target_name, device, captures)
+    draft = drafter_from(Checkpoint(presets.draft_path(draft_name)), _META, dtype)
     draft.check(model)
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
     sizes = [sum(p.numel() for p in each.parameters()) for each in (model, draft)]
 
     drafter_captures = captures and (not draft.spec.reads_target or pair.target_route.own_forward is None)
     lines = [
-        ("target", f"{type(model).__name__}, {sizes[0]:,} parameters"),
-        ("", _way(pair.target_route, captures)),
-        *(
-            ("", f"one token a round where its {s.what} past {s.length} tokens")
-            for s in pair.target_route.switches
-        ),
+        *_target_lines(model, pair.target_route, captures),
         ("drafter", f"{draft.kind}, {sizes[1]:,} parameters"),
         ("", _way(pair.drafter_route, drafter_captures)),
     ]
@@ -47,6 +47,30 @@ def describe(
     return [*lines, ("memory", memory)], fits
 
 
+def _describe_alone(
+    model: Any, name: str, device: torch.device, captures: bool
+) -> tuple[list[tuple[str, str]], bool]:
+    config = model.config.get_text_config()
+    relative, size = presets.SMALL_RELATIVES.get((config.model_type, config.vocab_size), ("", math.inf))
+    if name in presets.KNOWN_DRAFTERS:
+        advice = f"--draft {presets.KNOWN_DRAFTERS[name]} is known to suit it"
+    elif size * LEAST_RATIO <= parameter_count(model):
+        advice = f"try its small relative: poebridge compare --target {name} --draft {relative}"
+    else:
+        advice = "no drafter is known for it; docs/models.md says where to look"
+    memory, fits = _memory(model, LOOKUP, device)
+    lines = _target_lines(model, read(model).route, captures)
+    return [*lines, ("drafter", "none: the lookup guesses"), ("suggestion", advice), ("memory", memory)], fits
+
+
+def _target_lines(model: Any, route: Route, captures: bool) -> list[tuple[str, str]]:
+    return [
+        ("target", f"{type(model).__name__}, {parameter_count(model):,} parameters"),
+        ("", _way(route, captures)),
+        *(("", f"one token a round where its {s.what} past {s.length} tokens") for s in route.switches),
+    ]
+
+
 def _way(route: Route, captures: bool) -> str:
     if route.one_token is not None:
         return f"generate()'s own steps, one token a round: {route.one_token}"
@@ -57,12 +81,15 @@ def _way(route: Route, captures: bool) -> str:
 
 
 def _memory(model: Any, draft: Any, device: torch.device) -> tuple[str, bool]:
-    if any(getattr(each.config, "quantization_config", None) for each in (model, draft.model)):
+    if any(getattr(each.config, "quantization_config", None) for each in (model, draft.model) if each):
         return "not known for a quantised checkpoint", True
     weights = sum(p.nbytes for each in (model, draft) for p in each.parameters())
     needs = f"{weights / 1e9:.1f} GB of weights in {str(model.dtype).removeprefix('torch.')}"
     room, kind = devices.room(device), "free" if device.type == "cuda" else "of memory and swap"
     if device.type == "cuda":
-        needs, weights = f"{needs} and {WORKING_BYTES / 1e9:.0f} GB to work in", weights + WORKING_BYTES
+        needs, weights = (
+            f"{needs} and {presets.WORKING_BYTES / 1e9:.0f} GB to work in",
+            weights + presets.WORKING_BYTES,
+        )
     verdict = "it fits" if weights <= room else "it does NOT fit"
     return f"{needs}, against {room / 1e9:.1f} GB {kind}: {verdict}", weights <= room

@@ -200,6 +200,11 @@ def test_a_round_with_a_causal_drafter_is_one_graph():
     assert "build_tree_kernel" in assert_replayable(TreeMethod, draft, ["TreeKey"], **options)
 
 
+def test_a_round_with_the_lookup_alone_is_one_graph():
+    options = {"mixture_weight": 0, "tree_size": 3, "prompt_lookup_num_tokens": 2, "top_k": 0}
+    assert {"match_kernel", "recycle_kernel"} <= assert_replayable(TreeMethod, None, ["TreeKey"], **options)
+
+
 def test_plain_step():
     assert "keep_path_kernel" not in assert_replayable(PlainMethod, None, ["PlainKey"], mixture_weight=0)
 

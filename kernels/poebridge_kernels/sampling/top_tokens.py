@@ -70,14 +70,14 @@ def _load_listed(
     inside = places < listed.length
     halves = tl.where(places < listed.above, places, CHILDREN + places - listed.above)
     tokens = tl.load(listed.ptr + halves, mask=inside, other=0)
-    offered = inside & (tl.load(stops_ptr + tokens) == 0)
+    offered = inside if stops_ptr is None else inside & (tl.load(stops_ptr + tokens) == 0)
     return tokens, tl.where(offered, tl.load(row.ptr + tokens).to(tl.float32), -INF)
 
 
 @triton.jit(do_not_specialize=["positions", "children", "vocab"])
 def top_tokens_kernel(
     d_ptr: tl.tensor,
-    stops_ptr: tl.tensor,
+    stops_ptr: tl.tensor,  # or None
     tiles_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
@@ -97,7 +97,8 @@ def top_tokens_kernel(
 ) -> None:
     n = tl.program_id(0).to(tl.int64)
     d_ptr += n // positions * d_batch_stride + n % positions * d_row_stride
-    stops_ptr += n // positions * vocab
+    if stops_ptr is not None:
+        stops_ptr += n // positions * vocab
     scratch_ptr += n * (TILES + 2 * CHILDREN)
     tokens_ptr += n * children
     log_q_ptr += n * children
@@ -131,7 +132,7 @@ def top_tokens_kernel(
         tl.store(log_q_ptr + places, -INF, mask=places < children)
 
 
-def top_tokens(logits: torch.Tensor, children: int, stops: torch.Tensor) -> Offers:
+def top_tokens(logits: torch.Tensor, children: int, stops: torch.Tensor | None) -> Offers:
     """The `children` likeliest tokens in each row of logits [B, R, V], less those in stops [B, V]."""
     batch, positions, vocab = logits.shape
     tiles = rows.tiling(vocab, True)
@@ -160,3 +161,9 @@ def top_tokens(logits: torch.Tensor, children: int, stops: torch.Tensor) -> Offe
         **OPTIONS,
     )
     return offers
+
+
+def likeliest(logits: torch.Tensor, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For rows [R, V]: the n likeliest tokens and their log-probabilities. A broken row's are not finite."""
+    tokens, log_q, _ = top_tokens(logits[None], n, None)
+    return tokens[0], log_q[0]

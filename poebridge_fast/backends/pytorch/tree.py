@@ -2,20 +2,33 @@
 
 import heapq
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import Broken, SamplingParams, Setting
+from poebridge_kernels.lookup.tables import Match, Successors
 from poebridge_kernels.outputs import Expanded, Tree, Walk
 
 from ..params import by_settings
 from .bridge import finalize_bridge, gather, target_log_probabilities
+from .lookup import successors
 from .rows import draw, fields, log_probability, rows_at_a_time, tiled
+
+# Given the tokens that lead to a node: its draft row, and the tokens that it is offered with their log q.
+Offered = Callable[[tuple[int, ...]], tuple[int, list[int], list[float]]]
 
 
 def build_tree(
-    logits: Tensor, rows: int, children: int, limits: Tensor, stops: Tensor, expanded: Expanded | None = None
+    logits: Tensor,
+    rows: int,
+    children: int,
+    limits: Tensor,
+    stops: Tensor,
+    expanded: Expanded | None = None,
+    match: Match | None = None,
 ) -> Tree:
     tokens, log_q = (x.unflatten(0, logits.shape[:2]) for x in likeliest(logits.flatten(0, 1), children))
     broken = log_q[..., 0].isnan()
@@ -24,11 +37,37 @@ def build_tree(
     order = offered.byte().argsort(dim=-1, descending=True, stable=True)  # closes the gaps of stop ids
     tokens, log_q = tokens.gather(-1, order), log_q.masked_fill(~offered, -math.inf).gather(-1, order)
 
-    nodes = [None] * len(limits) if expanded is None else torch.stack(expanded, -1).tolist()
-    sequences = zip(tokens.tolist(), log_q.tolist(), limits.tolist(), nodes, strict=True)
-    trees = [_grow(*sequence, rows) for sequence in sequences]
-    padding = (-1, -1, 0, 0, 0)
-    table = torch.tensor([tree + [padding] * (rows - len(tree)) for tree in trees], device=logits.device)
+    listed = [list(zip(*each, strict=True)) for each in zip(tokens.tolist(), log_q.tolist(), strict=True)]
+    positions, nodes = logits.shape[1], [] if expanded is None else torch.stack(expanded, -1).tolist()
+    rows_after = [{(x, parent): row for row, (x, parent) in enumerate(each)} for each in nodes]
+
+    def offers(b: int, path: tuple[int, ...]) -> tuple[int, list[int], list[float]]:
+        row = 0
+        for token in path:
+            row = rows_after[b].get((token, row), positions) if nodes else min(row + 1, positions)
+        return (row, *listed[b][row]) if row < positions else (row, [], [])
+
+    return _trees(offers, match, rows, children > 1, limits, broken)
+
+
+def lookup_tree(table: Successors, match: Match, rows: int, branches: bool, limits: Tensor) -> Tree:
+    after, context = successors(table), match.context.tolist()
+
+    def offers(b: int, path: tuple[int, ...]) -> tuple[int, list[int], list[float]]:
+        return 0, *after(b, *(*context[b], *path)[-2:])
+
+    return _trees(offers, match, rows, branches, limits, limits.new_empty(len(limits), 0, dtype=torch.bool))
+
+
+def _trees(
+    offers: Callable, match: Match | None, rows: int, branches: bool, limits: Tensor, broken: Tensor
+) -> Tree:
+    trees, padding = [], (-1, -1, 0, 0, 0)
+    for b, limit in enumerate(limits.tolist()):
+        matched = ([], []) if match is None else (match.tokens[b].tolist(), match.log_chances[b].tolist())
+        tree = _laid_out(_grow(partial(offers, b), *matched, limit, rows, branches))
+        trees.append(tree + [padding] * (rows - len(tree)))
+    table = torch.tensor(trees, device=limits.device)
     tokens, parents, depths, ends, draft_rows = table.permute(2, 0, 1).contiguous()
     return Tree(tokens, parents, depths, ends, ends[:, 0].clone(), broken, draft_rows)
 
@@ -57,44 +96,52 @@ def _top(x: Tensor, ids: Tensor, n: int) -> Tensor:
 
 
 def _grow(
-    tokens: list[list[int]], log_q: list[list[float]], limit: int, expanded: list[list[int]] | None, rows: int
-) -> list[tuple[int, ...]]:
-    """One sequence's rows: token, parent, depth, end and draft row. A heap holds each node's next child."""
-    if limit <= 0:
-        return []
-    row_after = {(x, parent): row for row, (x, parent) in enumerate(expanded or ())}
-    token, depth, score, parent = [-1], [0], [0.0], [-1]  # in the order in which nodes are added
-    draft_row = [0]
-    heap: list[tuple[float, int, int]] = []
+    offered: Offered, match: list[int], log_chances: list[float], limit: int, rows: int, branches: bool
+) -> dict[tuple[int, ...], int]:
+    """One sequence's nodes in the order of their scores, with their draft rows.
+
+    A heap holds each node's next child, and the match's. Of equals, the match's and younger nodes' come last.
+    """
+    nodes: dict[tuple[int, ...], int] = {}
+    heap: list[tuple[float, int, int, tuple[int, ...]]] = [(0.0, rows, 0, ())] if limit > 0 else []
+    grown: list[tuple[float, tuple[int, ...], list[int], list[float]]] = []
 
     def offer(node: int, rank: int) -> None:
-        i = draft_row[node]
-        if depth[node] + 1 < limit and i < len(log_q) and rank < len(log_q[i]) and log_q[i][rank] > -math.inf:
-            heapq.heappush(heap, (-score[node] - log_q[i][rank], node, rank))
+        cost, path, tokens, log_q = grown[node]
+        if len(path) + 1 < limit and rank < len(tokens) and log_q[rank] > -math.inf:
+            heapq.heappush(heap, (cost - log_q[rank], node, rank, (*path, tokens[rank])))
 
-    offer(0, 0)
-    while heap and len(token) < rows:
-        cost, node, rank = heapq.heappop(heap)
-        token.append(tokens[draft_row[node]][rank])
-        depth.append(depth[node] + 1)
-        draft_row.append(row_after.get((token[-1], draft_row[node]), len(log_q)) if expanded else depth[-1])
-        score.append(-cost)
-        parent.append(node)
-        offer(node, rank + 1)
-        offer(len(token) - 1, 0)
+    while heap and len(nodes) < rows:
+        cost, parent, rank, path = heapq.heappop(heap)
+        if not branches:
+            heap.clear()
+        elif parent < rows:
+            offer(parent, rank + 1)
+        if path not in nodes:
+            nodes[path], tokens, log_q = offered(path)
+            grown.append((cost, path, tokens, log_q))
+            offer(len(grown) - 1, 0)
+            if (
+                (depth := len(path)) < min(len(match), limit - 1)
+                and [*path] == match[:depth]
+                and match[0] >= 0
+            ):
+                heapq.heappush(heap, (cost - log_chances[depth], rows, 0, (*path, match[depth])))
+    return nodes
 
-    size = [1] * len(token)  # of each subtree
-    for node in range(len(token) - 1, 0, -1):
-        size[parent[node]] += size[node]
-    row, next_free = [0], [1]  # each node's row, and the row for its next child
-    laid_out = [(-1, -1, 0, size[0], 0)] * len(token)
-    for node in range(1, len(token)):
-        row.append(next_free[parent[node]])
-        next_free.append(row[node] + 1)
-        next_free[parent[node]] += size[node]
-        end = row[node] + size[node]
-        laid_out[row[node]] = (token[node], row[parent[node]], depth[node], end, draft_row[node])
-    return list(laid_out)
+
+def _laid_out(nodes: dict[tuple[int, ...], int]) -> list[tuple[int, ...]]:
+    """Depth first, each node's token, parent, depth, end and draft row."""
+    size = dict.fromkeys(nodes, 1)  # of each subtree
+    for path in reversed(nodes):
+        size[path[:-1]] += size[path] * bool(path)
+    row, next_free = {(): 0}, {(): 1}  # each node's row, and the row for its next child
+    laid_out: list[tuple[int, ...]] = [(-1, -1, 0, len(nodes), 0)] * len(nodes)
+    for path in filter(None, nodes):
+        own = row[path] = next_free[path[:-1]]
+        next_free[path], next_free[path[:-1]] = own + 1, own + size[path]
+        laid_out[own] = (path[-1], row[path[:-1]], len(path), own + size[path], nodes[path])
+    return laid_out
 
 
 @by_settings

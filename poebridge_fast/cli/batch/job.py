@@ -54,7 +54,9 @@ def lead(args: argparse.Namespace, prompts: list[Prompt], answers: Answers, queu
             [(i, vars(p)) for i, p in work.items()],
         )
         if queue is not None:
-            queue.publish([flags, plan.names, defaults, sizes], items)
+            queue.publish(
+                [flags | {"keeps_thinking": plan.keeps_thinking}, plan.names, defaults, sizes], items
+            )
         pair = plan.load()
         with _Store(run, prompts, answers, list(work) if queue is None else []) as store:
             if queue is None:

@@ -44,6 +44,7 @@ def inherited(args: argparse.Namespace, prompts: list[Prompt], answers: Answers)
     )
     flags |= arguments.given(args, flags)
     flags["no_chat_template"] = args.no_chat_template or not settings.get("chat_template", True)
+    flags["keeps_thinking"] = settings.get("keeps_thinking", False)
     return flags, {name: x for name, x in found.items() if x is not None and name in OWN}
 
 
@@ -100,6 +101,8 @@ def _other_models(run: Run, earlier: Run) -> Iterator[str]:
 
 
 def _digest(role: str, name: str) -> str:
+    if (role, name) == ("draft", presets.NO_DRAFTER):
+        return name
     return Checkpoint(_PATHS[role](name)).digest()
 
 

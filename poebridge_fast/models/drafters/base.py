@@ -22,6 +22,7 @@ from ..vocabulary import Aligner, Vocabulary
 
 BY_DRAFTER = ("mixture_weight", "verify_window_size", "tree_size")  # None leaves these to the drafter's kind
 SIZED_DEPTH = 15  # the greatest of a tree that sizes itself
+LOOKUP_DEPTH = 31  # the default of prompt_lookup_num_tokens
 # An estimate for recent GPUs: up to this many rows, a pass costs little more than reading the weights. Fixed
 # trees share them out over the slots. A smaller tree than the least would not repay the drafter's passes.
 FREE_ROWS, LEAST_TREE = 128, 4
@@ -136,7 +137,19 @@ class DraftModel(nn.Module):
         if self.spec.trees and given.get("kv_window") is not None:
             raise ValueError(f"kv_window has no meaning for a {self.kind} drafter, which caches all its text")
         devices = (self.device.type, (device or self.device).type)
-        return self._fitted(Options(**given | self.spec.defaults(devices, given)))
+        return self._fitted(self._with_lookup(Options(**given | self.spec.defaults(devices, given))))
+
+    def _with_lookup(self, options: Options) -> Options:
+        """Above w=0 its guesses would change the output, so there it must be asked for."""
+        if options.prompt_lookup_num_tokens is None:
+            is_on = self.spec.trees and options.tree_size and options.mixture_weight == 0
+            return replace(options, prompt_lookup_num_tokens=LOOKUP_DEPTH if is_on else 0)
+        if options.prompt_lookup_num_tokens and not (self.spec.trees and options.tree_size):
+            raise ValueError(
+                "prompt_lookup_num_tokens must be 0 with a masked drafter and on windows: "
+                "the lookup adds to the tree of any other drafter"
+            )
+        return options
 
     def options_for(self, workload: Workload, device: torch.device) -> Options:
         """Its options, settled for its size. tree_size stays "auto" only where the host can size trees."""

@@ -1,0 +1,87 @@
+"""Guesses that need no weights: what followed the text's end before, and what the target said elsewhere."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from poebridge_kernels.lookup.tables import Match, Successors, TextIndex
+from poebridge_kernels.outputs import Tree
+
+from ..backends import Backend
+from ..backends.pytorch.lookup import successors
+from .interfaces import EngineConfig, Models
+from .paths import Path
+from .sizing import Offer, Source
+from .state import DeviceState
+
+CHILDREN = 8  # successors of a token
+INDEX_SIZE, ENTRIES = 2**18, 2**13  # of a slot's two tables
+FULL_SLOTS = 16  # more slots than this share the memory of so many
+SHORT_MATCH = 0.4  # see `tables.match_odds`. Beside a drafter it is 0: a short match tells it nothing new
+COMMONEST = 0.1  # the chance of the commonest token after an unknown one; the others' fall off from there
+
+
+class Lookup:
+    """Beside a drafter it offers only the match. Alone it also recycles the target's rows.
+
+    A slot's tables start empty for each sequence, so its trees depend on no other text.
+    """
+
+    def __init__(self, models: Models, config: EngineConfig, backend: Backend) -> None:
+        self._backend, self._depth = backend, config.lookup_depth
+        share = 1 << ((config.slots - 1) // FULL_SLOTS).bit_length()
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(config.slots, *shape, dtype=dtype, device=models.device)
+
+        self._index = TextIndex(zeros(INDEX_SIZE // share), zeros(dtype=torch.int64))
+        self._table: Successors | None = None
+        if not models.has_drafter:
+            entries, children = max(ENTRIES // share, 16), min(CHILDREN, models.vocab_size)
+            offers = zeros(entries + 1, children)
+            self._table = Successors(
+                zeros(entries, dtype=torch.int64), offers, offers.float(), zeros(models.vocab_size)
+            )
+            self._ranks = torch.arange(children, dtype=torch.int32, device=models.device)
+            self._table.log_chances[:, -1] = (COMMONEST / (1 + self._ranks / 2)).log()
+
+    def admit(self, slots: list[int]) -> None:
+        self._index.positions[slots] = self._index.indexed[slots] = 0
+        if self._table is not None:
+            self._table.keys[slots] = self._table.counts[slots] = 0
+            self._table.tokens[slots, -1] = self._ranks
+
+    def match(self, state: DeviceState, limits: Tensor) -> Match:
+        short = 0.0 if self._table is None else SHORT_MATCH
+        with record_function("poebridge.match"):
+            return self._backend.match(state.token_ids, state.length, limits, self._index, self._depth, short)
+
+    def tree(self, match: Match, rows: int, branches: bool, limits: Tensor) -> Tree:
+        assert self._table is not None
+        return self._backend.lookup_tree(self._table, match, rows, branches, limits)
+
+    def offers(self, match: Match) -> Callable[[Path], dict[Source, Offer]]:
+        """For a tree that grows on the host: what it offers to a node."""
+        tokens, log_chances, context = (x.tolist() for x in match)
+        after = self._table and successors(self._table)
+
+        def offered(path: Path) -> dict[Source, Offer]:
+            (b, *passed), found = path, {}
+            if (depth := len(passed)) < self._depth and passed == tokens[b][:depth] and tokens[b][0] >= 0:
+                found[Source.MATCH] = [(tokens[b][depth], math.exp(log_chances[b][depth]))]
+            if after is not None:
+                children, chances = after(b, *(context[b] + passed)[-2:])
+                found[Source.RECYCLED] = list(zip(children, map(math.exp, chances), strict=True))
+            return found
+
+        return offered
+
+    def recycle(self, logits: Tensor, tree: Tree, match: Match, paths: Tensor) -> None:
+        """Learn from the target's logits [B, N, V] on this tree, of which it kept the rows paths [B, n]."""
+        if self._table is not None:
+            with record_function("poebridge.recycle"):
+                likeliest = self._backend.likeliest(logits.flatten(0, 1), len(self._ranks))
+                self._backend.recycle(self._table, *likeliest, tree, match.context, paths)

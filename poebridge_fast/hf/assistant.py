@@ -1,0 +1,41 @@
+"""generate()'s `assistant_model`, as a drafter."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..models.drafters.base import DraftModel
+from ..models.drafters.causal import CausalDraftModel
+from ..models.loading import find_tokenizer
+
+drafters: weakref.WeakKeyDictionary[Any, DraftModel] = weakref.WeakKeyDictionary()  # by their assistant
+
+
+def drafter_of(draft_model: Any, assistant: Any = None, tokenizer: Any = None) -> DraftModel | None:
+    """The one that a call names by either argument. `tokenizer` is the assistant's."""
+    if assistant is not None and draft_model is not None:
+        raise ValueError("draft_model and assistant_model both name the drafter: pass one")
+    if assistant is None or isinstance(assistant, DraftModel):
+        if not isinstance(found := draft_model if assistant is None else assistant, DraftModel | None):
+            raise TypeError(
+                f"draft_model must come from load_draft_model(), but is {type(found).__name__}; "
+                "pass a causal LM that is loaded already as assistant_model"
+            )
+        return found
+    assistant = compat.uncompiled(assistant)
+    generates = isinstance(assistant, torch.nn.Module) and hasattr(type(assistant), "generate")
+    if not generates or assistant.config.is_encoder_decoder:
+        raise TypeError(
+            f"assistant_model must be a transformers causal LM, not {type(assistant).__name__}; "
+            "load any other drafter with load_draft_model()"
+        )
+    if assistant not in drafters:
+        # A second object over the same attributes sees every change to the first, but does not keep it alive.
+        alias = object.__new__(type(assistant))
+        object.__setattr__(alias, "__dict__", vars(assistant))
+        drafters[assistant] = CausalDraftModel(alias, tokenizer or find_tokenizer(assistant))
+    elif tokenizer is not None and tokenizer is not drafters[assistant].tokenizer:
+        drafters[assistant] = CausalDraftModel(drafters[assistant].model, tokenizer)
+    return drafters[assistant]

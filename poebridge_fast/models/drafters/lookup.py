@@ -1,0 +1,36 @@
+"""The settings of a call with no drafter, where the engine's `Lookup` makes all the guesses."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...config import Options
+from .base import LOOKUP_DEPTH, DrafterSpec, DraftModel, Shape
+
+
+def _load(*_: Any) -> DraftModel:
+    return LOOKUP
+
+
+class _NoDrafter(DraftModel):
+    spec = DrafterSpec(
+        "lookup", lambda _: False, _load, trees=(Shape(16, LOOKUP_DEPTH), Shape(32, LOOKUP_DEPTH))
+    )
+
+    @property
+    def device(self) -> torch.device:
+        """It runs wherever the target does, so it keeps no tree from being sized on the host."""
+        return torch.device("cpu")
+
+    def _fitted(self, options: Options) -> Options:
+        if options.mixture_weight > 0:
+            raise ValueError(
+                "mixture_weight must be 0 without a drafter: the bridge needs a drafter's logits"
+            )
+        if not options.tree_size:
+            raise ValueError("tree_size must be at least 1 without a drafter: the lookup drafts no windows")
+        return options if options.prompt_lookup_num_tokens else replace(options, tree_size=1)
+
+
+LOOKUP = _NoDrafter(None, None)
