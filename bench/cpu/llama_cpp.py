@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tarfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,18 @@ class Drafting:
     drafter: str  # its type
     n_max: int
     p_min: float
+
+    def flags(self, weights: Path) -> tuple[Any, ...]:
+        limits = ("--spec-draft-n-max", self.n_max, "--spec-draft-p-min", self.p_min)
+        return ("-md", weights, "--spec-type", "draft-simple", *limits)
+
+
+# Its ways to draft with no drafter: a table of n-grams, and long or short copies of the last match.
+LOOKUPS = (
+    ("--spec-type", "ngram-cache"),
+    ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 6, "--spec-ngram-simple-size-m", 24),
+    ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 2, "--spec-ngram-simple-size-m", 3),
+)
 
 
 def _run(*command: Any, **options: Any) -> str:
@@ -61,7 +74,9 @@ class LlamaCpp:
         if not path.exists():
             partial = path.with_suffix(".partial")
             if kind == "BF16":
-                checkpoint = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+                checkpoint = snapshot_download(
+                    name, allow_patterns=["*.json", "*.txt", "*.jinja", "*.safetensors"]
+                )
                 script = self._source / "convert_hf_to_gguf.py"
                 _run(sys.executable, script, checkpoint, "--outtype", "bf16", "--outfile", partial)
             else:
@@ -83,34 +98,17 @@ class LlamaCpp:
     def drafted(
         self,
         weights: Path,
-        drafter: Path,
         flash: str,
-        how: Drafting,
+        drafting: Sequence[Any],
         prompt: str,
         tokens: int,
         sampling: dict[str, Any],
-    ) -> tuple[int, float]:
-        """The tokens that it makes with a drafter, and their seconds after the prefill."""
-        models = ("-m", weights, "-md", drafter, "-t", self._threads, "-fa", flash, "-c", 8192, "-b", 8192)
-        drafting = (
-            "--spec-type",
-            "draft-simple",
-            "--spec-draft-n-max",
-            how.n_max,
-            "--spec-draft-p-min",
-            how.p_min,
-        )
-        truncation = (
-            "--temp",
-            sampling.get("temperature", 0),
-            "--top-p",
-            sampling.get("top_p", 1),
-            "--top-k",
-            0,
-            "--min-p",
-            0,
-        )
+    ) -> tuple[int, float, int]:
+        """The tokens that it makes with these `drafting` flags, their seconds after the prefill, its rounds."""
+        model = ("-m", weights, "-t", self._threads, "-fa", flash, "-c", 8192, "-b", 8192)
+        temperature, top_p = sampling.get("temperature", 0), sampling.get("top_p", 1)
+        truncation = ("--temp", temperature, "--top-p", top_p, "--top-k", 0, "--min-p", 0)
         text = ("--no-escape", "-p", prompt, "-n", tokens, "--seed", 0)
-        out = _run(self._build / "bin/llama-speculative-simple", *models, *drafting, *truncation, *text)
-        found = re.findall(r"decoded +(\d+) tokens in +([\d.]+) seconds", out)[-1]
-        return int(found[0]), float(found[1])
+        out = _run(self._build / "bin/llama-speculative-simple", *model, *drafting, *truncation, *text)
+        made, seconds = re.findall(r"decoded +(\d+) tokens in +([\d.]+) seconds", out)[-1]
+        return int(made), float(seconds), int(made) - int(re.findall(r"n_accept += (\d+)", out)[-1])

@@ -133,8 +133,8 @@ class Contest:
         return (stats.new_tokens - 1, last - first), first - clock.times[0], stats.rounds - 1
 
     def _theirs(self, prompt: str, tokens: int, how: Drafting, sampling: dict[str, Any]) -> tuple[int, float]:
-        drafter = self._peer.weights(DRAFTER, how.drafter)
-        return self._peer.drafted(self._weights, drafter, self.flash, how, prompt, tokens, sampling)
+        flags = how.flags(self._peer.weights(DRAFTER, how.drafter))
+        return self._peer.drafted(self._weights, self.flash, flags, prompt, tokens, sampling)[:2]
 
 
 class _Clock:

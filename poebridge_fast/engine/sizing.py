@@ -152,7 +152,7 @@ class TreeSizer:
                     read[path[0]] += 1
                     frontier.append(node)
             gain = _best(sorted(chances + list(map(offers.hope, frontier)), reverse=True), prices)[1] - worth
-            # The first step is taken on trust, so that the drafter can earn more; but not beside a long match.
+            # The first step is taken on trust, so that the drafter can earn more, unless a match is long.
             is_due = self._steps == 0 and sum(chances) < batch
             cost = self.costs.step if self._steps else self.costs.first_step
             if not frontier or not (is_due or gain > rate * cost):

@@ -38,7 +38,7 @@ class _StopString(MultiTokenEOSCriteria, HostCriterion):
 
 @register_model("poebridge")
 class PoeBridgeLM(HFLM):
-    """`pretrained` is the target, `draft` the drafter, or "none" for the lookup. "toy" names the bundled ones.
+    """`pretrained` is the target and `draft` the drafter, or "none". "toy" names the bundled ones.
 
     `options` are the arguments of `fast_generate` from `mixture_weight` to `attention`. Sampling settings
     come from the task, or from lm-eval's `gen_kwargs`. Log-likelihood requests are answered by the target.

@@ -10,14 +10,15 @@ from . import tables
 from .tables import Match, TextIndex
 
 LONGEST_MATCH, MULTIPLIER = tl.constexpr(tables.LONGEST_MATCH), tl.constexpr(tables.MULTIPLIER)
-SURE_MATCH = tl.constexpr(tables.SURE_MATCH)
-BLOCK = 128  # positions at a time
+SURE_MATCH, WEIGHTS = tl.constexpr(tables.SURE_MATCH), tl.constexpr(tables.WEIGHTS)
+BLOCK = 32  # positions at a time
 
 
 @triton.jit
-def _extended(text_ptr: tl.tensor, hashes: tl.tensor, at: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """The hashes of n-grams that begin one token earlier, `at` these positions."""
-    return (hashes * MULTIPLIER + tl.load(text_ptr + at, mask=at >= 0, other=-1) + 1) & (size - 1)
+def _hashes(before: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Given [positions, the tokens before each, the nearest first]: the hash of each n-gram that ends there."""
+    n = tl.arange(1, LONGEST_MATCH + 1).to(tl.int64)[None, :]
+    return tl.cumsum((before + 1) * (n * n * n * MULTIPLIER % WEIGHTS * 2 + 1), 1) & (size - 1)
 
 
 @triton.jit(do_not_specialize=["text_stride", "size", "depth"])
@@ -42,28 +43,25 @@ def match_kernel(
     positions_ptr += b * size
     indexed = tl.load(indexed_ptr + b).to(tl.int32)
     length = tl.where(tl.load(limits_ptr + b) > 0, tl.load(lengths_ptr + b), 0).to(tl.int32)
+    back = tl.arange(0, LONGEST_MATCH)[None, :]
+    is_indexed = back & (back + 1) == 0  # the n-grams whose length is a power of 2
     for start in range(indexed, length, BLOCK):
-        at = tl.minimum(start + tl.arange(0, BLOCK), length)
-        hashes = tl.zeros([BLOCK], tl.int64)
-        for n in tl.static_range(1, LONGEST_MATCH + 1):
-            hashes = _extended(text_ptr, hashes, at - n, size)
-            if n & (n - 1) == 0:
-                tl.atomic_max(positions_ptr + hashes, at, mask=at < length, sem="relaxed")
+        at = start + tl.arange(0, BLOCK)[:, None]
+        before = tl.load(text_ptr + at - 1 - back, mask=(back < at) & (at < length), other=-1)
+        places = positions_ptr + _hashes(before, size)
+        tl.atomic_max(places, at + 0 * back, mask=is_indexed & (at < length), sem="relaxed")
     tl.debug_barrier()
     tl.store(indexed_ptr + b, tl.maximum(indexed, length))
 
-    back = tl.arange(0, LONGEST_MATCH)
     ending = tl.load(text_ptr + length - 1 - back, mask=back < length, other=-1)
-    own, best = tl.zeros([], tl.int64), tl.zeros([], tl.int64)  # its length, and then its position
-    for n in tl.static_range(1, LONGEST_MATCH + 1):
-        own = _extended(text_ptr, own, length - n, size)
-        if n & (n - 1) == 0:
-            found = tl.where(length > 0, tl.load(positions_ptr + own, volatile=True), 0)
-            earlier = tl.load(text_ptr + found - 1 - back, mask=back < found, other=-2)
-            common = tl.min(tl.where(earlier == ending, LONGEST_MATCH, back))
-            best = tl.maximum(best, (common.to(tl.int64) << 32) + found)
+    places = positions_ptr + _hashes(ending, size)
+    starts = tl.trans(tl.load(places, mask=is_indexed & (back < length), other=0, volatile=True))
+    earlier = tl.load(text_ptr + starts - 1 - back, mask=back < starts, other=-2)
+    commons = tl.min(tl.where(earlier == ending, LONGEST_MATCH, back), 1, keep_dims=True)
+    common = tl.max(commons)
+    found = tl.max(tl.where(commons == common, starts, 0))
 
-    steps, common, found = tl.arange(0, DEPTH), (best >> 32).to(tl.int32), (best & 0x7FFFFFFF).to(tl.int32)
+    steps = tl.arange(0, DEPTH)
     tokens = tl.where(common > 0, tl.load(text_ptr + found + steps % tl.maximum(length - found, 1)), -1)
     lengths = (common + steps).to(tl.float32)
     odds = lengths * short + (lengths / SURE_MATCH) * (lengths / SURE_MATCH)

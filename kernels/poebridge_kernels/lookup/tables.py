@@ -10,6 +10,7 @@ from torch import Tensor
 
 LONGEST_MATCH = 32  # the text is indexed by its n-grams of 1, 2, 4 and so on up to this many tokens
 MULTIPLIER = 40503  # of both hashes
+WEIGHTS = 1000003  # an n-gram's hash weighs its i-th last token by i ** 3 * MULTIPLIER % WEIGHTS * 2 + 1
 SURE_MATCH = 8.0  # see `match_odds`
 RECYCLED_ROWS = 128  # the first of a tree
 TOKEN_BITS, KEY_BITS = 24, 50

@@ -25,16 +25,19 @@ _LENGTHS = [n for n in range(1, LONGEST_MATCH + 1) if n & (n - 1) == 0]
 
 
 @functools.cache
-def _hash_weights(size: int, device: torch.device) -> Tensor:
-    """[lengths, tokens before a position]: the kernel's Horner scheme, multiplied out."""
-    powers = [pow(tables.MULTIPLIER, i, size) for i in range(LONGEST_MATCH)]
-    return torch.tensor([[0] * (LONGEST_MATCH - n) + powers[:n] for n in _LENGTHS], device=device)
+def _hash_weights(device: torch.device) -> Tensor:
+    """[lengths, the tokens before a position]."""
+    places = range(LONGEST_MATCH, 0, -1)
+    weights = [
+        [(i <= n) * (i**3 * tables.MULTIPLIER % tables.WEIGHTS * 2 + 1) for i in places] for n in _LENGTHS
+    ]
+    return torch.tensor(weights, device=device)
 
 
 def _hashes(text: Tensor, start: int, end: int, size: int) -> Tensor:
     """[end - start, lengths]: of the n-grams before these positions."""
     before = F.pad(text[max(0, start - LONGEST_MATCH) : end - 1] + 1, (max(0, LONGEST_MATCH - start), 0))
-    return (before.unfold(0, LONGEST_MATCH, 1)[:, None] * _hash_weights(size, text.device)).sum(2) % size
+    return (before.unfold(0, LONGEST_MATCH, 1)[:, None] * _hash_weights(text.device)).sum(2) % size
 
 
 def _longest_match(text: Tensor, positions: Tensor, indexed: int) -> tuple[int, int]:
