@@ -129,6 +129,15 @@ class Layout:
         """Whether each row sees the rows `others` [B or 1, 1, n]: broadcasts to [B, rows, n]."""
         return torch.ones_like(others, dtype=torch.bool)
 
+    @cached_property
+    def causal(self) -> "Layout":
+        """The same pass, for a layer in which no row sees a later one."""
+        if isinstance(self, CausalLayout):
+            return self
+        return WindowLayout(
+            self.rows, self.kv_start, self.prefix_len, self.query_len, self.max_kv_len, self.rows
+        )
+
     # What the PyTorch layers need. All the layers of a pass share it.
 
     @cached_property
@@ -156,6 +165,23 @@ class Layout:
         )  # as rows of this pass; the prefix is negative
         written = (cache_positions >= self.kv_start[:, None, None]) & (others < self.query_len[:, None, None])
         return (written & ((others < 0) | self.sees(others)))[:, None]
+
+    def mask_within(self, sliding_window: int | None) -> Tensor:
+        """`mask`, without the keys that lie `sliding_window` or more positions before a row."""
+        if sliding_window is None or sliding_window >= self.max_kv_len:
+            return self.mask
+        if sliding_window not in self._sliding_masks:
+            prefix_len = self.prefix_len[:, None]
+            others = torch.arange(self.max_kv_len, device=prefix_len.device) - prefix_len
+            depths = self.depths().expand(len(others), -1).gather(1, others.clamp(0, self.rows - 1))
+            key_positions = prefix_len + torch.where(others < 0, others, depths)
+            is_near = self.positions[:, :, None] - key_positions[:, None] < sliding_window
+            self._sliding_masks[sliding_window] = self.mask & is_near[:, None]
+        return self._sliding_masks[sliding_window]
+
+    @cached_property
+    def _sliding_masks(self) -> dict[int, Tensor]:
+        return {}
 
     def _row_numbers(self) -> Tensor:
         return torch.arange(self.rows, device=self.prefix_len.device)

@@ -10,7 +10,8 @@ from poebridge_kernels.cpu.program import Format
 from poebridge_kernels.layout import Layout, SamplingParams
 from poebridge_kernels.outputs import Chunks, Draft, Expanded, Quantized, Tree, Uniforms, Verdict, Walk
 
-Attend = Callable[[Tensor, Tensor, Layout], Tensor]  # queries, one layer's cache, layout
+# Queries, one layer's cache, the layout, and the layer's sliding window and scale.
+Attend = Callable[[Tensor, Tensor, Layout, int | None, float | None], Tensor]
 
 
 class Attention(NamedTuple):
@@ -99,7 +100,14 @@ class Backend(Protocol):
         isolates: bool = False,
     ) -> Tensor: ...
 
-    def attend(self, q: Tensor, cache: Tensor, layout: Layout) -> Tensor: ...
+    def attend(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layout: Layout,
+        sliding_window: int | None = None,
+        scale: float | None = None,
+    ) -> Tensor: ...
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
 

@@ -40,6 +40,9 @@ class Layer:
     mlp_norm: Tensor
     gate_up: Projections
     down: Linear
+    window: int | None = None  # a row at position q sees a key at position k only if q - k < window
+    causal: bool = False  # even in a bidirectional layout, a row sees no later one
+    scale: float | None = None  # of attention's scores; by default 1 / sqrt(head size)
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,18 @@ class _Steps:
     def attend(self, layer: Layer, keys: Operand, values: Operand) -> None:
         w, width, out = self.weights, layer.qkv.sizes[0], self.inner.at(sum(layer.qkv.sizes))
         sizes = (w.head_size, width // w.head_size, w.key_heads)
-        self.program.add(Op.ATTEND, *sizes, x=self.inner, y=keys, weight=values, links=self._links, out=out)
+        self.program.add(
+            Op.ATTEND,
+            *sizes,
+            window=layer.window or 0,
+            causal=layer.causal,
+            scale=layer.scale or 0,
+            x=self.inner,
+            y=keys,
+            weight=values,
+            links=self._links,
+            out=out,
+        )
         self.project(out, [layer.out], self.x)
 
     def mlp(self, layer: Layer) -> None:

@@ -122,24 +122,30 @@ ATTENTION = {
 }
 
 
-def attention_of(q, entries):
+def attention_of(q, entries, scale=None):
     keys, values = entries.double().repeat_interleave(7, 2)
-    weights = (torch.einsum("hd,shd->hs", q.double(), keys) / math.sqrt(q.shape[-1])).softmax(-1)
+    weights = (torch.einsum("hd,shd->hs", q.double(), keys) * (scale or q.shape[-1] ** -0.5)).softmax(-1)
     return torch.einsum("hs,shd->hd", weights, values)
 
 
-def check_attention(attend, device, dtype, tokens, window, head, max_kv_len, spans, unused=0.0):
+def check_attention(
+    attend, device, dtype, tokens, window, head, max_kv_len, spans, unused=0.0, sliding=None, scale=None
+):
     q = torch.randn(len(spans), tokens, 14, head, device=device, dtype=dtype)
     cache = torch.randn(2, len(spans), max_kv_len, 2, head, device=device, dtype=dtype)
     for b, (first, base, count) in enumerate(spans):
         cache[:, b, :first] = cache[:, b, base + count :] = unused
+        if sliding:
+            cache[:, b, : max(0, base + 1 - sliding)] = unused
     place = (tokens, *torch.tensor(spans, device=device).T.contiguous(), max_kv_len)
-    out = attend(q, cache, Layout(*place) if window is None else WindowLayout(*place, window))
+    out = attend(q, cache, Layout(*place) if window is None else WindowLayout(*place, window), sliding, scale)
     for b, (first, base, count) in enumerate(spans):
         for i in range(0, count, 1 + count // 80):
             own = range(count) if window is None else range(i - i % window, i + 1)
             seen = [*range(first, base), *(base + j for j in own)]
-            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, seen]))
+            if sliding:
+                seen = seen[max(0, seen.index(base + i) + 1 - sliding) :]
+            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, seen], scale))
     return out
 
 
@@ -149,6 +155,22 @@ def test_attention(run, device, dtype, case):
         pytest.skip("Triton's interpreter has no bfloat16 matrix product")
     unused = math.nan if run.name == "triton" else 1e3  # the kernel must not even read those slots
     assert check_attention(run.attend, device, dtype, *ATTENTION[case], unused).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("case", "sliding"),
+    [
+        ("candidates", 3),
+        ("left padding", 40),
+        ("one token", 600),
+        ("prefill", 9),
+        ("bidirectional with a cache", 5),
+    ],
+)
+def test_sliding_attention(run, device, case, sliding):
+    unused = math.nan if run.name == "triton" else 1e3
+    out = check_attention(run.attend, device, torch.float16, *ATTENTION[case], unused, sliding, 0.1)
+    assert out.isfinite().all()
 
 
 @pytest.mark.gpu
@@ -161,19 +183,22 @@ def test_attention_at_full_size(device, attention, tokens, window):
     )
 
 
-def check_tree_attention(attend, device, dtype, rows, head, prefix_lens, limits, max_kv_len, unused=0.0):
+def check_tree_attention(
+    attend, device, dtype, rows, head, prefix_lens, limits, max_kv_len, unused=0.0, sliding=None
+):
     layout = tree_layout(device, rows, prefix_lens, limits, max_kv_len)
     q = torch.randn(len(limits), rows, 14, head, device=device, dtype=dtype)
     cache = torch.randn(2, len(limits), max_kv_len, 2, head, device=device, dtype=dtype)
     for b, prefix_len in enumerate(prefix_lens):
         cache[:, b, prefix_len + int(layout.query_len[b]) :] = unused
-    out = attend(q, cache, layout)
+    out = attend(q, cache, layout, sliding)
     assert out.isfinite().all()
     for b, prefix_len in enumerate(prefix_lens):
         nodes = nodes_of(layout.tree, b)
         for i, node in enumerate(nodes):
             path = [prefix_len + nodes.index(node[:depth]) for depth in range(len(node) + 1)]
-            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, [*range(prefix_len), *path]]))
+            seen = [*range(prefix_len), *path][-(sliding or 0) :]
+            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, seen]))
 
 
 @pytest.mark.parametrize(
@@ -185,6 +210,21 @@ def test_tree_attention(run, device, dtype, case):
     if run.name == "triton" and dtype == torch.bfloat16 and device.type == "cpu":
         pytest.skip("Triton's interpreter has no bfloat16 matrix product")
     check_tree_attention(run.attend, device, dtype, *case, math.nan if run.name == "triton" else 1e3)
+
+
+@pytest.mark.parametrize("sliding", [2, 45])
+def test_a_sliding_window_on_a_tree_counts_depths(run, device, sliding):
+    check_tree_attention(run.attend, device, torch.float32, 24, 16, [70, 1], [9, 9], 100, 1e3, sliding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head", [96, 128, 256])
+def test_sliding_attention_at_full_size(device, head):
+    attend, dtype = backends.choose("triton", device).attend, torch.bfloat16
+    for tokens, window in [(1, 1), (16, None), (2048, 2048), (128, 32)]:
+        spans = [(0, 1500, tokens), (0, 0, tokens)]
+        check_attention(attend, device, dtype, tokens, window, head, 4096, spans, sliding=1024)
+    check_tree_attention(attend, device, dtype, 128, head, [1500, 0], [9, 9], 4096, sliding=1024)
 
 
 @pytest.mark.gpu

@@ -98,7 +98,7 @@ def test_flash_attention_is_called_by_its_contract(monkeypatch):
     """flash-attn needs a GPU and a long build, so a stand-in follows its documented behaviour."""
     calls = []
 
-    def flash_attn_with_kvcache(q, keys, values, *, cache_seqlens, cache_leftpad, causal):
+    def flash_attn_with_kvcache(q, keys, values, *, cache_seqlens, cache_leftpad, softmax_scale, causal):
         calls.append(causal)
         assert (
             cache_seqlens.dtype == cache_leftpad.dtype == torch.int32 and cache_seqlens.max() <= keys.shape[1]
@@ -112,7 +112,7 @@ def test_flash_attention_is_called_by_its_contract(monkeypatch):
             keys.shape[1],
         )
         layout = WindowLayout(*place, tokens) if causal else Layout(*place)
-        return pytorch.attend(q, torch.stack([keys, values]), layout)
+        return pytorch.attend(q, torch.stack([keys, values]), layout, None, softmax_scale)
 
     model, draft = factory.full_target(dtype=torch.float16), factory.full_drafter(dtype=torch.float16)
     arguments = {
@@ -133,3 +133,5 @@ def test_flash_attention_is_called_by_its_contract(monkeypatch):
         fast_generate(model, attention="flash", **arguments), fast_generate(model, **arguments)
     )
     assert set(calls) == {True, False}
+    with pytest.raises(ValueError, match="attention='flash' cannot run layers with a sliding window"):
+        backends.flash.attend(torch.zeros(1, dtype=torch.float16), None, None, 8)

@@ -1,6 +1,7 @@
 """Whole native passes, on every instruction set: against PyTorch's, and against each other bit for bit."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,8 +21,10 @@ from . import models
 ERRORS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 1e-3, "int8": 1e-2, "int4": 3e-2}
 
 
-def decoder(model, backend=native, batch=1):
-    made = decoder_for(layers.borrow(model), backend, batch, 160, persistent=True)
+def decoder(model, backend=native, batch=1, **attention):
+    weights = layers.borrow(model)
+    weights = replace(weights, layers=tuple(replace(layer, **attention) for layer in weights.layers))
+    made = decoder_for(weights, backend, batch, 160, persistent=True)
     assert isinstance(made, NativeDecoder) == (backend is native)
     return made
 
@@ -66,12 +69,23 @@ def test_logits_are_pytorchs(instruction_set, kind, family):
     assert (found - wanted).norm() < ERRORS[kind] * wanted.norm()
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "size"), [(14, 1, 64), (6, 2, 128), (3, 3, 80), (2, 2, 2)])
-def test_every_layout_equals_pytorchs(instruction_set, heads, key_heads, size):
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size", "attention"),
+    [
+        (14, 1, 64, {}),
+        (6, 2, 128, {}),
+        (3, 3, 80, {}),
+        (2, 2, 2, {}),
+        (2, 2, 16, {"window": 3}),
+        (2, 1, 256, {"window": 21, "causal": True, "scale": 0.1}),
+        (2, 1, 16, {"causal": True}),
+    ],
+)
+def test_every_layout_equals_pytorchs(instruction_set, heads, key_heads, size, attention):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": size}
     model, ids = factory.tiny_target(48, "qwen3", num_hidden_layers=2, **sizes), torch.randint(48, (2, 45))
     paths, results = random_tree(20) + random_tree(3, 1), []
-    for made in (decoder(model, batch=2), decoder(model, pytorch, 2)):
+    for made in (decoder(model, each, 2, **attention) for each in (native, pytorch)):
         text(made, ids, (0, 0))
         exported, few = HiddenStates((1, 0), torch.zeros(2, 12, 2, 32)), ids[:, :12]
         windows = logits(made, few, WindowLayout(*extent(few, (45, 9)), 4), exported=exported)
@@ -82,15 +96,23 @@ def test_every_layout_equals_pytorchs(instruction_set, heads, key_heads, size):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", models.KINDS)
-def test_a_rows_logits_are_the_same_bits_in_any_pass(instruction_set, kind):
+def test_a_causal_layer_makes_a_bidirectional_pass_causal():
+    model, ids = models.target("float32"), torch.randint(48, (1, 9))
+    found = logits(decoder(model, causal=True), ids, Layout(*extent(ids, (0,))))
+    assert torch.equal(found, text(decoder(model), ids))
+
+
+@pytest.mark.parametrize(
+    ("kind", "window"), [*((kind, None) for kind in models.KINDS), ("float32", 3), ("bfloat16", 37)]
+)
+def test_a_rows_logits_are_the_same_bits_in_any_pass(instruction_set, kind, window):
     model, ids = models.target(kind, "llama"), torch.randint(48, (1, 70))
-    whole, made = text(decoder(model), ids), decoder(model)
+    whole, made = text(decoder(model, window=window), ids), decoder(model, window=window)
     for first, end in [(0, 1), (1, 3), (3, 40), (40, 47), (47, 48), (48, 70)]:
         assert torch.equal(text(made, ids[:, first:end], (first,)), whole[:, first:end])
 
     torch.set_num_threads(3)
-    beside = decoder(model, batch=3)
+    beside = decoder(model, batch=3, window=window)
     batch = torch.cat([ids.flip(1), ids, ids.roll(3)])
     assert torch.equal(text(beside, batch, (0, 0, 0), (9, 70, 33))[1], whole[0])
     paths = random_tree(4) + random_tree(24, 1) + random_tree(1, 2)

@@ -73,7 +73,7 @@ class Operand(NamedTuple):
 
 
 _NONE = Operand()
-_STEP = struct.Struct("4qd10q")
+_STEP = struct.Struct("6q2d10q")
 _TENSOR = struct.Struct("3q")
 
 
@@ -139,14 +139,19 @@ class Program:
         count: int = 1,
         key_heads: int = 0,
         *,
+        window: int = 0,  # if positive, a row sees only keys that lie fewer positions before it
+        causal: bool = False,  # a row sees no cache position after its own, whatever its `end`
         eps: float = 0,
+        scale: float = 0,  # of attention's scores; 0 stands for 1 / sqrt(width)
         x: Operand = _NONE,
         y: Operand = _NONE,
         out: Operand = _NONE,
         weight: Operand = _NONE,
         links: Operand = _NONE,
     ) -> None:
-        self.steps += _STEP.pack(op, width, count, key_heads, eps, *x, *y, *out, *weight, *links)
+        self.steps += _STEP.pack(
+            op, width, count, key_heads, window, causal, eps, scale, *x, *y, *out, *weight, *links
+        )
 
     def run(
         self,

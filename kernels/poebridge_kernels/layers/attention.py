@@ -2,7 +2,7 @@
 
 The pass's `Layout` says what a query sees, and all candidates share one copy of the prefix. A tree is one
 causal window in which a row is hidden from the queries past its subtree's end. That takes one number for
-each key, and no mask in memory.
+each key, and no mask in memory. A sliding window counts positions, so it needs the rows' depths too.
 
 A query tile packs tokens, candidates and the heads of one group, which all read the same keys. When tiles are
 too few to fill the GPU, the keys are split among several programs and a second kernel merges their results.
@@ -69,6 +69,13 @@ def _step(
     return new_max, sum_exp * decay + tl.sum(weights, 1), out
 
 
+@triton.jit
+def _depths(
+    depths_ptr: tl.tensor, first: tl.tensor, rows: tl.tensor, mask: tl.tensor, window: tl.tensor
+) -> tl.tensor:
+    return rows % window if depths_ptr is None else tl.load(depths_ptr + first + rows, mask, 0).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["tokens", "window"])
 def attention_kernel(
     q_ptr: tl.tensor,
@@ -78,6 +85,7 @@ def attention_kernel(
     prefix_len_ptr: tl.tensor,
     query_len_ptr: tl.tensor,
     ends_ptr: tl.tensor,  # a tree's, or None
+    depths_ptr: tl.tensor,  # a tree's under a sliding window, or None
     out_ptr: tl.tensor,
     log_sums_ptr: tl.tensor,
     cache_row_stride: tl.tensor,
@@ -92,6 +100,7 @@ def attention_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,  # or None
 ) -> None:
     tiles = tl.cdiv(tokens * GROUP, QUERIES)
     tile, pair, split = tl.program_id(0) % tiles, tl.program_id(0) // tiles, tl.program_id(1)
@@ -116,6 +125,13 @@ def attention_kernel(
     else:
         shared = prefix_len + query_len
         end = shared
+    if SLIDING_WINDOW is not None:
+        # Each query's earliest position. No key is cached before its position, so earlier blocks are skipped.
+        earliest = (
+            prefix_len + _depths(depths_ptr, b * tokens, token, token < tokens, window) - (SLIDING_WINDOW - 1)
+        )
+        shared = tl.where(tl.max(earliest) > kv_start, 0, shared)
+        kv_start = tl.maximum(kv_start, tl.min(tl.where(token < tokens, earliest, end)))
     steps = tl.where(query_len > 0, tl.cdiv(tl.maximum(end - kv_start, 0), KEYS), 0)
     begin = split * tl.cdiv(steps, SPLITS)
     finish = tl.minimum(begin + tl.cdiv(steps, SPLITS), steps)
@@ -144,6 +160,10 @@ def attention_kernel(
                 ends = tl.load(ends_ptr + b * tokens + new, mask=inside & (new >= 0), other=0).to(tl.int32)
                 on_path = token[:, None] < ends[None, :]
             seen &= (new < 0)[None, :] | (on_path & (new[None, :] <= token[:, None]))
+        if SLIDING_WINDOW is not None:
+            is_new = inside & (cached >= prefix_len)
+            depths = _depths(depths_ptr, b * tokens, cached - prefix_len, is_new, window)
+            seen &= tl.where(is_new, prefix_len + depths, cached)[None, :] >= earliest[:, None]
         offsets = cached[:, None] * (KEY_HEADS * HEAD) + cols
         keys = tl.load(keys_ptr + offsets, mask=inside[:, None] & (cols < HEAD), other=0.0)
         values = tl.load(values_ptr + offsets, mask=inside[:, None] & (cols < HEAD), other=0.0)
@@ -189,6 +209,8 @@ def attend(
     q: torch.Tensor,  # [B, T, heads, head size], contiguous
     cache: torch.Tensor,  # [2, B, capacity, key heads, head size]
     layout: Layout,
+    sliding_window: int | None = None,  # a row sees only keys that lie fewer positions before it
+    scale: float | None = None,  # of the scores; by default 1 / sqrt(head size)
 ) -> torch.Tensor:
     """Return [B, T, heads, head size]. A query that sees nothing gives zeros."""
     batch, tokens, heads, head_size = q.shape
@@ -199,7 +221,7 @@ def attend(
     how = plan(
         tokens * group,
         batch * key_heads,
-        layout.max_kv_len,
+        layout.max_kv_len if sliding_window is None else min(layout.max_kv_len, sliding_window + tokens),
         head_block * q.element_size(),
         gpu_of(q.device),
     )
@@ -216,12 +238,13 @@ def attend(
         layout.prefix_len,
         layout.query_len,
         layout.tree.ends if isinstance(layout, TreeLayout) else None,
+        layout.tree.depths if isinstance(layout, TreeLayout) and sliding_window is not None else None,
         parts,
         log_sums,
         cache.stride(1),
         tokens,
         window,
-        head_size**-0.5,
+        head_size**-0.5 if scale is None else scale,
         KEY_HEADS=key_heads,
         GROUP=group,
         HEAD=head_size,
@@ -230,6 +253,7 @@ def attend(
         QUERIES=how.queries,
         KEYS=how.keys,
         SPLITS=how.splits,
+        SLIDING_WINDOW=sliding_window,
         num_warps=how.warps,
         num_stages=how.stages,
         **OPTIONS,

@@ -51,13 +51,17 @@ def rotate_and_store(
     return q.contiguous()
 
 
-def attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+def attend(
+    q: Tensor, cache: Tensor, layout: Layout, sliding_window: int | None = None, scale: float | None = None
+) -> Tensor:
     if isinstance(layout, WindowLayout) and layout.branches and layout.rows > PIECE_ROWS:
-        return _attend_in_pieces(q, cache, layout)
-    return _attend(q, cache, layout)
+        return _attend_in_pieces(q, cache, layout, sliding_window, scale)
+    return _attend(q, cache, layout, sliding_window, scale)
 
 
-def _attend_in_pieces(q: Tensor, cache: Tensor, layout: WindowLayout) -> Tensor:
+def _attend_in_pieces(
+    q: Tensor, cache: Tensor, layout: WindowLayout, sliding_window: int | None, scale: float | None
+) -> Tensor:
     """No window sees another, so a few at a time attend as if they alone followed the prefix."""
     out, step = q.new_empty(q.shape), max(1, PIECE_ROWS // layout.window) * layout.window
     # Of several windows all rows are real, or none. So this bounds every prefix that matters.
@@ -70,16 +74,19 @@ def _attend_in_pieces(q: Tensor, cache: Tensor, layout: WindowLayout) -> Tensor:
         cache_positions = torch.arange(piece.max_kv_len, device=q.device)
         cache_positions = cache_positions + first * (cache_positions >= layout.prefix_len[:, None])
         out[:, first : first + rows] = _attend(
-            q[:, first : first + rows], cache[:, sequences, cache_positions], piece
+            q[:, first : first + rows], cache[:, sequences, cache_positions], piece, sliding_window, scale
         )
     return out
 
 
-def _attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+def _attend(
+    q: Tensor, cache: Tensor, layout: Layout, sliding_window: int | None, scale: float | None
+) -> Tensor:
     keys, values = cache[:, :, : layout.max_kv_len].transpose(2, 3)
     if q.is_cuda:  # the fused kernel that takes a mask does not take grouped heads
         keys, values = (x.repeat_interleave(q.shape[2] // x.shape[1], 1) for x in (keys, values))
+    mask = layout.mask_within(sliding_window)[..., : keys.shape[2]]
     out = F.scaled_dot_product_attention(
-        q.transpose(1, 2), keys, values, layout.mask[..., : keys.shape[2]], enable_gqa=not q.is_cuda
+        q.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=not q.is_cuda
     )
     return out.transpose(1, 2).contiguous()

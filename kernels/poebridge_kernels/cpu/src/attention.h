@@ -1,8 +1,8 @@
 /* Attention over a cache of [sequences, key heads, positions, head size], whose heads are padded to whole spans.
  *
- * A job is a few queries of one key head. They read the positions that they all see together, and each then reads
- * the rest of its own path. Scores are laid out, and values are summed, in the order of the path. So a token gets the
- * same result in a tree as it would at the end of a text.
+ * A job is a few queries of one key head. They read the positions that they all see together. Each reads alone what
+ * its sliding window holds before those, and the rest of its own path after them. Scores are laid out, and values are
+ * summed, in the order of the path. So a token gets the same result in a tree as it would at the end of a text.
  */
 #pragma once
 
@@ -57,18 +57,19 @@ OUTLINE void add_values(float *sums, Matrix weights, Matrix values, int64_t n, i
                       WITH_COUNT(queries, FLOAT_TOKENS, value_tiles(sums, weights, values, n, width, T, F)))
 }
 
-/* The state of one job, whose queries belong to one sequence and have one `start`. */
+/* The state of one job, whose queries belong to one sequence and have one `Row.start`. */
 typedef struct {
     int64_t count, width; /* of the queries; their padded size, at most BLOCK */
     const Row *rows[QUERIES];
     const int64_t *links;
     float *vectors; /* [count, BLOCK]: the queries, and later the sums of values */
-    Matrix scores;  /* [count, the cache positions that each sees] */
+    Matrix scores;  /* [count, positions from `Row.start` on] */
     int64_t *path;  /* room for one path's cache positions */
-    int64_t seen[QUERIES];
+    int64_t starts[QUERIES], ends[QUERIES]; /* the rows' own, narrowed by the layer's window and causality */
+    int64_t seen[QUERIES];                  /* how many positions each sees, from its start on */
 } Queries;
 
-/* Queries `first` to `end` read n entries from `cache_pos` on. Each has seen `place` others before them. */
+/* Queries `first` to `end` read n entries from `cache_pos` on. Their scores begin at column `place`. */
 INLINE void read_run(const Queries *q, int64_t first, int64_t end, Matrix cache, int64_t cache_pos, int64_t n,
                      int64_t place, int are_keys) {
     const int64_t tiles = pieces(end - first, FLOAT_TOKENS), units = RUN_LENGTH / UNIT_ROWS;
@@ -88,34 +89,49 @@ INLINE void read_run(const Queries *q, int64_t first, int64_t end, Matrix cache,
     }
 }
 
+/* The first query of the next row. The heads of one row go together. */
+INLINE int64_t next_row(const Queries *q, int64_t first) {
+    int64_t end = first + 1;
+    while (end < q->count && q->rows[end] == q->rows[first]) end++;
+    return end;
+}
+
 /* Every query reads all that it sees, in order: keys for its scores, or values for its sums. */
 INLINE void read_all(Queries *q, Matrix cache, int are_keys) {
     const int64_t start = q->rows[0]->start;
-    int64_t shared = q->rows[0]->end;
-    for (int64_t i = 1; i < q->count; i++) shared = least(shared, q->rows[i]->end);
-    read_run(q, 0, q->count, cache, start, shared - start, 0, are_keys);
+    int64_t from = start, to = INT64_MAX; /* what they all see */
+    for (int64_t i = 0; i < q->count; i++) from = most(from, q->starts[i]), to = least(to, q->ends[i]);
+    to = most(from, to);
+    for (int64_t first = 0, end; from > start && first < q->count; first = end) {
+        const int64_t own = q->starts[first];
+        end = next_row(q, first);
+        read_run(q, first, end, cache, own, least(from, q->ends[first]) - own, own - start, are_keys);
+    }
+    read_run(q, 0, q->count, cache, from, to - from, from - start, are_keys);
 
-    for (int64_t first = 0, end; first < q->count; first = end) { /* the heads of one row go together */
+    for (int64_t first = 0, end; first < q->count; first = end) {
         const Row *row = q->rows[first];
-        for (end = first + 1; end < q->count && q->rows[end] == row;) end++;
-        read_run(q, first, end, cache, shared, row->end - shared, shared - start, are_keys);
-        int64_t left = 0, place = row->end - start;
-        for (int64_t at = row->cache_pos; at >= row->end; at = q->links[at]) q->path[left++] = at;
+        end = next_row(q, first);
+        read_run(q, first, end, cache, to, q->ends[first] - to, to - start, are_keys);
+        const int64_t path_start = most(q->starts[first], q->ends[first]); /* a position, not a cache position */
+        int64_t left = 0, place = path_start - start;
+        for (int64_t at = row->cache_pos; at >= row->end && row->position - left >= path_start; at = q->links[at])
+            q->path[left++] = at;
         for (int64_t n; left > 0; left -= n, place += n) {
             const int64_t cache_pos = q->path[left - 1];
             for (n = 1; n < left && q->path[left - 1 - n] == cache_pos + n;) n++;
             read_run(q, first, end, cache, cache_pos, n, place, are_keys);
         }
-        for (int64_t i = first; i < end; i++) q->seen[i] = place;
+        for (int64_t i = first; i < end; i++) q->seen[i] = start + place - q->starts[i];
     }
 }
 
-/* A bound on the cache positions that a row sees, in whole cache lines of scores. */
+/* A bound on the cache positions that a row sees, in whole cache lines of scores, with room for a last vector. */
 static int64_t most_seen(const Pass *pass) {
     int64_t seen = 0;
     for (const Row *row = pass->rows; row < pass->rows + pass->row_count; row++)
         seen = most(seen, most(row->end, row->position + 1) - row->start);
-    return (pieces(seen, 16) | 1) * 16; /* an odd number, so that the rows of scores fall into other cache sets */
+    return (pieces(seen + LANES, 16) | 1) * 16; /* an odd number, so that rows of scores fall into other cache sets */
 }
 
 static int64_t attention_bytes(const Pass *pass) {
@@ -128,7 +144,7 @@ static void attend(Worker *w, const Step *step) {
     const int64_t size = step->width, group = step->count / step->key_heads, room = most_seen(pass);
     const int64_t all = pass->row_count * group; /* queries of one key head */
     const int64_t blocks = least(all, most(pieces(all, QUERIES), pieces(2 * w->threads, step->key_heads)));
-    const float scale = 1 / sqrtf(size);
+    const float scale = step->scale ? step->scale : 1 / sqrtf(size);
     Queries q = {.width = pieces(size, SPAN) * SPAN, .vectors = (float *)w->scratch};
     q.scores = (Matrix){(char *)(q.vectors + QUERIES * BLOCK), room * sizeof(float), FLOAT32};
     q.path = row_of(q.scores, QUERIES);
@@ -144,6 +160,8 @@ static void attend(Worker *w, const Step *step) {
                 const int64_t column = (head * group + (first + q.count) % group) * size;
                 const Row *row = q.rows[q.count] = pass->rows + token;
                 if (row->sequence != leader->sequence || row->start != leader->start) break;
+                q.starts[q.count] = step->window ? most(row->start, row->position + 1 - step->window) : row->start;
+                q.ends[q.count] = step->causal ? least(row->end, row->cache_pos + 1) : row->end;
                 arrange(q.vectors + q.count * BLOCK, (float *)row_of(x, token) + column, size, keys.format);
                 results[q.count] = (float *)row_of(out, token) + column;
             }
@@ -151,7 +169,7 @@ static void attend(Worker *w, const Step *step) {
 
             read_all(&q, keys, 1);
             for (int64_t i = 0; i < q.count; i++) {
-                float *scores = row_of(q.scores, i);
+                float *scores = (float *)row_of(q.scores, i) + q.starts[i] - leader->start;
                 totals[i] = sum_exp(scores, q.seen[i], highest(scores, q.seen[i]), scale, scores);
                 memset(q.vectors + i * BLOCK, 0, q.width * sizeof(float));
             }

@@ -23,8 +23,8 @@ typedef struct {
 } Operand;
 
 typedef struct {
-    int64_t op, width, count, key_heads;
-    double eps;
+    int64_t op, width, count, key_heads, window, causal;
+    double eps, scale;
     Operand x, y, out, weight, links;
 } Step;
 
