@@ -1,10 +1,13 @@
 """Tiny checkpoint folders, in the layouts of the real ones."""
 
+import functools
 import json
 import shutil
 
 import transformers
 from safetensors.torch import load_file, save_file
+
+from poebridge_fast import toy
 
 from .factory import MINI, randomised, shared_mini_pair, tiny_target
 
@@ -57,3 +60,15 @@ def masked_lm(family, folder, words, positions=24):
     model = randomised(transformers.AutoModelForMaskedLM.from_config(config), 0)
     model.save_pretrained(folder)
     return model
+
+
+def saved_with_tokenizer(folder, model, max_shard_size="20KB"):
+    """The model as a checkpoint, with the toy pair's tokenizer."""
+    _toy_tokenizer().save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+@functools.cache
+def _toy_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(toy.TARGET)

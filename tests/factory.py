@@ -57,6 +57,29 @@ FAMILIES = {
             "original_max_position_embeddings": 2048,
         },
     },
+    "smollm3": {"no_rope_layer_interval": 2},
+    "mistral": {"sliding_window": 5, "head_dim": 32},
+    "phi3": {
+        "sliding_window": 6,
+        "original_max_position_embeddings": 1024,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 100.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+            "long_factor": [2.0, 3.0, 4.0, 5.0, 6.0, 7.0],
+        },
+    },
+    "gemma3_text": {
+        "sliding_window": 4,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 9,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 10.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
+        },
+    },
 }
 
 
@@ -82,12 +105,12 @@ def tiny_drafter(vocab=12, seed=1, spread=1.0, tokenizer=None, context=2048, **s
     return MaskedDraftModel(model, tokenizer, vocab, context, shifted=True, causal_class=True).eval()
 
 
-def full_target(family="qwen2", device="cpu", dtype=torch.float32, layers=2):
+def full_target(family="qwen2", device="cpu", dtype=torch.float32, layers=2, **settings):
     """A larger `tiny_target`, new at each call, in which no norm or bias can be left out unnoticed."""
     sizes = {"intermediate_size": 48, "num_hidden_layers": layers, "max_position_embeddings": 4096}
-    model = tiny_target(FULL_VOCAB, family, **sizes, **copy.deepcopy(FAMILIES[family]))
+    model = tiny_target(FULL_VOCAB, family, **sizes, **copy.deepcopy(FAMILIES[family] | settings))
     for name, p in model.named_parameters():
-        p.data = torch.randn_like(p) * 0.2 + ("norm" in name)
+        p.data = torch.randn_like(p) * 0.2 + ("norm" in name and family != "gemma3_text")
     return model.to(device, dtype)
 
 

@@ -20,10 +20,11 @@ from unittest import mock
 
 import numpy as np
 import torch
+import transformers
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.models import random_pair, random_qwen3_pair
+from bench.models import NumberTokenizer, random_pair, random_qwen3_pair
 from poebridge_fast.backends import triton as triton_backend
 from poebridge_fast.backends.params import Sampling
 from poebridge_fast.engine.engine import Engine
@@ -34,6 +35,7 @@ from poebridge_fast.engine.sequence import Sequence, Workload
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.engine.windows import WindowsMethod
 from poebridge_fast.models import packing
+from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.formats import FP8
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.quantized import quantize
@@ -62,6 +64,29 @@ WITH_QWEN3 = {
         (TreeMethod, 1, (400,), {"tree_size": 1024, "verify_window_size": 3}),
     ],
 }
+# Two layers each of SmolLM3-3B, Mistral-7B, Phi-3-mini, Phi-4-mini, and Gemma 3's 1B, 4B and 27B.
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+GEMMA = {"sliding_window": 1024, "sliding_window_pattern": 2}
+FAMILIES = [
+    ("gemma3_text", (2560, 10240, 8, 4, 256), GEMMA),
+    ("gemma3_text", (1152, 6912, 4, 1, 256), GEMMA | {"sliding_window": 512}),
+    ("gemma3_text", (5376, 21504, 32, 16, 128), GEMMA),
+    ("smollm3", (2048, 11008, 16, 4, 128), {"no_rope_layer_interval": 2}),
+    ("mistral", (4096, 14336, 32, 8, 128), {"sliding_window": 4096}),
+    ("phi3", (3072, 8192, 32, 32, 96), {"sliding_window": 2047}),
+    ("phi3", (3072, 8192, 24, 8, 128), {"sliding_window": 262144, "partial_rotary_factor": 0.75}),
+]
+WITH_FAMILIES = [(TreeMethod, 1, (2000,), {"tree_size": 64, "verify_window_size": 2})]
+
+
+def drafting_for_itself(family, sizes, settings):
+    """Its vocabulary is Qwen3's, so the sampling kernels are those that are compiled already."""
+    shape = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2, "vocab_size": 151936}
+    config = transformers.AutoConfig.for_model(family, **shape, **settings)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    tokenizer = NumberTokenizer(151669, 151645)
+    return model, CausalDraftModel(model, tokenizer), tokenizer
 
 
 def launch(models, launches, lacking=()):
@@ -96,6 +121,8 @@ def launch_everything(target, brief):
     if not brief:
         launch(causal, WITH_QWEN3["causal"])
         launch(papers, WITH_LACKING_TOKENS, lacking=(5, 6))
+    for family in FAMILIES[: 1 if brief else None]:
+        launch(drafting_for_itself(*family), WITH_FAMILIES)
     if target.arch == 75:  # a T4 has no bfloat16 of its own, so many load their models otherwise
         for dtype in (torch.float16, torch.float32):
             launch((block[0].to(dtype), block[1].to(dtype), block[2]), WITH_QWEN3["block"][:1])
@@ -104,6 +131,9 @@ def launch_everything(target, brief):
             quantize(models[1].model, FP8, meta)
             packing.pack(models[1].model)
             launch(models, launches[:1])
+        gemma = drafting_for_itself(*FAMILIES[0])
+        quantize(gemma[0], FP8, meta)
+        launch(gemma, WITH_FAMILIES)
 
 
 def describe_amd(kernel):

@@ -85,7 +85,15 @@ class Backend(Protocol):
 
     def embed_packed(self, ids: Tensor, weight: Tensor, form: Format, inputs: int) -> Tensor: ...
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def add_rms_norm(
+        self,
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        centred: bool = False,
+        x_weight: Tensor | None = None,
+    ) -> Tensor: ...
 
     def rotate_and_store(
         self,
@@ -94,10 +102,11 @@ class Backend(Protocol):
         v: Tensor,
         norms: tuple[Tensor, Tensor] | None,
         eps: float,
-        table: Tensor,
+        table: Tensor | None,
         cache: Tensor,
         layout: Layout,
         isolates: bool = False,
+        centred: bool = False,
     ) -> Tensor: ...
 
     def attend(
@@ -109,12 +118,18 @@ class Backend(Protocol):
         scale: float | None = None,
     ) -> Tensor: ...
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+    def swiglu(self, gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor: ...
 
     def quantize(self, x: Tensor) -> Quantized: ...
 
     def add_rms_norm_fp8(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+        self,
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        centred: bool = False,
+        x_weight: Tensor | None = None,
     ) -> Quantized: ...
 
-    def swiglu_fp8(self, gate: Tensor, up: Tensor) -> Quantized: ...
+    def swiglu_fp8(self, gate: Tensor, up: Tensor, gelu: bool = False) -> Quantized: ...

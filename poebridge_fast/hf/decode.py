@@ -35,7 +35,7 @@ def decode(
     workload, sequences, delivery = plan.workload, inputs.sequences, Delivery(inputs, streamer)
     if workload.options.tree_rows > 1 and (reason := cache.pair.target_route.best_path):
         cache.warn_once(f"the target scores only the tree's best path, which gives shorter chunks: {reason}")
-    reuses = workload.options.reuse_prefix and plan.models is cache.pair
+    reuses = workload.options.reuse_prefix and cache.keeps(plan.models)
     starts: list[np.ndarray] = []  # for each round, where each sequence's chunk began
     zero_weight = []
 

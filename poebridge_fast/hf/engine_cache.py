@@ -38,7 +38,7 @@ class EngineCache:
     def __init__(self, pair: Pair, signature: tuple[Any, ...], devices: set[torch.device]) -> None:
         self.pair = pair
         self.signature = signature  # all that the pair and its engines have read from the models
-        self.engines: OrderedDict[tuple[type[Method], EngineConfig], Engine] = OrderedDict()
+        self.engines: OrderedDict[tuple[type[Method], EngineConfig, Any], Engine] = OrderedDict()
         self.prefixes: list[Prefix] = []
         self.prefix_signature: Any = None  # all that their keys and values depend on, if that is known
         self._devices = devices
@@ -48,13 +48,17 @@ class EngineCache:
         """Held around each use of an engine, and never around a streamer."""
         return _holding(self._devices)
 
+    def keeps(self, models: Any) -> bool:
+        """Whether their engines are kept. Any others serve one call."""
+        return models is self.pair or models is self.pair.past_switches
+
     @contextlib.contextmanager
     def lend(self, plan: Plan) -> Iterator[Engine]:
         """An empty engine. One that fails is not taken back, so the next call starts clean."""
         method, models, workload, _ = plan
         with self.devices():
-            key, engine = (method, method.config_for(models, workload)), None
-            if models is self.pair:  # any other serves one call
+            key, engine = (method, method.config_for(models, workload), models), None
+            if self.keeps(models):
                 engine = self.engines.pop(key, None)
             if (
                 engine
@@ -92,8 +96,8 @@ class EngineCache:
     def _take_back(self, engine: Engine, plan: Plan) -> None:
         with self.devices():
             engine.reset(replace(plan.workload, processors=None))  # they may refer to the models
-        if plan.models is self.pair:
-            self.engines[plan.method, engine.method.config] = engine
+        if self.keeps(plan.models):
+            self.engines[plan.method, engine.method.config, plan.models] = engine
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -21,17 +21,25 @@ def target_of(
     capacity: int,
     backend: Backend,
     reader: HiddenStateReader | None = None,
+    length: int = 0,  # as for `layers.borrow`
 ) -> Target:
     if route.own_forward is not None:
         return ForwardTarget(
             model, reader, takes_mask=route.best_path is None, reads_whole=bool(route.switches)
         )
     attention = backends.choose_attention(config.attention, backend, layers.device_of(model))
-    decoder = decoder_of(model, config, capacity, backend)
+    decoder = decoder_of(model, config, capacity, backend, length=length)
     return (NativeTarget if isinstance(decoder, NativeDecoder) else DecoderTarget)(decoder, attention, reader)
 
 
 def decoder_of(
-    model: Any, config: EngineConfig, capacity: int, backend: Backend, keeps_text: bool = True
+    model: Any,
+    config: EngineConfig,
+    capacity: int,
+    backend: Backend,
+    keeps_text: bool = True,
+    length: int = 0,
 ) -> Decoder:
-    return decoder_for(layers.borrow(model), backend, config.slots, capacity, keeps_text, config.attention)
+    return decoder_for(
+        layers.borrow(model, length), backend, config.slots, capacity, keeps_text, config.attention
+    )

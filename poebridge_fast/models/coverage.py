@@ -1,4 +1,4 @@
-"""What our decoder implements, as tables. A model that departs from them runs through its own `forward`.
+"""Whether a model is just what its `Family` describes. One that departs runs through its own `forward`.
 
 Each reason names the cause, and then the remedy.
 """
@@ -13,37 +13,19 @@ from torch import nn
 from transformers import AttentionInterface, DynamicCache
 
 from .. import compat
-from .families import STATIC_ROPES, is_stock_class
+from .architectures import BY_MODEL_TYPE, FAMILIES, NAMES, body_of, family_of
+from .architectures.family import LINEAR, Family
+from .families import STATIC_ROPES, comes_from, is_stock_class
 from .quantized import QuantizedModule, linear_of
 
-FAMILIES = {"LlamaForCausalLM": "Llama", "Qwen2ForCausalLM": "Qwen2", "Qwen3ForCausalLM": "Qwen3"}
-OTHER_ARCHITECTURE = "it is not a Llama, Qwen2 or Qwen3, and only those have a faster path"
+OTHER_ARCHITECTURE = f"it is not a {NAMES}, and only those have a faster path"
 
-# Each module that `forward` calls, and the classes that it may have. {} is the family.
-_LINEAR, _NORM = ("Linear",), ("{}RMSNorm",)
-MODULES: dict[str, tuple[str, ...]] = {
-    "": ("{}ForCausalLM",),
-    "model": ("{}Model",),
-    "model.embed_tokens": ("Embedding",),
-    "model.rotary_emb": ("{}RotaryEmbedding",),
-    "model.norm": _NORM,
-    "lm_head": _LINEAR,
-}
-LAYER_MODULES: dict[str, tuple[str, ...]] = {
-    "": ("{}DecoderLayer",),
-    "input_layernorm": _NORM,
-    "self_attn": ("{}Attention",),
-    **{f"self_attn.{name}_proj": _LINEAR for name in "qkvo"},
-    "post_attention_layernorm": _NORM,
-    "mlp": ("{}MLP",),
-    **{f"mlp.{name}_proj": _LINEAR for name in ("gate", "up", "down")},
-    "mlp.act_fn": ("SiLUActivation", "SiLU"),
-}
-QWEN3_MODULES: dict[str, tuple[str, ...]] = {"self_attn.q_norm": _NORM, "self_attn.k_norm": _NORM}
 # What the family's file calls by name, so that a patch there takes effect.
 FUNCTIONS = (
     "apply_rotary_pos_emb",
     "create_causal_mask",
+    "create_masks_for_generate",
+    "create_sliding_window_causal_mask",
     "eager_attention_forward",
     "repeat_kv",
     "rotate_half",
@@ -51,7 +33,8 @@ FUNCTIONS = (
 # The modules' attributes that their forwards read.
 SETTINGS = frozenset(
     {"attention_dropout", "attention_scaling", "head_dim", "is_causal", "layer_idx", "max_norm"}
-    | {"num_key_value_groups", "rope_type", "scaling", "sliding_window", "variance_epsilon"}
+    | {"num_key_value_groups", "rope_type", "scaling", "sliding_window"}
+    | {name for family in FAMILIES for name in (family.eps, *family.settings)}
 )
 ATTENTIONS = ("sdpa", "eager", "flex_attention", "flash_attention_", "kernels-community/")  # name prefixes
 # Config fields that do not change the logits, or only through the modules and settings above.
@@ -61,11 +44,12 @@ CONFIG_FIELDS = frozenset(
     | {"bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tp", "tie_word_embeddings"}
     | {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"}
     | {"num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "attention_dropout"}
-    | {"mlp_bias", "hidden_act", "rms_norm_eps", "rope_parameters", "layer_types", "max_window_layers"}
-    | {"sliding_window", "use_sliding_window"}
+    | {"mlp_bias", "hidden_act", "rms_norm_eps", "rope_parameters", "layer_types", "sliding_window"}
 )
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _RELOAD = "load it afresh, without that change"
+_QUANTIZE = "to quantise it and keep the faster path, use load_target(quantize=...)"
+_STOCK_PACKAGES = ("transformers", "kernels", "torch.nn.modules", "torch._dynamo", "torch.utils._contextlib")
 
 
 def unsupported_reason(model: Any, causal: bool = True) -> str | None:
@@ -79,15 +63,21 @@ def unsupported_reason(model: Any, causal: bool = True) -> str | None:
         return "it is quantised; load it in bfloat16 or float16, or with load_target(quantize=...)"
     if len({p.device for p in model.parameters()}) > 1 or compat.has_device_map_hook(model):
         return "a device_map splits or offloads it; put it on one device"
-    if type(model).__name__ not in FAMILIES or not is_stock_class(type(model)):
+    if (family := family_of(model)) is None or not is_stock_class(type(model)):
         return OTHER_ARCHITECTURE
-    checks = (_of_modules, _of_functions, _of_weights, _of_settings, _of_config, _of_causality)
-    return next((reason for check in checks[: None if causal else -1] for reason in check(model)), None)
+    if model.config.model_type != family.model_type:
+        return f"its config's model_type is {model.config.model_type!r}; load it as a {family.model_type!r}"
+    last = _of_causality if causal else _of_masked_drafter
+    checks = (_of_modules, _of_functions, _of_weights, _of_config, _of_settings, _of_windows, last)
+    return next((reason for check in checks for reason in check(model)), None)
 
 
 def called_functions(model: Any) -> dict[str, Any]:
     """What `forward` and `generate` call, other than modules. Any model will do; absent ones are left out."""
-    file, attention = sys.modules.get(type(model).__module__), compat.attention_implementation(model.config)
+    file, attention = (
+        sys.modules.get(type(model).__module__),
+        compat.attention_implementation(model.config.get_text_config()),
+    )
     prepare = getattr(model, "prepare_inputs_for_generation", None)
     found = {name: getattr(file, name, None) for name in FUNCTIONS}
     found[f"the attention function {attention!r}"] = AttentionInterface().get(attention)
@@ -95,35 +85,32 @@ def called_functions(model: Any) -> dict[str, Any]:
     return {name: function for name, function in found.items() if function is not None}
 
 
-def _is_stock_function(function: Any) -> bool:
-    """`functools.wraps` copies a name, but not the globals, so each wrapper is judged by those."""
-    origin = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-    libraries = (
-        "transformers.",
-        "kernels.",
-        "torch.nn.modules.",
-        "torch._dynamo.",
-        "torch.utils._contextlib",
-    )
-    wrapped = getattr(function, "__wrapped__", None)
-    return origin.startswith(libraries) and (wrapped is None or _is_stock_function(wrapped))
-
-
 def _has_stock_forward(module: nn.Module) -> bool:
     forward = module.forward
     is_its_own = getattr(inspect.unwrap(forward), "__qualname__", "") == f"{type(module).__name__}.forward"
-    return is_its_own and getattr(forward, "__self__", module) is module and _is_stock_function(forward)
+    return (
+        is_its_own and getattr(forward, "__self__", module) is module and comes_from(forward, _STOCK_PACKAGES)
+    )
 
 
-def _modules(model: Any) -> Iterator[tuple[str, Any, list[str]]]:
+def _family(model: Any) -> Family:
+    return BY_MODEL_TYPE[model.config.model_type]
+
+
+def _attentions(model: Any) -> list[Any]:
+    body = body_of(model)
+    return [layer.self_attn for layer in body.layers[: body.config.num_hidden_layers]]
+
+
+def _modules(model: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     """Each called module's name, the module or None, and its allowed classes. Parents come first."""
-    family, found = FAMILIES[type(model).__name__], dict(model.named_modules(remove_duplicate=False))
-    table = dict(MODULES)
-    for index in range(min(model.config.num_hidden_layers, len(found.get("model.layers", ())))):
-        for path, classes in (LAYER_MODULES | (QWEN3_MODULES if family == "Qwen3" else {})).items():
-            table[f"model.layers.{index}.{path}".removesuffix(".")] = classes
+    family, found = _family(model), dict(model.named_modules(remove_duplicate=False))
+    table, layers = dict(family.modules), f"{family.body}.layers"
+    for index in range(min(model.config.get_text_config().num_hidden_layers, len(found.get(layers, ())))):
+        for path, classes in family.layer_modules.items():
+            table[f"{layers}.{index}.{path}".removesuffix(".")] = classes
     for name, classes in table.items():
-        yield name or "it", found.get(name), [each.format(family) for each in classes]
+        yield name or "it", found.get(name), classes
 
 
 def _of_modules(model: Any) -> Iterator[str]:
@@ -132,7 +119,8 @@ def _of_modules(model: Any) -> Iterator[str]:
     for name, module, classes in _modules(model):
         is_ours = isinstance(module, QuantizedModule)
         if not (is_ours or (type(module).__name__ in classes and is_stock_class(type(module)))):
-            yield f"{name} is a {type(module).__name__}, not a stock {classes[0]}; {_RELOAD}"
+            remedy = f"{_RELOAD}; {_QUANTIZE}" if classes == LINEAR else _RELOAD
+            yield f"{name} is a {type(module).__name__}, not a stock {classes[0]}; {remedy}"
         if compat.hooks(module):
             yield f"{name} has a hook; remove it"
         is_own = "forward" not in vars(module) if is_ours else _has_stock_forward(module)
@@ -141,11 +129,11 @@ def _of_modules(model: Any) -> Iterator[str]:
 
 
 def _of_functions(model: Any) -> Iterator[str]:
-    attention = compat.attention_implementation(model.config) or "eager"
+    attention = compat.attention_implementation(model.config.get_text_config()) or "eager"
     if not attention.startswith(ATTENTIONS):
         yield f"its attention is {attention!r}; call set_attn_implementation('sdpa')"
     for name, function in called_functions(model).items():
-        if not _is_stock_function(function):
+        if not comes_from(function, _STOCK_PACKAGES):
             yield f"{name} is patched; undo that patch"
 
 
@@ -156,31 +144,48 @@ def _of_weights(model: Any) -> Iterator[str]:
         for name in (("bias",) if isinstance(module, QuantizedModule) else ("weight", "bias"))
         if (weight := getattr(module, name, None)) is not None
     ]
-    if any(type(weight) is not nn.Parameter or not weight.is_contiguous() for weight in weights):
-        yield f"its weights are quantised, sharded or not contiguous; {_RELOAD}"
+    for kind in {type(weight) for weight in weights} - {nn.Parameter}:
+        yield f"it has weights of type {kind.__name__}, so it is quantised or sharded; {_QUANTIZE}"
+    if not all(weight.is_contiguous() for weight in weights):
+        yield f"its weights are not contiguous; {_RELOAD}"
     if len({weight.dtype for weight in weights}) > 1 or weights[0].dtype not in _DTYPES:
         yield "its weights are not all float32, all bfloat16 or all float16; convert it with to(dtype)"
 
 
+def _of_config(model: Any) -> Iterator[str]:
+    """A field that the config class lacks is a note for other tools, unless the cache or mask reads it."""
+    config, known = body_of(model).config, CONFIG_FIELDS | set(_family(model).config_fields)
+    for name, default in vars(type(config)()).items():
+        value = getattr(config, name, default)
+        is_off = default is False and value is None
+        if not name.startswith("_") and name not in known and value != default and not is_off:
+            yield f"its config sets {name}, which the decoder does not implement; {_RELOAD}"
+
+
 def _of_settings(model: Any) -> Iterator[str]:
-    body, key_heads = model.model, model.config.num_key_value_heads
-    attentions = [layer.self_attn for layer in body.layers[: model.config.num_hidden_layers]]
-    head_size = 2 * len(body.rotary_emb.inv_freq)
-    if (rope_type := body.rotary_emb.rope_type) not in STATIC_ROPES:
-        yield f"its rotary embedding is of type {rope_type}; use one of {', '.join(STATIC_ROPES)}"
-    if any(getattr(attention, "sliding_window", None) is not None for attention in attentions):
-        yield "it uses sliding-window attention; load it with use_sliding_window=False"
-    if any(attention.training and attention.attention_dropout for attention in attentions):
-        yield "it is in train mode, with attention dropout; call eval()"
+    family, body, attentions = _family(model), body_of(model), _attentions(model)
+    key_heads, head_size = body.config.num_key_value_heads, body.layers[0].self_attn.head_dim
+    rotaries = family.rotaries(body)
+    kinds = (*STATIC_ROPES, "longrope") if isinstance(body.rotary_emb.rope_type, str) else STATIC_ROPES
+    for kind, frequencies, _ in rotaries:
+        if kind not in kinds:
+            yield f"its rotary embedding is of type {kind}; use one of {', '.join(kinds)}"
+        if (turned := 2 * len(frequencies)) > head_size or (turned < head_size and not family.partial_rotary):
+            yield f"its rotary embedding turns {turned} values of heads of size {head_size}; {_RELOAD}"
+    for _, module, _ in _modules(model):
+        if module.training and (getattr(module, "attention_dropout", 0) or getattr(module, "p", 0)):
+            yield "it is in train mode, with dropout; call eval()"
     if len({attention.layer_idx for attention in attentions}) < max(1, len(attentions)):
         yield "its layers do not each have a layer_idx of their own; renumber them"
-    if any(linear_of(each.k_proj, model.dtype).outputs != key_heads * head_size for each in attentions):
-        yield f"a layer does not have the config's {key_heads} key heads of size {head_size}; {_RELOAD}"
+    for each in attentions:
+        width = sum(linear_of(getattr(each, name), model.dtype).outputs for name in family.qkv)
+        if width != linear_of(each.o_proj, model.dtype).inputs + 2 * key_heads * head_size:
+            yield f"a layer does not have the config's {key_heads} key heads of size {head_size}; {_RELOAD}"
     required = {
         "max_norm": None,
-        "variance_epsilon": body.norm.variance_epsilon,
+        family.eps: getattr(body.norm, family.eps),
         "head_dim": head_size,
-        "scaling": head_size**-0.5,
+        "scaling": family.scale(body.config) or head_size**-0.5,
     }
     for name, module, _ in _modules(model):
         for setting, value in required.items():
@@ -188,22 +193,31 @@ def _of_settings(model: Any) -> Iterator[str]:
                 yield f"{name}.{setting} is {found}, not {value}; {_RELOAD}"
 
 
-def _of_config(model: Any) -> Iterator[str]:
-    """A field that the config class lacks is a note for other tools, unless the cache or mask reads it."""
-    config = model.config
-    for name, default in vars(type(config)()).items():
-        if (
-            not name.startswith("_")
-            and name not in CONFIG_FIELDS
-            and getattr(config, name, default) != default
-        ):
-            yield f"its config sets {name}, which the decoder does not implement; {_RELOAD}"
-    kinds = {type(layer).__name__ for layer in DynamicCache(config=config).layers}
-    if not {*kinds, *(getattr(config, "layer_types", None) or ())} <= {"DynamicLayer", "full_attention"}:
-        yield "its config asks for sliding-window or chunked attention; load it without"
+def _of_windows(model: Any) -> Iterator[str]:
+    """A layer's mask, its attention module and generate()'s cache each have a window. They must agree."""
+    family, config = _family(model), body_of(model).config
+    cache = DynamicCache(config=config).layers
+    kinds = {type(layer).__name__ for layer in cache} | set(getattr(config, "layer_types", None) or ())
+    if not kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer", "full_attention", "sliding_attention"}:
+        yield "its config asks for chunked or linear attention; load it without"
+    for index, attention in enumerate(_attentions(model)):
+        window, cached = family.window(config, index), cache[attention.layer_idx :][:1]
+        others = [getattr(attention, "sliding_window", window)]
+        others += [getattr(layer, "sliding_window", None) for layer in cached]
+        if any(other != window for other in others):
+            yield f"its mask and its cache or attention disagree on layer {index}'s sliding window; remove it"
 
 
 def _of_causality(model: Any) -> Iterator[str]:
-    parts = (model.config, *(layer.self_attn for layer in model.model.layers))
+    parts = (model.config, body_of(model).config, *_attentions(model))
     if not all(getattr(part, "is_causal", True) for part in parts):
         yield "it has is_causal=False, which the decoder does not implement; load it with is_causal=True"
+
+
+def _of_masked_drafter(model: Any) -> Iterator[str]:
+    """Its own forward, given our mask, would apply no window, and would follow the text's length."""
+    family, body = _family(model), body_of(model)
+    if any(family.window(body.config, index) for index in range(len(_attentions(model)))):
+        yield "it uses sliding-window attention; load it with use_sliding_window=False"
+    if any(rotary.kind not in STATIC_ROPES for rotary in family.rotaries(body)):
+        yield f"its rotary embedding changes with the length; use one of {', '.join(STATIC_ROPES)}"

@@ -1,6 +1,5 @@
 """A model's edits: whether they are safe beside drafts, and whether they have changed."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from . import coverage, families
 # The modules, hooks and wrappers of these packages treat every token alike.
 KNOWN_PACKAGES = (
     "torch", "transformers", "kernels", "poebridge_fast", "peft", "accelerate", "bitsandbytes", "torchao",
-    "compressed_tensors", "optimum", "gptqmodel", "auto_gptq", "awq", "hqq",
+    "compressed_tensors", "optimum", "gptqmodel", "auto_gptq", "awq", "hqq", "functools",
 )  # fmt: skip
 _CHECKSUM_BLOCK = 512  # words that are summed as one
 
@@ -23,11 +22,12 @@ def unknown_edit(model: Any) -> str | None:
     if compat.global_forward_hooks():
         return "a global forward hook is registered"
     for name, function in coverage.called_functions(families.base_of(model)).items():
-        if not _is_known(function):
+        if not families.comes_from(function, KNOWN_PACKAGES):
             return f"{name} is patched"
     for name, module in model.named_modules():
         for what, code in _code_of(module):
-            if not _is_known(code) and not compat.runs_default_hub_kernel(model, module):
+            is_known = families.comes_from(code, KNOWN_PACKAGES)
+            if not is_known and not compat.runs_default_hub_kernel(model, module):
                 return f"{name or 'it'} {what}"
     return None
 
@@ -37,14 +37,6 @@ def _code_of(module: Any) -> Iterator[tuple[str, Any]]:
     forwards = (type(module).forward, module.forward, getattr(module, "_old_forward", module.forward))
     yield from (("has a replaced forward", each) for each in forwards)
     yield from (("has a hook", each) for each in compat.hooks(module))
-
-
-def _is_known(code: Any) -> bool:
-    """`functools.wraps` copies a name, but not the globals, so each wrapper is judged by those."""
-    inner = [getattr(code, name) for name in ("__wrapped__", "func") if hasattr(code, name)]
-    owner = code if inspect.isclass(code) else type(code)
-    origin = getattr(code, "__globals__", {}).get("__name__") or owner.__module__
-    return origin.partition(".")[0] in (*KNOWN_PACKAGES, "functools") and all(map(_is_known, inner))
 
 
 def fingerprint(model: Any) -> Any:

@@ -50,6 +50,18 @@ def is_stock_class(cls: type) -> bool:
     )
 
 
+def comes_from(code: Any, packages: tuple[str, ...]) -> bool:
+    """Whether a class or callable, and all that it wraps, are defined in these packages.
+
+    `functools.wraps` copies a name, but not the globals, so each wrapper is judged by those.
+    """
+    inner = [getattr(code, name) for name in ("__wrapped__", "func") if hasattr(code, name)]
+    owner = code if inspect.isclass(code) else type(code)
+    origin = getattr(code, "__globals__", {}).get("__name__") or owner.__module__
+    is_theirs = f"{origin}.".startswith(tuple(f"{package}." for package in packages))
+    return is_theirs and all(comes_from(each, packages) for each in inner)
+
+
 def base_of(model: Any) -> Any:
     """The transformers model inside a PEFT wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -91,8 +103,11 @@ def no_tree_reason(model: Any) -> str | None:
 
 def no_draft_reason(model: Any) -> str | None:
     """What is known to make a pass over several tokens differ from generate()'s steps, however seldom."""
-    if not getattr(model.config.get_text_config(), "is_causal", True):
+    config = model.config.get_text_config()
+    if not getattr(config, "is_causal", True):
         return "its config has is_causal=False"
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return "its config sets use_bidirectional_attention"
     for name, module in model.named_modules():
         if tuple(getattr(module, "time_step_limit", None) or _NO_LIMIT) != _NO_LIMIT:
             return f"{name} has a time_step_limit, which a single step ignores"

@@ -53,8 +53,8 @@ class Linear:
 class Inputs(NamedTuple):
     """The steps before a layer's matmuls. Each gives its result in the form that the matmuls take."""
 
-    norm: Callable[[Tensor | None, Tensor, Tensor, float], Any]
-    swiglu: Callable[[Tensor, Tensor], Any]
+    norm: Callable[[Tensor | None, Tensor, Tensor, float, bool, Tensor | None], Any]
+    swiglu: Callable[[Tensor, Tensor, bool], Any]
     cast: Callable[[Tensor], Any]
 
 

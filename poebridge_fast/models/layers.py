@@ -1,4 +1,4 @@
-"""Borrowing a loaded Llama, Qwen2 or Qwen3's weights for our own decoder. Nothing is copied."""
+"""Borrowing a loaded model's weights for our own decoder, as its `Family` names them. Nothing is copied."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ..backends import Backend
+from .architectures import BY_MODEL_TYPE, body_of
+from .architectures.family import Rotary
 from .formats import Linear, WeightFormat
-from .quantized import linear_of
+from .quantized import embedding_scale, linear_of
 
 
 class Projections(NamedTuple):
@@ -43,6 +45,9 @@ class Layer:
     window: int | None = None  # a row at position q sees a key at position k only if q - k < window
     causal: bool = False  # even in a bidirectional layout, a row sees no later one
     scale: float | None = None  # of attention's scores; by default 1 / sqrt(head size)
+    rotary: int | None = 0  # which of the `Weights.rotaries` it uses
+    out_norm: Tensor | None = None  # of attention's output, before the residual gains it
+    down_norm: Tensor | None = None  # the same for the MLP's
 
 
 @dataclass(frozen=True)
@@ -52,11 +57,12 @@ class Weights:
     tokens: EmbeddingAndHead
     layers: tuple[Layer, ...]
     norm: Tensor
-    inverse_frequencies: Tensor
-    rotary_scale: float
+    rotaries: tuple[Rotary, ...]
     eps: float
     key_heads: int
     head_size: int
+    zero_centred_norms: bool = False  # every norm scales by 1 + its weight
+    gelu: bool = False  # GELU's tanh form gates the MLP, in place of SiLU
 
     @property
     def format(self) -> WeightFormat:
@@ -74,43 +80,74 @@ def device_of(model: Any) -> torch.device:
     return next((p.device for p in model.parameters() if p.device.type != "meta"), torch.device("cpu"))
 
 
-def _projections(group: Sequence[Any], dtype: torch.dtype) -> Projections:
+def _projections(group: Sequence[Any], dtype: torch.dtype, sizes: tuple[int, ...]) -> Projections:
     linears = tuple(linear_of(module, dtype) for module in group)
-    merged = linears[0].format.join(linears)
-    return Projections(linears if merged is None else (merged,), tuple(each.outputs for each in linears))
+    merged = linears[0].format.join(linears) if len(linears) > 1 else None
+    return Projections(linears if merged is None else (merged,), sizes)
 
 
 def embedding_and_head(model: Any) -> EmbeddingAndHead:
-    dtype = model.model.norm.weight.dtype
-    return EmbeddingAndHead(linear_of(model.model.embed_tokens, dtype).embed, linear_of(model.lm_head, dtype))
+    body = body_of(model)
+    dtype, scale = body.norm.weight.dtype, embedding_scale(body.embed_tokens)
+    embedding, head = linear_of(body.embed_tokens, dtype), linear_of(model.lm_head, dtype)
+    if scale is None:
+        return EmbeddingAndHead(embedding.embed, head)
+    factor = scale.to(dtype)  # rounded, as in transformers
+    return EmbeddingAndHead(lambda ids, backend: embedding.embed(ids, backend).mul_(factor), head)
 
 
-def borrow(model: Any) -> Weights:
-    return borrow_body(model.model, embedding_and_head(model))
+def borrow(model: Any, length: int = 0) -> Weights:
+    """`length` is that of the texts. It matters only to a rotary embedding that switches with it."""
+    return borrow_body(body_of(model), embedding_and_head(model), length)
 
 
-def borrow_body(body: Any, tokens: EmbeddingAndHead) -> Weights:
-    def layer_of(layer: Any) -> Layer:
-        attention, mlp, dtype = layer.self_attn, layer.mlp, body.norm.weight.dtype
+def borrow_body(body: Any, tokens: EmbeddingAndHead, length: int = 0) -> Weights:
+    config, dtype = body.config, body.norm.weight.dtype
+    family, head_size = BY_MODEL_TYPE[config.model_type], body.layers[0].self_attn.head_dim
+    key_width = config.num_key_value_heads * head_size
+
+    def layer_of(index: int, layer: Any) -> Layer:
+        attention, mlp, names = layer.self_attn, layer.mlp, family.norms
+        out, down = linear_of(attention.o_proj, dtype), linear_of(mlp.down_proj, dtype)
+        qkv, gate_up = [getattr(attention, n) for n in family.qkv], [getattr(mlp, n) for n in family.gate_up]
         return Layer(
-            attention_norm=layer.input_layernorm.weight,
-            qkv=_projections([attention.q_proj, attention.k_proj, attention.v_proj], dtype),
-            head_norms=(attention.q_norm.weight, attention.k_norm.weight)
-            if hasattr(attention, "q_norm")
-            else None,
-            out=linear_of(attention.o_proj, dtype),
-            mlp_norm=layer.post_attention_layernorm.weight,
-            gate_up=_projections([mlp.gate_proj, mlp.up_proj], dtype),
-            down=linear_of(mlp.down_proj, dtype),
+            attention_norm=getattr(layer, names.before_attention).weight,
+            qkv=_projections(qkv, dtype, (out.inputs, key_width, key_width)),
+            head_norms=(attention.q_norm.weight, attention.k_norm.weight) if family.head_norms else None,
+            out=out,
+            mlp_norm=getattr(layer, names.before_mlp).weight,
+            gate_up=_projections(gate_up, dtype, (down.inputs, down.inputs)),
+            down=down,
+            window=family.window(config, index),
+            scale=family.scale(config),
+            rotary=family.rotary(body, index),
+            out_norm=getattr(layer, names.after_attention).weight if names.after_attention else None,
+            down_norm=getattr(layer, names.after_mlp).weight if names.after_mlp else None,
         )
 
     return Weights(
         tokens=tokens,
-        layers=tuple(layer_of(layer) for layer in body.layers[: body.config.num_hidden_layers]),
+        layers=tuple(layer_of(*each) for each in enumerate(body.layers[: config.num_hidden_layers])),
         norm=body.norm.weight,
-        inverse_frequencies=body.rotary_emb.inv_freq,
-        rotary_scale=body.rotary_emb.attention_scaling,
-        eps=body.norm.variance_epsilon,
-        key_heads=body.config.num_key_value_heads,
-        head_size=body.layers[0].self_attn.head_dim,
+        rotaries=family.rotaries(body, length),
+        eps=getattr(body.norm, family.eps),
+        key_heads=config.num_key_value_heads,
+        head_size=head_size,
+        zero_centred_norms=family.zero_centred_norms,
+        gelu=family.gelu,
+    )
+
+
+def constants(model: Any) -> Any:
+    """The values that `borrow` copies. An engine must be made anew when they change."""
+    body = body_of(model)
+    config, family = body.config, BY_MODEL_TYPE[body.config.model_type]
+    rotaries, depth = family.rotaries(body), min(config.num_hidden_layers, len(body.layers))
+    tensors = (embedding_scale(body.embed_tokens), *(each.inverse_frequencies for each in rotaries))
+    return (
+        [x.tolist() for x in tensors if x is not None and not x.is_meta],
+        [float(each.scale) for each in rotaries],
+        [(family.window(config, index), family.rotary(body, index)) for index in range(depth)],
+        family.scale(config),
+        getattr(body.norm, family.eps),
     )

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 
 from .. import checks, compat, devices
 from ..config import FORMATS
-from .coverage import FAMILIES
+from .architectures import BY_MODEL_TYPE, NAMES
 from .formats import QUANTIZED, Quantized
 from .integrity import Checkpoint, Stored, first_line
 from .quantized_loading import fill
@@ -93,7 +93,7 @@ def checkpoint_at(name_or_path: Name, revision: str | None) -> Checkpoint:
 def has_our_layers(checkpoint: Checkpoint) -> bool:
     """A block drafter's model_type is Qwen3's."""
     model_type = checkpoint.settings["model_type"]
-    return model_type in DIFFUSION_TYPES or model_type in map(str.lower, FAMILIES.values())
+    return model_type in DIFFUSION_TYPES or model_type in BY_MODEL_TYPE
 
 
 def why_not_quantizable(checkpoint: Checkpoint) -> str | None:
@@ -105,7 +105,7 @@ def why_not_quantizable(checkpoint: Checkpoint) -> str | None:
 def check_quantizable(checkpoint: Checkpoint, form: Quantized | None) -> None:
     if form is not None and (reason := why_not_quantizable(checkpoint)):
         raise ValueError(
-            f"quantize={form.name!r} needs plain Llama, Qwen2 or Qwen3 layers, as in Dream and DFlash, but "
+            f"quantize={form.name!r} needs plain {NAMES} layers, as in Dream and DFlash, but "
             f"{checkpoint.name} is {reason}"
         )
 
@@ -256,13 +256,23 @@ def _load_quantized(
     if dtype == "auto" and not checkpoint.names_dtype:
         dtype = next((_STORED_DTYPES[x.kind] for x in stored.values() if x.kind in _STORED_DTYPES), None)
     try:
-        model = _unloaded(loader, checkpoint, dtype, config)
+        model = _unloaded(loader, checkpoint, dtype, config or _text_config(checkpoint))
     except Exception as error:  # as in `load_model`
         raise _does_not_load(checkpoint, error) from error
     if generation_config is None and model.can_generate() and checkpoint.has("generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.name)
     fill(model, checkpoint, stored, form, device)
     return model.eval()
+
+
+def _text_config(checkpoint: Checkpoint) -> Any:
+    """Of an image-text checkpoint, only the text model is quantised and loaded."""
+    whole = transformers.AutoConfig.from_pretrained(checkpoint.name, trust_remote_code=False)
+    text = whole.get_text_config()
+    for name in ("name_or_path", "dtype", "tie_word_embeddings", "eos_token_id"):
+        if (value := getattr(whole, name, None)) is not None:
+            setattr(text, name, value)
+    return text
 
 
 def _unloaded(loader: Any, checkpoint: Checkpoint, dtype: Dtype, config: Any) -> Any:

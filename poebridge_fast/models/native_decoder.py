@@ -5,7 +5,7 @@ bit, whatever else is in its pass.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -44,14 +44,19 @@ class _Steps:
         self.residual = self.program.operand(w.norm)  # bound to the matrix in each pass
         self.x, self.exported = self.residual.at(self.hidden), self.residual.at(2 * self.hidden)
         self.inner = self.exported.at(states * self.hidden)
-        self._rotary, self._links = map(self.program.operand, (decoder.rotary.flatten(1), decoder.links))
+        self._rotary_tables = [self.program.operand(table.flatten(1)) for table in decoder.rotary_tables]
+        self._links = self.program.operand(decoder.links)
+        self._add_norm = partial(self.program.add, Op.NORM, eps=w.eps, centred=w.zero_centred_norms)
 
     def norm(self, weight: Tensor, adds: bool = True) -> None:
         """x = RMSNorm(residual), after the residual has gained x."""
         y, scales = self.x if adds else Operand(), self.program.operand(weight)
-        self.program.add(
-            Op.NORM, self.hidden, eps=self.weights.eps, x=self.residual, y=y, out=self.x, weight=scales
-        )
+        self._add_norm(self.hidden, x=self.residual, y=y, out=self.x, weight=scales)
+
+    def norm_in_place(self, x: Operand, width: int, weight: Tensor | None) -> None:
+        """Each part of x that is as wide as the weight, if there is one."""
+        if weight is not None:
+            self._add_norm(len(weight), width // len(weight), x=x, out=x, weight=self.program.operand(weight))
 
     def project(self, x: Operand, linears: Sequence[Linear], out: Operand) -> None:
         """Their outputs follow each other."""
@@ -67,19 +72,17 @@ class _Steps:
         for out, bias in biases:
             program.add(Op.BIAS, len(bias), x=out, weight=program.operand(bias))
 
-    def rotate(self, x: Operand, width: int, norm: Tensor | None) -> None:
-        size, program = self.weights.head_size, self.program
-        if norm is not None:
-            program.add(
-                Op.NORM, size, width // size, eps=self.weights.eps, x=x, out=x, weight=program.operand(norm)
-            )
-        program.add(Op.ROTATE, size, width // size, x=x, weight=self._rotary)
+    def rotate(self, x: Operand, width: int, norm: Tensor | None, rotary: int | None) -> None:
+        size = self.weights.head_size
+        self.norm_in_place(x, width, norm)
+        if rotary is not None:
+            self.program.add(Op.ROTATE, size, width // size, x=x, weight=self._rotary_tables[rotary])
 
     def store(self, index: int, layer: Layer, keys: Operand) -> list[Operand]:
         """Cache the keys, and the values that follow them. Returns the cache's two planes."""
         w, width = self.weights, layer.qkv.sizes[1]
         planes = [self.program.operand(plane.transpose(1, 2)) for plane in self.cache.layer(index)]
-        self.rotate(keys, width, layer.head_norms[1] if layer.head_norms else None)
+        self.rotate(keys, width, layer.head_norms[1] if layer.head_norms else None, layer.rotary)
         for x, plane in zip((keys, keys.at(width)), planes, strict=True):
             self.program.add(Op.STORE, w.head_size, w.key_heads, x=x, out=plane)
         return planes
@@ -100,13 +103,15 @@ class _Steps:
             out=out,
         )
         self.project(out, [layer.out], self.x)
+        self.norm_in_place(self.x, self.hidden, layer.out_norm)
 
     def mlp(self, layer: Layer) -> None:
         self.norm(layer.mlp_norm)
         self.project(self.x, layer.gate_up.linears, self.inner)
-        width = layer.down.inputs
-        self.program.add(Op.SWIGLU, width, x=self.inner, y=self.inner.at(width), out=self.inner)
+        width, op = layer.down.inputs, Op.GEGLU if self.weights.gelu else Op.SWIGLU
+        self.program.add(op, width, x=self.inner, y=self.inner.at(width), out=self.inner)
         self.project(self.inner, [layer.down], self.x)
+        self.norm_in_place(self.x, self.hidden, layer.down_norm)
 
     def export(self, layers: tuple[int, ...], layer: int, x: Operand) -> None:
         for place, wanted in enumerate(layers):
@@ -129,7 +134,8 @@ class _Pass(_Steps):
             self.norm(layer.attention_norm, adds=index > 0)
             self.export(exported, index - 1, self.residual)
             self.project(self.x, layer.qkv.linears, self.inner)
-            self.rotate(self.inner, layer.qkv.sizes[0], layer.head_norms[0] if layer.head_norms else None)
+            query_norm = layer.head_norms[0] if layer.head_norms else None
+            self.rotate(self.inner, layer.qkv.sizes[0], query_norm, layer.rotary)
             planes = self.store(index, layer, self.inner.at(layer.qkv.sizes[0]))
             self.cached = len(self.program)  # the steps from here on matter only to the rows that are kept
             self.attend(layer, *planes)
@@ -229,7 +235,7 @@ class NativeDecoder(Decoder):
     def _forget_programs(self) -> None:
         """They hold the cache's address."""
         # For each cache position, the cache position before it on its path.
-        self.links = self.rotary.new_zeros(self.cache.batch, self.cache.capacity, dtype=torch.int64)
+        self.links = self.weights.norm.new_zeros(self.cache.batch, self.cache.capacity, dtype=torch.int64)
         self._passes: dict[tuple[int, ...], _Pass] = {}
         vars(self).pop("_context_pass", None)
 

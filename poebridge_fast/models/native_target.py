@@ -31,7 +31,9 @@ class NativeTarget(DecoderTarget):
         super().__init__(decoder, attention, reader)
         # For each slot: whether no round has followed its prefill, and its last token's states.
         self._is_new = np.zeros(len(self._zeros), dtype=bool)
-        self._final = decoder.rotary.new_zeros(len(self._zeros), 1, len(decoder.weights.norm))
+        self._final = self._zeros.new_zeros(
+            len(self._zeros), 1, len(decoder.weights.norm), dtype=torch.float32
+        )
         self._last_states = self._hidden_states(self._zeros[:, None])
 
     def admit(self, saved: Mapping[int, Saved]) -> None:

@@ -1,6 +1,9 @@
 """A target and its drafter, matched: the `Models` that an engine is built from."""
 
+import copy
 import weakref
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ..backends import Backend
@@ -36,11 +39,22 @@ class Pair:
         # Most heads are padded with rows that no tokenizer names. The drafter's lack of those is no news.
         self.lacking_named = len(set(self.lacking) - vocabulary.unnamed)
         self.named = vocabulary.size - len(vocabulary.unnamed)
+        self._least_length = 0  # of the texts that it serves
+
+    @cached_property
+    def past_switches(self) -> "Pair":
+        """For texts that start past all the target's `switches`, where the rotary tables are others."""
+        pair = copy.copy(self)
+        pair._least_length = max((switch.length + 1 for switch in self.target_route.switches), default=0)
+        pair.target_route = replace(self.target_route, switches=())
+        return pair
 
     def target(
         self, config: EngineConfig, capacity: int, backend: Backend, reader: HiddenStateReader | None
     ) -> Target:
-        return target_of(self._model(), self.target_route, config, capacity, backend, reader)
+        return target_of(
+            self._model(), self.target_route, config, capacity, backend, reader, self._least_length
+        )
 
     def drafter(self, config: EngineConfig, capacity: int, backend: Backend) -> Drafter:
         draft, routes = self._draft and self._draft(), (self.target_route, self.drafter_route)

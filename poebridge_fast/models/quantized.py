@@ -42,13 +42,22 @@ class QuantizedLinear(QuantizedModule):
 
 class QuantizedEmbedding(QuantizedModule):
     def __init__(
-        self, form: Quantized, shape: torch.Size, tensors: dict[str, nn.Parameter], like: Tensor
+        self, form: Quantized, shape: torch.Size, tensors: dict[str, nn.Parameter], stock: nn.Embedding
     ) -> None:
         super().__init__(form, shape, tensors, None)
+        self.stock_class, like = type(stock), stock.weight.new_empty(0, device=self.weight.device)
         self.like = nn.Buffer(like, persistent=False)  # empty; it follows the model's dtype
+        self.register_buffer("embed_scale", embedding_scale(stock), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return linear_of(self, self.like.dtype).embed(ids, backends.eager(ids.device)).to(self.like.dtype)
+        dtype, scale = self.like.dtype, embedding_scale(self)
+        rows = linear_of(self, dtype).embed(ids, backends.eager(ids.device))
+        return (rows if scale is None else rows * scale.to(dtype)).to(dtype)
+
+
+def embedding_scale(embedding: nn.Module) -> Tensor | None:
+    """What an embedding multiplies its rows by, as Gemma's does."""
+    return getattr(embedding, "embed_scale", None)
 
 
 def linear_of(module: Any, dtype: torch.dtype) -> Linear:
@@ -92,7 +101,10 @@ def widen_off_cpu(model: nn.Module, dtype: torch.dtype) -> None:
             if old.weight not in widened:
                 widened[old.weight] = nn.Parameter(_rows(old).to(dtype).contiguous())
             if isinstance(old, QuantizedEmbedding):
-                new: nn.Module = nn.Embedding(old.out_features, old.in_features, device="meta")
+                with torch.device("meta"):
+                    new: nn.Module = old.stock_class(old.out_features, old.in_features, None)
+                if (scale := embedding_scale(old)) is not None:
+                    new.embed_scale = scale
             else:
                 new = nn.Linear(old.in_features, old.out_features, bias=False, device="meta")
                 new.bias = old.bias
@@ -101,7 +113,7 @@ def widen_off_cpu(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:
-    """The modules of a Llama, Qwen2, Qwen3 or DFlash model that quantising replaces, and their formats."""
+    """The modules of a model of the decoder's families that quantising replaces, and their formats."""
     found = {}
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and name.endswith("_proj"):
@@ -139,7 +151,7 @@ def quantize(model: Any, form: Quantized, device: torch.device, read: Read | Non
             made[id(old.weight)] = {key: nn.Parameter(t, requires_grad=False) for key, t in tensors.items()}
         parts = (each, old.weight.shape, made[id(old.weight)])
         if isinstance(old, nn.Embedding):
-            new: nn.Module = QuantizedEmbedding(*parts, old.weight.new_empty(0, device=device))
+            new: nn.Module = QuantizedEmbedding(*parts, old)
         else:
             new = QuantizedLinear(*parts, old.bias)
         model.set_submodule(name, new.train(old.training))

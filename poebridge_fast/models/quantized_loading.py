@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from poebridge_kernels.cpu.program import FLOAT_FORMATS
 
 from . import packing
+from .architectures import BY_MODEL_TYPE
 from .formats import Quantized
 from .integrity import Checkpoint, Stored, matrices
 from .quantized import quantize
@@ -22,7 +23,7 @@ COMPARED_ROWS = 1024  # of tied weights, at a time
 def fill(
     model: Any, checkpoint: Checkpoint, stored: dict[str, Stored], form: Quantized, device: torch.device
 ) -> None:
-    """`model` is on the meta device, and has Llama's, Qwen2's or Qwen3's layers."""
+    """`model` is on the meta device, and has the layers of one of the decoder's families."""
     sources = _sources(model, checkpoint, stored)
     extremes: dict[str, Tensor] = {}
 
@@ -35,6 +36,7 @@ def fill(
         return piece
 
     dtype, large = model.dtype, matrices(dict(model.named_parameters()))
+    BY_MODEL_TYPE[model.config.model_type].make_buffers(model.base_model, device)
     quantize(model, form, device, read)
     made: dict[str, nn.Parameter] = {}  # by the stored name, so that tied weights stay tied
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
@@ -44,7 +46,6 @@ def fill(
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, made[sources[name]])
     checkpoint.check_extremes(dtype, extremes, large)
-    model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
     packing.pack(model)
 
 
@@ -63,7 +64,11 @@ def _sources(model: Any, checkpoint: Checkpoint, stored: dict[str, Stored]) -> d
     sources: dict[str, str] = {}
     unusable, unused, untied = set(), set(stored), []
     for parameter, names in aliases.items():
-        spellings = [*names, *(name.removeprefix(f"{model.base_model_prefix}.") for name in names)]
+        inner = [name.removeprefix(f"{model.base_model_prefix}.") for name in names]
+        spellings = [*names, *inner]
+        if "text_config" in checkpoint.settings:  # the text model of an image-text checkpoint
+            spellings += [f"language_model.{name}" for name in names]
+            spellings += [f"model.language_model.{name}" for name in inner]
         found = [name for name in dict.fromkeys(spellings) if name in stored]
         unused -= set(found)
         if not found or any(stored[name].shape != parameter.shape for name in found):

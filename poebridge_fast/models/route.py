@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import compat
-from . import coverage, edits, families, trials
-from .layers import device_of
+from . import coverage, edits, families, layers, trials
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,9 @@ def read(model: Any, is_target: bool = True, causal: bool = True) -> Reading:
     last = _readings.setdefault(model, {}).get(is_target)
     route = last.route if last is not None and last.state == state else _decide(model, is_target, causal)
     if route.own_forward is None:
-        rotary, eps = model.model.rotary_emb, model.model.norm.variance_epsilon
-        frequencies = None if rotary.inv_freq.is_meta else rotary.inv_freq.tolist()
-        borrowed: Any = (
-            weights,
-            frequencies,
-            _plain(rotary.attention_scaling),
-            eps,
-            model.config.num_hidden_layers,
-        )
+        borrowed: Any = (weights, layers.constants(model))
     else:  # no weights, which offloading moves
-        borrowed = (device_of(model), next(model.parameters()).dtype)
+        borrowed = (layers.device_of(model), next(model.parameters()).dtype)
     reading = _readings[model][is_target] = Reading(route, borrowed, state)
     return reading
 
@@ -90,9 +81,13 @@ def _decide(model: Any, is_target: bool, causal: bool) -> Route:
         )
         if is_target:
             return Route(reason, reason, reason)
-    if reason is None or not causal:
+    if not causal:
         return Route(reason)
+    if reason is None:
+        return Route(switches=families.switches(model))
     one_token = families.no_draft_reason(model)
+    if one_token is None and is_target and families.cache_argument(model) is None:
+        one_token = "it has no cache that can be rolled back, so every round would reread the whole text"
     if one_token is None and trials.passes_differ(model):
         hint = "; it is in train mode, so try eval()" if model.training else ""
         one_token = f"several tokens in one pass do not give the logits of its generate(){hint}"

@@ -120,12 +120,12 @@ class RecordingGraphs:
         return result
 
 
-def assert_replayable(kind, draft, keys, backend=None, **arguments):
+def assert_replayable(kind, draft, keys, backend=None, model=None, **arguments):
     """Run two requests that differ in all that a graph must not hold. Return the kernels of a round.
 
     An argument that is a tuple has a value for each request.
     """
-    model, graphs, engine = factory.full_target(layers=1), RecordingGraphs(), None
+    model, graphs, engine = model or factory.full_target(layers=1), RecordingGraphs(), None
     for n, lengths in enumerate([(3, 1), (2, 6)]):
         own = {"seed": n, "temperature": 0.5 + n, "max_new_tokens": 2 + n, "eos_token_id": [[5], [6, 7]][n]}
         own |= {name: value[n] if isinstance(value, tuple) else value for name, value in arguments.items()}
@@ -198,6 +198,18 @@ def test_a_round_with_a_block_drafter_is_one_graph(kind, tree_size):
 def test_a_round_with_a_causal_drafter_is_one_graph():
     draft, options = drafters.tiny_causal(30), BRIDGE | {"n_parallel_samples": 1, "tree_size": 3, "top_k": 0}
     assert "build_tree_kernel" in assert_replayable(TreeMethod, draft, ["TreeKey"], **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"), [("gemma3_text", "auto"), pytest.param("phi3", "sdpa", marks=pytest.mark.slow)]
+)
+def test_a_tree_over_sliding_layers(family, attention):
+    model, options = (
+        factory.full_target(family, layers=1),
+        {"tree_size": 2, "attention": attention, "top_k": 0},
+    )
+    draft = drafters.tiny_block(model, block_size=2, num_hidden_layers=1)
+    assert "rotary_kernel" in assert_replayable(TreeMethod, draft, ["TreeKey"], model=model, **options)
 
 
 def test_plain_step():

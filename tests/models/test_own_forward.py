@@ -7,6 +7,7 @@ import transformers
 from poebridge_fast import fast_generate, poe_bridge, warm_up
 
 from ..factory import (
+    Trusted,
     assert_same_as_generate,
     padded,
     randomised,
@@ -119,13 +120,33 @@ def image_text_model(family):
     return randomised(transformers.AutoModelForImageTextToText.from_config(config), 0)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "mamba", "lfm2"])
+def test_a_target_whose_cache_cannot_be_rolled_back_reads_no_more_than_in_generate(family):
+    settings = {"mamba": {"state_size": 4}, "lfm2": {"layer_types": ["conv", "full_attention"]}}.get(family)
+    target = (
+        tiny_target(family=family, num_hidden_layers=2, **settings) if settings else image_text_model(family)
+    )
+    read, inputs = [], padded([[3, 1, 4, 1, 5], [9, 2]]) | {"max_new_tokens": 6}
+    target.get_input_embeddings().register_forward_hook(
+        Trusted(lambda _, ids, out: read.append(ids[0].shape))
+    )
+    draft, drafted = tiny_drafter(), []
+    draft.model.register_forward_hook(Trusted(lambda *_: drafted.append(1)))
+    draft.reading()  # the first reading may run the model
+    drafted.clear()
+    with warns_once("no cache that can be rolled back", ONE_TOKEN):
+        assert_same_as_generate(target, draft, **inputs)
+    assert read == 2 * [(2, 5), *[(2, 1)] * 5] and not drafted
+
+
 @BOTH
+@pytest.mark.filterwarnings(f"ignore:{ONE_TOKEN}")
 @pytest.mark.parametrize(
     ("family", "marks"), [("gemma3", "token_type_ids"), ("mistral3", None), ("qwen3_5", "mm_token_type_ids")]
 )
 def test_image_text_classes_work_on_text_and_refuse_images(family, marks, tree_size):
     target, inputs = image_text_model(family), padded([[3, 1, 4, 1, 5], [9, 2]]) | {"max_new_tokens": 8}
-    assert assert_logits_as_generate(target, tree_size, **inputs) > 1
+    assert (assert_logits_as_generate(target, tree_size, **inputs) > 1) == (family != "qwen3_5")
     if marks:  # as their processors add
         assert_logits_as_generate(target, tree_size, **inputs, **{marks: inputs["input_ids"] * 0})
         with pytest.raises(ValueError, match=f"{marks} is not supported"):

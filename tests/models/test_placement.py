@@ -56,12 +56,10 @@ def assert_weights_add_up(target, draft, out, rounds):
         ("bloom", {}, None),
         ("mistral", {"sliding_window": 3}, None),
         ("gemma2", {"sliding_window": 3, "num_hidden_layers": 2}, None),
-        ("mamba", {"state_size": 4}, None),
-        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, None),
         (
             "qwen2",
             {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0},
-            "sliding-window",
+            None,
         ),
         ("llama", {"hidden_act": "gelu"}, "GELUActivation"),
     ],
@@ -116,8 +114,7 @@ def test_each_listed_family_scores_a_tree_through_its_own_forward(family, attent
     ("family", "settings", "reason"),
     [
         ("bloom", {}, "BloomForCausalLM is not known"),
-        ("mamba", {"state_size": 4}, "MambaForCausalLM is not known"),
-        ("mistral", {"sliding_window": 3}, "sliding-window"),
+        ("starcoder2", {"sliding_window": 3}, "sliding-window"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
@@ -172,8 +169,12 @@ def test_peft(method):
     target, inputs = adapted(method), padded([[3, 1, 4, 1, 5]]) | {"max_new_tokens": 12}
     expected = target.generate(**inputs).tolist()
     assert expected != tiny_target().generate(**inputs).tolist()
-    check(target, "PEFT", inputs)
-    check_tree(target, None if method == "lora" else "no cache")
+    if method == "lora":
+        check(target, "PEFT", inputs)
+        check_tree(target, None)
+    else:
+        with warns_once("no cache that can be rolled back", "each round makes one token"):
+            assert_same_as_generate(target, tiny_drafter(), **inputs)
     with warns_once("PEFT"):
         method = poe_bridge(tiny_drafter(), mixture_weight=0)
         assert target.generate(**inputs, custom_generate=method).tolist() == expected
@@ -205,7 +206,7 @@ def test_a_quantised_layer():
     target = tiny_target()
     mlp = target.model.layers[0].mlp
     mlp.down_proj = Int4Linear(mlp.down_proj)
-    check(target, "down_proj is a Int4Linear")
+    check(target, r"down_proj is a Int4Linear.*load_target\(quantize")
 
 
 def test_a_hook_that_comes_and_goes():

@@ -18,7 +18,7 @@ from poebridge_fast.models.native_decoder import decoder_for
 from poebridge_fast.toy.checkpoints import chat_prompt
 
 from .. import factory
-from ..checkpoints import edit_json
+from ..checkpoints import edit_json, saved_with_tokenizer
 
 pytestmark = pytest.mark.skipif(not backends.has_native(), reason="needs the native kernels")
 ERRORS = {"int8": 0.01, "int4": 0.12, "fp8": 0.04}  # a weight's, as a share of its norm
@@ -28,13 +28,6 @@ def formats_of(model):
     return {m.format.name for m in model.modules() if isinstance(m, quantized.QuantizedModule)}
 
 
-def saved(folder, model):
-    shutil.copytree(toy.TARGET, folder, dirs_exist_ok=True)
-    model.save_pretrained(folder, max_shard_size="20KB")
-    (folder / "model.safetensors").unlink(missing_ok=True)
-    return folder
-
-
 @pytest.mark.parametrize(  # FP8 does not take that Qwen3's heads of 24
     ("how", "family"),
     [pair for pair in itertools.product(QUANTIZED, factory.FAMILIES) if pair != ("fp8", "qwen3")],
@@ -42,7 +35,7 @@ def saved(folder, model):
 def test_loading_in_pieces_equals_rounding_the_loaded_model(monkeypatch, tmp_path, how, family):
     full = factory.full_target(family)
     monkeypatch.setattr(quantized, "PIECE_WEIGHTS", 600)
-    model = load_target(saved(tmp_path, full), "cpu", quantize=how)
+    model = load_target(saved_with_tokenizer(tmp_path, full), "cpu", quantize=how)
     monkeypatch.undo()
     wanted = dict(full.named_parameters(remove_duplicate=False))
     for name, weight in quantized.float_weights(model):
@@ -96,14 +89,18 @@ def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypat
         assert formats_of(draft := load_draft_model(name, "cpu")) == {"int4", "int8"}
         assert len(layers.borrow_body(draft.model.base_model, None).layers[0].qkv.linears) == 1
         assert not formats_of(load_draft_model(name, "cpu", quantize="none"))
-    assert not formats_of(load_draft_model(saved(tmp_path, factory.tiny_target(200, "gpt2")), "cpu"))
+    assert not formats_of(
+        load_draft_model(saved_with_tokenizer(tmp_path, factory.tiny_target(200, "gpt2")), "cpu")
+    )
     monkeypatch.setattr(backends, "has_native", lambda: False)
     assert not formats_of(load_draft_model(toy.BLOCK_DRAFT, "cpu"))
 
 
 def test_refusals_name_their_cause(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"quantize='int4' needs plain Llama.* is a gpt2"):
-        load_target(saved(tmp_path / "gpt2", factory.tiny_target(200, "gpt2")), "cpu", quantize="int4")
+        load_target(
+            saved_with_tokenizer(tmp_path / "gpt2", factory.tiny_target(200, "gpt2")), "cpu", quantize="int4"
+        )
     with pytest.raises(TypeError, match="a hub name or a folder, not a Qwen2ForCausalLM"):
         load_target(factory.tiny_target(), quantize="int8")
     with pytest.raises(ValueError, match="cannot be saved"):

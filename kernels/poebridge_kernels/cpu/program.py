@@ -39,7 +39,9 @@ class Op(IntEnum):
     EMBED = 0  # out = weight[the row's token], for a packed weight
     COPY = 1  # out = x
     NORM = 2  # x += y, if there is a y; then out = RMSNorm(x) * weight, part by part
-    ROTATE = 3  # each part of x, by weight[the row's position], which holds cosines and then sines
+    ROTATE = (
+        3  # the start of each part of x, by weight[the row's position], which holds cosines and then sines
+    )
     STORE = 4  # the parts of x go to the row's cache position, in the cache plane `out`
     SWIGLU = 5  # out = silu(x) * y
     PREPARE = 6  # x becomes the input of the matmuls that follow, in the form that suits `weight`
@@ -48,6 +50,7 @@ class Op(IntEnum):
     MATMUL = 9  # out = weight [count, width] @ the input
     ATTEND = 10  # x's parts, over the key plane y and the value plane `weight`, along `links`
     BIAS = 11  # x += weight
+    GEGLU = 12  # out = gelu(x) * y, with GELU's tanh form
 
 
 # One token of a pass. It sees the cache positions from `start` up to `end`. If its own lies past those, it
@@ -73,7 +76,7 @@ class Operand(NamedTuple):
 
 
 _NONE = Operand()
-_STEP = struct.Struct("6q2d10q")
+_STEP = struct.Struct("7q2d10q")
 _TENSOR = struct.Struct("3q")
 
 
@@ -141,6 +144,7 @@ class Program:
         *,
         window: int = 0,  # if positive, a row sees only keys that lie fewer positions before it
         causal: bool = False,  # a row sees no cache position after its own, whatever its `end`
+        centred: bool = False,  # a norm scales by 1 + weight
         eps: float = 0,
         scale: float = 0,  # of attention's scores; 0 stands for 1 / sqrt(width)
         x: Operand = _NONE,
@@ -150,7 +154,7 @@ class Program:
         links: Operand = _NONE,
     ) -> None:
         self.steps += _STEP.pack(
-            op, width, count, key_heads, window, causal, eps, scale, *x, *y, *out, *weight, *links
+            op, width, count, key_heads, window, causal, centred, eps, scale, *x, *y, *out, *weight, *links
         )
 
     def run(

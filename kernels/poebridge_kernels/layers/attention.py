@@ -33,9 +33,11 @@ HOPPER_KEYS, KEYS = 64, 32  # other tensor cores take their operands from regist
 SPLIT_KEYS = 256  # the fewest that are worth a program of their own
 
 
-def plan(rows: int, groups: int, max_kv_len: int, head_bytes: int, gpu: Gpu) -> Plan:
+def plan(rows: int, groups: int, max_kv_len: int, head_block: int, itemsize: int, gpu: Gpu) -> Plan:
     """Tile sizes for `groups` (sequence, key head) pairs with `rows` query rows each."""
-    if head_bytes > 256:  # float32, or very wide heads: stay within any GPU's shared memory
+    if head_block == 256 and itemsize == 2:  # Gemma's heads, which are so few that the keys must be split
+        return Plan(32, 32, _splits(triton.cdiv(rows, 32) * groups, max_kv_len), 8, 1)
+    if head_block * itemsize > 256:  # float32, or very wide heads: stay within any GPU's shared memory
         return Plan(32, 32, 1, 8, 1)
     keys = HOPPER_KEYS if gpu.arch == 90 else KEYS
     most, warps, stages = (
@@ -44,8 +46,12 @@ def plan(rows: int, groups: int, max_kv_len: int, head_bytes: int, gpu: Gpu) -> 
     if rows * groups >= 128 * BUSY and gpu.arch not in (75, 120):  # it would spill there
         return Plan(128, keys, 1, 8, stages)
     queries = 16 if rows <= 16 else most
-    splits = min(BUSY // (triton.cdiv(rows, queries) * groups), max_kv_len // SPLIT_KEYS, 16)
-    return Plan(queries, keys, 1 << (max(splits, 1).bit_length() - 1), warps, stages)
+    return Plan(queries, keys, _splits(triton.cdiv(rows, queries) * groups, max_kv_len), warps, stages)
+
+
+def _splits(tiles: int, max_kv_len: int) -> int:
+    splits = min(BUSY // tiles, max_kv_len // SPLIT_KEYS, 16)
+    return 1 << (max(splits, 1).bit_length() - 1)
 
 
 @triton.jit
@@ -222,7 +228,8 @@ def attend(
         tokens * group,
         batch * key_heads,
         layout.max_kv_len if sliding_window is None else min(layout.max_kv_len, sliding_window + tokens),
-        head_block * q.element_size(),
+        head_block,
+        q.element_size(),
         gpu_of(q.device),
     )
     out = parts = torch.empty_like(q)

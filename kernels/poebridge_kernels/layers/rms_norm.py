@@ -1,4 +1,7 @@
-"""residual += x;  y = weight * residual / sqrt(mean(residual^2) + eps)"""
+"""residual += x;  y = weight * residual / sqrt(mean(residual^2) + eps)
+
+Gemma's weights are zero-centred, so they scale by 1 + weight. It also normalises x itself, by `x_weight`.
+"""
 
 import torch
 import triton
@@ -10,10 +13,13 @@ from .quantize import empty_for, row_options, store_row
 
 
 @triton.jit
-def normalise(x: tl.tensor, weight: tl.tensor, inverse_rms: tl.tensor) -> tl.tensor:
-    """Round as transformers does: once after normalising, once after scaling."""
-    normed = (x * inverse_rms).to(weight.dtype).to(tl.float32)
-    return (normed * weight.to(tl.float32)).to(weight.dtype)
+def normalise(x: tl.tensor, weight: tl.tensor, inverse_rms: tl.tensor, CENTRED: tl.constexpr) -> tl.tensor:
+    """Round as transformers does: once after scaling, and but for Gemma also once after normalising."""
+    if CENTRED:
+        y = x * inverse_rms * (1 + weight.to(tl.float32))
+    else:
+        y = (x * inverse_rms).to(weight.dtype).to(tl.float32) * weight.to(tl.float32)
+    return y.to(weight.dtype)
 
 
 @triton.jit
@@ -23,7 +29,9 @@ def rms_norm_kernel(
     weight_ptr: tl.tensor,
     y_ptr: tl.tensor,
     scales_ptr: tl.tensor,  # None, unless y is quantised
+    x_weight_ptr: tl.tensor,  # or None
     eps: tl.tensor,
+    CENTRED: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -34,10 +42,13 @@ def rms_norm_kernel(
     total = tl.load(residual_ptr + places, mask=inside, other=0.0)
     if x_ptr is not None:
         x = tl.load(x_ptr + places, mask=inside, other=0.0)
+        if x_weight_ptr is not None:
+            x, x_weight = x.to(tl.float32), tl.load(x_weight_ptr + cols, mask=inside, other=0.0)
+            x = normalise(x, x_weight, tl.rsqrt(tl.sum(x * x) / SIZE + eps), CENTRED)
         total = (total.to(tl.float32) + x.to(tl.float32)).to(weight.dtype)
         tl.store(residual_ptr + places, total, mask=inside)
     total = total.to(tl.float32)
-    y = normalise(total, weight, tl.rsqrt(tl.sum(total * total) / SIZE + eps))
+    y = normalise(total, weight, tl.rsqrt(tl.sum(total * total) / SIZE + eps), CENTRED)
     if scales_ptr is None:
         tl.store(y_ptr + places, y, mask=inside)
     else:
@@ -45,17 +56,31 @@ def rms_norm_kernel(
 
 
 def add_rms_norm(
-    x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    x: torch.Tensor | None,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    centred: bool = False,
+    x_weight: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Add x [..., H], if given, to `residual` in place, and return the normalised sum. All contiguous."""
     y, size = torch.empty_like(residual), residual.shape[-1]
-    rms_norm_kernel[(y.numel() // size,)](x, residual, weight, y, None, eps, **row_options(size), **OPTIONS)
+    rms_norm_kernel[(y.numel() // size,)](
+        x, residual, weight, y, None, x_weight, eps, centred, **row_options(size), **OPTIONS
+    )
     return y
 
 
 def add_rms_norm_fp8(
-    x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    x: torch.Tensor | None,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    centred: bool = False,
+    x_weight: torch.Tensor | None = None,
 ) -> Quantized:
     y, size = empty_for(residual), residual.shape[-1]
-    rms_norm_kernel[(y.scales.numel(),)](x, residual, weight, *y, eps, **row_options(size), **OPTIONS)
+    rms_norm_kernel[(y.scales.numel(),)](
+        x, residual, weight, *y, x_weight, eps, centred, **row_options(size), **OPTIONS
+    )
     return y

@@ -1,6 +1,9 @@
 """Rotary embedding of queries and keys, Qwen3's per-head norms before it, and the cache write after it.
 
 The pass's `Layout` gives each row its position and its cache position.
+
+A head is read as pairs of a low and a high value. The first TURNED pairs are rotated: all of them, unless the
+rotary embedding is partial or the layer has none.
 """
 
 import torch
@@ -20,17 +23,22 @@ def _rotate(
     cos: tl.tensor,
     sin: tl.tensor,
     cols: tl.tensor,
+    live: tl.tensor,
+    gap: tl.tensor,
     eps: tl.tensor,
     HALF: tl.constexpr,
+    CENTRED: tl.constexpr,
 ) -> tl.tuple:
-    """Rotate the heads at ptr [heads, columns of the first half]; return both halves in float32."""
+    """Rotate the pairs at ptr [heads, cols] and ptr + gap; return their low and high values in float32."""
     low = tl.load(ptr, mask=mask, other=0.0).to(tl.float32)
-    high = tl.load(ptr + HALF, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(ptr + gap, mask=mask, other=0.0).to(tl.float32)
     if norm_ptr is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low = normalise(low, tl.load(norm_ptr + cols, mask=cols < HALF), scale).to(tl.float32)
-        high = normalise(high, tl.load(norm_ptr + HALF + cols, mask=cols < HALF), scale).to(tl.float32)
-    return low * cos - high * sin, high * cos + low * sin
+        low = normalise(low, tl.load(norm_ptr + cols, mask=live), scale, CENTRED).to(tl.float32)
+        high = normalise(high, tl.load(norm_ptr + gap + cols, mask=live), scale, CENTRED).to(tl.float32)
+    if cos is not None:
+        low, high = low * cos - high * sin, high * cos + low * sin
+    return low, high
 
 
 @triton.jit
@@ -45,7 +53,7 @@ def rotary_kernel(
     v_ptr: tl.tensor,
     q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor,
-    table_ptr: tl.tensor,
+    table_ptr: tl.tensor,  # or None
     prefix_len_ptr: tl.tensor,
     query_len_ptr: tl.tensor,
     depths_ptr: tl.tensor,  # a tree's, or None
@@ -65,6 +73,8 @@ def rotary_kernel(
     HALF: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
+    TURNED: tl.constexpr,
+    CENTRED: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     b, i = row // tokens, row % tokens
@@ -72,29 +82,41 @@ def rotary_kernel(
     depth = i % window if depths_ptr is None else tl.load(depths_ptr + row)
     cols = tl.arange(0, HALF_BLOCK)[None, :]
     live = cols < tl.where(i < tl.load(query_len_ptr + b), HALF, 0)
-    angles = table_ptr + (prefix_len + depth) * (2 * HALF) + cols
-    cos, sin = tl.load(angles, mask=live, other=0.0), tl.load(angles + HALF, mask=live, other=0.0)
+    paired, gap, cos, sin = cols < HALF, HALF, None, None
+    if table_ptr is not None:
+        angles = table_ptr + (prefix_len + depth) * (2 * TURNED) + cols
+        if TURNED == HALF:
+            cos, sin = tl.load(angles, mask=live, other=0.0), tl.load(angles + HALF, mask=live, other=0.0)
+        else:
+            turns = cols < TURNED
+            cos = tl.load(angles, mask=live & turns, other=1.0)
+            sin = tl.load(angles + TURNED, mask=live & turns, other=0.0)
+            cols, gap = tl.where(turns, cols, cols + TURNED), tl.where(turns, TURNED, HALF - TURNED)
 
     places = head * (2 * HALF) + cols
     entry = b * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
-    low, high = _rotate(k_ptr + row * k_row_stride + places, live, k_norm_ptr, cos, sin, cols, eps, HALF)
+    low, high = _rotate(
+        k_ptr + row * k_row_stride + places, live, k_norm_ptr, cos, sin, cols, paired, gap, eps, HALF, CENTRED
+    )
     low, high = low.to(keys_ptr.dtype.element_ty), high.to(keys_ptr.dtype.element_ty)
     value = v_ptr + row * v_row_stride + places
-    value_low, value_high = tl.load(value, mask=live), tl.load(value + HALF, mask=live)
+    value_low, value_high = tl.load(value, mask=live), tl.load(value + gap, mask=live)
     finite = _is_finite(low) & _is_finite(high) & _is_finite(value_low) & _is_finite(value_high)
     isolated = (isolates != 0) & (tl.max((live & ~finite).to(tl.int32)) > 0)
     tl.store(keys_ptr + entry, tl.where(isolated, 0.0, low), mask=live)
-    tl.store(keys_ptr + HALF + entry, tl.where(isolated, 0.0, high), mask=live)
+    tl.store(keys_ptr + gap + entry, tl.where(isolated, 0.0, high), mask=live)
     tl.store(values_ptr + entry, tl.where(isolated, 0.0, value_low), mask=live)
-    tl.store(values_ptr + HALF + entry, tl.where(isolated, 0.0, value_high), mask=live)
+    tl.store(values_ptr + gap + entry, tl.where(isolated, 0.0, value_high), mask=live)
 
     members = tl.arange(0, GROUP_BLOCK)[:, None]
     places = (head * GROUP + members) * (2 * HALF) + cols
-    real = (members < GROUP) & (cols < HALF)
-    low, high = _rotate(q_ptr + row * q_row_stride + places, real, q_norm_ptr, cos, sin, cols, eps, HALF)
+    real = (members < GROUP) & paired
+    low, high = _rotate(
+        q_ptr + row * q_row_stride + places, real, q_norm_ptr, cos, sin, cols, paired, gap, eps, HALF, CENTRED
+    )
     out_ptr += row * (KEY_HEADS * GROUP * 2 * HALF)
     tl.store(out_ptr + places, tl.where(isolated, float("nan"), low), mask=real)
-    tl.store(out_ptr + HALF + places, high, mask=real)
+    tl.store(out_ptr + gap + places, high, mask=real)
 
 
 def rotate_and_store(
@@ -103,10 +125,11 @@ def rotate_and_store(
     v: torch.Tensor,
     norms: tuple[torch.Tensor, torch.Tensor] | None,
     eps: float,
-    table: torch.Tensor,  # [positions, (cos, sin), head size / 2], float32
+    table: torch.Tensor | None,  # [positions, (cos, sin), at most head size / 2], float32
     cache: torch.Tensor,  # [2, B, capacity, key heads, head size]
     layout: Layout,
     isolates: bool = False,
+    centred: bool = False,  # the norms scale by 1 + weight
 ) -> torch.Tensor:
     """Return the rotated queries [B, T, heads, head size]; those past `query_len` are zero.
 
@@ -144,6 +167,8 @@ def rotate_and_store(
         HALF=head_size // 2,
         GROUP_BLOCK=triton.next_power_of_2(group),
         HALF_BLOCK=triton.next_power_of_2(head_size // 2),
+        TURNED=0 if table is None else table.shape[-1],
+        CENTRED=centred,
         num_warps=2,
         **register_limit(q.device, 64),
         **OPTIONS,

@@ -14,9 +14,16 @@ def quantize(x: Tensor) -> Quantized:
     return Quantized((x / scales).to(torch.float8_e4m3fn), scales)
 
 
-def add_rms_norm_fp8(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Quantized:
-    return quantize(add_rms_norm(x, residual, weight, eps))
+def add_rms_norm_fp8(
+    x: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    centred: bool = False,
+    x_weight: Tensor | None = None,
+) -> Quantized:
+    return quantize(add_rms_norm(x, residual, weight, eps, centred, x_weight))
 
 
-def swiglu_fp8(gate: Tensor, up: Tensor) -> Quantized:
-    return quantize(swiglu(gate, up))
+def swiglu_fp8(gate: Tensor, up: Tensor, gelu: bool = False) -> Quantized:
+    return quantize(swiglu(gate, up, gelu))

@@ -12,17 +12,27 @@ from poebridge_kernels.layout import Layout, WindowLayout
 PIECE_ROWS = 512  # of windows that attend at a time, unless a single window has more
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, centred: bool) -> Tensor:
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (normed * (1 + weight.float())).to(x.dtype) if centred else weight * normed.to(x.dtype)
 
 
-def add_rms_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _rms_norm(residual if x is None else residual.add_(x), weight, eps)
+def add_rms_norm(
+    x: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    centred: bool = False,
+    x_weight: Tensor | None = None,
+) -> Tensor:
+    if x is not None:
+        residual.add_(x if x_weight is None else _rms_norm(x, x_weight, eps, centred))
+    return _rms_norm(residual, weight, eps, centred)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate).mul_(up)
+def swiglu(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
+    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
 
 
 def rotate_and_store(
@@ -31,18 +41,20 @@ def rotate_and_store(
     v: Tensor,
     norms: tuple[Tensor, Tensor] | None,
     eps: float,
-    table: Tensor,
+    table: Tensor | None,
     cache: Tensor,
     layout: Layout,
     isolates: bool = False,
+    centred: bool = False,
 ) -> Tensor:
     q, k, v = (x.unflatten(-1, (-1, cache.shape[-1])) for x in (q, k, v))
     if norms is not None:
-        q, k = _rms_norm(q, norms[0], eps), _rms_norm(k, norms[1], eps)
-    cos, sin = table[layout.positions, None].unbind(-2)
-    low, high = torch.cat([q, k], 2).float().chunk(2, -1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(q.dtype)
-    q, k = rotated.split([q.shape[2], k.shape[2]], 2)
+        q, k = _rms_norm(q, norms[0], eps, centred), _rms_norm(k, norms[1], eps, centred)
+    if table is not None:
+        (cos, sin), pairs = table[layout.positions, None].unbind(-2), table.shape[-1]
+        low, high, rest = torch.cat([q, k], 2).float().tensor_split([pairs, 2 * pairs], -1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(q.dtype)
+        q, k = rotated.split([q.shape[2], k.shape[2]], 2)
     entries, stored = torch.stack([k, v]), layout.is_real[..., None, None]
     if isolates:
         sound = entries.abs().amax((0, 3, 4))[..., None, None] < math.inf

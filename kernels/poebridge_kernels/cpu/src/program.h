@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 } Format;
-typedef enum { EMBED, COPY, NORM, ROTATE, STORE, SWIGLU, PREPARE, TOP, PACK, MATMUL, ATTEND, BIAS } Op;
+typedef enum { EMBED, COPY, NORM, ROTATE, STORE, SWIGLU, PREPARE, TOP, PACK, MATMUL, ATTEND, BIAS, GEGLU } Op;
 
 typedef struct {
     char *data;
@@ -23,7 +23,7 @@ typedef struct {
 } Operand;
 
 typedef struct {
-    int64_t op, width, count, key_heads, window, causal;
+    int64_t op, width, count, key_heads, window, causal, centred;
     double eps, scale;
     Operand x, y, out, weight, links;
 } Step;

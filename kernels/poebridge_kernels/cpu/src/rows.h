@@ -30,14 +30,17 @@ static void norm(const Pass *pass, const Step *step, int64_t token) {
         for (int64_t i = 0; i < n; i += LANES)
             squares = fused(load_at(x, i, n, FLOAT32), load_at(x, i, n, FLOAT32), squares);
         const float factor = 1 / sqrtf(sum_lanes(squares) / n + (float)step->eps);
-        for (int64_t i = 0; i < n; i += LANES)
-            store_at(out, i, n, load_at(x, i, n, FLOAT32) * factor * load_at(weight.data, i, n, weight.format));
+        for (int64_t i = 0; i < n; i += LANES) {
+            const floats scales = load_at(weight.data, i, n, weight.format) + (float)step->centred;
+            store_at(out, i, n, load_at(x, i, n, FLOAT32) * factor * scales);
+        }
     }
 }
 
 static void rotate(const Pass *pass, const Step *step, int64_t token) {
-    const int64_t half = step->width / 2;
-    const float *cosines = row_of(matrix(pass, step->weight), pass->rows[token].position), *sines = cosines + half;
+    const Matrix table = matrix(pass, step->weight);
+    const int64_t half = table.stride / (2 * sizeof(float));
+    const float *cosines = row_of(table, pass->rows[token].position), *sines = cosines + half;
     float *x = row_of(matrix(pass, step->x), token);
     for (int64_t head = 0; head < step->count; head++, x += step->width)
         for (int64_t i = 0; i < half; i++) {
@@ -52,7 +55,9 @@ static void swiglu(const Pass *pass, const Step *step, int64_t token) {
     float *out = row_of(matrix(pass, step->out), token);
     for (int64_t i = 0, n = step->width; i < n; i += LANES) {
         const floats gate = load_at(gates, i, n, FLOAT32);
-        store_at(out, i, n, gate / (1.0f + exp_of(-gate)) * load_at(ups, i, n, FLOAT32));
+        /* GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and the first factor is 2 sqrt(2 / pi). */
+        const floats inner = step->op == GEGLU ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
+        store_at(out, i, n, gate / (1.0f + exp_of(-inner)) * load_at(ups, i, n, FLOAT32));
     }
 }
 

@@ -23,7 +23,8 @@ static void run_on_row(const Worker *w, const Step *step, int64_t row) {
     case NORM: norm(w->pass, step, row); break;
     case ROTATE: rotate(w->pass, step, row); break;
     case STORE: store_row(w->pass, step, row); break;
-    case SWIGLU: swiglu(w->pass, step, row); break;
+    case SWIGLU:
+    case GEGLU: swiglu(w->pass, step, row); break;
     case PREPARE: prepare(w, step, row); break;
     case TOP: top(w->pass, step, row); break;
     case PACK: pack_panel(w->pass, step, row); break;
