@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy import stats
 
 from poebridge_fast import backends, ops
@@ -49,6 +50,31 @@ def test_add_rms_norm(run, device, dtype, size):
 def test_swiglu(run, device, dtype):
     gate, up = torch.randn(2, 3, 2 * 1100, device=device, dtype=dtype).chunk(2, -1)
     assert_close(run.swiglu(gate, up), gate.double() * gate.double().sigmoid() * up.double())
+
+
+def test_gemmas_norms_and_gelu(run, device, dtype):
+    x, residual = torch.randn(2, 1, 2, 1152, device=device, dtype=dtype)
+    weight, x_weight = torch.randn(2, 1152, device=device, dtype=dtype) / 2
+    assert_close(run.swiglu(x * 3, residual, True), F.gelu((x * 3).double(), approximate="tanh") * residual)
+    total = residual + rms_norm(x, 1 + x_weight.double())
+    assert_close(
+        run.add_rms_norm(x, residual, weight, 1e-6, True, x_weight), rms_norm(total, 1 + weight.double())
+    )
+    assert_close(residual, total)
+
+
+@pytest.mark.parametrize("pairs", [0, 48])
+def test_values_past_the_rotary_table_are_not_turned(run, device, dtype, pairs):
+    q, k, v = torch.randn(3, 1, 1, 128, device=device, dtype=dtype)
+    table = torch.rand(4, 2, pairs, device=device) if pairs else None
+    cache, layout = q.new_zeros(2, 1, 4, 1, 128), Layout(1, *torch.tensor([[0], [2], [1]], device=device), 4)
+    out = run.rotate_and_store(q, k, v, None, 1e-6, table, cache, layout)
+    for found, given in ((out.flatten(), q.flatten()), (cache[0, 0, 2, 0], k.flatten())):
+        assert torch.equal(found[2 * pairs :], given[2 * pairs :])
+        if pairs:
+            turned = torch.complex(*given[:96].double().chunk(2)) * torch.complex(*table[2].double())
+            assert_close(found[:96], torch.cat([turned.real, turned.imag]))
+    assert torch.equal(cache[1, 0, 2, 0], v.flatten())
 
 
 def tree_layout(device, rows, prefix_lens, limits, max_kv_len):

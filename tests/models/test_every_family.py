@@ -7,6 +7,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as FAMILIES
 
 from poebridge_fast import fast_generate
+from poebridge_fast.models.families import cache_argument
 
 from ..factory import ROOT, padded, scripted_drafter
 from .tiny_families import VOCAB, tiny_model
@@ -34,7 +35,7 @@ def test_family(family):
     text[13] = (text[13] + 1) % VOCAB  # so that a draft is rolled back
     draft = scripted_drafter(text, model.config.get_text_config().vocab_size)
     inputs = padded(prompts, VOCAB - 1) | SETTINGS
-    stepped = family in listed("one token a round")
+    stepped = family in listed("one token a round") or cache_argument(model) is None
     expected = logits_of(model.generate(**inputs)) if stepped else torch.cat(list(map(logits_of, alone)))
     spread = float(expected[expected.isfinite()].std())
     assert spread > 0

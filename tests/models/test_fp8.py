@@ -44,7 +44,8 @@ def assert_quantised(found, exact):
 def test_each_kernel_rounds_what_its_plain_form_gives(run, device, dtype, size):
     x = (torch.randn(2, 3, 2 * size) * torch.tensor([1e-2, 0, 20])[:, None]).to(device, dtype)
     gate, up = x.chunk(2, -1)
-    assert_quantised(run.swiglu_fp8(gate, up), run.swiglu(gate, up))
+    for gelu in (False, True):
+        assert_quantised(run.swiglu_fp8(gate, up, gelu), run.swiglu(gate, up, gelu))
     x, weight, residual = gate.contiguous(), up[0, 2].clone(), up.contiguous()
     assert_quantised(run.quantize(x), x)
     other = residual.clone()

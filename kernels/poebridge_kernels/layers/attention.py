@@ -33,8 +33,11 @@ HOPPER_KEYS, KEYS = 64, 32  # other tensor cores take their operands from regist
 SPLIT_KEYS = 256  # the fewest that are worth a program of their own
 
 
-def plan(rows: int, groups: int, max_kv_len: int, head_block: int, itemsize: int, gpu: Gpu) -> Plan:
+def plan(
+    rows: int, groups: int, max_kv_len: int, head_size: int, itemsize: int, slides: bool, gpu: Gpu
+) -> Plan:
     """Tile sizes for `groups` (sequence, key head) pairs with `rows` query rows each."""
+    head_block = _head_block(head_size)
     if head_block == 256 and itemsize == 2:  # Gemma's heads, which are so few that the keys must be split
         return Plan(32, 32, _splits(triton.cdiv(rows, 32) * groups, max_kv_len), 8, 1)
     if head_block * itemsize > 256:  # float32, or very wide heads: stay within any GPU's shared memory
@@ -43,10 +46,15 @@ def plan(rows: int, groups: int, max_kv_len: int, head_block: int, itemsize: int
     most, warps, stages = (
         (32, 8, 1) if gpu.arch == 75 else (QUERIES, 4, STAGES)
     )  # a T4 has 64 KB, and no async copy
-    if rows * groups >= 128 * BUSY and gpu.arch not in (75, 120):  # it would spill there
+    would_spill = gpu.arch in (75, 120) or (slides and head_size < head_block and gpu.arch != 90)
+    if rows * groups >= 128 * BUSY and not would_spill:
         return Plan(128, keys, 1, 8, stages)
     queries = 16 if rows <= 16 else most
     return Plan(queries, keys, _splits(triton.cdiv(rows, queries) * groups, max_kv_len), warps, stages)
+
+
+def _head_block(head_size: int) -> int:
+    return max(16, triton.next_power_of_2(head_size))
 
 
 def _splits(tiles: int, max_kv_len: int) -> int:
@@ -223,13 +231,14 @@ def attend(
     window = layout.window if isinstance(layout, WindowLayout) else tokens
     key_heads = cache.shape[-2]
     group = heads // key_heads
-    head_block = max(16, triton.next_power_of_2(head_size))
+    head_block = _head_block(head_size)
     how = plan(
         tokens * group,
         batch * key_heads,
         layout.max_kv_len if sliding_window is None else min(layout.max_kv_len, sliding_window + tokens),
-        head_block,
+        head_size,
         q.element_size(),
+        sliding_window is not None,
         gpu_of(q.device),
     )
     out = parts = torch.empty_like(q)
