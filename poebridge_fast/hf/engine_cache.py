@@ -90,8 +90,6 @@ class EngineCache:
             self.warn_once("reuse_prefix has no effect: edits to offloaded or packed weights cannot be seen")
             return
         self.prefixes = engine.save()
-        if not any(prefix.target.length for prefix in self.prefixes):
-            self.warn_once("reuse_prefix has no effect: the target has no cache that can be rolled back")
 
     def _take_back(self, engine: Engine, plan: Plan) -> None:
         with self.devices():

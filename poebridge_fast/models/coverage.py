@@ -41,6 +41,7 @@ ATTENTIONS = ("sdpa", "eager", "flex_attention", "flash_attention_", "kernels-co
 CONFIG_FIELDS = frozenset(
     {"architectures", "chunk_size_feed_forward", "dtype", "id2label", "label2id", "output_hidden_states"}
     | {"problem_type", "return_dict", "transformers_version", "use_cache", "initializer_range"}
+    | {"base_model_tp_plan", "base_model_pp_plan"}
     | {"bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tp", "tie_word_embeddings"}
     | {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"}
     | {"num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "attention_dropout"}

@@ -46,7 +46,8 @@ def test_with_several_candidates_until_the_token_is_kept(own_forward, tree_size)
         count(*pair, 9, **options)
 
 
-def test_a_target_that_rereads_its_text():
+@pytest.mark.filterwarnings("ignore:each round makes one token")
+def test_a_target_with_no_cache_to_roll_back():
     target = tiny_target(family="lfm2", layer_types=["conv", "full_attention"], num_hidden_layers=2)
     inputs = padded([[0, 1]]) | {"max_new_tokens": 6, "suppress_tokens": [BAD]}
     target.model.embed_tokens.weight.data[BAD] = torch.inf

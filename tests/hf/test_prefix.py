@@ -175,7 +175,7 @@ def test_a_failed_turn_leaves_the_last_one_usable():
 
 def test_a_target_with_no_cache_to_keep_says_so():
     pair = tiny_target(FULL_VOCAB, "mamba", state_size=4), full_drafter()
-    with warns_once("no cache", "reuse_prefix has no effect"):
+    with warns_once("no cache", "each round makes one token"):
         (text,), _ = turn(pair, [words(4)])
         assert turn(pair, [text + words(2)])[1] == 0
 

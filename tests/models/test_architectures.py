@@ -100,8 +100,9 @@ def with_vision(text):
 
 
 def test_gemma_3_with_vision_takes_the_decoder_for_text():
-    text = full_target("gemma3_text")
-    assert assert_as_generate(with_vision(text), CausalDraftModel(text, None), random_prompts(9, 2)) > 1
+    model = with_vision(text := full_target("gemma3_text"))
+    model.generation_config.cache_implementation = "hybrid"  # as in Google's checkpoints
+    assert assert_as_generate(model, CausalDraftModel(text, None), random_prompts(9, 2)) > 1
 
 
 @needs_native

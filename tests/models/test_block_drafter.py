@@ -124,7 +124,7 @@ def with_lora():
 TARGETS = {
     "decoder": factory.full_target,
     "gpt2": lambda: factory.tiny_target(48, "gpt2", num_hidden_layers=2),
-    "best path": lambda: factory.tiny_target(48, "mistral", sliding_window=5),
+    "best path": lambda: factory.tiny_target(48, "starcoder2", sliding_window=5),
     "no cache": lambda: factory.tiny_target(48, "mamba", state_size=4, num_hidden_layers=2),
     "LoRA": with_lora,
 }

@@ -43,7 +43,9 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
             if decoder := getattr(engine.method.drafter.model.network, "decoder", None):
                 for ours, layer in zip(decoder.cache.entries, fresh[1].layers, strict=True):
                     wanted = torch.cat([layer.keys, layer.values]).transpose(1, 2)
-                    torch.testing.assert_close(ours[:, b, : len(text)], wanted[:, : len(text)], **CLOSE)
+                    first = len(text) + len(path) - wanted.shape[1]  # a sliding layer of theirs keeps no more
+                    ours = ours[:, b, first : len(text)]
+                    torch.testing.assert_close(ours, wanted[:, : ours.shape[1]], **CLOSE)
     assert len(sizes) > 1, "the rounds were all alike"
     return trees
 
