@@ -11,7 +11,8 @@ from poebridge_kernels.layout import Layout, SamplingParams
 from poebridge_kernels.lookup.tables import Match, Successors, TextIndex
 from poebridge_kernels.outputs import Chunks, Draft, Expanded, Quantized, Tree, Uniforms, Verdict, Walk
 
-Attend = Callable[[Tensor, Tensor, Layout], Tensor]  # queries, one layer's cache, layout
+# Queries, one layer's cache, the layout, and the layer's sliding window and scale.
+Attend = Callable[[Tensor, Tensor, Layout, int | None, float | None], Tensor]
 
 
 class Attention(NamedTuple):
@@ -98,7 +99,15 @@ class Backend(Protocol):
 
     def embed_packed(self, ids: Tensor, weight: Tensor, form: Format, inputs: int) -> Tensor: ...
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def add_rms_norm(
+        self,
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        centred: bool = False,
+        x_weight: Tensor | None = None,
+    ) -> Tensor: ...
 
     def rotate_and_store(
         self,
@@ -107,20 +116,34 @@ class Backend(Protocol):
         v: Tensor,
         norms: tuple[Tensor, Tensor] | None,
         eps: float,
-        table: Tensor,
+        table: Tensor | None,
         cache: Tensor,
         layout: Layout,
         isolates: bool = False,
+        centred: bool = False,
     ) -> Tensor: ...
 
-    def attend(self, q: Tensor, cache: Tensor, layout: Layout) -> Tensor: ...
+    def attend(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layout: Layout,
+        sliding_window: int | None = None,
+        scale: float | None = None,
+    ) -> Tensor: ...
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+    def swiglu(self, gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor: ...
 
     def quantize(self, x: Tensor) -> Quantized: ...
 
     def add_rms_norm_fp8(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+        self,
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        centred: bool = False,
+        x_weight: Tensor | None = None,
     ) -> Quantized: ...
 
-    def swiglu_fp8(self, gate: Tensor, up: Tensor) -> Quantized: ...
+    def swiglu_fp8(self, gate: Tensor, up: Tensor, gelu: bool = False) -> Quantized: ...

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy import stats
 
 from poebridge_fast import backends, ops
@@ -49,6 +50,31 @@ def test_add_rms_norm(run, device, dtype, size):
 def test_swiglu(run, device, dtype):
     gate, up = torch.randn(2, 3, 2 * 1100, device=device, dtype=dtype).chunk(2, -1)
     assert_close(run.swiglu(gate, up), gate.double() * gate.double().sigmoid() * up.double())
+
+
+def test_gemmas_norms_and_gelu(run, device, dtype):
+    x, residual = torch.randn(2, 1, 2, 1152, device=device, dtype=dtype)
+    weight, x_weight = torch.randn(2, 1152, device=device, dtype=dtype) / 2
+    assert_close(run.swiglu(x * 3, residual, True), F.gelu((x * 3).double(), approximate="tanh") * residual)
+    total = residual + rms_norm(x, 1 + x_weight.double())
+    assert_close(
+        run.add_rms_norm(x, residual, weight, 1e-6, True, x_weight), rms_norm(total, 1 + weight.double())
+    )
+    assert_close(residual, total)
+
+
+@pytest.mark.parametrize("pairs", [0, 48])
+def test_values_past_the_rotary_table_are_not_turned(run, device, dtype, pairs):
+    q, k, v = torch.randn(3, 1, 1, 128, device=device, dtype=dtype)
+    table = torch.rand(4, 2, pairs, device=device) if pairs else None
+    cache, layout = q.new_zeros(2, 1, 4, 1, 128), Layout(1, *torch.tensor([[0], [2], [1]], device=device), 4)
+    out = run.rotate_and_store(q, k, v, None, 1e-6, table, cache, layout)
+    for found, given in ((out.flatten(), q.flatten()), (cache[0, 0, 2, 0], k.flatten())):
+        assert torch.equal(found[2 * pairs :], given[2 * pairs :])
+        if pairs:
+            turned = torch.complex(*given[:96].double().chunk(2)) * torch.complex(*table[2].double())
+            assert_close(found[:96], torch.cat([turned.real, turned.imag]))
+    assert torch.equal(cache[1, 0, 2, 0], v.flatten())
 
 
 def tree_layout(device, rows, prefix_lens, limits, max_kv_len):
@@ -122,24 +148,30 @@ ATTENTION = {
 }
 
 
-def attention_of(q, entries):
+def attention_of(q, entries, scale=None):
     keys, values = entries.double().repeat_interleave(7, 2)
-    weights = (torch.einsum("hd,shd->hs", q.double(), keys) / math.sqrt(q.shape[-1])).softmax(-1)
+    weights = (torch.einsum("hd,shd->hs", q.double(), keys) * (scale or q.shape[-1] ** -0.5)).softmax(-1)
     return torch.einsum("hs,shd->hd", weights, values)
 
 
-def check_attention(attend, device, dtype, tokens, window, head, max_kv_len, spans, unused=0.0):
+def check_attention(
+    attend, device, dtype, tokens, window, head, max_kv_len, spans, unused=0.0, sliding=None, scale=None
+):
     q = torch.randn(len(spans), tokens, 14, head, device=device, dtype=dtype)
     cache = torch.randn(2, len(spans), max_kv_len, 2, head, device=device, dtype=dtype)
     for b, (first, base, count) in enumerate(spans):
         cache[:, b, :first] = cache[:, b, base + count :] = unused
+        if sliding:
+            cache[:, b, : max(0, base + 1 - sliding)] = unused
     place = (tokens, *torch.tensor(spans, device=device).T.contiguous(), max_kv_len)
-    out = attend(q, cache, Layout(*place) if window is None else WindowLayout(*place, window))
+    out = attend(q, cache, Layout(*place) if window is None else WindowLayout(*place, window), sliding, scale)
     for b, (first, base, count) in enumerate(spans):
         for i in range(0, count, 1 + count // 80):
             own = range(count) if window is None else range(i - i % window, i + 1)
             seen = [*range(first, base), *(base + j for j in own)]
-            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, seen]))
+            if sliding:
+                seen = seen[max(0, seen.index(base + i) + 1 - sliding) :]
+            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, seen], scale))
     return out
 
 
@@ -149,6 +181,22 @@ def test_attention(run, device, dtype, case):
         pytest.skip("Triton's interpreter has no bfloat16 matrix product")
     unused = math.nan if run.name == "triton" else 1e3  # the kernel must not even read those slots
     assert check_attention(run.attend, device, dtype, *ATTENTION[case], unused).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("case", "sliding"),
+    [
+        ("candidates", 3),
+        ("left padding", 40),
+        ("one token", 600),
+        ("prefill", 9),
+        ("bidirectional with a cache", 5),
+    ],
+)
+def test_sliding_attention(run, device, case, sliding):
+    unused = math.nan if run.name == "triton" else 1e3
+    out = check_attention(run.attend, device, torch.float16, *ATTENTION[case], unused, sliding, 0.1)
+    assert out.isfinite().all()
 
 
 @pytest.mark.gpu
@@ -161,19 +209,22 @@ def test_attention_at_full_size(device, attention, tokens, window):
     )
 
 
-def check_tree_attention(attend, device, dtype, rows, head, prefix_lens, limits, max_kv_len, unused=0.0):
+def check_tree_attention(
+    attend, device, dtype, rows, head, prefix_lens, limits, max_kv_len, unused=0.0, sliding=None
+):
     layout = tree_layout(device, rows, prefix_lens, limits, max_kv_len)
     q = torch.randn(len(limits), rows, 14, head, device=device, dtype=dtype)
     cache = torch.randn(2, len(limits), max_kv_len, 2, head, device=device, dtype=dtype)
     for b, prefix_len in enumerate(prefix_lens):
         cache[:, b, prefix_len + int(layout.query_len[b]) :] = unused
-    out = attend(q, cache, layout)
+    out = attend(q, cache, layout, sliding)
     assert out.isfinite().all()
     for b, prefix_len in enumerate(prefix_lens):
         nodes = nodes_of(layout.tree, b)
         for i, node in enumerate(nodes):
             path = [prefix_len + nodes.index(node[:depth]) for depth in range(len(node) + 1)]
-            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, [*range(prefix_len), *path]]))
+            seen = [*range(prefix_len), *path][-(sliding or 0) :]
+            assert_close(out[b, i], attention_of(q[b, i], cache[:, b, seen]))
 
 
 @pytest.mark.parametrize(
@@ -185,6 +236,21 @@ def test_tree_attention(run, device, dtype, case):
     if run.name == "triton" and dtype == torch.bfloat16 and device.type == "cpu":
         pytest.skip("Triton's interpreter has no bfloat16 matrix product")
     check_tree_attention(run.attend, device, dtype, *case, math.nan if run.name == "triton" else 1e3)
+
+
+@pytest.mark.parametrize("sliding", [2, 45])
+def test_a_sliding_window_on_a_tree_counts_depths(run, device, sliding):
+    check_tree_attention(run.attend, device, torch.float32, 24, 16, [70, 1], [9, 9], 100, 1e3, sliding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head", [96, 128, 256])
+def test_sliding_attention_at_full_size(device, head):
+    attend, dtype = backends.choose("triton", device).attend, torch.bfloat16
+    for tokens, window in [(1, 1), (16, None), (2048, 2048), (128, 32)]:
+        spans = [(0, 1500, tokens), (0, 0, tokens)]
+        check_attention(attend, device, dtype, tokens, window, head, 4096, spans, sliding=1024)
+    check_tree_attention(attend, device, dtype, 128, head, [1500, 0], [9, 9], 4096, sliding=1024)
 
 
 @pytest.mark.gpu

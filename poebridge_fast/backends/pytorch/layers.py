@@ -12,17 +12,27 @@ from poebridge_kernels.layout import Layout, WindowLayout
 PIECE_ROWS = 512  # of windows that attend at a time, unless a single window has more
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, centred: bool) -> Tensor:
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (normed * (1 + weight.float())).to(x.dtype) if centred else weight * normed.to(x.dtype)
 
 
-def add_rms_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _rms_norm(residual if x is None else residual.add_(x), weight, eps)
+def add_rms_norm(
+    x: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    centred: bool = False,
+    x_weight: Tensor | None = None,
+) -> Tensor:
+    if x is not None:
+        residual.add_(x if x_weight is None else _rms_norm(x, x_weight, eps, centred))
+    return _rms_norm(residual, weight, eps, centred)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate).mul_(up)
+def swiglu(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
+    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
 
 
 def rotate_and_store(
@@ -31,18 +41,20 @@ def rotate_and_store(
     v: Tensor,
     norms: tuple[Tensor, Tensor] | None,
     eps: float,
-    table: Tensor,
+    table: Tensor | None,
     cache: Tensor,
     layout: Layout,
     isolates: bool = False,
+    centred: bool = False,
 ) -> Tensor:
     q, k, v = (x.unflatten(-1, (-1, cache.shape[-1])) for x in (q, k, v))
     if norms is not None:
-        q, k = _rms_norm(q, norms[0], eps), _rms_norm(k, norms[1], eps)
-    cos, sin = table[layout.positions, None].unbind(-2)
-    low, high = torch.cat([q, k], 2).float().chunk(2, -1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(q.dtype)
-    q, k = rotated.split([q.shape[2], k.shape[2]], 2)
+        q, k = _rms_norm(q, norms[0], eps, centred), _rms_norm(k, norms[1], eps, centred)
+    if table is not None:
+        (cos, sin), pairs = table[layout.positions, None].unbind(-2), table.shape[-1]
+        low, high, rest = torch.cat([q, k], 2).float().tensor_split([pairs, 2 * pairs], -1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(q.dtype)
+        q, k = rotated.split([q.shape[2], k.shape[2]], 2)
     entries, stored = torch.stack([k, v]), layout.is_real[..., None, None]
     if isolates:
         sound = entries.abs().amax((0, 3, 4))[..., None, None] < math.inf
@@ -51,13 +63,17 @@ def rotate_and_store(
     return q.contiguous()
 
 
-def attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+def attend(
+    q: Tensor, cache: Tensor, layout: Layout, sliding_window: int | None = None, scale: float | None = None
+) -> Tensor:
     if isinstance(layout, WindowLayout) and layout.branches and layout.rows > PIECE_ROWS:
-        return _attend_in_pieces(q, cache, layout)
-    return _attend(q, cache, layout)
+        return _attend_in_pieces(q, cache, layout, sliding_window, scale)
+    return _attend(q, cache, layout, sliding_window, scale)
 
 
-def _attend_in_pieces(q: Tensor, cache: Tensor, layout: WindowLayout) -> Tensor:
+def _attend_in_pieces(
+    q: Tensor, cache: Tensor, layout: WindowLayout, sliding_window: int | None, scale: float | None
+) -> Tensor:
     """No window sees another, so a few at a time attend as if they alone followed the prefix."""
     out, step = q.new_empty(q.shape), max(1, PIECE_ROWS // layout.window) * layout.window
     # Of several windows all rows are real, or none. So this bounds every prefix that matters.
@@ -70,16 +86,19 @@ def _attend_in_pieces(q: Tensor, cache: Tensor, layout: WindowLayout) -> Tensor:
         cache_positions = torch.arange(piece.max_kv_len, device=q.device)
         cache_positions = cache_positions + first * (cache_positions >= layout.prefix_len[:, None])
         out[:, first : first + rows] = _attend(
-            q[:, first : first + rows], cache[:, sequences, cache_positions], piece
+            q[:, first : first + rows], cache[:, sequences, cache_positions], piece, sliding_window, scale
         )
     return out
 
 
-def _attend(q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+def _attend(
+    q: Tensor, cache: Tensor, layout: Layout, sliding_window: int | None, scale: float | None
+) -> Tensor:
     keys, values = cache[:, :, : layout.max_kv_len].transpose(2, 3)
     if q.is_cuda:  # the fused kernel that takes a mask does not take grouped heads
         keys, values = (x.repeat_interleave(q.shape[2] // x.shape[1], 1) for x in (keys, values))
+    mask = layout.mask_within(sliding_window)[..., : keys.shape[2]]
     out = F.scaled_dot_product_attention(
-        q.transpose(1, 2), keys, values, layout.mask[..., : keys.shape[2]], enable_gqa=not q.is_cuda
+        q.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=not q.is_cuda
     )
     return out.transpose(1, 2).contiguous()
