@@ -46,13 +46,15 @@ CODE = """class Inventory:
             lines.append(f"{name}: {self.items[name]}")
         return "\\n".join(lines)
 """
-EDITS = ("Rename the attribute `items` to `stock`", "Add type hints to the methods")
+RENAMES = ("Rename the attribute `items` to `stock`.", "Rename the argument `count` to `quantity` everywhere.")
+ADDITIONS = ("Add type hints to the methods.", "Add a docstring to each method.")
 GREEDY: dict[str, Any] = {"temperature": 0.0}
 HOT = {"do_sample": True, "temperature": 2.0, "top_k": 0, "top_p": 1.0}  # noise, which nothing can guess
 SETS = {
-    "code edit": ([f"{edit}, and show the whole class.\n\n```python\n{CODE}```" for edit in EDITS], GREEDY),
+    "renaming in code": ([f"```python\n{CODE}```\n\n{edit}" for edit in RENAMES], GREEDY),
+    "adding to code": ([f"```python\n{CODE}```\n\n{edit}" for edit in ADDITIONS], GREEDY),
     "maths, code and chat": (presets.PROMPTS, GREEDY),
-    "temperature 2": (presets.PROMPTS[2::3], HOT),
+    "temperature 2": (presets.PROMPTS[2:3], HOT),
 }
 
 
