@@ -1,4 +1,4 @@
-"""Tiny block and causal drafters, and a block drafter's pass in plain PyTorch."""
+"""Tiny drafters of each kind but the masked, and a block drafter's pass in plain PyTorch."""
 
 import torch
 import transformers
@@ -8,10 +8,16 @@ from poebridge_fast.models import packing
 from poebridge_fast.models.dflash import DFlashModel
 from poebridge_fast.models.drafters.block import BlockDraftModel
 from poebridge_fast.models.drafters.causal import CausalDraftModel
+from poebridge_fast.models.drafters.dflash2 import DFlash2DraftModel
+from poebridge_fast.models.drafters.dspark import DSparkDraftModel
+from poebridge_fast.models.drafters.eagle import EagleDraftModel
+from poebridge_fast.models.eagle import EagleModel
 
 from . import factory
 
 MINI_DFLASH = factory.ROOT / "tests" / "data" / "mini-dflash"
+CONDITIONED = ("dspark", "dflash2", "eagle3")
+MINI_TRAINED = MINI_DFLASH.with_name("mini-trained")
 
 
 def tiny_block(target, block_size=4, target_layers=None, **settings):
@@ -31,6 +37,25 @@ def tiny_block(target, block_size=4, target_layers=None, **settings):
     return BlockDraftModel(network, None)
 
 
+def tiny_conditioned(kind, target):
+    """A one-layer DSpark or EAGLE-3 drafter whose head has every second token, or a DFlash 2 drafter."""
+    sizes = {"intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {name: getattr(target.config, name) for name in ("vocab_size", "hidden_size")}
+    half, own = sizes["vocab_size"] // 2, {"block_size": 3, "mask_token_id": 0, "target_layer_ids": [-1]}
+    selector = {"conv_kernel_size": 2, "conv_group_size": 4, "selector_rank": 4, "selector_top_k": 3}
+    wrapper, network, settings = {
+        "dspark": (DSparkDraftModel, DFlashModel, {"dflash_config": own, "markov_rank": 4}),
+        "dflash2": (DFlash2DraftModel, DFlashModel, {"dflash_config": own | selector}),
+        "eagle3": (EagleDraftModel, EagleModel, {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [-1]}}),
+    }[kind]
+    settings |= {"architectures": [wrapper.__name__], "draft_vocab_size": None if kind == "dflash2" else half}
+    network = factory.randomised(network(transformers.Qwen3Config(**sizes, **settings)), 2)
+    network.token_ids = torch.arange(half) * 2 if network.is_reduced else None
+    packing.pack(network)
+    return wrapper(network, None)
+
+
 def tiny_causal(vocab=12, family="qwen2", seed=1, spread=1.0, tokenizer=None, **settings):
     settings |= {"rotary_dim": 8} if family == "gptj" else {}
     return CausalDraftModel(factory.tiny_target(vocab, family, seed, spread, **settings), tokenizer)
@@ -40,6 +65,8 @@ def full(kind, target):
     """A drafter for a `full_target`, on its device and in its dtype."""
     if kind == "masked":
         return factory.full_drafter(device=target.device, dtype=target.dtype, layers=1)
+    if kind in CONDITIONED:
+        return tiny_conditioned(kind, target).to(target.device, target.dtype)
     draft = (
         tiny_block(target)
         if kind == "block"

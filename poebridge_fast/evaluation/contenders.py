@@ -72,7 +72,7 @@ def contenders(
 
 
 def dflash_assistant(draft: DraftModel) -> Any:
-    """A block drafter's weights in transformers' own class for them."""
+    """A plain DFlash drafter's weights in transformers' own class for them."""
     ours, shape = draft.model.config, draft.model.shape
     config = transformers.MuseGlimmerAssistantConfig(
         block_size=shape.block_size,
@@ -90,7 +90,7 @@ def dflash_assistant(draft: DraftModel) -> Any:
 
 def _assistance(model: Any, tokenizer: Any, draft: DraftModel) -> dict[str, Any] | None:
     """generate()'s arguments for this drafter; None if it takes no such drafter."""
-    if draft.kind == "block" and hasattr(transformers, "MuseGlimmerAssistantModel"):
+    if draft.kind == "block" and draft.model.is_plain and hasattr(transformers, "MuseGlimmerAssistantModel"):
         return {"assistant_model": dflash_assistant(draft), "speculation_type": "dflash"}
     if draft.kind != "causal":
         return None

@@ -1,115 +1,198 @@
-"""DFlash's format (z-lab, arXiv 2602.06036): what its config must say, and the modules of its weights."""
+"""DFlash's format (z-lab, arXiv 2602.06036), and its relatives JetSpec, DSpark and DFlash 2.
 
-import re
-from collections.abc import Iterator, Mapping
+Here are what their configs must say, and the modules of their weights.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
-from transformers import Qwen3Config, Qwen3PreTrainedModel
-from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm, Qwen3RotaryEmbedding
+from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm
 
 from ..config import MAX_WINDOW
-from .families import STATIC_ROPES
+from . import speculators, trained
 from .integrity import Checkpoint
+from .trained import Settings, TrainedModel
 
-_OWN_FIELDS = ("block_size", "mask_token_id", "target_layer_ids")
-# Its relatives turn these on, at either level of the config.
-_SWITCHES = re.compile(
-    r"projector_type|shift_label|causal_head|causal|is_causal|use_swa|sample_from_anchor|use_sliding_window"
-    r"|.*softcap.*"
-)
-_SCALES = re.compile(r".*(scale|multiplier)")
+_DEEPSPEC, _DFLASH2 = "Qwen3DSparkModel", "DFlash2DraftModel"
+_DSPARK = (_DEEPSPEC, "DSparkDraftModel")
+_CAUSAL = ("is_causal", "causal_head", "causal")  # z-lab's, JetSpec's and vLLM's names for one switch
+_SELECTOR = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+# The entries that each architecture knows, and their values; None allows any.
+_Known = dict[str, Collection[Any] | None]
+_COMMON: _Known = dict.fromkeys(("block_size", "mask_token_id", "target_layer_ids"))
+_COMMON |= dict.fromkeys((*_CAUSAL, "sample_from_anchor"), (None, False, True))
+_COMMON |= {"model_type": ["qwen3"], "attention_mode": ["gqa", "mha"]}
+_MARKOV: _Known = {
+    "markov_rank": None,
+    "markov_head_type": [None, "vanilla"],
+    "projector_type": [None, "dspark"],
+}
+_KNOWN = {"DFlashDraftModel": _COMMON, _DFLASH2: _COMMON | dict.fromkeys(_SELECTOR)}
+_KNOWN |= dict.fromkeys(_DSPARK, _COMMON | _MARKOV)
+
+
+class SelectorShape(NamedTuple):
+    """DFlash 2's."""
+
+    taps: int  # of a convolution
+    group: int  # the channels that share a row's own part of its kernel
+    rank: int
+    candidates: int  # for each position
 
 
 @dataclass(frozen=True)
 class BlockShape:
     block_size: int  # the anchor included
-    mask_id: int  # a row of the target's embedding
+    mask_id: int  # a row of the embedding
     target_layers: tuple[int, ...]
+    from_anchor: bool  # each row predicts the position after its own, so the anchor's drafts too
+    causal: bool | None  # inside the block; None: only in sliding layers
+    markov_rank: int  # DSpark's; 0 without that head
+    selector: SelectorShape | None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "BlockShape":
         """Raises a ValueError that names the field."""
-        own = {**settings, **settings["dflash_config"]}
-        size, mask_id, layers = (own.get(name) for name in _OWN_FIELDS)
+        own, architecture = {**settings, **settings["dflash_config"]}, _architecture(settings)
+        size, is_dspark = own.get("block_size"), architecture in _DSPARK
         if type(size) is not int or not 2 <= size <= MAX_WINDOW:
             raise ValueError(f"block_size must be an integer from 2 to {MAX_WINDOW}, not {size!r}")
-        if type(mask_id) is not int or mask_id < 0:
-            raise ValueError(f"mask_token_id must be a token id, not {mask_id!r}")
-        if not (isinstance(layers, list) and layers and all(type(i) is int and i >= 0 for i in layers)):
-            raise ValueError(f"target_layer_ids must be a list of layer numbers, not {layers!r}")
-        return cls(size, mask_id, tuple(layers))
+        from_anchor = own.get("sample_from_anchor")
+        return cls(
+            size,
+            trained.count(own, "mask_token_id", 0),
+            trained.layer_numbers("target_layer_ids", own.get("target_layer_ids")),
+            is_dspark if from_anchor is None else from_anchor,
+            next((own[name] for name in _CAUSAL if own.get(name) is not None), None),
+            trained.count(own, "markov_rank", 0) if is_dspark else 0,
+            _selector(own) if architecture == _DFLASH2 else None,
+        )
+
+    @property
+    def positions(self) -> int:
+        """That a pass drafts."""
+        return self.block_size - (not self.from_anchor)
+
+    @property
+    def kind(self) -> str:
+        return "dflash2" if self.selector else "dspark" if self.markov_rank else "block"
 
 
-def check(checkpoint: Checkpoint) -> None:
-    """Refuse a config that is damaged, or that is a relative's."""
-    settings = checkpoint.settings
+def _architecture(settings: Mapping[str, Any]) -> str:
+    return ", ".join(settings.get("architectures") or ["DFlashDraftModel"])
+
+
+def _selector(own: Settings) -> SelectorShape:
+    shape, size = SelectorShape._make(trained.count(own, name) for name in _SELECTOR), own.get("vocab_size")
+    if trained.count(own, "hidden_size") % shape.group:
+        raise ValueError(f"conv_group_size must divide hidden_size, but it is {shape.group}")
+    if shape.candidates > trained.count(own, "vocab_size"):
+        raise ValueError(f"selector_top_k must be at most vocab_size, but it is {shape.candidates}")
+    if own.get("draft_vocab_size") not in (None, size):
+        raise ValueError("DFlash 2 has the target's whole vocabulary, so draft_vocab_size must be vocab_size")
+    return shape
+
+
+def settings_of(checkpoint: Checkpoint) -> Settings | None:
+    """Its config in z-lab's layout; None if it is no block drafter. Raises if it is one that cannot run."""
+    settings = speculators.unwrapped(checkpoint)
+    if checkpoint.architectures == [_DEEPSPEC] and "dflash_config" not in settings:
+        settings = settings | {"dflash_config": {}, "own_embedding": True, "own_head": True}
+        settings["reads_before_norm"] = True
+    if "dflash_config" not in settings:
+        return None
     if not isinstance(settings["dflash_config"], dict):
         raise checkpoint.damaged("config.json", "its dflash_config is no JSON object")
-    if found := list(_departures(settings)):
-        raise ValueError(
-            f"{checkpoint.name} cannot be a drafter: it needs other arithmetic than DFlash's, "
-            f"since it has {', '.join(found)}"
-        )
+    if _architecture(settings) in _DSPARK:
+        settings = {"own_embedding": None, "own_head": None} | settings
+    trained.refuse(checkpoint, "DFlash", _departures(settings))
     try:
-        BlockShape.of(settings)
+        shape = BlockShape.of(settings)
+        if settings.get("use_sliding_window") and settings.get("sliding_window") is not None:
+            trained.count(settings, "sliding_window", shape.block_size)
     except ValueError as error:
         raise checkpoint.damaged("config.json", error) from error
+    return settings
 
 
-def _departures(settings: Mapping[str, Any]) -> Iterator[str]:
-    if (names := settings.get("architectures")) and names != ["DFlashDraftModel"]:
-        yield f"the architecture {', '.join(names)}"
-    for name, plain in (("model_type", "qwen3"), ("hidden_act", "silu")):
-        if settings.get(name, plain) != plain:
-            yield f"{name}={settings[name]!r}"
-    for kind in sorted(set(settings.get("layer_types") or ()) - {"full_attention"}):
+def shape_of(checkpoint: Checkpoint) -> BlockShape | None:
+    settings = settings_of(checkpoint)
+    return None if settings is None else BlockShape.of(settings)
+
+
+def _departures(settings: Settings) -> Iterator[str]:
+    if (architecture := _architecture(settings)) not in _KNOWN:
+        yield f"the architecture {architecture}"
+    for kind in sorted(set(settings.get("layer_types") or ()) - {"full_attention", "sliding_attention"}):
         yield f"{kind} in its layer_types"
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    if (kind := rope.get("rope_type") or rope.get("type") or "default") not in STATIC_ROPES:
-        yield f"rope_type={kind!r}"
-    own = settings["dflash_config"]
-    for name, value in {**settings, **own}.items():
-        if _SCALES.fullmatch(name):
-            is_on = value not in (None, 1)
-        else:
-            is_unknown = name in own and name not in _OWN_FIELDS
-            is_on = bool(value and (is_unknown or _SWITCHES.fullmatch(name)))
-        if is_on:
-            yield f"{name}={value!r}"
+    yield from trained.departures(settings, settings["dflash_config"], _KNOWN.get(architecture, _COMMON))
 
 
-def misfit(config: Any, model: Any) -> str | None:
-    """How this target differs from the one that the drafter was made for; None if in nothing known."""
-    shape, target = BlockShape.of(vars(config)), model.config.get_text_config()
-    for ours, theirs in (
-        ("hidden_size", "hidden_size"),
-        ("num_target_layers", "num_hidden_layers"),
-        ("vocab_size", "vocab_size"),
-    ):
-        if (expected := getattr(config, ours, None)) not in (None, found := getattr(target, theirs, None)):
-            return f"it expects {theirs}={expected}, but the target has {found}"
-    if (
-        width := getattr(model.get_output_embeddings(), "in_features", config.hidden_size)
-    ) != config.hidden_size:
-        return f"it expects a head of width {config.hidden_size}, but the target's is {width}"
-    if max(shape.target_layers) >= target.num_hidden_layers:
-        return f"it reads layer {max(shape.target_layers)}, but the target has {target.num_hidden_layers}"
-    if shape.mask_id >= target.vocab_size:
-        return f"its mask_token_id is {shape.mask_id}, but the target embeds {target.vocab_size} tokens"
-    return None
+class MarkovHead(nn.Module):
+    """DSpark's: a position's logits gain `markov_w2(markov_w1(the token before it))`."""
+
+    def __init__(self, tokens: int, rank: int, outputs: int) -> None:
+        super().__init__()
+        self.markov_w1, self.markov_w2 = nn.Embedding(tokens, rank), nn.Linear(rank, outputs, bias=False)
 
 
-class DFlashModel(Qwen3PreTrainedModel):
-    """It has no embedding, head or `forward`: the decoder runs it, with the target's."""
+class Convolution(nn.Module):
+    """DFlash 2's kernels for before and after a sublayer: a fixed part, and one made from each row."""
 
+    def __init__(self, width: int, shape: SelectorShape) -> None:
+        super().__init__()
+        self.base_kernel = nn.Parameter(torch.zeros(2, shape.taps, width))
+        self.kernel_projection = nn.Linear(width, 2 * shape.taps * (width // shape.group), bias=False)
+
+
+class CandidateSelector(nn.Module):
+    """DFlash 2's: it scores a candidate by its own code, its predecessor's and the position's state."""
+
+    def __init__(self, tokens: int, width: int, rank: int) -> None:
+        super().__init__()
+        self.predecessor_codebook = nn.Parameter(torch.zeros(tokens, rank))
+        self.successor_codebook = nn.Parameter(torch.zeros(tokens, rank))
+        self.hidden_projection = nn.Linear(width, rank, bias=False)
+
+
+class DFlashModel(TrainedModel):
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__(config)
         self.shape, width = BlockShape.of(vars(config)), config.hidden_size
         self.fc = nn.Linear(len(self.shape.target_layers) * width, width, bias=False)
         self.hidden_norm = Qwen3RMSNorm(width, config.rms_norm_eps)
         self.layers = nn.ModuleList(Qwen3DecoderLayer(config, i) for i in range(config.num_hidden_layers))
-        self.norm = Qwen3RMSNorm(width, config.rms_norm_eps)
-        self.rotary_emb = Qwen3RotaryEmbedding(config)
+        if rank := self.shape.markov_rank:
+            self.markov_head = MarkovHead(config.vocab_size, rank, self.vocab_size)
+        if (selector := self.shape.selector) is not None:
+            self.candidate_selector = CandidateSelector(config.vocab_size, width, selector.rank)
+            for layer in self.layers:
+                layer.attention_conv, layer.mlp_conv = (Convolution(width, selector) for _ in range(2))
         self.post_init()
+
+    @property
+    def attentions(self) -> list[tuple[int | None, bool]]:
+        """Each layer's sliding window, and whether it is causal inside the block."""
+        config, causal = self.config, self.shape.causal
+        slides = [kind == "sliding_attention" for kind in config.layer_types]
+        return [(config.sliding_window if s else None, s if causal is None else causal) for s in slides]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it computes just what the DFlash paper's drafters do."""
+        shape, has_ends = self.shape, self.embed_tokens is not None or self.lm_head is not None
+        is_bidirectional = not shape.causal and "sliding_attention" not in self.config.layer_types
+        return shape.kind == "block" and is_bidirectional and not (shape.from_anchor or has_ends)
+
+    def target_layers(self, depth: int) -> tuple[int, ...]:
+        return self.shape.target_layers
+
+    def misfit(self, model: Any) -> str | None:
+        reason, size = super().misfit(model), self.config.vocab_size
+        if reason is None and self.shape.mask_id >= size:
+            return f"its mask_token_id is {self.shape.mask_id}, but the target embeds {size} tokens"
+        return reason

@@ -29,6 +29,7 @@ _SPARE = re.compile(
     r"|\.(inv_freq|position_ids|token_type_ids)$"  # buffers that follow from the config
 )
 _OTHER_MODALITY = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector)\.")
+_DRAFTER_FIELDS = ("dflash_config", "speculators_model_type", "draft_vocab_size", "target_layer_ids")
 
 
 class Stored(NamedTuple):
@@ -52,11 +53,14 @@ class Checkpoint:
             ) from error
         except ValueError as error:
             raise ValueError(f"{name} is no checkpoint: its config.json is not JSON: {error}") from error
+        if isinstance(settings, dict) and "speculators_model_type" in settings:
+            settings["model_type"] = "speculators"  # that wrapper saves none
         if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
             named = settings.get("architectures") if isinstance(settings, dict) else None
             hint = f", and its architectures, {named}, are unknown" if named else ""
             raise ValueError(f"{name} is not a checkpoint: its config.json names no model_type{hint}")
         self.name, self.folder, self.settings = name, config.parent, settings
+        self.read_apart: set[str] = set()  # stored tensors that are no weights of the model
         self.architectures = names = settings.get("architectures") or []
         if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
             raise self.damaged("config.json", "its architectures are no list of names")
@@ -67,6 +71,11 @@ class Checkpoint:
     @property
     def is_causal_lm(self) -> bool:
         return any(name.endswith(("CausalLM", "LMHeadModel")) for name in self.architectures)
+
+    @property
+    def is_trained_drafter(self) -> bool:
+        """For one target, whose hidden states it reads. Its model_type may pass for a causal LM's."""
+        return any(name in self.settings for name in _DRAFTER_FIELDS)
 
     @property
     def names_dtype(self) -> bool:
@@ -131,6 +140,12 @@ class Checkpoint:
             )
         return stored
 
+    def tensor(self, name: str, stored: Stored) -> torch.Tensor:
+        """One that the model has no place for."""
+        self.read_apart.add(name)
+        with safe_open(self.folder / stored.file, "pt") as weights:
+            return weights.get_tensor(name)
+
     def _weight_files(self) -> list[str]:
         # `use_safetensors` is not enough: an adapter, the config or an index can each point to a pickle.
         if self.has("adapter_config.json"):
@@ -187,7 +202,7 @@ class Checkpoint:
         """Every weight of a model must come from one stored tensor, and every stored tensor must be used."""
         if unusable:
             raise ValueError(f"{self.name} is incomplete: missing or misshapen are {_some(unusable)}")
-        dropped = {key for key in unused if not _SPARE.search(key)}
+        dropped = {key for key in unused if not _SPARE.search(key)} - self.read_apart
         if "text_config" in self.settings:  # the text model of a multimodal checkpoint
             dropped = {key for key in dropped if not _OTHER_MODALITY.search(key)}
         if dropped:

@@ -91,7 +91,8 @@ def checkpoint_at(name_or_path: Name, revision: str | None) -> Checkpoint:
 
 
 def has_our_layers(checkpoint: Checkpoint) -> bool:
-    """A block drafter's model_type is Qwen3's."""
+    if checkpoint.is_trained_drafter:
+        return True
     model_type = checkpoint.settings["model_type"]
     return model_type in DIFFUSION_TYPES or model_type in map(str.lower, FAMILIES.values())
 
@@ -115,7 +116,7 @@ def target_from(
 ) -> tuple[Any, Any]:
     name, kind = checkpoint.name, checkpoint.settings["model_type"]
     is_masked = kind in DIFFUSION_TYPES or any(a.endswith("MaskedLM") for a in checkpoint.architectures)
-    if is_masked or "dflash_config" in checkpoint.settings:
+    if is_masked or checkpoint.is_trained_drafter:
         raise ValueError(f"{name} is a drafter, not a causal LM: are the drafter and the target swapped?")
     if not supports(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, kind):
         raise ValueError(f"{name} cannot be a target: transformers has no causal LM of model_type {kind!r}")

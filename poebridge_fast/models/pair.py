@@ -29,12 +29,13 @@ class Pair:
         self.target_route = route.read(model).route
         self.drafter_route = Route() if draft is None else draft.reading().route
         self.scores_trees = self.target_route.best_path is None
-        self.draft_share = 0.0 if draft is None else STEP_OVERHEAD + _bytes(draft) / _bytes(model)
+        self.draft_share = 0.0 if draft is None else STEP_OVERHEAD + draft.step_bytes() / _bytes(model)
         self._model, self._draft = weakref.ref(model), None if draft is None else weakref.ref(draft)
         self._aligner = None if draft is None else draft.aligner(vocabulary, ends)
-        self.lacking = () if self._aligner is None else self._aligner.lacking
-        # Most heads are padded with rows that no tokenizer names. The drafter's lack of those is no news.
-        self.lacking_named = len(set(self.lacking) - vocabulary.unnamed)
+        unmatched = () if self._aligner is None else self._aligner.lacking
+        self.lacking = unmatched + (() if draft is None else draft.left_out())
+        # It is no news that a drafter lacks what its makers left out, or the padding rows of a head.
+        self.lacking_named = len(set(unmatched) - vocabulary.unnamed)
         self.named = vocabulary.size - len(vocabulary.unnamed)
 
     def target(

@@ -24,7 +24,8 @@ def describe(
     model, tokenizer = target_from(Checkpoint(target_name), _META, dtype)
     draft = drafter_from(Checkpoint(draft_name), _META, dtype)
     draft.check(model)
-    pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
+    vocabulary = Vocabulary.of(model, tokenizer)
+    pair = Pair(model, draft, vocabulary, end_ids(model, tokenizer))
     sizes = [sum(p.numel() for p in each.parameters()) for each in (model, draft)]
 
     drafter_captures = captures and (not draft.spec.reads_target or pair.target_route.own_forward is None)
@@ -40,7 +41,8 @@ def describe(
     ]
     if draft.spec.trees and not draft.spec.reads_target and sizes[1] > sizes[0]:
         lines.append(("", "it is larger than the target: are they swapped?"))
-    lines.append(("tokens", f"the drafter lacks {pair.lacking_named:,} of the target's {pair.named:,}"))
+    lacking = len(set(pair.lacking) - vocabulary.unnamed)
+    lines.append(("tokens", f"the drafter lacks {lacking:,} of the target's {pair.named:,}"))
     defaults = vars(draft.options(device))
     lines.append(("defaults", ", ".join(f"{name}={defaults[name] or 0}" for name in BY_DRAFTER)))
     memory, fits = _memory(model, draft, device)

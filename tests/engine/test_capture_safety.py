@@ -200,6 +200,14 @@ def test_a_round_with_a_causal_drafter_is_one_graph():
     assert "build_tree_kernel" in assert_replayable(TreeMethod, draft, ["TreeKey"], **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", drafters.CONDITIONED)
+def test_a_round_with_a_trained_drafter_that_follows_the_parent_is_one_graph(kind):
+    draft = drafters.full(kind, factory.full_target(layers=1))
+    options = BRIDGE | {"n_parallel_samples": 1, "tree_size": 3, "top_k": 0}
+    assert "build_tree_kernel" in assert_replayable(TreeMethod, draft, ["TreeKey"], **options)
+
+
 def test_plain_step():
     assert "keep_path_kernel" not in assert_replayable(PlainMethod, None, ["PlainKey"], mixture_weight=0)
 

@@ -89,7 +89,10 @@ def test_graphs_equal_eager(pair, device, case):
 
 
 @pytest.mark.parametrize("weight", [0, 0.8])
-@pytest.mark.parametrize(("kind", "tree_size"), [("block", 0), ("block", None), ("causal", None)])
+@pytest.mark.parametrize(
+    ("kind", "tree_size"),
+    [("block", 0), *((kind, None) for kind in ("block", "causal", *drafters.CONDITIONED))],
+)
 def test_graphs_with_a_small_drafter_equal_eager(pair, device, kind, tree_size, weight):
     arguments = factory.random_prompts(450, 1, 30, device=device) | SAMPLED
     arguments |= {
@@ -110,7 +113,7 @@ def test_graphs_with_an_fp8_drafter_equal_eager(pair, device, kind):
     assert_graphs_equal_eager(fast_generate, pair[0], draft_model=draft, **arguments)
 
 
-@pytest.mark.parametrize("kind", ["masked", "block", "causal"])
+@pytest.mark.parametrize("kind", ["masked", "block", "causal", *drafters.CONDITIONED])
 def test_graphs_are_made_anew_when_the_buffers_grow(pair, device, monkeypatch, kind):
     arguments = (
         factory.random_prompts(380, 9, device=device) | SAMPLED | {"tree_size": 32, "max_new_tokens": 150}

@@ -28,6 +28,7 @@ METHODS = {
     "causal, bridge": ("causal", {"mixture_weight": 0.6, "tree_size": 7}),
     "block": ("block", {}),
     "block, torch": ("block", {"backend": "torch", "tree_size": 7}),
+    "eagle3, bridge": ("eagle3", {"mixture_weight": 0.6, "tree_size": 7}),
     "masked, tree": ("masked", {"mixture_weight": 0, "tree_size": 7, "max_lookahead": 6, "kv_window": 2}),
     "masked, windows": ("masked", {"verify_window_size": 3, "max_lookahead": 6}),
     "plain": ("causal", {"tree_size": 1}),

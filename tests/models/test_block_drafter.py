@@ -192,12 +192,8 @@ def changed(folder, inner=None, **top):
     [
         ("projector_type", "domino"),
         ("shift_label", True),
-        ("causal_head", True),
-        ("causal", True),
-        ("is_causal", True),
+        ("is_causal", "yes"),
         ("use_swa", True),
-        ("sample_from_anchor", True),
-        ("use_sliding_window", True),
         ("input_embedding_scale", 8.0),
         ("output_multiplier", 0.2),
         ("final_logit_softcapping", 30.0),
@@ -212,8 +208,8 @@ def test_a_relatives_field_is_refused_by_name(tmp_path, level, name, value):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "architecture DFlash2DraftModel"),
-        ({"layer_types": ["sliding_attention", "full_attention"]}, "sliding_attention"),
+        ({"architectures": ["DominoDraftModel"]}, "architecture DominoDraftModel"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type"),
         ({"inner": {"conv_kernel_size": 2}}, "conv_kernel_size"),
@@ -231,8 +227,8 @@ def test_other_arithmetic_and_damage_are_refused_by_name(tmp_path, changes, caus
 
 
 def test_a_relative_without_a_dflash_config_is_no_plain_qwen3(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "qwen3", "architectures": ["Qwen3DSparkModel"]}')
-    with pytest.raises(ValueError, match="Qwen3DSparkModel"):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3", "architectures": ["DominoDraftModel"]}')
+    with pytest.raises(ValueError, match="DominoDraftModel"):
         load_draft_model(tmp_path)
 
 
@@ -241,6 +237,19 @@ def test_any_other_tensor_is_refused_by_name(tmp_path, name):
     edit_weights(folder := changed(tmp_path), lambda tensors: tensors | {name: torch.ones(304, 64)})
     with pytest.raises(ValueError, match=name):
         load_draft_model(folder)
+
+
+def test_notes_from_training_are_ignored(tmp_path):
+    notes = {
+        "num_target_layers": 6,
+        "num_anchors": 512,
+        "loss_decay_gamma": 7.0,
+        "loss_scale": 2,
+        "epochs": 6,
+    }
+    draft = load_draft_model(changed(tmp_path, notes, **notes), "cpu", "float32", quantize="none")
+    text, expected = upstream_blocks()[0]
+    torch.testing.assert_close(block_logits(mini()[0], draft, text), expected, **CLOSE)
 
 
 def test_switches_that_are_off_pass_and_the_inner_block_size_wins(tmp_path):

@@ -44,6 +44,7 @@ class DrafterSpec:
     max_depth: Callable[[Checkpoint], int | None] = lambda _: None
     reads_target: bool = False  # its hidden states, embedding and head; so it must be on its device
     drafts_thoughts: bool = True  # or else the commands turn a chat template's thinking off
+    drafts_windows: bool = True  # which need logits that do not depend on the tokens drawn before
 
     def default_format(self, device: str) -> str | None:
         """Of its weights. One that has a say in the output by default is not rounded."""
@@ -128,6 +129,14 @@ class DraftModel(nn.Module):
         """None if its tokens are the target's own."""
         return None
 
+    def step_bytes(self) -> int:
+        """The weights that it reads for a level of a tree, or for all levels if one pass drafts them."""
+        return sum(p.nbytes for p in self.parameters())
+
+    def left_out(self) -> tuple[int, ...]:
+        """If its tokens are the target's own: those that its head has no row for."""
+        return ()
+
     def options(self, device: torch.device | None = None, /, **given: Any) -> Options:
         """A call's options: those given, over this kind's defaults, and within what it can draft.
 
@@ -136,7 +145,12 @@ class DraftModel(nn.Module):
         if self.spec.trees and given.get("kv_window") is not None:
             raise ValueError(f"kv_window has no meaning for a {self.kind} drafter, which caches all its text")
         devices = (self.device.type, (device or self.device).type)
-        return self._fitted(Options(**given | self.spec.defaults(devices, given)))
+        options = Options(**given | self.spec.defaults(devices, given))
+        if not (options.tree_size or self.spec.drafts_windows):
+            raise ValueError(
+                f"tree_size must be at least 1 for a {self.kind} drafter, which drafts no windows"
+            )
+        return self._fitted(options)
 
     def options_for(self, workload: Workload, device: torch.device) -> Options:
         """Its options, settled for its size. tree_size stays "auto" only where the host can size trees."""

@@ -1,84 +1,70 @@
 """Block diffusion drafters in DFlash's format: one pass drafts a block, from the target's hidden states."""
 
-import weakref
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from poebridge_kernels.layout import Layout
+from poebridge_kernels.layout import Layout, TreeLayout
 
 from ... import backends
-from ...config import Options
+from ...config import MAX_WINDOW, Options
 from ...engine.interfaces import Drafter
+from ...engine.paths import Path
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
-from .. import dflash, layers
+from .. import dflash, trained
 from ..decoder import Decoder
 from ..integrity import Checkpoint
-from ..layers import EmbeddingAndHead
-from ..loading import load_model
+from ..layers import Weights
 from ..native_decoder import decoder_for
 from ..quantized import linear_of
-from .base import DrafterSpec, DraftModel, Setup, Shape, logits_dtype
+from .base import DrafterSpec, DraftModel, Setup, Shape
+from .trained import TrainedDrafter, TrainedDraftModel
 
 
-def _recognises(checkpoint: Checkpoint) -> bool:
-    """A relative that needs other arithmetic is refused by name."""
-    if is_block := "dflash_config" in checkpoint.settings:
-        dflash.check(checkpoint)
-    return is_block
+def block_spec(kind: str, wrap: Callable[[Any], DraftModel]) -> DrafterSpec:
+    """For the drafters whose `BlockShape` is of this kind. `wrap` takes the loaded `DFlashModel`."""
+
+    def recognises(checkpoint: Checkpoint) -> bool:
+        return (shape := dflash.shape_of(checkpoint)) is not None and shape.kind == kind
+
+    def load(checkpoint: Checkpoint, *arguments: Any) -> DraftModel:
+        settings = dflash.settings_of(checkpoint)
+        assert settings is not None
+        return wrap(trained.load(dflash.DFlashModel, settings, checkpoint, *arguments))
+
+    def max_depth(checkpoint: Checkpoint) -> int | None:
+        return (
+            None if (shape := dflash.shape_of(checkpoint)) is None else min(shape.positions + 1, MAX_WINDOW)
+        )
+
+    trees = Shape(16, 32), Shape(64, 32)
+    traits = {"reads_target": True, "drafts_thoughts": False, "drafts_windows": kind == "block"}
+    return DrafterSpec(kind, recognises, load, trees, max_depth, **traits)
 
 
-def _load(*arguments: Any) -> DraftModel:
-    return BlockDraftModel(load_model(dflash.DFlashModel, *arguments), None)
-
-
-class BlockDraftModel(DraftModel):
+class BlockDraftModel(TrainedDraftModel):
     """`model` is a `DFlashModel`."""
 
-    spec = DrafterSpec(
-        "block",
-        _recognises,
-        _load,
-        trees=(Shape(16, 32), Shape(64, 32)),
-        max_depth=lambda checkpoint: dflash.BlockShape.of(checkpoint.settings).block_size,
-        reads_target=True,
-        drafts_thoughts=False,
-    )
+    spec = block_spec("block", lambda network: BlockDraftModel(network, None))
 
     def drafter(self, setup: Setup) -> Drafter:
         return BlockDrafter(self, setup)
 
-    def check(self, target: Any) -> None:
-        if (reason := dflash.misfit(self.model.config, target)) is not None:
-            raise ValueError(f"this block drafter was made for another target: {reason}")
-        if self.device not in (device := layers.device_of(target), next(target.parameters()).device):
-            raise ValueError(
-                f"a block drafter uses the target's embedding and head, so it must be on {device}, "
-                f"not on {self.device}"
-            )
-
     def _fitted(self, options: Options) -> Options:
-        block, window = self.model.shape.block_size, options.verify_window_size
-        window = block if isinstance(window, str) else min(window, block)
+        positions, window = self.model.shape.positions, options.verify_window_size
+        window = min(MAX_WINDOW if isinstance(window, str) else window, positions + 1)
         if options.tree_size:
             return replace(
-                options, verify_window_size=window, max_lookahead=min(options.max_lookahead, block - 1)
+                options, verify_window_size=window, max_lookahead=min(options.max_lookahead, positions)
             )
         # A pass is cheap, so each serves one window. The position after its block is the target's alone.
         window = min(options.max_lookahead, window)
         return replace(options, verify_window_size=window, max_lookahead=window)
-
-
-def _called(target: Any) -> EmbeddingAndHead:
-    """For a target on its own forward, whose embedding and head may be adapted, quantised or offloaded."""
-    model: Any = weakref.proxy(target)
-    return EmbeddingAndHead(
-        lambda ids, _: model.get_input_embeddings()(ids), lambda x, _: model.get_output_embeddings()(x)
-    )
 
 
 class Context:
@@ -100,24 +86,27 @@ class Context:
         )
 
 
-class BlockDrafter(Drafter):
-    """A pass reads the text's last token and then masks. Each mask's row predicts its own position."""
+class BlockDrafter(TrainedDrafter):
+    """A pass reads the text's last token, which is the anchor, and then masks."""
+
+    positions: int
 
     def __init__(self, draft: BlockDraftModel, setup: Setup) -> None:
-        network, target, config, backend = draft.model, setup.target, setup.config, setup.backend
-        self._block, on_decoder = network.shape.block_size, setup.target_route.own_forward is None
-        weights = layers.borrow_body(
-            network, layers.embedding_and_head(target) if on_decoder else _called(target)
+        super().__init__(draft, setup)
+        network, config = draft.model, setup.config
+        self._block, self.positions = network.shape.block_size, network.shape.positions
+        layers = tuple(
+            replace(layer, window=window, causal=causal)
+            for layer, (window, causal) in zip(self.weights.layers, network.attentions, strict=True)
         )
-        self.decoder = decoder_for(
-            weights, backend, config.slots, self._room(setup.capacity), True, config.attention
-        )
-        self._attend = backends.choose_attention(config.attention, backend, draft.device).text
-        self.reader, self.positions = Context(network, self.decoder), self._block - 1
-        self.device, self.dtype, self._head_dtype = draft.device, logits_dtype(target.dtype), target.dtype
-        self.capturable = backend.capturable and on_decoder
+        self.decoder = self._new_decoder(network, replace(self.weights, layers=layers), setup)
+        self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).text
+        self.reader = Context(network, self.decoder)
         self._masks = torch.full((config.slots, self._block - 1), network.shape.mask_id, device=self.device)
-        self._kv_start = self._masks.new_zeros(config.slots)
+
+    def _new_decoder(self, network: Any, weights: Weights, setup: Setup) -> Decoder:
+        config, room = setup.config, self._room(setup.capacity)
+        return decoder_for(weights, setup.backend, config.slots, room, True, config.attention)
 
     def grow(self, capacity: int) -> None:
         self.decoder.grow(self._room(capacity))
@@ -133,9 +122,58 @@ class BlockDrafter(Drafter):
         return self.decoder.cache.save(slot, int(host.length[slot]) - 1)
 
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
-        ids = torch.cat([state.last_tokens(), self._masks], 1)
-        layout = Layout(self._block, self._kv_start, state.length - 1, wanted * self._block, max_kv_len)
-        rows = torch.arange(1, positions + 1, device=self.device).clamp(max=self._block - 1)
-        return self.decoder.logits(
-            self.decoder.hidden(ids, layout, self._attend)[:, rows].to(self._head_dtype)
-        )
+        states = self._pass(state.last_tokens(), state, wanted, positions, max_kv_len)
+        return self._over_all_tokens(self._logits(states))
+
+    def _pass(
+        self, anchors: Tensor, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int
+    ) -> Tensor:
+        """The final states [B, positions, width] that predict the positions after the texts."""
+        layout = Layout(self._block, self._zeros, state.length - 1, wanted * self._block, max_kv_len)
+        states = self.decoder.hidden(torch.cat([anchors, self._masks], 1), layout, self._attend)
+        first = self._block - self.positions
+        if positions <= self.positions:
+            return states[:, first : first + positions].contiguous()
+        return states[
+            :, torch.arange(first, first + positions, device=self.device).clamp(max=self._block - 1)
+        ]
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return self.decoder.logits(states.to(self._head_dtype))
+
+
+class ConditionedBlockDrafter(BlockDrafter):
+    """One pass serves the whole tree. A small head then fits a depth's logits to each node's own token."""
+
+    is_conditional = True
+
+    def __init__(self, draft: BlockDraftModel, setup: Setup) -> None:
+        super().__init__(draft, setup)
+        self.branches = setup.target_route.best_path is None
+        self._depth = min(max(setup.config.max_chunk - 1, 1), self.positions)
+
+    @abstractmethod
+    def _prepare(self, states: Tensor) -> None:
+        """Keep what `_after` needs of a pass's states [B, depths, width]."""
+
+    @abstractmethod
+    def _after(self, slots: Tensor, depths: Tensor, tokens: Tensor) -> Tensor:
+        """Logits [..., V] after nodes with these tokens [...]. The slots and depths broadcast to them."""
+
+    def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
+        self._anchors = state.last_tokens()
+        with torch.autocast(self.device.type, enabled=False):
+            self._prepare(self._pass(self._anchors, state, wanted, self._depth, max_kv_len))
+            return self._after(self._slots, self._zeros[:, None], self._anchors)
+
+    def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
+        tree = layout.tree
+        with torch.autocast(self.device.type, enabled=False):
+            return self._after(
+                self._slots, tree.depths, torch.where(tree.tokens < 0, self._anchors, tree.tokens)
+            )
+
+    def expand_paths(self, state: DeviceState, paths: Sequence[Path], new: int) -> Tensor:
+        nodes = self._zeros.new_tensor([(path[0], len(path) - 1, path[-1]) for path in paths[-new:]])
+        with torch.autocast(self.device.type, enabled=False):
+            return self._after(*nodes.T)

@@ -18,7 +18,6 @@ from poebridge_kernels.cpu.program import rows_of
 from poebridge_kernels.layout import TreeLayout, WindowLayout
 
 from ...backends import pytorch
-from ...config import Options
 from ...engine.interfaces import Drafter, Target
 from ...engine.paths import Path, paths_of
 from ...engine.prefixes import Saved
@@ -44,7 +43,7 @@ def _load(*arguments: Any) -> DraftModel:
 
 
 class CausalDraftModel(DraftModel):
-    spec = DrafterSpec("causal", _recognises, _load, trees=(Shape(4, 3), Shape(64, 6)))
+    spec = DrafterSpec("causal", _recognises, _load, trees=(Shape(4, 3), Shape(64, 6)), drafts_windows=False)
 
     def drafter(self, setup: Setup) -> Drafter:
         network = target_of(self.model, setup.route, setup.config, setup.capacity, setup.backend)
@@ -60,11 +59,6 @@ class CausalDraftModel(DraftModel):
 
     def aligner(self, vocabulary: Vocabulary, target_ends: frozenset[int]) -> Aligner:
         return Aligner(vocabulary, target_ends, self.model, self.tokenizer, self.device)
-
-    def _fitted(self, options: Options) -> Options:
-        if not options.tree_size:
-            raise ValueError("tree_size must be at least 1 for a causal drafter, which drafts no windows")
-        return options
 
 
 class CausalDrafter(Drafter):

@@ -19,10 +19,14 @@ from ..loading import (
 from .base import DrafterSpec, DraftModel
 from .block import BlockDraftModel
 from .causal import CausalDraftModel
+from .dflash2 import DFlash2DraftModel
+from .dspark import DSparkDraftModel
+from .eagle import EagleDraftModel
 from .masked import MaskedDraftModel
 
-# The first that recognises a checkpoint takes it. A block drafter's model_type passes for a plain Qwen3's.
-SPECS = [BlockDraftModel.spec, MaskedDraftModel.spec, CausalDraftModel.spec]
+# The first that recognises a checkpoint takes it. A trained drafter's model_type passes for a causal LM's.
+SPECS = [BlockDraftModel.spec, DSparkDraftModel.spec, DFlash2DraftModel.spec, EagleDraftModel.spec]
+SPECS += [MaskedDraftModel.spec, CausalDraftModel.spec]
 
 
 def load_draft_model(
@@ -33,10 +37,10 @@ def load_draft_model(
     revision: str | None = None,
     quantize: str | None = None,
 ) -> DraftModel:
-    """Load a drafter: a block one in DFlash's format, a small causal LM, or a masked one such as Dream.
+    """Load a drafter: DFlash, DFlash 2, DSpark, EAGLE-3, a small causal LM, or a masked one such as Dream.
 
     By default it keeps the checkpoint's dtype, and goes to a GPU if there is one. `revision` is a branch, tag
-    or commit of a hub model. `quantize` is as for `load_target`; on a CPU, a causal or block drafter defaults
+    or commit of a hub model. `quantize` is as for `load_target`; on a CPU, any but a masked drafter defaults
     to "int4", and "none" turns that off. It changes only the drafts: at mixture_weight=0 the output still
     follows the target exactly.
     """
@@ -70,6 +74,6 @@ def spec_of(checkpoint: Checkpoint) -> DrafterSpec:
         return spec
     raise ValueError(
         f"{checkpoint.name} cannot be a drafter: its model_type is {checkpoint.settings['model_type']!r} and "
-        f"its architectures are {checkpoint.architectures}, which is not DFlash, a causal LM, Dream, "
-        "a2d-qwen2, a2d-qwen3, a2d-llama or a masked LM"
+        f"its architectures are {checkpoint.architectures}, which is not DFlash, DSpark, EAGLE-3, a causal "
+        "LM, Dream, a2d-qwen2, a2d-qwen3, a2d-llama or a masked LM"
     )

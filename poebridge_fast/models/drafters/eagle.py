@@ -1,0 +1,257 @@
+"""EAGLE-3: one layer that takes a step for each level of a tree, from the target's hidden states.
+
+Row i reads token i + 1 beside a feature of position i, and predicts token i + 2. In the text, a feature comes
+from the target's states. In the tree, it is the layer's own output at the parent node. So a text's root
+has the row of the position before it, and a whole tree lies one position earlier than in the target.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
+
+from ... import backends
+from ...backends import Backend
+from ...backends.interface import Attend
+from ...engine.interfaces import Drafter
+from ...engine.paths import Path, tree_of
+from ...engine.prefixes import Saved
+from ...engine.state import DeviceState, Snapshot
+from .. import eagle, trained
+from ..cache import KVCache
+from ..decoder import ALL, Decoder
+from ..integrity import Checkpoint
+from ..layers import Weights
+from ..quantized import linear_of
+from .base import DrafterSpec, DraftModel, Setup, Shape
+from .trained import TrainedDrafter, TrainedDraftModel
+
+PREFILL_ROWS = 512  # of each slot, at a time
+
+
+def _load(checkpoint: Checkpoint, device: torch.device, *arguments: Any) -> DraftModel:
+    settings = eagle.settings_of(checkpoint)
+    assert settings is not None
+    stored = () if device.type == "meta" else checkpoint.stored_tensors()
+    settings["is_midlayer"] = any(name.startswith("midlayer.") for name in stored)
+    return EagleDraftModel(trained.load(eagle.EagleModel, settings, checkpoint, device, *arguments), None)
+
+
+class EagleDraftModel(TrainedDraftModel):
+    """`model` is an `EagleModel`."""
+
+    spec = DrafterSpec(
+        "eagle3",
+        lambda checkpoint: eagle.settings_of(checkpoint) is not None,
+        _load,
+        trees=(Shape(4, 3), Shape(64, 6)),
+        reads_target=True,
+        drafts_windows=False,
+    )
+
+    def drafter(self, setup: Setup) -> Drafter:
+        return EagleDrafter(self, setup)
+
+    def step_bytes(self) -> int:
+        return sum(p.nbytes for each in (*self.model.layers, self.model.lm_head) for p in each.parameters())
+
+
+class Features:
+    """The `HiddenStateReader`. It keeps a feature for each position that the target's cache holds.
+
+    These are what is saved of a text. Its keys and values depend on the next token too, and are soon remade.
+    """
+
+    def __init__(self, network: Any, setup: Setup) -> None:
+        self.layers: tuple[int, ...] = network.target_layers(
+            setup.target.config.get_text_config().num_hidden_layers
+        )
+        self._fc, self._backend = linear_of(network.fc, network.dtype), setup.backend
+        self._eps, shape = network.config.rms_norm_eps, network.shape
+        self._joint_norm = network.input_norm.weight if shape.norm_before_fc else None
+        self._own_norms = [norm.weight for norm in network.fc_norm] if shape.fc_norm else []
+        self.rows = network.norm.weight.new_zeros(setup.config.slots, setup.capacity, self._fc.outputs)
+
+    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice) -> None:
+        """The rows past `count` land in the last position, which no text uses."""
+        x, norm = states.to(self.rows.dtype), self._backend.add_rms_norm
+        if self._joint_norm is not None:
+            x = norm(None, x.contiguous(), self._joint_norm, self._eps)
+        if self._own_norms:
+            parts = zip(x.chunk(len(self._own_norms), -1), self._own_norms, strict=True)
+            x = torch.cat([norm(None, part.contiguous(), weight, self._eps) for part, weight in parts], -1)
+        with torch.autocast(x.device.type, enabled=False):
+            features = self._fc(x, self._backend)
+        steps = torch.arange(x.shape[1], device=x.device)
+        places = (start[:, None] + steps).masked_fill_(steps >= count[:, None], self.rows.shape[1] - 1)
+        self.rows[slots].scatter_(1, places[..., None].expand_as(features), features)
+
+
+class EagleDecoder(Decoder):
+    """The layer, in two halves. Only the first is needed of a row that is just to be cached."""
+
+    def __init__(self, weights: Weights, backend: Backend, cache: KVCache, network: Any) -> None:
+        super().__init__(weights, backend, cache)
+        self._feature_norm, self._shape = network.layers[0].hidden_norm.weight, network.shape
+
+    def begin(
+        self, ids: Tensor, features: Tensor, layout: Layout, slots: slice = ALL
+    ) -> tuple[Tensor, Tensor]:
+        """Cache the rows' keys and values. Return their queries, and residuals that may be `features`."""
+        w, run, (layer,) = self.weights, self.backend, self.weights.layers
+        with torch.autocast(self.device.type, enabled=False):
+            tokens = run.add_rms_norm(None, w.tokens.embed(ids, run).to(w.norm), layer.attention_norm, w.eps)
+            normed = run.add_rms_norm(None, features, self._feature_norm, w.eps)
+            q, k, v = self._project(self._inputs.cast(torch.cat([tokens, normed], -1)), layer.qkv, fork=False)
+            cache = self.cache.layer(0)[:, slots]
+            q = run.rotate_and_store(q, k, v, layer.head_norms, w.eps, self.rotary, cache, layout, True)
+        return q, normed if self._shape.norm_before_residual else features
+
+    def finish(
+        self,
+        q: Tensor,
+        residual: Tensor,
+        layout: Layout,
+        attend: Attend,
+        keep: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """For all rows, or those at the index `keep`: the final states, and their children's features."""
+        w, run, feed, (layer,) = self.weights, self.backend, self._inputs, self.weights.layers
+        with torch.autocast(self.device.type, enabled=False):
+            x = attend(q, self.cache.layer(0), layout, None, None).flatten(2)
+            if keep is not None:
+                x, residual = x[keep], residual[keep]
+            normed = feed.norm(layer.out(feed.cast(x), run), residual, layer.mlp_norm, w.eps)
+            x = layer.down(feed.swiglu(*self._project(normed, layer.gate_up, fork=False)), run)
+            final = run.add_rms_norm(x, residual, w.norm, w.eps)
+        return final, final if self._shape.norm_output else residual
+
+
+class EagleDrafter(TrainedDrafter):
+    """`propose` reads the rows that each text has gained. `expand` reads the whole tree so far.
+
+    A text of one token has no feature, so its root gets zeros in row 0, which the next round replaces.
+    """
+
+    is_conditional = True
+    reader: Features
+
+    def __init__(self, draft: EagleDraftModel, setup: Setup) -> None:
+        super().__init__(draft, setup)
+        config, self.reader = setup.config, Features(draft.model, setup)
+        cache = KVCache(self.weights, config.slots, setup.capacity, persistent=True)
+        self.decoder = EagleDecoder(self.weights, setup.backend, cache, draft.model)
+        self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).candidates
+        self.branches, self._max_chunk = setup.target_route.best_path is None, config.max_chunk
+        # A target on its own forward may put off reading a prompt, so that its features come late.
+        self._prefills = setup.target_route.own_forward is None
+        self._cached = torch.zeros_like(self._zeros)  # rows of each text
+        self._prefilled = np.zeros(config.slots, dtype=np.int64)
+        self._outputs: dict[Path, Tensor] = {}  # at the nodes that the host has asked about in this round
+
+    def grow(self, capacity: int) -> None:
+        self.decoder.grow(capacity)
+        self.reader.rows = F.pad(self.reader.rows, (0, 0, 0, capacity - self.reader.rows.shape[1]))
+
+    def admit(self, saved: Mapping[int, Saved]) -> None:
+        self.decoder.cache.admit(dict.fromkeys(saved, Saved()))
+        self._cached[list(saved)] = self._prefilled[list(saved)] = 0
+        for slot, (features, length) in saved.items():
+            self.reader.rows[slot, : max(length, 1)] = features[:length] if length else 0
+
+    def save(self, slot: int, host: Snapshot) -> Saved:
+        length = int(host.length[slot]) - 1
+        return Saved(self.reader.rows[slot, :length], length)
+
+    def prefill(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
+        """It begins at row 0 even after a saved prefix, and leaves the root's row to `propose`."""
+        if self._prefills:
+            self._store(state, slots, self._prefilled[slots], end := (end - 1).clip(min=0))
+            self._prefilled[slots] = end
+
+    def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
+        if self.capturable:
+            self._begin_text(state, ALL, self._zeros, self._zeros, 32, self.decoder.cache.capacity)
+
+    def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
+        self._root_rows, self._roots = (state.length - 2).clamp(min=0), state.last_tokens()
+        rows = self._max_chunk  # a graph's rounds all ask it, so a text has gained one chunk at most
+        if not self.capturable:
+            cached, roots = (
+                x.cpu().numpy() for x in (self._cached, self._root_rows.where(wanted, self._cached))
+            )
+            if (roots - cached).max() >= rows:
+                self._store(state, ALL, cached, roots)
+            rows = int((self._root_rows - self._cached).where(wanted, 0).max()) + 1
+        last = (self._root_rows - self._cached) * wanted
+        q, residual, layout = self._begin_text(state, ALL, self._cached, last + wanted, rows, max_kv_len)
+        final, self._features = self.decoder.finish(
+            q, residual, layout, self._attend, (self._slots, last[:, None])
+        )
+        self._root_features = self.reader.rows[self._slots, self._root_rows[:, None]]
+        self._cached.copy_((state.length - 1).where(wanted, self._cached))
+        self._outputs.clear()
+        return self._logits(final)
+
+    def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
+        """A node's parent was in the last step's tree, at the row that `draft_rows` gives."""
+        tree = layout.tree
+        is_root = tree.tokens < 0
+        sources = tree.draft_rows[self._slots, tree.parents].masked_fill_(is_root, -1)
+        features = torch.cat([self._features, self._root_features], 1)[self._slots, sources]
+        layout = replace(layout, prefix_len=self._root_rows)
+        q, residual = self.decoder.begin(torch.where(is_root, self._roots, tree.tokens), features, layout)
+        final, self._features = self.decoder.finish(q, residual, layout, self._attend)
+        return self._logits(final)
+
+    def expand_paths(self, state: DeviceState, paths: Sequence[Path], new: int) -> Tensor:
+        """Only the new nodes go through the MLP and the head."""
+        outputs = self._outputs or {(b,): x for b, x in enumerate(self._features[:, 0])}
+        tree, rows = tree_of(paths, len(self._slots), self.device)
+        features, size = self._root_features.repeat(1, tree.tokens.shape[1], 1), tree.tokens.shape[1]
+        for path in paths:
+            if len(path) > 1:
+                features[path[0], rows[path]] = outputs[path[:-1]]
+        extent = (size, self._zeros, self._root_rows, tree.sizes, int(self._root_rows.max()) + size)
+        layout = TreeLayout(*extent, tree, size)
+        q, residual = self.decoder.begin(
+            torch.where(tree.tokens < 0, self._roots, tree.tokens), features, layout
+        )
+        keep = self._zeros.new_tensor([(path[0], rows[path]) for path in paths[-new:]])
+        final, made = self.decoder.finish(q, residual, layout, self._attend, (keep[:, 0], keep[:, 1]))
+        self._outputs = outputs | dict(zip(paths[-new:], made, strict=True))
+        return self._logits(final)
+
+    def _logits(self, final: Tensor) -> Tensor:
+        return self._over_all_tokens(self.decoder.logits(final))
+
+    def _store(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
+        """Cache the texts' rows from `start` up to `end`."""
+        first, last, most = (
+            self._zeros.new_tensor(start),
+            self._zeros.new_tensor(end),
+            int((end - start).max()),
+        )
+        for done in range(0, most, PREFILL_ROWS):
+            rows = min(PREFILL_ROWS, most - done)
+            rows += -rows % 32 * self.capturable  # so that the kernels have one variant
+            count = (last - first - done).clamp(0, rows)
+            self._begin_text(state, slots, first + done, count, rows, self.decoder.cache.capacity)
+        self._cached[slots] = last
+
+    def _begin_text(
+        self, state: DeviceState, slots: slice, start: Tensor, count: Tensor, rows: int, max_kv_len: int
+    ) -> tuple[Tensor, Tensor, Layout]:
+        """`EagleDecoder.begin` for `count` rows of each text, from `start` on."""
+        last = state.length[slots, None] - 1
+        places = start[:, None] + torch.arange(rows, device=self.device)
+        ids = state.token_ids[slots].gather(1, torch.minimum(places + 1, last))
+        features = self.reader.rows[self._slots[slots], torch.minimum(places, last)]
+        layout = WindowLayout(rows, self._zeros[: len(start)], start, count, max_kv_len, rows)
+        return *self.decoder.begin(ids, features, layout, slots), layout

@@ -1,0 +1,72 @@
+"""What drafters that are trained for one target share: its tokens, its embedding and head, and its device."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine.interfaces import Drafter
+from .. import layers
+from ..layers import EmbeddingAndHead, Weights
+from ..quantized import linear_of
+from .base import DraftModel, Setup, logits_dtype
+
+
+class TrainedDraftModel(DraftModel):
+    """`model` is a `TrainedModel`."""
+
+    def check(self, target: Any) -> None:
+        if (reason := self.model.misfit(target)) is not None:
+            raise ValueError(f"this {self.kind} drafter was made for another target: {reason}")
+        if self.device not in (device := layers.device_of(target), next(target.parameters()).device):
+            raise ValueError(
+                f"this {self.kind} drafter reads the target's hidden states, so it must be on {device}, "
+                f"not on {self.device}"
+            )
+
+    def left_out(self) -> tuple[int, ...]:
+        if self.model.token_ids is None:
+            return ()
+        return tuple(
+            sorted(set(range(self.model.config.vocab_size)).difference(self.model.token_ids.tolist()))
+        )
+
+
+class TrainedDrafter(Drafter):
+    """It has the network's `weights`, with the target's embedding and head where it has none of its own."""
+
+    def __init__(self, draft: TrainedDraftModel, setup: Setup) -> None:
+        network, target, on_decoder = draft.model, setup.target, setup.target_route.own_forward is None
+        tokens = layers.embedding_and_head(target) if on_decoder else _called(target)
+        self._head_dtype = target.dtype if network.lm_head is None else draft.dtype
+        if network.embed_tokens is not None:
+            tokens = tokens._replace(embed=linear_of(network.embed_tokens, draft.dtype).embed)
+        if network.lm_head is not None:
+            tokens = tokens._replace(head=linear_of(network.lm_head, draft.dtype))
+        self.weights: Weights = layers.borrow_body(network, tokens)
+        self.device, self.dtype = draft.device, logits_dtype(self._head_dtype)
+        self.capturable = setup.backend.capturable and on_decoder
+        self._slots = torch.arange(setup.config.slots, device=self.device)[:, None]
+        self._zeros = torch.zeros_like(self._slots[:, 0])
+
+        # For each of the target's tokens, its row of a reduced head, or the place after the last row.
+        self._size, self._rows, ids = network.config.vocab_size, None, network.token_ids
+        if ids is not None:  # padded to a multiple of 16, for the kernels' sake
+            self._rows = ids.new_full((self._size + -self._size % 16,), len(ids))
+            self._rows[ids] = torch.arange(len(ids), device=ids.device)
+
+    def _over_all_tokens(self, logits: Tensor) -> Tensor:
+        """A token that a reduced head lacks gets the row's lowest logit, since -inf would ban it at w>0."""
+        if self._rows is None:
+            return logits
+        with_lowest = torch.cat([logits, logits.amin(-1, keepdim=True)], -1)
+        return with_lowest.gather(-1, self._rows.expand(*logits.shape[:-1], -1))[..., : self._size]
+
+
+def _called(target: Any) -> EmbeddingAndHead:
+    """For a target on its own forward, whose embedding and head may be adapted, quantised or offloaded."""
+    model: Any = weakref.proxy(target)
+    return EmbeddingAndHead(
+        lambda ids, _: model.get_input_embeddings()(ids), lambda x, _: model.get_output_embeddings()(x)
+    )
