@@ -66,6 +66,7 @@ bench-toy: .venv/.dev
 	$(BIN)/python -m bench.rounds --toy --draft tests/data/mini-pair/draft --target tests/data/mini-pair/target
 	$(BIN)/python -m bench.rows toy $(BENCH_RESULTS)/rows.json --limit 1
 	$(BIN)/python -m bench.block $(BENCH_RESULTS)/block.json --limit 1
+	$(BIN)/python -m bench.dspark $(BENCH_RESULTS)/dspark.json --limit 1
 	$(BIN)/python -m bench.fp8 $(BENCH_RESULTS)/fp8.json --limit 1 --toy
 	$(BIN)/python -m bench.report
 

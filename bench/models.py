@@ -11,7 +11,10 @@ from poebridge_fast.models.dflash import DFlashModel
 from poebridge_fast.models.drafters.base import DraftModel
 from poebridge_fast.models.drafters.block import BlockDraftModel
 from poebridge_fast.models.drafters.causal import CausalDraftModel
+from poebridge_fast.models.drafters.dspark import DSparkDraftModel
+from poebridge_fast.models.drafters.eagle import EagleDraftModel
 from poebridge_fast.models.drafters.masked import MaskedDraftModel
+from poebridge_fast.models.eagle import EagleModel
 
 SHAPES = {
     "7b": {
@@ -41,6 +44,8 @@ QWEN3_SHAPES = {
 }
 QWEN3_PADDING = 267
 DFLASH_LAYERS, DFLASH_BLOCK = 5, 16
+DSPARK_BLOCK, DSPARK_RANK = 7, 256
+EAGLE_LAYERS, EAGLE_TOKENS = (1, 17, 32), 32000
 PADDING = 399  # the target's padding rows: 152,064 - 151,665
 LOGIT_SPREAD = 4.0  # peaked enough that a cut keeps tens of tokens, not most of the vocabulary
 
@@ -87,7 +92,7 @@ def random_pair(
 def random_qwen3_pair(
     size: str, kind: str, device: torch.device, **overrides: int
 ) -> tuple[Any, DraftModel, NumberTokenizer]:
-    """The same for Qwen3-8B, with its DFlash drafter if the kind is "block", or else with Qwen3-0.6B."""
+    """The same for Qwen3-8B, with a trained drafter of this kind, or for "causal" with Qwen3-0.6B."""
     shape = QWEN3_SHAPES[size] | overrides
     tokens, depth = shape["vocab_size"] - QWEN3_PADDING, shape["num_hidden_layers"]
     model, tokenizer = _random_model(shape, device, "qwen3"), NumberTokenizer(tokens, tokens - 24)
@@ -95,13 +100,29 @@ def random_qwen3_pair(
         small = _random_model(QWEN3_SHAPES["toy" if size == "toy" else "0.6b"] | overrides, device, "qwen3")
         packing.pack(small.model)
         return model, CausalDraftModel(small, tokenizer), tokenizer
-    read = [(1 + 8 * i) % depth for i in range(DFLASH_LAYERS)]
-    config = transformers.AutoConfig.for_model(
-        "qwen3",
-        **shape | {"num_hidden_layers": min(DFLASH_LAYERS, depth)},
-        dflash_config={"block_size": DFLASH_BLOCK, "mask_token_id": tokens, "target_layer_ids": read},
-    )
+    wrapper, network_class, settings = _trained(kind, depth, tokens)
+    config = transformers.AutoConfig.for_model("qwen3", **shape | settings)
     with device:
-        network = compat.from_config(DFlashModel, config, _dtype(device)).eval()
+        network = compat.from_config(network_class, config, _dtype(device)).eval()
+    if network.lm_head is not None:
+        network.lm_head.weight.data.normal_(std=LOGIT_SPREAD / config.hidden_size**0.5)
+    if network.is_reduced:
+        network.token_ids = torch.randperm(tokens)[: network.vocab_size].sort().values
     packing.pack(network)
-    return model, BlockDraftModel(network, None), tokenizer
+    return model, wrapper(network, None), tokenizer
+
+
+def _trained(kind: str, depth: int, tokens: int) -> tuple[type[DraftModel], Any, dict[str, Any]]:
+    """A trained drafter's classes, and where its config differs from its target's."""
+    read = [(1 + 8 * i) % depth for i in range(DFLASH_LAYERS)]
+    if kind == "eagle3":  # as SpecForge's for Qwen3-8B
+        layers = {"eagle_aux_hidden_state_layer_ids": [i % depth for i in EAGLE_LAYERS]}
+        sizes = {"num_hidden_layers": 1, "draft_vocab_size": min(EAGLE_TOKENS, tokens // 4)}
+        return EagleDraftModel, EagleModel, sizes | {"eagle_config": layers}
+    own = {"block_size": DFLASH_BLOCK, "mask_token_id": tokens, "target_layer_ids": read}
+    settings = {"num_hidden_layers": min(DFLASH_LAYERS, depth), "dflash_config": own}
+    if kind == "block":
+        return BlockDraftModel, DFlashModel, settings
+    own |= {"block_size": DSPARK_BLOCK, "markov_rank": DSPARK_RANK}  # as deepseek-ai/dspark_qwen3_8b_block7
+    settings |= {"architectures": ["DSparkDraftModel"], "own_embedding": True, "own_head": True}
+    return DSparkDraftModel, DFlashModel, settings

@@ -47,13 +47,15 @@ def show(rows: list[tuple[str, float, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=PAIRS, help="of drafter")
-    parser.add_argument("--tree-size", type=int, nargs="+", default=[0], help="1 is the target alone")
+    parser.add_argument(
+        "--tree-size", type=int, nargs="+", help="1 is the target alone (default: windows, or else 64)"
+    )
     parser.add_argument("--prefix", type=int, default=400)
     parser.add_argument("--toy", action="store_true", help="tiny models, as a smoke test")
     args = parser.parse_args()
     torch.manual_seed(0)
     models = random_models(args.kind, args.toy, timing.DEVICE)
-    for size in args.tree_size:
+    for size in args.tree_size or [0 if models.draft.spec.drafts_windows else 64]:
         setting = Setting(args.prefix, plain=True) if size == 1 else Setting(args.prefix, tree_size=size)
         print(f"== {PAIRS[args.kind]}, tree_size={size}")
         show(kernels_of(models, at_toy_size(setting) if args.toy else setting, 3 if args.toy else 8))

@@ -27,7 +27,13 @@ SAMPLED: dict[str, Any] = {
     "top_k": 0,
     "repetition_penalty": 1.0,
 }
-PAIRS = {"block": "Qwen3-8B, DFlash", "causal": "Qwen3-8B, Qwen3-0.6B", "masked": "Qwen2.5-7B, Dream-7B"}
+PAIRS = {
+    "block": "Qwen3-8B, DFlash",
+    "dspark": "Qwen3-8B, DSpark",
+    "eagle3": "Qwen3-8B, EAGLE-3",
+    "causal": "Qwen3-8B, Qwen3-0.6B",
+    "masked": "Qwen2.5-7B, Dream-7B",
+}
 # Published for Qwen3-8B's DFlash drafter, greedy on GSM8K: one chain of 16 rows, and CAST's tree of 128.
 TOKENS_A_ROUND = {16: 6.5, 128: 8.5}
 
@@ -63,11 +69,12 @@ def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engi
         quantize(draft.model, FP8, draft.device)
         packing.pack(draft.model)
     gpu = torch.device("cuda")  # for its defaults, wherever this runs
-    options = draft.options(
-        gpu, max_lookahead=setting.lookahead, kv_window=setting.kv_window, tree_size=setting.tree_size
-    )
-    if setting.plain:
-        options = Options(mixture_weight=0, tree_size=1)
+    given = {
+        "max_lookahead": setting.lookahead,
+        "kv_window": setting.kv_window,
+        "tree_size": setting.tree_size,
+    }
+    options = Options(mixture_weight=0, tree_size=1) if setting.plain else draft.options(gpu, **given)
     temperature = SAMPLED["temperature"]
     sampling = Sampling(
         options.temperatures(temperature), options.mixture_weight, temperature, 0, SAMPLED["top_p"], 0
@@ -91,15 +98,16 @@ def begin(engine: Engine, sequences: list[Sequence]) -> None:
     engine.method.wait()
 
 
-def _pass_ms(model: Any, head: Any, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
+def _pass_ms(body: Any, head: Any, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
     """For each weight, the longer of its arithmetic and of reading it."""
 
     def seconds(linear: Linear, n: int) -> float:
         flops = 2 * linear.outputs * linear.inputs * n / linear.format.speed_up
         return max(flops / ceilings["flops"], linear.weight.nbytes / ceilings["copy_bytes_per_second"])
 
-    layers = [(m, rows) for m in model.base_model.modules() if hasattr(m, "in_features")]
-    return 1e3 * sum(seconds(linear_of(m, model.dtype), n) for m, n in (*layers, (head, head_rows)))
+    modules = () if body is None else getattr(body, "base_model", body).modules()
+    layers = [(m, rows) for m in modules if hasattr(m, "in_features") and m is not head]
+    return 1e3 * sum(seconds(linear_of(m, head.weight.dtype), n) for m, n in (*layers, (head, head_rows)))
 
 
 def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[str, float]) -> float:
@@ -113,8 +121,19 @@ def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[st
         return target + _pass_ms(
             draft.model, head, batch * draft.model.shape.block_size, batch * window, ceilings
         )
+    steps = [batch * rows for rows in step_sizes(engine.method.config.max_rows, window - 1)]
+    if draft.kind == "dspark":  # one pass, and then its Markov head alone
+        block, bias = batch * draft.model.shape.block_size, draft.model.markov_head.markov_w2
+        return target + sum(
+            _pass_ms(None if i else draft.model, bias, block, n, ceilings) for i, n in enumerate(steps)
+        )
+    if draft.kind == "eagle3":  # its `fc` runs in the first step alone
+        bodies = [draft.model, *[draft.model.layers[0]] * (len(steps) - 1)]
+        return target + sum(
+            _pass_ms(body, draft.model.lm_head, n, n, ceilings) for body, n in zip(bodies, steps, strict=True)
+        )
     if draft.kind == "causal":
-        passes = [(rows, rows) for rows in step_sizes(engine.method.config.max_rows, window - 1)]
+        passes = [(n // batch, n // batch) for n in steps]
     else:
         read = setting.prefix if setting.kv_window is None else setting.kv_window + 1
         passes = [(min(read + setting.lookahead, draft.context), window)]

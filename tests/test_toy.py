@@ -116,6 +116,7 @@ def test_a_seed_fixes_what_training_writes_and_it_loads(tmp_path):
     for name in ("first", "second"):
         train.train(tmp_path / name, seed=0, target_steps=2, drafter_steps=2)
         train.train_block(tmp_path / name, Path(toy.TARGET), seed=0, steps=2)
+        train.train_block(tmp_path / name, Path(toy.TARGET), 0, 2, tmp_path / name / "block")
     written = files(tmp_path / "first")
     assert written == files(tmp_path / "second")
     for name, content in written.items():
@@ -123,7 +124,9 @@ def test_a_seed_fixes_what_training_writes_and_it_loads(tmp_path):
             assert content == (Path(toy.DRAFT).parent / name).read_bytes(), name
 
     model, _ = load_with_tokenizer(tmp_path / "first/target", "cpu")
-    for draft in (load_draft_model(tmp_path / "first" / name, "cpu") for name in ("draft", "block")):
+    for draft in (
+        load_draft_model(tmp_path / "first" / name, "cpu") for name in ("draft", "block", "dspark")
+    ):
         out = fast_generate(
             model, torch.tensor([[1, 2]]), draft_model=draft, min_new_tokens=3, max_new_tokens=3
         )
@@ -169,6 +172,16 @@ def test_the_block_drafter_is_small_and_drafts_well(pair):
         pair, fast_generate, 40, draft_model=load_draft_model(toy.BLOCK_DRAFT, "cpu"), tree_size=16
     )
     assert accuracy == 1 and tokens_per_round > 8
+
+
+def test_a_tree_that_follows_the_parent_gets_more_tokens_than_one_of_marginals(pair):
+    marginal, conditioned = (
+        solve(
+            pair, fast_generate, 6, draft_model=load_draft_model(name, "cpu"), tree_size=64, do_sample=False
+        )
+        for name in (toy.BLOCK_DRAFT, toy.DSPARK_DRAFT)
+    )
+    assert marginal[0] == conditioned[0] == 1 and conditioned[1] > 1.1 * marginal[1]
 
 
 @pytest.mark.skipif(

@@ -1,5 +1,6 @@
-"""The toy's block drafter, in DFlash's format: the network as it is trained, and its loss."""
+"""The toy's block drafter and its DSpark head: the networks as they are trained, and their loss."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ BLOCK_SIZE = 16
 TARGET_LAYERS = [0, 1]
 ANCHORS = 6  # blocks for each answer in a step
 DECAY = 7  # a row's weight in the loss falls by e over this many rows: the late ones are seldom reached
+MARKOV_RANK = 32
 SHAPE: dict[str, Any] = checkpoints.ARCHITECTURE | {"num_hidden_layers": 2, "head_dim": 16}
 
 
@@ -30,6 +32,15 @@ class BlockNetwork(nn.Module):
         self.norm, self.rotary_emb = body.norm, body.rotary_emb
         self.fc = nn.Linear(len(TARGET_LAYERS) * width, width, bias=False)
         self.hidden_norm = Qwen3RMSNorm(width, SHAPE["rms_norm_eps"])
+        self.markov_head: nn.Module | None = None
+
+    def add_markov_head(self, tokens: int) -> nn.Module:
+        """It begins by adding nothing, and is all that is trained from here on."""
+        self.requires_grad_(False)
+        codes, bias = nn.Embedding(tokens, MARKOV_RANK), nn.Linear(MARKOV_RANK, tokens, bias=False)
+        nn.init.zeros_(bias.weight)
+        self.markov_head = nn.Sequential(OrderedDict(markov_w1=codes, markov_w2=bias))
+        return self.markov_head
 
     def loss(self, target: Any, answers: Sequence[tuple[list[int], int]]) -> Tensor:
         """On blocks at random anchors. Each answer is a whole text, and the length of its prompt."""
@@ -56,7 +67,10 @@ class BlockNetwork(nn.Module):
 
         scored = (rows > 0) & (labels >= 0)
         weights = torch.exp(-(rows - 1) / DECAY).expand_as(labels)[scored]
-        losses = F.cross_entropy(target.lm_head(self.norm(x[scored])), labels[scored], reduction="none")
+        logits = target.lm_head(self.norm(x[scored]))
+        if self.markov_head is not None:
+            logits = logits + self.markov_head(labels.roll(1, 1)[scored])
+        losses = F.cross_entropy(logits, labels[scored], reduction="none")
         return (losses * weights).sum() / weights.sum()
 
     def _context(self, states: Tensor) -> DynamicCache:
@@ -73,11 +87,14 @@ class BlockNetwork(nn.Module):
         return cache
 
     def save(self, folder: Path, target: Any) -> None:
-        config = {
+        config: dict[str, Any] = {
             "architectures": ["DFlashDraftModel"],
             "model_type": "qwen3",
             "block_size": BLOCK_SIZE,
             "dflash_config": {"mask_token_id": self.mask_id, "target_layer_ids": TARGET_LAYERS},
             "num_target_layers": target.config.num_hidden_layers,
         }
+        if self.markov_head is not None:  # the layers were trained with an anchor that predicts nothing
+            config["architectures"] = ["DSparkDraftModel"]
+            config["dflash_config"] |= {"markov_rank": MARKOV_RANK, "sample_from_anchor": False}
         checkpoints.save_model(folder, self, config | SHAPE, target.config.vocab_size)

@@ -2,7 +2,7 @@
 
 The target learns next-token prediction. The drafter starts from the target's weights, as Dream starts from
 Qwen2.5's, and learns to fill in masks with bidirectional attention. The block drafter learns the frozen
-target's own answers from its hidden states.
+target's own answers from its hidden states. The DSpark drafter is that one, frozen, with a Markov head.
 """
 
 import argparse
@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, Qwen2ForCausalLM, get_wsd_schedule
 
-from poebridge_fast.toy import MAX_NEW_TOKENS, TARGET, checkpoints
+from poebridge_fast.toy import BLOCK_DRAFT, MAX_NEW_TOKENS, TARGET, checkpoints
 from poebridge_fast.toy.block_network import BlockNetwork
 from poebridge_fast.toy.muon import Muon
 from poebridge_fast.toy.problems import training_problem
@@ -26,6 +27,7 @@ BATCH_SIZE = 16
 TARGET_STEPS = 3000
 DRAFTER_STEPS = 3600
 BLOCK_STEPS = 3000
+MARKOV_STEPS = 1500
 EPOCHS = 6  # of the block drafter, over the target's answers
 LEARNING_RATE = 3e-3
 IGNORED = -100
@@ -101,10 +103,10 @@ def fit(model: torch.nn.Module, next_loss: Callable[[], torch.Tensor], steps: in
     """Muon for the layers' matrices and AdamW for the rest."""
     matrices = [p for name, p in model.named_parameters() if "layers." in name and p.ndim == 2]
     others = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
-    optimizers = [
-        Muon(matrices, lr=LEARNING_RATE, weight_decay=0.1),
-        torch.optim.AdamW(others, lr=LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.0),
-    ]
+    optimizers: list[torch.optim.Optimizer] = (
+        [Muon(matrices, lr=LEARNING_RATE, weight_decay=0.1)] if matrices else []
+    )
+    optimizers.append(torch.optim.AdamW(others, lr=LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.0))
     schedules = [
         get_wsd_schedule(optimizer, steps // 50, steps // 2, num_training_steps=steps, decay_type="linear")
         for optimizer in optimizers
@@ -140,17 +142,23 @@ def train(output: Path, seed: int, target_steps: int, drafter_steps: int) -> Non
     checkpoints.save_drafter(output / "draft", model, tokenizer)
 
 
-def train_block(output: Path, target_folder: Path, seed: int, steps: int) -> None:
-    """Write `output/block`, a block drafter for the saved target."""
+def train_block(
+    output: Path, target_folder: Path, seed: int, steps: int, block_folder: Path | None = None
+) -> None:
+    """Write `output/block` for the saved target; or, given such a drafter, `output/dspark`."""
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    print("block drafter", flush=True)
+    print("block drafter" if block_folder is None else "DSpark head", flush=True)
     tokenizer = AutoTokenizer.from_pretrained(target_folder)
     target = Qwen2ForCausalLM.from_pretrained(target_folder, dtype=torch.float32).requires_grad_(False)
     answers = answers_of(target, tokenizer, rng, steps * BATCH_SIZE // EPOCHS)
     network = BlockNetwork(mask_id=len(tokenizer))  # the first padding row of the target's embedding
-    fit(network, lambda: network.loss(target, rng.sample(answers, BATCH_SIZE)), steps)
-    network.save(output / "block", target)
+    trained: torch.nn.Module = network
+    if block_folder is not None:
+        network.load_state_dict(load_file(block_folder / "model.safetensors"))
+        trained = network.add_markov_head(target.config.vocab_size)
+    fit(trained, lambda: network.loss(target, rng.sample(answers, BATCH_SIZE)), steps)
+    network.save(output / ("block" if block_folder is None else "dspark"), target)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -160,20 +168,33 @@ def main(argv: Sequence[str] | None = None) -> None:
         type=Path,
         nargs="?",
         default=Path("toy-pair"),
-        help="folder for draft/, block/ and target/ (default: %(default)s)",
+        help="folder for draft/, block/, dspark/ and target/ (default: %(default)s)",
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--block-only", action="store_true", help="train only block/, for the bundled target")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--block-only", action="store_true", help="train only block/, for the bundled target")
+    only.add_argument("--dspark-only", action="store_true", help="train only dspark/, on the bundled block/")
     args = parser.parse_args(argv)
-    for name in ("block",) if args.block_only else ("draft", "block", "target"):
+    names = (
+        ["block"]
+        if args.block_only
+        else ["dspark"]
+        if args.dspark_only
+        else ["draft", "block", "dspark", "target"]
+    )
+    for name in names:
         if (args.output / name).exists():
             parser.error(f"{args.output / name} exists already; remove it or name another folder")
     args.output.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)  # sums then have one order, so a seed fixes the weights on a given machine
-    if not args.block_only:
+    target, block = Path(TARGET), Path(BLOCK_DRAFT)
+    if "target" in names:
         train(args.output, args.seed, TARGET_STEPS, DRAFTER_STEPS)
-    target = Path(TARGET) if args.block_only else args.output / "target"
-    train_block(args.output, target, args.seed, BLOCK_STEPS)
+        target, block = args.output / "target", args.output / "block"
+    if "block" in names:
+        train_block(args.output, target, args.seed, BLOCK_STEPS)
+    if "dspark" in names:
+        train_block(args.output, target, args.seed, MARKOV_STEPS, block)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from poebridge_fast.engine import method as method_module
 from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.hf import engine_cache
 from poebridge_fast.models import packing
+from poebridge_fast.models.formats import FP8
+from poebridge_fast.models.quantized import quantize
 
 from .. import drafters, engines, factory
 from ..factory import Trusted
@@ -103,12 +105,14 @@ def test_graphs_with_a_small_drafter_equal_eager(pair, device, kind, tree_size, 
     assert_graphs_equal_eager(fast_generate, pair[0], **arguments)
 
 
-@pytest.mark.parametrize("kind", ["masked", "block"])
+@pytest.mark.parametrize("kind", ["masked", "block", *drafters.CONDITIONED])
 def test_graphs_with_an_fp8_drafter_equal_eager(pair, device, kind):
     if torch.cuda.get_device_capability(device) < (8, 9):
         pytest.skip("this GPU has no FP8")
     draft = pair[1] if kind == "masked" else drafters.tiny_block(pair[0], intermediate_size=32)
-    packing.quantize(draft.to(device, torch.bfloat16).model.base_model, device)
+    draft = drafters.full(kind, pair[0]) if kind in drafters.CONDITIONED else draft
+    quantize(draft.to(device, torch.bfloat16).model, FP8, device)
+    packing.pack(draft.model)
     arguments = factory.random_prompts(50, 1, device=device) | SAMPLED | {"mixture_weight": 0.5}
     assert_graphs_equal_eager(fast_generate, pair[0], draft_model=draft, **arguments)
 

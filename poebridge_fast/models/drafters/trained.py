@@ -53,8 +53,8 @@ class TrainedDrafter(Drafter):
         # For each of the target's tokens, its row of a reduced head, or the place after the last row.
         self._size, self._rows, ids = network.config.vocab_size, None, network.token_ids
         if ids is not None:  # padded to a multiple of 16, for the kernels' sake
-            self._rows = ids.new_full((self._size + -self._size % 16,), len(ids))
-            self._rows[ids] = torch.arange(len(ids), device=ids.device)
+            rows = ids.new_full((self._size + -self._size % 16,), len(ids))
+            self._rows = rows.scatter_(0, ids, torch.arange(len(ids), device=ids.device)).to(self.device)
 
     def _over_all_tokens(self, logits: Tensor) -> Tensor:
         """A token that a reduced head lacks gets the row's lowest logit, since -inf would ban it at w>0."""
