@@ -101,7 +101,7 @@ def random_qwen3_pair(
         packing.pack(small.model)
         return model, CausalDraftModel(small, tokenizer), tokenizer
     wrapper, network_class, settings = _trained(kind, depth, tokens)
-    config = transformers.AutoConfig.for_model("qwen3", **shape | settings)
+    config = transformers.AutoConfig.for_model("llama" if kind == "eagle3" else "qwen3", **shape | settings)
     with device:
         network = compat.from_config(network_class, config, _dtype(device)).eval()
     if network.lm_head is not None:

@@ -175,11 +175,10 @@ class DFlashModel(TrainedModel):
         self.post_init()
 
     @property
-    def attentions(self) -> list[tuple[int | None, bool]]:
-        """Each layer's sliding window, and whether it is causal inside the block."""
-        config, causal = self.config, self.shape.causal
-        slides = [kind == "sliding_attention" for kind in config.layer_types]
-        return [(config.sliding_window if s else None, s if causal is None else causal) for s in slides]
+    def causal_layers(self) -> list[bool]:
+        """Whether each is causal inside the block."""
+        causal = self.shape.causal
+        return [kind == "sliding_attention" if causal is None else causal for kind in self.config.layer_types]
 
     @property
     def is_plain(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from transformers import Qwen3Config
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm
 
 from . import speculators, trained
@@ -19,6 +19,7 @@ from .trained import Settings, TrainedModel
 _DEEPSPEC = "Qwen3Eagle3Model"
 _LLAMAS = ("LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM")
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
+_LAYER_CLASSES = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}
 _NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 # The entries that it knows, and their values; None allows any.
 _KNOWN: dict[str, Collection[Any] | None] = {_LAYERS: None, "num_hidden_layers": [1]}
@@ -61,11 +62,9 @@ def settings_of(checkpoint: Checkpoint) -> Settings | None:
             own = {_LAYERS: list(trained.layer_numbers("target_layer_ids", settings.get("target_layer_ids")))}
         elif own.get(_LAYERS) is None and settings.get(_LAYERS) is not None:  # here it counts as vLLM does
             own = own | {_LAYERS: list(trained.layer_numbers(_LAYERS, settings[_LAYERS], first=1))}
-        settings = {"num_key_value_heads": None} | settings
-        settings |= {
+        settings = settings | {
             "eagle_config": own,
-            "head_dim": trained.head_size(settings),
-            "head_norms": settings["model_type"] == "qwen3" and architecture not in _LLAMAS,
+            "model_type": "llama" if architecture in _LLAMAS else settings["model_type"],
             "own_embedding": is_deepspecs or None,
             "own_head": True,
             "reads_before_norm": True,
@@ -78,9 +77,9 @@ def settings_of(checkpoint: Checkpoint) -> Settings | None:
 
 def _departures(settings: Settings, own: Settings, architecture: str, is_wrapped: bool) -> Iterator[str]:
     known = dict(_KNOWN)
-    if is_wrapped:
-        known["model_type"] = ["llama", "qwen3"]
-    else:
+    if architecture not in _LLAMAS:  # those have a Llama's layer, whatever their model_type
+        known["model_type"] = list(_LAYER_CLASSES)
+    if not is_wrapped:
         known["norm_output"] = [None]  # SpecForge and speculators mean different things by it
         if architecture not in (*_LLAMAS, _DEEPSPEC):
             yield f"the architecture {architecture}"
@@ -90,7 +89,7 @@ def _departures(settings: Settings, own: Settings, architecture: str, is_wrapped
 class EagleModel(TrainedModel):
     """One layer, whose attention reads a token's embedding beside a feature of the position before."""
 
-    def __init__(self, config: Qwen3Config) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.shape, width, eps = EagleShape.of(vars(config)), config.hidden_size, config.rms_norm_eps
         read = len(self.target_layers(0))
@@ -100,7 +99,7 @@ class EagleModel(TrainedModel):
             self.fc_norm = nn.ModuleList(Qwen3RMSNorm(width, eps) for _ in range(read))
         self.fc = nn.Linear(read * width, width, bias=False)
 
-        layer = Qwen3DecoderLayer(config, 0)
+        layer = _LAYER_CLASSES[config.model_type](config, 0)
         layer.hidden_norm, attention = Qwen3RMSNorm(width, eps), layer.self_attn
         for name in ("q_proj", "k_proj", "v_proj"):
             setattr(
@@ -108,8 +107,6 @@ class EagleModel(TrainedModel):
                 name,
                 nn.Linear(2 * width, getattr(attention, name).out_features, config.attention_bias),
             )
-        if not getattr(config, "head_norms", False):
-            del attention.q_norm, attention.k_norm
         self.layers: Any
         if getattr(config, "is_midlayer", False):  # as its authors name it
             self.midlayer, self.layers = layer, [layer]

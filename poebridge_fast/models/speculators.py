@@ -61,5 +61,8 @@ def _block(own: Settings, kind: str, settings: Settings) -> Settings:
     own["target_layer_ids"] = list(trained.layer_numbers(name, own.pop(name, None), first=1))
     if own.pop("sliding_window_non_causal", kind == "dflash2"):
         own["is_causal"] = False
-    # Its layers are Qwen3's, whichever config gives their sizes.
-    return {"dflash_config": own, "model_type": "qwen3", "head_dim": trained.head_size(settings)}
+    found = {"dflash_config": own, "model_type": "qwen3"}  # whichever config gives its layers' sizes
+    if settings["model_type"] != "qwen3" and settings.get("head_dim") is None:  # Qwen3's has another default
+        width, heads = (trained.count(settings, name) for name in ("hidden_size", "num_attention_heads"))
+        return found | {"head_dim": width // heads}
+    return found

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Qwen3Config, Qwen3PreTrainedModel
+from transformers import CONFIG_MAPPING, Qwen3PreTrainedModel
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, Qwen3RotaryEmbedding
 
 from .families import STATIC_ROPES
@@ -81,15 +81,6 @@ def layer_numbers(name: str, value: Any, first: int = 0) -> tuple[int, ...]:
     return tuple(i - first for i in value)
 
 
-def head_size(settings: Settings) -> int:
-    """Of an attention head. Qwen3's config has another default than Llama's."""
-    if settings.get("head_dim") is not None:
-        return count(settings, "head_dim")
-    if settings["model_type"] == "qwen3":
-        return Qwen3Config().head_dim
-    return count(settings, "hidden_size") // count(settings, "num_attention_heads")
-
-
 class TrainedModel(Qwen3PreTrainedModel):
     """The modules that every format has. There is no `forward`: a decoder runs them.
 
@@ -99,7 +90,7 @@ class TrainedModel(Qwen3PreTrainedModel):
     _keys_to_ignore_on_load_unexpected: ClassVar[list[str]] = [_UNUSED, _TOKEN_MAPS]
     token_ids: Tensor | None  # the target's id for each row of a reduced head
 
-    def __init__(self, config: Qwen3Config) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__(config)
         width, size = config.hidden_size, getattr(config, "draft_vocab_size", None) or config.vocab_size
         self.is_reduced, self.vocab_size = size != config.vocab_size, size
@@ -151,14 +142,14 @@ def load(
 ) -> Any:
     """An `own_embedding` or `own_head` of None in the settings means: if the checkpoint stores one."""
     stored = {} if device.type == "meta" else checkpoint.stored_tensors()
-    settings = settings | {"tie_word_embeddings": False, "model_type": "qwen3"}
+    settings = settings | {"tie_word_embeddings": False}
     for name, tensor in (("own_embedding", "embed_tokens.weight"), ("own_head", "lm_head.weight")):
         if settings.get(name, False) is None:
             settings[name] = tensor in stored
     try:
         if settings.get("draft_vocab_size") is not None:
             count(settings, "draft_vocab_size")
-        config = Qwen3Config.from_dict(settings)
+        config = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     except Exception as error:  # its validation errors share no narrower class
         raise checkpoint.damaged("config.json", error) from error
     checkpoint.read_apart |= {name for name in stored if re.search(_UNUSED, name)}

@@ -96,8 +96,8 @@ class BlockDrafter(TrainedDrafter):
         network, config = draft.model, setup.config
         self._block, self.positions = network.shape.block_size, network.shape.positions
         layers = tuple(
-            replace(layer, window=window, causal=causal)
-            for layer, (window, causal) in zip(self.weights.layers, network.attentions, strict=True)
+            replace(layer, causal=causal)
+            for layer, causal in zip(self.weights.layers, network.causal_layers, strict=True)
         )
         self.decoder = self._new_decoder(network, replace(self.weights, layers=layers), setup)
         self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).text

@@ -66,12 +66,13 @@ class ConvolvingDecoder(Decoder):
 
         def attention(x: Tensor) -> Tensor:
             q, k, v = self._project(feed.cast(x), layer.qkv, fork=False)
-            q = run.rotate_and_store(q, k, v, layer.head_norms, w.eps, self.rotary, cache, layout)
+            q = self._rotate_and_store(q, k, v, layer, cache, layout, False)
             x = attend(q, cache, layout.causal if layer.causal else layout, layer.window, layer.scale)
             return layer.out(feed.cast(x.flatten(2)), run)
 
         def mlp(x: Tensor) -> Tensor:
-            return layer.down(feed.swiglu(*self._project(feed.cast(x), layer.gate_up, fork=False)), run)
+            gate, up = self._project(feed.cast(x), layer.gate_up, fork=False)
+            return layer.down(feed.swiglu(gate, up, w.gelu), run)
 
         residual, x = w.tokens.embed(ids, run).to(w.norm), None
         for index, (layer, (first, second)) in enumerate(zip(w.layers, self._convolutions, strict=True)):

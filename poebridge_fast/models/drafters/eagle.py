@@ -109,8 +109,7 @@ class EagleDecoder(Decoder):
             tokens = run.add_rms_norm(None, w.tokens.embed(ids, run).to(w.norm), layer.attention_norm, w.eps)
             normed = run.add_rms_norm(None, features, self._feature_norm, w.eps)
             q, k, v = self._project(self._inputs.cast(torch.cat([tokens, normed], -1)), layer.qkv, fork=False)
-            cache = self.cache.layer(0)[:, slots]
-            q = run.rotate_and_store(q, k, v, layer.head_norms, w.eps, self.rotary, cache, layout, True)
+            q = self._rotate_and_store(q, k, v, layer, self.cache.layer(0)[:, slots], layout, isolates=True)
         return q, normed if self._shape.norm_before_residual else features
 
     def finish(
@@ -127,8 +126,9 @@ class EagleDecoder(Decoder):
             x = attend(q, self.cache.layer(0), layout, None, None).flatten(2)
             if keep is not None:
                 x, residual = x[keep], residual[keep]
-            normed = feed.norm(layer.out(feed.cast(x), run), residual, layer.mlp_norm, w.eps)
-            x = layer.down(feed.swiglu(*self._project(normed, layer.gate_up, fork=False)), run)
+            normed = feed.norm(layer.out(feed.cast(x), run), residual, layer.mlp_norm, w.eps, False, None)
+            gate, up = self._project(normed, layer.gate_up, fork=False)
+            x = layer.down(feed.swiglu(gate, up, w.gelu), run)
             final = run.add_rms_norm(x, residual, w.norm, w.eps)
         return final, final if self._shape.norm_output else residual
 
