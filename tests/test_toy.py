@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
@@ -116,7 +117,6 @@ def test_a_seed_fixes_what_training_writes_and_it_loads(tmp_path):
     for name in ("first", "second"):
         train.train(tmp_path / name, seed=0, target_steps=2, drafter_steps=2)
         train.train_block(tmp_path / name, Path(toy.TARGET), seed=0, steps=2)
-        train.train_block(tmp_path / name, Path(toy.TARGET), 0, 2, tmp_path / name / "block")
     written = files(tmp_path / "first")
     assert written == files(tmp_path / "second")
     for name, content in written.items():
@@ -124,13 +124,23 @@ def test_a_seed_fixes_what_training_writes_and_it_loads(tmp_path):
             assert content == (Path(toy.DRAFT).parent / name).read_bytes(), name
 
     model, _ = load_with_tokenizer(tmp_path / "first/target", "cpu")
-    for draft in (
-        load_draft_model(tmp_path / "first" / name, "cpu") for name in ("draft", "block", "dspark")
-    ):
+    for draft in (load_draft_model(tmp_path / "first" / name, "cpu") for name in ("draft", "block")):
         out = fast_generate(
             model, torch.tensor([[1, 2]]), draft_model=draft, min_new_tokens=3, max_new_tokens=3
         )
         assert out.shape == (1, 5)
+
+
+@pytest.mark.slow
+def test_the_dspark_drafter_is_the_block_drafter_with_a_trained_head(tmp_path):
+    train.train_block(tmp_path, Path(toy.TARGET), 0, 2, Path(toy.BLOCK_DRAFT))
+    block = load_file(Path(toy.BLOCK_DRAFT, "model.safetensors"))
+    for folder in (tmp_path / "dspark", Path(toy.DSPARK_DRAFT)):
+        weights = load_file(folder / "model.safetensors")
+        assert all(torch.equal(weights[name], x) for name, x in block.items())
+        assert (
+            weights["markov_head.markov_w2.weight"].any() and load_draft_model(folder, "cpu").kind == "dspark"
+        )
 
 
 def test_training_does_not_overwrite_a_pair(tmp_path, capsys):

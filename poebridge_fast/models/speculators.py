@@ -38,6 +38,7 @@ def unwrapped(checkpoint: Checkpoint) -> Settings:
         "draft_vocab_size": own.pop("draft_vocab_size", None),
         "own_embedding": None,
         "own_head": None,
+        "unscaled_embedding": True,  # it is trained on the embedding's weights, even where Gemma scales them
         "reads_before_norm": True,  # vLLM gives it the states
     }
     settings.pop("torch_dtype", None)

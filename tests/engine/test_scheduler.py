@@ -33,7 +33,9 @@ METHODS = {
     "masked, windows": ("masked", {"verify_window_size": 3, "max_lookahead": 6}),
     "plain": ("causal", {"tree_size": 1}),
 }
-EVERY_METHOD = pytest.mark.parametrize("method", METHODS)
+EVERY_METHOD = pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=pytest.mark.slow if "eagle" in name else ()) for name in METHODS]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -232,7 +232,7 @@ def test_the_bridges_text_is_the_same_in_a_batch_and_after_a_reused_prefix(monke
     assert [answers(target, draft, [prompt], reuse_prefix=True)[0] for prompt in prompts] == alone
 
 
-@pytest.mark.parametrize("name", ["dspark", "eagle3-deepspec"])
+@pytest.mark.parametrize("name", [pytest.param("dspark", marks=pytest.mark.slow), "eagle3-deepspec"])
 def test_the_same_when_the_buffers_grow_and_on_the_targets_own_forward(monkeypatch, target, name):
     peft = pytest.importorskip("peft")
     prompts, options = [ROUNDS[-1]["text"], [4]], {"max_new_tokens": 24, "max_lookahead": 3}
@@ -276,6 +276,15 @@ def changed(folder, name, own=None, **top):
     )
     edit_json(folder / "config.json", **top | ({part: settings.get(part, {}) | own} if own else {}))
     return folder
+
+
+def test_speculators_drafters_read_gemmas_embedding_without_its_scale(tmp_path):
+    gemma = factory.tiny_target(304, "gemma3_text", hidden_size=64, num_hidden_layers=6)
+    stored = {"embed_tokens.weight": gemma.get_input_embeddings().weight.detach()}
+    edit_weights(folder := changed(tmp_path, "speculators-dflash"), lambda tensors: tensors | stored)
+    drafts = drafter("speculators-dflash"), load_draft_model(folder, "cpu", "float32", quantize="none")
+    assert [each.model.embed_tokens is None for each in drafts] == [True, False]
+    torch.testing.assert_close(*(next(forced_rounds(gemma, each, "torch")) for each in drafts), **CLOSE)
 
 
 def test_eagles_layers_are_counted_as_each_layout_counts_them(tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine.interfaces import Drafter
 from .. import layers
 from ..layers import EmbeddingAndHead, Weights
-from ..quantized import linear_of
+from ..quantized import embedding_scale, linear_of
 from .base import DraftModel, Setup, logits_dtype
 
 
@@ -40,8 +40,12 @@ class TrainedDrafter(Drafter):
         network, target, on_decoder = draft.model, setup.target, setup.target_route.own_forward is None
         tokens = layers.embedding_and_head(target) if on_decoder else _called(target)
         self._head_dtype = target.dtype if network.lm_head is None else draft.dtype
+        scale = embedding_scale(target.get_input_embeddings())
         if network.embed_tokens is not None:
             tokens = tokens._replace(embed=linear_of(network.embed_tokens, draft.dtype).embed)
+        elif scale is not None and getattr(network.config, "unscaled_embedding", False):
+            scaled, factor = tokens.embed, scale.to(target.dtype)
+            tokens = tokens._replace(embed=lambda ids, backend: scaled(ids, backend) / factor)
         if network.lm_head is not None:
             tokens = tokens._replace(head=linear_of(network.lm_head, draft.dtype))
         self.weights: Weights = layers.borrow_body(network, tokens)
