@@ -206,6 +206,14 @@ def test_by_default_it_is_exact(target, name):
             assert torch.equal(fast_generate(target, draft_model=draft, **arguments, **options), expected)
 
 
+@pytest.mark.parametrize("name", ["speculators-dflash", "eagle3", "dflash2"])
+def test_a_callers_autocast_leaves_the_drafters_logits_alone(target, name):
+    draft = drafter(name, dtype="float16")
+    plain = next(forced_rounds(target, draft, "auto"))
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(next(forced_rounds(target, draft, "auto")), plain, atol=0, rtol=0)
+
+
 BRIDGE = {
     "mixture_weight": 0.9,
     "tree_size": 8,

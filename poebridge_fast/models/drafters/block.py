@@ -23,7 +23,7 @@ from ..layers import Weights
 from ..native_decoder import decoder_for
 from ..quantized import linear_of
 from .base import DrafterSpec, DraftModel, Setup, Shape
-from .trained import TrainedDrafter, TrainedDraftModel
+from .trained import TrainedDrafter, TrainedDraftModel, without_autocast
 
 
 def block_spec(kind: str, wrap: Callable[[Any], DraftModel]) -> DrafterSpec:
@@ -121,6 +121,7 @@ class BlockDrafter(TrainedDrafter):
     def save(self, slot: int, host: Snapshot) -> Saved:
         return self.decoder.cache.save(slot, int(host.length[slot]) - 1)
 
+    @without_autocast
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
         states = self._pass(state.last_tokens(), state, wanted, positions, max_kv_len)
         return self._over_all_tokens(self._logits(states))
@@ -160,20 +161,18 @@ class ConditionedBlockDrafter(BlockDrafter):
     def _after(self, slots: Tensor, depths: Tensor, tokens: Tensor) -> Tensor:
         """Logits [..., V] after nodes with these tokens [...]. The slots and depths broadcast to them."""
 
+    @without_autocast
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
         self._anchors = state.last_tokens()
-        with torch.autocast(self.device.type, enabled=False):
-            self._prepare(self._pass(self._anchors, state, wanted, self._depth, max_kv_len))
-            return self._after(self._slots, self._zeros[:, None], self._anchors)
+        self._prepare(self._pass(self._anchors, state, wanted, self._depth, max_kv_len))
+        return self._after(self._slots, self._zeros[:, None], self._anchors)
 
+    @without_autocast
     def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
         tree = layout.tree
-        with torch.autocast(self.device.type, enabled=False):
-            return self._after(
-                self._slots, tree.depths, torch.where(tree.tokens < 0, self._anchors, tree.tokens)
-            )
+        return self._after(self._slots, tree.depths, torch.where(tree.tokens < 0, self._anchors, tree.tokens))
 
+    @without_autocast
     def expand_paths(self, state: DeviceState, paths: Sequence[Path], new: int) -> Tensor:
         nodes = self._zeros.new_tensor([(path[0], len(path) - 1, path[-1]) for path in paths[-new:]])
-        with torch.autocast(self.device.type, enabled=False):
-            return self._after(*nodes.T)
+        return self._after(*nodes.T)

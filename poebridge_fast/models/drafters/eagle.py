@@ -30,7 +30,7 @@ from ..integrity import Checkpoint
 from ..layers import Weights
 from ..quantized import linear_of
 from .base import DrafterSpec, DraftModel, Setup, Shape
-from .trained import TrainedDrafter, TrainedDraftModel
+from .trained import TrainedDrafter, TrainedDraftModel, without_autocast
 
 PREFILL_ROWS = 512  # of each slot, at a time
 
@@ -72,12 +72,17 @@ class Features:
         self.layers: tuple[int, ...] = network.target_layers(
             setup.target.config.get_text_config().num_hidden_layers
         )
-        self._fc, self._backend = linear_of(network.fc, network.dtype), setup.backend
+        self._fc, self._backend, self.device = (
+            linear_of(network.fc, network.dtype),
+            setup.backend,
+            network.device,
+        )
         self._eps, shape = network.config.rms_norm_eps, network.shape
         self._joint_norm = network.input_norm.weight if shape.norm_before_fc else None
         self._own_norms = [norm.weight for norm in network.fc_norm] if shape.fc_norm else []
         self.rows = network.norm.weight.new_zeros(setup.config.slots, setup.capacity, self._fc.outputs)
 
+    @without_autocast
     def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice) -> None:
         """The rows past `count` land in the last position, which no text uses."""
         x, norm = states.to(self.rows.dtype), self._backend.add_rms_norm
@@ -86,9 +91,8 @@ class Features:
         if self._own_norms:
             parts = zip(x.chunk(len(self._own_norms), -1), self._own_norms, strict=True)
             x = torch.cat([norm(None, part.contiguous(), weight, self._eps) for part, weight in parts], -1)
-        with torch.autocast(x.device.type, enabled=False):
-            features = self._fc(x, self._backend)
-        steps = torch.arange(x.shape[1], device=x.device)
+        features = self._fc(x, self._backend)
+        steps = torch.arange(x.shape[1], device=self.device)
         places = (start[:, None] + steps).masked_fill_(steps >= count[:, None], self.rows.shape[1] - 1)
         self.rows[slots].scatter_(1, places[..., None].expand_as(features), features)
 
@@ -105,11 +109,10 @@ class EagleDecoder(Decoder):
     ) -> tuple[Tensor, Tensor]:
         """Cache the rows' keys and values. Return their queries, and residuals that may be `features`."""
         w, run, (layer,) = self.weights, self.backend, self.weights.layers
-        with torch.autocast(self.device.type, enabled=False):
-            tokens = run.add_rms_norm(None, w.tokens.embed(ids, run).to(w.norm), layer.attention_norm, w.eps)
-            normed = run.add_rms_norm(None, features, self._feature_norm, w.eps)
-            q, k, v = self._project(self._inputs.cast(torch.cat([tokens, normed], -1)), layer.qkv, fork=False)
-            q = self._rotate_and_store(q, k, v, layer, self.cache.layer(0)[:, slots], layout, isolates=True)
+        tokens = run.add_rms_norm(None, w.tokens.embed(ids, run).to(w.norm), layer.attention_norm, w.eps)
+        normed = run.add_rms_norm(None, features, self._feature_norm, w.eps)
+        q, k, v = self._project(self._inputs.cast(torch.cat([tokens, normed], -1)), layer.qkv, fork=False)
+        q = self._rotate_and_store(q, k, v, layer, self.cache.layer(0)[:, slots], layout, isolates=True)
         return q, normed if self._shape.norm_before_residual else features
 
     def finish(
@@ -122,14 +125,13 @@ class EagleDecoder(Decoder):
     ) -> tuple[Tensor, Tensor]:
         """For all rows, or those at the index `keep`: the final states, and their children's features."""
         w, run, feed, (layer,) = self.weights, self.backend, self._inputs, self.weights.layers
-        with torch.autocast(self.device.type, enabled=False):
-            x = attend(q, self.cache.layer(0), layout, None, None).flatten(2)
-            if keep is not None:
-                x, residual = x[keep], residual[keep]
-            normed = feed.norm(layer.out(feed.cast(x), run), residual, layer.mlp_norm, w.eps, False, None)
-            gate, up = self._project(normed, layer.gate_up, fork=False)
-            x = layer.down(feed.swiglu(gate, up, w.gelu), run)
-            final = run.add_rms_norm(x, residual, w.norm, w.eps)
+        x = attend(q, self.cache.layer(0), layout, None, None).flatten(2)
+        if keep is not None:
+            x, residual = x[keep], residual[keep]
+        normed = feed.norm(layer.out(feed.cast(x), run), residual, layer.mlp_norm, w.eps, False, None)
+        gate, up = self._project(normed, layer.gate_up, fork=False)
+        x = layer.down(feed.swiglu(gate, up, w.gelu), run)
+        final = run.add_rms_norm(x, residual, w.norm, w.eps)
         return final, final if self._shape.norm_output else residual
 
 
@@ -169,16 +171,19 @@ class EagleDrafter(TrainedDrafter):
         length = int(host.length[slot]) - 1
         return Saved(self.reader.rows[slot, :length], length)
 
+    @without_autocast
     def prefill(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
         """It begins at row 0 even after a saved prefix, and leaves the root's row to `propose`."""
         if self._prefills:
             self._store(state, slots, self._prefilled[slots], end := (end - 1).clip(min=0))
             self._prefilled[slots] = end
 
+    @without_autocast
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         if self.capturable:
             self._begin_text(state, ALL, self._zeros, self._zeros, 32, self.decoder.cache.capacity)
 
+    @without_autocast
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
         self._root_rows, self._roots = (state.length - 2).clamp(min=0), state.last_tokens()
         rows = self._max_chunk  # a graph's rounds all ask it, so a text has gained one chunk at most
@@ -199,6 +204,7 @@ class EagleDrafter(TrainedDrafter):
         self._outputs.clear()
         return self._logits(final)
 
+    @without_autocast
     def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
         """A node's parent was in the last step's tree, at the row that `draft_rows` gives."""
         tree = layout.tree
@@ -210,6 +216,7 @@ class EagleDrafter(TrainedDrafter):
         final, self._features = self.decoder.finish(q, residual, layout, self._attend)
         return self._logits(final)
 
+    @without_autocast
     def expand_paths(self, state: DeviceState, paths: Sequence[Path], new: int) -> Tensor:
         """Only the new nodes go through the MLP and the head."""
         outputs = self._outputs or {(b,): x for b, x in enumerate(self._features[:, 0])}

@@ -1,7 +1,9 @@
 """What drafters that are trained for one target share: its tokens, its embedding and head, and its device."""
 
+import functools
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +13,20 @@ from .. import layers
 from ..layers import EmbeddingAndHead, Weights
 from ..quantized import embedding_scale, linear_of
 from .base import DraftModel, Setup, logits_dtype
+
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def without_autocast(method: Method) -> Method:
+    """For a method of an object with a `device`. A caller's autocast would change its dtypes."""
+
+    @functools.wraps(method)
+    def wrapped(self: Any, *arguments: Any) -> Any:
+        with torch.autocast(self.device.type, enabled=False):
+            return method(self, *arguments)
+
+    return cast(Method, wrapped)
 
 
 class TrainedDraftModel(DraftModel):
