@@ -14,7 +14,6 @@ from ..layers import EmbeddingAndHead, Weights
 from ..quantized import embedding_scale, linear_of
 from .base import DraftModel, Setup, logits_dtype
 
-
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
