@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
@@ -130,6 +131,18 @@ def test_a_seed_fixes_what_training_writes_and_it_loads(tmp_path):
         assert out.shape == (1, 5)
 
 
+@pytest.mark.slow
+def test_the_dspark_drafter_is_the_block_drafter_with_a_trained_head(tmp_path):
+    train.train_block(tmp_path, Path(toy.TARGET), 0, 2, Path(toy.BLOCK_DRAFT))
+    block = load_file(Path(toy.BLOCK_DRAFT, "model.safetensors"))
+    for folder in (tmp_path / "dspark", Path(toy.DSPARK_DRAFT)):
+        weights = load_file(folder / "model.safetensors")
+        assert all(torch.equal(weights[name], x) for name, x in block.items())
+        assert (
+            weights["markov_head.markov_w2.weight"].any() and load_draft_model(folder, "cpu").kind == "dspark"
+        )
+
+
 def test_training_does_not_overwrite_a_pair(tmp_path, capsys):
     (tmp_path / "target").mkdir()
     with pytest.raises(SystemExit):
@@ -169,6 +182,16 @@ def test_the_block_drafter_is_small_and_drafts_well(pair):
         pair, fast_generate, 40, draft_model=load_draft_model(toy.BLOCK_DRAFT, "cpu"), tree_size=16
     )
     assert accuracy == 1 and tokens_per_round > 8
+
+
+def test_a_tree_that_follows_the_parent_gets_more_tokens_than_one_of_marginals(pair):
+    marginal, conditioned = (
+        solve(
+            pair, fast_generate, 6, draft_model=load_draft_model(name, "cpu"), tree_size=64, do_sample=False
+        )
+        for name in (toy.BLOCK_DRAFT, toy.DSPARK_DRAFT)
+    )
+    assert marginal[0] == conditioned[0] == 1 and conditioned[1] > 1.1 * marginal[1]
 
 
 @pytest.mark.skipif(

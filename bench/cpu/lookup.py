@@ -1,4 +1,4 @@
-"""The lookup beside plain decoding, and beside transformers' and llama.cpp's: `python -m bench.cpu.lookup OUT`.
+"""The lookup beside transformers' and llama.cpp's: `python -m bench.cpu.lookup OUTPUT`.
 
 All ways take turns, prompt by prompt, and llama.cpp gets its best lookup on each. Seconds leave out the
 prefill.
@@ -46,7 +46,10 @@ CODE = """class Inventory:
             lines.append(f"{name}: {self.items[name]}")
         return "\\n".join(lines)
 """
-RENAMES = ("Rename the attribute `items` to `stock`.", "Rename the argument `count` to `quantity` everywhere.")
+RENAMES = (
+    "Rename the attribute `items` to `stock`.",
+    "Rename the argument `count` to `quantity` everywhere.",
+)
 ADDITIONS = ("Add type hints to the methods.", "Add a docstring to each method.")
 GREEDY: dict[str, Any] = {"temperature": 0.0}
 HOT = {"do_sample": True, "temperature": 2.0, "top_k": 0, "top_p": 1.0}  # noise, which nothing can guess

@@ -166,7 +166,8 @@ class Models(Protocol):
     lacking: tuple[int, ...]  # the target's tokens that the drafter does not have
     scores_trees: bool  # whether the target takes a `TreeLayout` that branches
     takes_lookup: bool  # beside a drafter, both models must take a tree that branches
-    draft_share: float  # a first guess at a drafter pass's cost, as a share of the target's
+    first_step: float  # a first guess at the cost of a round's first drafter step, in passes of the target
+    later_step: float
 
     def target(
         self, config: EngineConfig, capacity: int, backend: Backend, reader: HiddenStateReader | None

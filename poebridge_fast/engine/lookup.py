@@ -37,7 +37,7 @@ class Lookup:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(config.slots, *shape, dtype=dtype, device=models.device)
 
-        self._index = TextIndex(zeros(INDEX_SIZE // share), zeros(dtype=torch.int64))
+        self._index = TextIndex(zeros(INDEX_SIZE // share), *(zeros(dtype=torch.int64) for _ in range(2)))
         self._table: Successors | None = None
         if not models.has_drafter:
             entries, children = max(ENTRIES // share, 16), min(CHILDREN, models.vocab_size)
@@ -49,7 +49,8 @@ class Lookup:
             self._table.log_chances[:, -1] = (COMMONEST / (1 + self._ranks / 2)).log()
 
     def admit(self, slots: list[int]) -> None:
-        self._index.positions[slots] = self._index.indexed[slots] = 0
+        for field in self._index:
+            field[slots] = 0
         if self._table is not None:
             self._table.keys[slots] = self._table.counts[slots] = 0
             self._table.tokens[slots, -1] = self._ranks

@@ -30,7 +30,8 @@ class SizedTreeMethod(TreeMethod):
         super().__init__(models, workload, runtime)
         branches = self.proposer is None or self.proposer.model.branches
         self._children = min(CHILDREN, self._max_children) if branches else 1
-        self._draft_share = models.draft_share
+        is_conditional = self.proposer is not None and self.proposer.model.is_conditional
+        self._step_costs = models.first_step, models.later_step * is_conditional
         self._sizer = self._new_sizer()
         self._steps = self._rows = 0  # of the last round
         self._step_seconds = self._lookup_seconds = 0.0  # likewise
@@ -44,9 +45,8 @@ class SizedTreeMethod(TreeMethod):
         return self._steps > 0
 
     def _new_sizer(self) -> TreeSizer:
-        first, rows = self._draft_share, self.config.max_rows
-        is_conditional = self.proposer is not None and self.proposer.model.is_conditional
-        costs = Costs(self.config.slots * rows, first, first * is_conditional)
+        rows = self.config.max_rows
+        costs = Costs(self.config.slots * rows, *self._step_costs)
         return TreeSizer(costs, rows, self.target.model.batch_invariant, branches=self._children > 1)
 
     def _launch(self, key: TreeKey, host: Snapshot) -> Outcome:

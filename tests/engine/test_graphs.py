@@ -15,6 +15,8 @@ from poebridge_fast.engine import method as method_module
 from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.hf import engine_cache
 from poebridge_fast.models import packing
+from poebridge_fast.models.formats import FP8
+from poebridge_fast.models.quantized import quantize
 
 from .. import drafters, engines, factory
 from ..factory import Trusted
@@ -89,7 +91,10 @@ def test_graphs_equal_eager(pair, device, case):
 
 
 @pytest.mark.parametrize("weight", [0, 0.8])
-@pytest.mark.parametrize(("kind", "tree_size"), [("block", 0), ("block", None), ("causal", None)])
+@pytest.mark.parametrize(
+    ("kind", "tree_size"),
+    [("block", 0), *((kind, None) for kind in ("block", "causal", *drafters.CONDITIONED))],
+)
 def test_graphs_with_a_small_drafter_equal_eager(pair, device, kind, tree_size, weight):
     arguments = factory.random_prompts(450, 1, 30, device=device) | SAMPLED
     arguments |= {
@@ -100,17 +105,19 @@ def test_graphs_with_a_small_drafter_equal_eager(pair, device, kind, tree_size, 
     assert_graphs_equal_eager(fast_generate, pair[0], **arguments)
 
 
-@pytest.mark.parametrize("kind", ["masked", "block"])
+@pytest.mark.parametrize("kind", ["masked", "block", *drafters.CONDITIONED])
 def test_graphs_with_an_fp8_drafter_equal_eager(pair, device, kind):
     if torch.cuda.get_device_capability(device) < (8, 9):
         pytest.skip("this GPU has no FP8")
     draft = pair[1] if kind == "masked" else drafters.tiny_block(pair[0], intermediate_size=32)
-    packing.quantize(draft.to(device, torch.bfloat16).model.base_model, device)
+    draft = drafters.full(kind, pair[0]) if kind in drafters.CONDITIONED else draft
+    quantize(draft.to(device, torch.bfloat16).model, FP8, device)
+    packing.pack(draft.model)
     arguments = factory.random_prompts(50, 1, device=device) | SAMPLED | {"mixture_weight": 0.5}
     assert_graphs_equal_eager(fast_generate, pair[0], draft_model=draft, **arguments)
 
 
-@pytest.mark.parametrize("kind", ["masked", "block", "causal"])
+@pytest.mark.parametrize("kind", ["masked", "block", "causal", *drafters.CONDITIONED])
 def test_graphs_are_made_anew_when_the_buffers_grow(pair, device, monkeypatch, kind):
     arguments = (
         factory.random_prompts(380, 9, device=device) | SAMPLED | {"tree_size": 32, "max_new_tokens": 150}

@@ -59,6 +59,13 @@ def test_a_match_continues_the_texts_end(backend, device, text, tokens, length):
     assert match.context[0].tolist() == [-1, *text][-2:]
 
 
+def test_a_match_goes_on_past_a_replaced_token(backend, device):
+    lookup, original = lookup_on(backend, device), list(range(50))
+    matched(lookup, [original + original[:30]], device)
+    match = matched(lookup, [original + original[:32] + [99]], device)
+    assert match.tokens.tolist() == [original[33:38]] and match.log_chances[0, 0].exp() > 0.7
+
+
 def test_a_new_sequence_finds_nothing_of_the_last(backend, device):
     lookup = lookup_on(backend, device)
     match = matched(lookup, [[1, 2, 1]], device)
@@ -214,7 +221,7 @@ def test_an_assistant_keeps_its_engine_but_is_not_kept_alive():
     ("arguments", "message"),
     [
         ({"mixture_weight": 0.3}, "mixture_weight must be 0 without a drafter"),
-        ({"tree_size": 0}, "tree_size must be at least 1 without a drafter"),
+        ({"tree_size": 0}, "tree_size must be at least 1 for a lookup drafter"),
         ({"prompt_lookup_num_tokens": -1}, "prompt_lookup_num_tokens must be"),
         ({"assistant_model": "gpt2"}, "assistant_model must be a transformers causal LM, not str"),
         ({"assistant_model": 1, "draft_model": 1}, "pass one"),

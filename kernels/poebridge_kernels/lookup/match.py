@@ -16,7 +16,7 @@ BLOCK = 32  # positions at a time
 
 @triton.jit
 def _hashes(before: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Given [positions, the tokens before each, the nearest first]: the hash of each n-gram that ends there."""
+    """For [positions, the tokens before each, the nearest first]: the hashes of its n-grams."""
     n = tl.arange(1, LONGEST_MATCH + 1).to(tl.int64)[None, :]
     return tl.cumsum((before + 1) * (n * n * n * MULTIPLIER % WEIGHTS * 2 + 1), 1) & (size - 1)
 
@@ -28,6 +28,7 @@ def match_kernel(
     limits_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     indexed_ptr: tl.tensor,
+    distance_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     log_chances_ptr: tl.tensor,
     context_ptr: tl.tensor,
@@ -42,6 +43,7 @@ def match_kernel(
     text_ptr += b * text_stride
     positions_ptr += b * size
     indexed = tl.load(indexed_ptr + b).to(tl.int32)
+    distance = tl.load(distance_ptr + b).to(tl.int32)
     length = tl.where(tl.load(limits_ptr + b) > 0, tl.load(lengths_ptr + b), 0).to(tl.int32)
     back = tl.arange(0, LONGEST_MATCH)[None, :]
     is_indexed = back & (back + 1) == 0  # the n-grams whose length is a power of 2
@@ -55,11 +57,16 @@ def match_kernel(
 
     ending = tl.load(text_ptr + length - 1 - back, mask=back < length, other=-1)
     places = positions_ptr + _hashes(ending, size)
-    starts = tl.trans(tl.load(places, mask=is_indexed & (back < length), other=0, volatile=True))
+    starts = tl.load(places, mask=is_indexed & (back < length), other=0, volatile=True)
+    again = tl.where((distance > 0) & (length > 0), length - distance, 0)
+    starts = tl.trans(tl.where(is_indexed, starts, again))
     earlier = tl.load(text_ptr + starts - 1 - back, mask=back < starts, other=-2)
     commons = tl.min(tl.where(earlier == ending, LONGEST_MATCH, back), 1, keep_dims=True)
+    beyond = tl.sum((earlier == ending).to(tl.int32), 1, keep_dims=True) - commons
+    commons += tl.where(beyond >= LONGEST_MATCH // 2, beyond // 4, 0)  # `tables.match_length`
     common = tl.max(commons)
     found = tl.max(tl.where(commons == common, starts, 0))
+    tl.store(distance_ptr + b, length - found, mask=common > 0)
 
     steps = tl.arange(0, DEPTH)
     tokens = tl.where(common > 0, tl.load(text_ptr + found + steps % tl.maximum(length - found, 1)), -1)

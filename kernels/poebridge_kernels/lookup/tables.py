@@ -24,10 +24,14 @@ class TextIndex(NamedTuple):
 
     positions: Tensor  # int32 [B, a power of 2]: the position that followed it, or 0
     indexed: Tensor  # [B]: how many of the text's positions have been entered
+    distance: Tensor  # [B]: how far back the last match lay. It stays a candidate, so it survives an edit
 
 
 class Match(NamedTuple):
-    """What followed the longest earlier occurrence of the text's end. It repeats if it reaches that end."""
+    """What followed the longest earlier occurrence of the text's end. It repeats if it reaches that end.
+
+    See `match_length` for what counts as longest.
+    """
 
     tokens: Tensor  # [B, n]
     log_chances: Tensor  # float32 [B, n]: of each, given those before it; -inf if nothing matches
@@ -53,6 +57,14 @@ def key_of(previous: Any, token: Any) -> Any:
 
 def entry_of(previous: Any, token: Any, entries: int) -> Any:
     return ((previous + 1) * MULTIPLIER + token) & (entries - 1)
+
+
+def match_length(common: Any, agreeing: Any) -> Any:
+    """Of the last `LONGEST_MATCH` tokens, so many agree, and the `common` last ones all do.
+
+    Those before a difference count too, at a quarter, if they are too many for chance. An edit leaves that.
+    """
+    return common + (agreeing - common >= LONGEST_MATCH // 2) * (agreeing - common) // 4
 
 
 def match_odds(length: Any, short: float) -> Any:

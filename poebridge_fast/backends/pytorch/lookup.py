@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 import torch
@@ -40,7 +41,7 @@ def _hashes(text: Tensor, start: int, end: int, size: int) -> Tensor:
     return (before.unfold(0, LONGEST_MATCH, 1)[:, None] * _hash_weights(text.device)).sum(2) % size
 
 
-def _longest_match(text: Tensor, positions: Tensor, indexed: int) -> tuple[int, int]:
+def _longest_match(text: Tensor, positions: Tensor, indexed: int, distance: int) -> tuple[int, int]:
     """Its length, and the position that followed it."""
     for start in range(indexed, len(text) + 1, INDEXED_AT_ONCE):
         hashes = _hashes(text, start, min(start + INDEXED_AT_ONCE, len(text) + 1), len(positions))
@@ -51,27 +52,29 @@ def _longest_match(text: Tensor, positions: Tensor, indexed: int) -> tuple[int, 
 
     def common(found: int) -> int:
         earlier = text[max(0, found - LONGEST_MATCH) : found].tolist()[::-1]
-        return next((n for n, token in enumerate(earlier) if token != ending[n]), len(earlier))
+        agree = list(map(operator.eq, earlier, ending))
+        return tables.match_length([*agree, False].index(False), sum(agree))
 
-    return max((common(found), found) for found in set(positions[hashes[-1]].tolist()))
+    starts = {*positions[hashes[-1]].tolist(), distance and len(text) - distance}
+    return max((common(found), found) for found in starts)
 
 
 def match(
     token_ids: Tensor, lengths: Tensor, limits: Tensor, index: TextIndex, depth: int, short: float
 ) -> Match:
     rows = []
-    for b, (length, limit, indexed) in enumerate(
-        zip(lengths.tolist(), limits.tolist(), index.indexed.tolist(), strict=True)
-    ):
+    slots = zip(*(x.tolist() for x in (lengths, limits, index.indexed, index.distance)), strict=True)
+    for b, (length, limit, indexed, distance) in enumerate(slots):
         tokens, log_chances, context = [-1] * depth, [-math.inf] * depth, [-1, -1]
         if limit > 0:
             text, index.indexed[b] = token_ids[b, :length], length
-            (common, found), context = (
-                _longest_match(text, index.positions[b], indexed),
-                [-1, *text[-2:].tolist()][-2:],
-            )
+            common, found = _longest_match(text, index.positions[b], indexed, distance)
+            context = [-1, *text[-2:].tolist()][-2:]
             if common:
-                tokens = (text[found : found + depth].tolist() * depth)[:depth]
+                tokens, index.distance[b] = (
+                    (text[found : found + depth].tolist() * depth)[:depth],
+                    length - found,
+                )
                 log_chances = [-math.log1p(1 / tables.match_odds(common + i, short)) for i in range(depth)]
         rows.append((tokens, log_chances, context))
     fields = zip(zip(*rows, strict=True), (torch.int64, torch.float32, torch.int64), strict=True)

@@ -15,7 +15,11 @@ def _load(*_: Any) -> DraftModel:
 
 class _NoDrafter(DraftModel):
     spec = DrafterSpec(
-        "lookup", lambda _: False, _load, trees=(Shape(16, LOOKUP_DEPTH), Shape(32, LOOKUP_DEPTH))
+        "lookup",
+        lambda _: False,
+        _load,
+        trees=(Shape(16, LOOKUP_DEPTH), Shape(32, LOOKUP_DEPTH)),
+        drafts_windows=False,
     )
 
     @property
@@ -28,8 +32,6 @@ class _NoDrafter(DraftModel):
             raise ValueError(
                 "mixture_weight must be 0 without a drafter: the bridge needs a drafter's logits"
             )
-        if not options.tree_size:
-            raise ValueError("tree_size must be at least 1 without a drafter: the lookup drafts no windows")
         return options if options.prompt_lookup_num_tokens else replace(options, tree_size=1)
 
 
