@@ -56,7 +56,7 @@ def scheduled(
     pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int, **options: Any
 ) -> list[str]:
     done: list[Outcome] = []
-    sizes = Workload(pair.draft.options(**options), slots, 1, 1, LONGEST)
+    sizes = Workload(call.take_options(pair.model, pair.draft, options), slots, 1, 1, LONGEST)
     Answerer(pair, encoder, done.append).answer(itertools.starmap(Chat, enumerate(prompts)), sizes)
     return [each.answer["completion"] for each in sorted(done, key=lambda each: each.number)]
 
@@ -86,7 +86,7 @@ def _to_lengths(pair: LoadedPair, inputs: Any, lengths: torch.Tensor) -> torch.T
         "min_new_tokens": LONGEST,
     }
     model, tokenizer, read = call.read(
-        pair.model, inputs.input_ids, pair.tokenizer, pair.draft.options(), arguments
+        pair.model, inputs.input_ids, pair.tokenizer, call.take_options(pair.model, pair.draft, {}), arguments
     )
     sequences = [
         replace(each, max_new_tokens=n) for each, n in zip(read.sequences, lengths.tolist(), strict=True)

@@ -73,7 +73,7 @@ class SizedTreeMethod(TreeMethod):
         }
         paths: list[Path] = [(b,) for b in limits]
         if self._sizer.drafts and not self._is_first:
-            guess, recall = self.proposer and partial(self._guess, key), None
+            guess, recall = None if self.proposer is None else partial(self._guess, key), None
             if self.lookup is not None:
                 recall = self.lookup.offers(match := self.lookup.match(self.state, self.state.draft_left))
             paths += self._sizer.grow(limits, self.settings.stop_ids, guess, recall, self._can_read)

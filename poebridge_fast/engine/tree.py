@@ -143,7 +143,7 @@ class TreeMethod(Method[TreeKey]):
     def _tree(self, key: TreeKey) -> Guessed:
         state, rows, children = self.state, self.config.max_rows, self._max_children
         limits = (state.max_length - state.length).clamp(max=self.config.max_chunk) * state.active
-        match = self.lookup and self.lookup.match(state, limits)
+        match = None if self.lookup is None else self.lookup.match(state, limits)
         if self.proposer is None:
             assert self.lookup is not None and match is not None
             with record_function("poebridge.build_tree"):

@@ -133,7 +133,7 @@ class PoeBridgeLM(HFLM):
         if self.method.name == "drafter":
             return partial(
                 diffusion_generate,
-                draft_model=self.draft_model,
+                draft_model=self.draft_model or LOOKUP,
                 tokens_per_step=self.method.tokens_per_step,
                 max_lookahead=options.max_lookahead,
                 backend=options.backend,

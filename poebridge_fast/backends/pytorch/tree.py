@@ -135,7 +135,10 @@ def _laid_out(nodes: dict[tuple[int, ...], int]) -> list[tuple[int, ...]]:
     size = dict.fromkeys(nodes, 1)  # of each subtree
     for path in reversed(nodes):
         size[path[:-1]] += size[path] * bool(path)
-    row, next_free = {(): 0}, {(): 1}  # each node's row, and the row for its next child
+    row, next_free = (
+        dict.fromkeys(nodes, 0),
+        dict.fromkeys(nodes, 1),
+    )  # each node's row, and the row for its next child
     laid_out: list[tuple[int, ...]] = [(-1, -1, 0, len(nodes), 0)] * len(nodes)
     for path in filter(None, nodes):
         own = row[path] = next_free[path[:-1]]
