@@ -76,13 +76,15 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.counts
 	$(BIN)/python -m bench.report
 
-# It builds llama.cpp with cmake, and takes about an hour on two cores, with 12 GB of disk. Run nothing beside it.
+# It builds llama.cpp with cmake, and takes about 80 minutes on two cores, with 30 GB of disk. Run nothing beside it.
 bench-cpu: .venv/.dev
 	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
 	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
 	$(BIN)/python -m bench.cpu.batching docs/results/cpu-batching.json
+	$(BIN)/python -m bench.cpu.lookup docs/results/cpu-lookup.json
+	$(BIN)/python -m bench.cpu.speed docs/results/cpu-smollm3.json --target HuggingFaceTB/SmolLM3-3B
 
 gpu-test:
 	$(CHECKOUT) -c "import torch; assert torch.cuda.is_available(), 'gpu-test needs a CUDA device'"

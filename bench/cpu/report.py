@@ -47,7 +47,7 @@ def _column(record: Record, kind: str) -> dict[str, str]:
     shares = (_rate(greedy, f"{side}_plain") * about[f"{side}_bytes"] / bandwidth for side in sides)
     tokens, rounds = sum(r["ours_drafted"][0] for r in greedy), sum(r["rounds"] for r in greedy)
     return {
-        "with the drafter": drafted(greedy),
+        "with the drafter" if record.get("has_drafter", True) else "with the lookup": drafted(greedy),
         **{f"... on {topic}": drafted(_rows(record, kind, "greedy", topic)) for topic in TOPICS},
         "... at temperature 0.7, top-p 0.95": drafted(_rows(record, kind, "sampled")),
         "... after 4,000 tokens": drafted(long),

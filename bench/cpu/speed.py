@@ -1,6 +1,6 @@
 """SmolLM2-1.7B beside llama.cpp: `make bench-cpu`. The two sides take turns, prompt by prompt.
 
-POEBRIDGE_CPU=avx2 holds both to AVX2.
+With --target, both sides draft by lookup, on three prompts. POEBRIDGE_CPU=avx2 holds both to AVX2.
 """
 
 import argparse
@@ -23,13 +23,14 @@ from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_kernels.cpu import program
 
 from . import report
-from .llama_cpp import RELEASE, TYPES, Drafting, LlamaCpp
+from .llama_cpp import LOOKUPS, RELEASE, TYPES, Drafting, LlamaCpp
 
 DRAFTER, TARGET = presets.SMOL
 TOKENS, PLAIN_TOKENS, PREFILL, LONG = 96, 32, 256, 4000
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.95, "top_k": 0, "seed": 0}
 # What llama.cpp may choose from. A p_min above 0 lets its drafter stop when it is unsure.
 DRAFTINGS = [Drafting("Q8_0", *each) for each in ((3, 0.0), (7, 0.0), (7, 0.6), (15, 0.8))]
+LOOKUP = LOOKUPS[-1]  # short copies, which suit new text
 FLASH = ("on", "off")
 LONG_QUESTION = "Explain in detail how this licence lets me use the software."
 
@@ -37,14 +38,14 @@ LONG_QUESTION = "Explain in detail how this licence lets me use the software."
 class Contest:
     """Both sides, for one format of the target's weights."""
 
-    def __init__(self, kind: str, peer: LlamaCpp, draft: Any, bandwidth: Path) -> None:
+    def __init__(self, target: str, kind: str, peer: LlamaCpp, draft: Any, bandwidth: Path) -> None:
         self.kind, self._peer, self._draft, self._bandwidth = kind, peer, draft, bandwidth
-        self._weights = peer.weights(TARGET, TYPES[kind])
+        self._weights = peer.weights(target, TYPES[kind])
         self.model, self._tokenizer = load_with_tokenizer(
-            TARGET, "cpu", quantize=None if kind == "bfloat16" else kind
+            target, "cpu", quantize=None if kind == "bfloat16" else kind
         )
         self.flash = max(FLASH, key=lambda flash: peer.rates(self._weights, flash, [], 16)[0])
-        self.drafting = self._best_drafting()
+        self.drafting = LOOKUP if draft is None else self._best_drafting()
         self._ours(
             self._chat(presets.PROMPTS[0]), 8, draft_model=draft
         )  # checks the model, and maps its pages
@@ -111,11 +112,14 @@ class Contest:
             "ours_bytes": sum(p.nbytes for p in self.model.parameters()),
             "theirs_bytes": self._weights.stat().st_size,
         }
-        return sizes | {"flash_attention": self.flash, "drafting": asdict(self.drafting)}
+        drafting = asdict(self.drafting) if isinstance(self.drafting, Drafting) else self.drafting
+        return sizes | {"flash_attention": self.flash, "drafting": drafting}
 
     def _chat(self, question: str) -> str:
         chat = [{"role": "user", "content": question}]
-        return self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        return self._tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, tokenize=False, enable_thinking=False
+        )
 
     def _ours(self, prompt: str, tokens: int, **arguments: Any) -> tuple[tuple[int, float], float, int]:
         """The tokens after the first with their seconds; the seconds to the first; the rounds."""
@@ -127,13 +131,13 @@ class Contest:
             max_new_tokens=tokens,
             streamer=clock,
             return_dict_in_generate=True,
-            **arguments,
+            **{"do_sample": False} | arguments,
         ).stats
         first, last = clock.times[2], clock.times[-1]
         return (stats.new_tokens - 1, last - first), first - clock.times[0], stats.rounds - 1
 
-    def _theirs(self, prompt: str, tokens: int, how: Drafting, sampling: dict[str, Any]) -> tuple[int, float]:
-        flags = how.flags(self._peer.weights(DRAFTER, how.drafter))
+    def _theirs(self, prompt: str, tokens: int, how: Any, sampling: dict[str, Any]) -> tuple[int, float]:
+        flags = how if self._draft is None else how.flags(self._peer.weights(DRAFTER, how.drafter))
         return self._peer.drafted(self._weights, self.flash, flags, prompt, tokens, sampling)[:2]
 
 
@@ -153,6 +157,7 @@ class _Clock:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a JSON file; the chart goes beside it")
+    parser.add_argument("--target", help="another model, with no drafter")
     parser.add_argument("--formats", nargs="+", choices=TYPES, default=list(TYPES))
     parser.add_argument(
         "--long", nargs="*", choices=TYPES, default=["int4"], help="those to try after 4,000 tokens"
@@ -167,9 +172,9 @@ def main() -> None:
     peer, bandwidth = LlamaCpp(args.folder, torch.get_num_threads(), forced), args.folder / "bandwidth"
     source = Path(__file__).with_name("bandwidth.c")
     subprocess.run(["cc", "-O2", "-march=native", "-fopenmp", source, "-o", bandwidth], check=True)
-    draft = load_draft_model(DRAFTER, "cpu")
+    target, draft = args.target or TARGET, None if args.target else load_draft_model(DRAFTER, "cpu")
     record: dict[str, Any] = {"instruction_set": program.instruction_set(), "llama_cpp_python": RELEASE}
-    record |= {"formats": {}, "rows": []}
+    record |= {"target": target, "has_drafter": draft is not None, "formats": {}, "rows": []}
 
     def add(contest: Contest, test: str, row: dict[str, Any]) -> None:
         record["rows"].append({"format": contest.kind, "test": test, **row})
@@ -177,19 +182,23 @@ def main() -> None:
         write_json(args.output, record)
 
     for kind in args.formats:
-        contest = Contest(kind, peer, draft, bandwidth)
+        contest = Contest(target, kind, peer, draft, bandwidth)
         record["environment"], record["formats"][kind] = environment(contest.model), contest.about()
         for number, (topic, question) in enumerate(zip(itertools.cycle(report.TOPICS), presets.PROMPTS)):
             add(contest, "greedy", {"topic": topic, **contest.answers(question, {})})
-            if number < len(report.TOPICS):
-                add(contest, "sampled", {"topic": topic, **contest.answers(question, SAMPLED)})
-            elif number < len(presets.PROMPTS) - 1:
+            if draft is None and number == len(report.TOPICS) - 1:
                 add(contest, "prefill", contest.prefill())
-        if kind in args.long:
+                break
+            if draft is not None and number < len(report.TOPICS):
+                add(contest, "sampled", {"topic": topic, **contest.answers(question, SAMPLED)})
+            elif len(report.TOPICS) <= number < len(presets.PROMPTS) - 1:
+                add(contest, "prefill", contest.prefill())
+        if draft is not None and kind in args.long:
             add(contest, "long", contest.long_context())
         release()
     print(report.tables(record))
-    report.chart(record).savefig(args.output.with_suffix(".png"))
+    if draft is not None:
+        report.chart(record).savefig(args.output.with_suffix(".png"))
 
 
 if __name__ == "__main__":

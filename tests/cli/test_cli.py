@@ -230,7 +230,7 @@ def test_bad_input_is_one_line_before_any_weights_load(generate, no_weights, arg
 
 
 def test_half_a_pair_is_refused(generate):
-    assert_refused(generate("x", "--target", TARGET), "--draft and --target go together")
+    assert_refused(generate("x", "--draft", TARGET), "--draft needs --target")
 
 
 def test_a_truncated_checkpoint_is_one_line(generate, tmp_path):

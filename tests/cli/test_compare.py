@@ -131,7 +131,7 @@ def test_the_log_probability_is_the_targets(family):
 @pytest.mark.parametrize(
     ("argv", "cause"),
     [
-        (["--target", "toy"], "needs --draft and --target"),
+        (["--draft", "toy"], "needs --target"),
         ([*BLOCK, "--tree-size", 8, -1], "--tree-size"),
         ([*BLOCK, "--mixture-weight", 2], "--mixture-weight"),
         ([*BLOCK, "--limit", 0], "--limit"),

@@ -269,7 +269,7 @@ def test_a_task_that_generates_nothing_is_refused(own_task, refused):
     ("arguments", "message"),
     [
         (["--task", "gsm8k"], "needs --target"),
-        (["--task", "gsm8k", "--target", "toy"], "needs --draft"),
+        (["--target", "toy", "--draft", "none", "--methods", "bridge"], "needs a drafter"),
         (["--limit", "0"], "--limit must"),
         (["--batch-size", "0"], "--batch-size must"),
         (["--tokens-per-step", "0"], "tokens_per_step"),

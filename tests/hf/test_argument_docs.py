@@ -23,6 +23,7 @@ def test_every_setting_is_in_its_row():
         ("uncaptured", arguments.UNCAPTURED),
         ("on the host", arguments.ON_HOST),
         ("nowhere", arguments.WITHOUT_EFFECT),
+        ("(?:nowhere|in the graph: drafting)", arguments.DRAFTING),
         ("refused", arguments.REFUSED + arguments.REFUSED_ARGUMENTS),
     ):
         assert set(names) <= set(listed(place)), place
