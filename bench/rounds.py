@@ -164,7 +164,7 @@ def real_text(models: Models, lookahead: int, tree_size: int) -> dict[str, float
                 [{"role": "user", "content": question}],
                 add_generation_prompt=True,
                 tokenize=False,
-                enable_thinking=draft.kind != "block",
+                enable_thinking=draft.spec.drafts_thoughts,
             )
         call = partial(
             fast_generate,
@@ -190,7 +190,7 @@ def real_text(models: Models, lookahead: int, tree_size: int) -> dict[str, float
 def measure_checkpoints(draft_name: str, target_name: str, toy: bool) -> Records:
     records, pair = Records("rounds-checkpoints", toy), f"{target_name}, {draft_name}"
     (model, tokenizer), draft = load_with_tokenizer(target_name), load_draft_model(draft_name)
-    models, sizes = Models(model, draft, tokenizer), (64, 128) if draft.kind == "causal" else (0, 128)
+    models, sizes = Models(model, draft, tokenizer), (0, 128) if draft.spec.drafts_windows else (64, 128)
     for size in sizes:
         records.add(pair=pair, tree_size=size, **real_text(models, 16 if toy else 256, size))
     measure_all(

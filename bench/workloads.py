@@ -116,16 +116,17 @@ def _pass_ms(body: Any, head: Any, rows: int, head_rows: int, ceilings: dict[str
 
 def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[str, float]) -> float:
     """Of a round's matmuls alone."""
-    (model, draft, _), window, batch = models, engine.method.config.max_chunk, setting.batch
-    head, scored = model.get_output_embeddings(), batch * engine.method.config.max_rows
+    (model, draft, _), config, batch = models, engine.method.config, setting.batch
+    window = config.draft_depth + 1 if setting.tree_size else config.max_chunk
+    head, scored = model.get_output_embeddings(), batch * config.max_rows
     target = _pass_ms(model, head, scored, scored, ceilings)
     if setting.plain or setting.lookup:
         return target
-    if draft.kind == "block":
+    if draft.kind in ("block", "dflash2"):
         return target + _pass_ms(
             draft.model, head, batch * draft.model.shape.block_size, batch * window, ceilings
         )
-    steps = [batch * rows for rows in step_sizes(engine.method.config.max_rows, window - 1)]
+    steps = [batch * rows for rows in step_sizes(config.max_rows, window - 1)]
     if draft.kind == "dspark":  # one pass, and then its Markov head alone
         block, bias = batch * draft.model.shape.block_size, draft.model.markov_head.markov_w2
         return target + sum(

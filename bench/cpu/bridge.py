@@ -34,7 +34,7 @@ SAMPLING: dict[str, Any] = {
     "top_k": 0,
     "max_new_tokens": 96,
 }
-TREE = {"tree_size": 6, "verify_window_size": 5}
+TREE: dict[str, Any] = {"tree_size": 6, "verify_window_size": 5}
 ASSISTANT_TOKENS = 4  # transformers' default of 20 takes it several times as long
 
 

@@ -104,7 +104,7 @@ class LlamaCpp:
         tokens: int,
         sampling: dict[str, Any],
     ) -> tuple[int, float, int]:
-        """The tokens that it makes with these `drafting` flags, their seconds after the prefill, its rounds."""
+        """With these `drafting` flags: the tokens made, their seconds after the prefill, and the rounds."""
         model = ("-m", weights, "-t", self._threads, "-fa", flash, "-c", 8192, "-b", 8192)
         temperature, top_p = sampling.get("temperature", 0), sampling.get("top_p", 1)
         truncation = ("--temp", temperature, "--top-p", top_p, "--top-k", 0, "--min-p", 0)

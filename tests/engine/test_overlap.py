@@ -177,7 +177,7 @@ def test_a_drafter_pass_runs_in_bounded_pieces(monkeypatch, method):
     model, arguments = call_for(method, 9, 2, 14, 5, 7, max_new_tokens=12)
     wanted = fast_generate(model, **arguments).sequences
     monkeypatch.setattr(masked, "PIECE_TOKENS", 40)
-    decoder, sizes = engine_cache.kept_engines(model)[0].method.drafter.model.decoder, []
+    decoder, sizes = engine_cache.kept_engines(model)[0].method.proposer.model.decoder, []
     hidden = decoder.hidden
     monkeypatch.setattr(
         decoder, "hidden", lambda ids, *a, **k: sizes.append(ids.shape) or hidden(ids, *a, **k)

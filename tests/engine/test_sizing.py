@@ -175,10 +175,12 @@ def test_each_guess_is_a_fresh_passes_even_after_undrafted_rounds(family, backen
     for turn, _ in enumerate(engines.steps(engine, request)):
         engine.method._sizer._credit = -1.0
         if turn % 5 == 1 and turn < 15:
-            siblings = [(1, 4), (0, 8)] if engine.method.drafter.model.branches else []
+            siblings = [(1, 4), (0, 8)] if engine.method.proposer.model.branches else []
             for paths in ([(0,), (1,)], [(0, 5), (1, 6), *siblings], [(0, 5, 7)]):
                 for (b, *tokens), row in zip(
-                    paths, engine.method.drafter.builder.guess(engine.method.state, paths, 1, 32), strict=True
+                    paths,
+                    engine.method.proposer.builder.guess(engine.method.state, paths, 1, 32),
+                    strict=True,
                 ):
                     text = engine.method.state.token_ids[b, : engine.method.state.length[b]].tolist() + tokens
                     torch.testing.assert_close(

@@ -131,5 +131,5 @@ def test_an_engines_past_does_not_show_in_its_output():
     )
     (engine,) = kept_engines(model)
     engine.method.target.model.decoder.cache.entries.fill_(torch.nan)
-    engine.method.drafter.model.decoder.cache.entries.fill_(torch.nan)
+    engine.method.proposer.model.decoder.cache.entries.fill_(torch.nan)
     assert torch.equal(fast_generate(model, **arguments), fresh)

@@ -100,7 +100,7 @@ def forced_rounds(target, draft, backend, tree_size=9):
     """Run `ROUNDS`: each tree is the round's two paths, and each walk its chunk. Yields d by its paths."""
     now, rows = dict(ROUNDS[0]), {}
 
-    def build_tree(true, d, size, children, limits, stops, expanded):
+    def build_tree(true, d, size, children, limits, stops, expanded, _match=None):
         steered = torch.full_like(d, -math.inf)
         if expanded is None:
             rows.update({tuple(path[:i]): d[0, i] for path in now["paths"] for i in range(4)})
@@ -166,7 +166,7 @@ def test_a_tree_that_sizes_itself_gets_them_too_after_rounds_without_the_drafter
     def grow(limits, stops, guess):
         for depth in range(4 if now else 0):
             paths = list(dict.fromkeys((0, *path[:depth]) for path in now["paths"]))
-            d = engine.method.drafter.builder.guess(engine.method.state, paths, 4, len(last) + 9)
+            d = engine.method.proposer.builder.guess(engine.method.state, paths, 4, len(last) + 9)
             rows.update(zip((path[1:] for path in paths), d, strict=True))
         return []
 

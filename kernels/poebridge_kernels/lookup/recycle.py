@@ -107,7 +107,7 @@ def recycle_kernel(
 
     # Counts only rise, so the commonest tokens are among the old ones and those just counted.
     old, new = _ranked(counts_ptr, common, ranks < children), _ranked(counts_ptr, likeliest, real)
-    for rank in range(children):
+    for rank in range(tl.max(real.to(tl.int32)) * children):
         best = tl.maximum(tl.max(old), tl.max(new))
         tl.store(tokens_ptr + entries * children + rank, best & TOKEN_MASK)
         old, new = tl.where(old == best, -1, old), tl.where(new == best, -1, new)
