@@ -134,6 +134,11 @@ def check_input_flags(args: argparse.Namespace) -> None:
             raise ValueError(f"--{name.replace('_', '-')} needs --input")
 
 
+def check_model_flags(args: argparse.Namespace) -> None:
+    if args.draft == NO_DRAFTER and (names := list(given(args, ("draft_device", "draft_dtype", "draft_quantize")))):
+        raise ValueError(f"--{names[0].replace('_', '-')} has no meaning with --draft {NO_DRAFTER}")
+
+
 def check_new_file(path: Path) -> None:
     if path.exists():
         raise ValueError(f"{path} exists already; remove it or choose another --output")

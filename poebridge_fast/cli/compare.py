@@ -48,6 +48,7 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.target is None:
         raise ValueError("compare needs --target")
+    arguments.check_model_flags(args)
     weights = list(dict.fromkeys([0.0, *(args.mixture_weight or [0.3])]))
     sizes = list(dict.fromkeys(args.tree_size or [None]))
     fixed = argparse.Namespace(**vars(args) | dict.fromkeys(SWEPT))

@@ -65,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     """Its kind, and that kind's `tree_defaults`. For a target alone, this fills in `args.draft`."""
+    arguments.check_model_flags(args)
     has_preset = args.preset is not None or (args.task is None and args.target in (None, TOY))
     if args.draft is None and (has_preset or args.target is None):  # every preset's is masked
         return "masked", {}
@@ -73,6 +74,9 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
 
     if args.draft is None:
         args.draft, args.keeps_thinking = drafter_choice.choose(args, args.target), True
+    weights = args.mixture_weight if isinstance(args.mixture_weight, list) else [args.mixture_weight]
+    if args.draft == NO_DRAFTER and any(weights):
+        raise ValueError("--mixture-weight must be 0 without a drafter: the bridge needs a drafter's logits")
     drafter = drafter_choice.DrafterConfig.named(args.draft)
     device = devices.choose(args.device, "--device").type
     return drafter.spec.kind, tree_defaults(drafter.defaults((device, device), FIXED_TREE))

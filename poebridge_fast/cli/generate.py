@@ -55,7 +55,8 @@ def _check(args: argparse.Namespace) -> None:
     if (args.input is None) != (args.output is None):
         raise ValueError("--input and --output go together")
     if args.draft is not None and args.target is None:
-        raise ValueError("--draft needs --target: the two models must share most of their tokens")
+        raise ValueError("--draft needs --target")
+    arguments.check_model_flags(args)
     if args.input is not None and args.trace:
         raise ValueError("--trace shows one PROMPT, not --input")
     if args.input is None and torchrun.launched():

@@ -31,7 +31,7 @@ class Plan:
         self.names, self._args = (self._draft.name, self._target.name), args
         self._drafter = drafter_choice.DrafterConfig.named(self._draft.name)
         # A drafter that nobody asked for must not change the answer by turning thinking off.
-        self.keeps_thinking = not self._drafter.spec.drafts_thoughts and (is_chosen or args.keeps_thinking)
+        self.keeps_thinking = args.keeps_thinking or (is_chosen and not self._drafter.spec.drafts_thoughts)
         if names is None:
             why = (
                 "" if self.names == presets.PAPER else "; the paper's pair needs a 40 GB GPU, or two of 24 GB"

@@ -74,8 +74,6 @@ def methods(args: argparse.Namespace) -> list[Method]:
     kind, defaults = evaluate.drafter_of(args)
     if args.mixture_weight is None:
         args.mixture_weight = [0.0] if kind == "lookup" else WEIGHTS
-    elif kind == "lookup" and any(args.mixture_weight):
-        raise ValueError("--mixture-weight must be 0 without a drafter: the bridge needs a drafter's logits")
     windows = args.verify_window_size or [defaults.get("verify_window_size", Options.verify_window_size)]
     tree_sizes = args.tree_size or [defaults.get("tree_size", 0)]
     given = arguments.given(args) | {"verify_window_size": windows, "tree_size": tree_sizes}

@@ -31,7 +31,8 @@ Recall = Callable[[Path], dict[Source, Offer]]  # the lookup's offers, which tak
 LEAST_CHANCE = 0.01
 HOPE = 0.5  # see `Costs.passes`
 ALLOWANCE = 0.01  # the share of plain decoding's time that may go on trying a drafter that does not pay
-FIRST_CREDIT, MOST_CREDIT = 1.0, 3.0  # in plain rounds
+FIRST_CREDIT, MOST_CREDIT = 1.0, 4.0  # in plain rounds
+STAKE = 0.75  # the share of the credit that one round's rows may cost, so that one miss does not end drafting
 CLEAR_GAIN, RECHECK = 1.3, 8  # below this speed-up, every so many rounds one is plain, to time it again
 
 
@@ -137,6 +138,8 @@ class TreeSizer:
         roots, read = [Node(1.0, (b,)) for b in limits], Counter[int]()
         rate = batch * max(1.0, self._tokens / self._time) / self.costs.round(batch, 0)  # tokens for a pass
         prices = rate * self.costs.passes(np.arange(batch, batch * self._most_rows + 1), HOPE)
+        affordable = prices.searchsorted(prices[0] * (1 + STAKE * self._credit), "right")
+        prices = prices[: max(affordable, batch + 1)]
         while True:
             found = (self._likeliest(root, offers, limits, stops) for root in roots)
             nodes = sorted((node for each in found for node in each), reverse=True)

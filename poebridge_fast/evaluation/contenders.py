@@ -14,6 +14,7 @@ from .. import compat
 from ..baselines import autoregressive_generate
 from ..hf.generation import fast_generate
 from ..models.drafters.base import DraftModel
+from ..models.families import cache_argument
 from ..models.quantized import float_weights
 
 Sampling = dict[str, Any]  # generate()'s arguments; a temperature of 0 is greedy
@@ -57,7 +58,8 @@ def contenders(
     """generate() comes first. `grid` holds `fast_generate`'s options, with w and the tree's size in each."""
     yield Contender("generate()", partial(_theirs, model))
     if draft is None:
-        yield Contender("prompt lookup", partial(_theirs, model, prompt_lookup_num_tokens=THEIR_LOOKUP))
+        if cache_argument(model) is not None:  # or else transformers' lookup gives a wrong text
+            yield Contender("prompt lookup", partial(_theirs, model, prompt_lookup_num_tokens=THEIR_LOOKUP))
     elif (assistance := _assistance(model, tokenizer, draft)) is not None:
         yield Contender("assisted generation", partial(_theirs, model, **assistance))
         weights = dict.fromkeys(w for options in grid if 0 < (w := options["mixture_weight"]) < 1)

@@ -87,7 +87,7 @@ def _decide(model: Any, is_target: bool, causal: bool) -> Route:
         return Route(switches=families.switches(model))
     one_token = families.no_draft_reason(model)
     if one_token is None and is_target and families.cache_argument(model) is None:
-        one_token = "it has no cache that can be rolled back, so every round would reread the whole text"
+        one_token = "it has no cache that can be rolled back"
     if one_token is None and trials.passes_differ(model):
         hint = "; it is in train mode, so try eval()" if model.training else ""
         one_token = f"several tokens in one pass do not give the logits of its generate(){hint}"

@@ -43,7 +43,20 @@ def test_a_file_resumes_with_the_lookup(run, tmp_path):
     code, _, notes = run(
         "generate", "--input", source, "--output", output, "--target", "toy", "--draft", "toy-block"
     )
-    assert code == 1 and "made otherwise" in notes
+    assert code == 1 and "draft was none and is now toy-block" in notes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("generate", "Hi", "--draft-quantize", "int8"), "--draft-quantize has no meaning with --draft none"),
+        (("eval", "--mixture-weight", 0.5), "--mixture-weight must be 0 without a drafter"),
+        (("sweep", "--mixture-weight", 0, 0.5), "--mixture-weight must be 0 without a drafter"),
+    ],
+)
+def test_flags_that_need_a_drafter_are_refused(run, arguments, message):
+    code, _, notes = run(*arguments, "--target", "toy", "--draft", "none")
+    assert code == 1 and message in notes
 
 
 def test_a_drafter_that_was_not_asked_for_leaves_thinking_on(run, monkeypatch, tmp_path):

@@ -13,7 +13,7 @@ from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine.costs import Costs
 from poebridge_fast.engine.paths import paths_of, tree_of
 from poebridge_fast.engine.sequence import Workload
-from poebridge_fast.engine.sizing import TreeSizer
+from poebridge_fast.engine.sizing import Source, TreeSizer
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.native_decoder import NativeDecoder
 
@@ -75,6 +75,15 @@ def test_rows_follow_their_cost_and_the_drafters_confidence():
 @pytest.mark.parametrize(("claimed", "true"), [(0.95, 0.0), (0.05, 0.05), (0.5, 0.1)])
 def test_a_poor_drafter_costs_under_five_percent(machine, step, claimed, true):
     assert simulate(MACHINES[machine], step, claimed, true, tokens=256)[0] > 0.95
+
+
+def test_a_long_match_that_fails_at_first_does_not_end_the_lookup():
+    sizer, rows = TreeSizer(Costs(16, 0.0, 0.0), 16, False), []
+    for turn in range(12):
+        paths = sizer.grow({0: 16}, [()], None, lambda _: {Source.MATCH: [(0, 0.95)]})
+        sizer.learn({0: [1] if turn < 2 else [0] * (len(paths) + 1)})
+        rows.append(len(paths))
+    assert min(rows) > 0 and rows[-1] > 8
 
 
 def test_a_change_in_the_machines_speed_is_not_taken_for_the_cost_of_rows():
