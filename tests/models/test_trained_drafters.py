@@ -163,7 +163,7 @@ def test_a_tree_that_sizes_itself_gets_them_too_after_rounds_without_the_drafter
         token = last[min(int(engine.method.state.length), len(last) - 1)]
         return true(d, torch.zeros_like(a).index_fill_(2, torch.tensor([token]), 9), tree, *arguments)
 
-    def grow(limits, stops, guess):
+    def grow(*_):
         for depth in range(4 if now else 0):
             paths = list(dict.fromkeys((0, *path[:depth]) for path in now["paths"]))
             d = engine.method.proposer.builder.guess(engine.method.state, paths, 4, len(last) + 9)

@@ -24,7 +24,7 @@ def test_with_any_drafter_and_tree(kind, monkeypatch):
     target, prompt = models.target(kind), factory.random_prompts(21) | SHOWN | {"max_new_tokens": 40}
     wanted = autoregressive_generate(target, **prompt)
     twin, block, masked = CausalDraftModel(target, None), drafters.tiny_block(target), factory.full_drafter()
-    cases = [(draft, size) for draft in (twin, block) for size in ("auto", 1, 5, 33)]
+    cases = [(draft, size) for draft in (twin, block, None) for size in ("auto", 1, 5, 33)]
     for draft, size in [*cases, (block, 0), (masked, 0), (masked, 12)]:
         found = fast_generate(target, draft_model=draft, mixture_weight=0, tree_size=size, **prompt)
         assert same(found, wanted), (draft.kind, size)
