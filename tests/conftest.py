@@ -1,5 +1,8 @@
 import os
 
+# Test processes share the cores, where a thread that spins at a barrier holds up the one that it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
 # Triton reads this as kernels are defined, so it is set before anything imports them.

@@ -135,7 +135,9 @@ def check_input_flags(args: argparse.Namespace) -> None:
 
 
 def check_model_flags(args: argparse.Namespace) -> None:
-    if args.draft == NO_DRAFTER and (names := list(given(args, ("draft_device", "draft_dtype", "draft_quantize")))):
+    if args.draft == NO_DRAFTER and (
+        names := list(given(args, ("draft_device", "draft_dtype", "draft_quantize")))
+    ):
         raise ValueError(f"--{names[0].replace('_', '-')} has no meaning with --draft {NO_DRAFTER}")
 
 

@@ -39,6 +39,7 @@ class SizedTreeMethod(TreeMethod):
     def reset(self, workload: Workload) -> None:
         if not self._sizer.is_timed:
             self._sizer = self._new_sizer()
+        self._sizer.begin()
         super().reset(workload)
 
     def made_pass(self, host: Snapshot) -> bool:

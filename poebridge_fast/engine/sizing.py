@@ -30,7 +30,7 @@ Recall = Callable[[Path], dict[Source, Offer]]  # the lookup's offers, which tak
 
 LEAST_CHANCE = 0.01
 HOPE = 0.5  # see `Costs.passes`
-ALLOWANCE = 0.01  # the share of plain decoding's time that may go on trying a drafter that does not pay
+ALLOWANCE = 0.005  # the share of plain decoding's time that may go on trying a drafter that does not pay
 FIRST_CREDIT, MOST_CREDIT = 1.0, 4.0  # in plain rounds
 STAKE = 0.75  # the share of the credit that one round's rows may cost, so that one miss does not end drafting
 CLEAR_GAIN, RECHECK = 1.3, 8  # below this speed-up, every so many rounds one is plain, to time it again
@@ -121,6 +121,10 @@ class TreeSizer:
         self._credit, self._rounds = FIRST_CREDIT, 0
         self._offers: Offers | None = None  # of the round in hand, like the next two
         self._rows = self._steps = 0
+
+    def begin(self) -> None:
+        """A new call may not lose the time that earlier ones have saved."""
+        self._credit = min(self._credit, FIRST_CREDIT)
 
     def grow(
         self,

@@ -55,21 +55,31 @@ def _describe_alone(
     config = model.config.get_text_config()
     relative, size = presets.SMALL_RELATIVES.get((config.model_type, config.vocab_size), ("", math.inf))
     if name in presets.KNOWN_DRAFTERS:
-        advice = f"--draft {presets.KNOWN_DRAFTERS[name]} is known to suit it, and --target alone tries it first"
+        advice = (
+            f"--draft {presets.KNOWN_DRAFTERS[name]} is known to suit it, and --target alone tries it first"
+        )
     elif size * LEAST_RATIO <= parameter_count(model):
         advice = f"try its small relative: poebridge compare --target {name} --draft {relative}"
     else:
         advice = "no drafter is known to pay for it; docs/models.md says where to look"
     memory, fits = _memory(model, LOOKUP, device)
     lines = _target_lines(model, read(model).route, captures)
-    return [*lines, ("drafter", "none in this check, so the lookup guesses"), ("suggestion", advice), ("memory", memory)], fits
+    return [
+        *lines,
+        ("drafter", "none in this check, so the lookup guesses"),
+        ("suggestion", advice),
+        ("memory", memory),
+    ], fits
 
 
 def _target_lines(model: Any, route: Route, captures: bool) -> list[tuple[str, str]]:
     return [
         ("target", f"{type(model).__name__}, {parameter_count(model):,} parameters"),
         ("", _way(route, captures)),
-        *(("", f"one token a round where its {s.what} past {s.length} tokens") for s in dict.fromkeys(route.switches)),
+        *(
+            ("", f"one token a round where its {s.what} past {s.length} tokens")
+            for s in dict.fromkeys(route.switches)
+        ),
     ]
 
 
