@@ -37,7 +37,7 @@ def main() -> None:
     prompts = [
         torch.tensor([tokenizer.encode(chat_prompt(p.question))], device=model.device) for p in problems
     ]
-    grid = [{"mixture_weight": 0, "tree_size": size} for size in TREE_SIZES]
+    grid = [{"mixture_weight": 0, "tree_size": size, "prompt_lookup_num_tokens": 0} for size in TREE_SIZES]
     plain, *others = contenders(model, tokenizer, draft, grid)
     rows: list[dict[str, Any]] = []
     for temperature in (0, presets.SAMPLING["temperature"]):

@@ -46,7 +46,8 @@ def main() -> None:
         row: dict[str, Any] = {"temperature": temperature, "tree_size": size}
         answers, rounds = {}, {}
         for tree, draft in drafts.items():
-            *_, ours = contenders(model, tokenizer, draft, [{"mixture_weight": 0, "tree_size": size}])
+            options = {"mixture_weight": 0, "tree_size": size, "prompt_lookup_num_tokens": 0}
+            *_, ours = contenders(model, tokenizer, draft, [options])
             answers[tree] = [ours.answer(prompt, sampling, seed) for seed, prompt in enumerate(prompts)]
             tokens, rounds[tree] = np.array([(each.decoded, each.rounds) for each in answers[tree]]).T
             row[tree] = ratio(tokens, rounds[tree])

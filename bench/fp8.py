@@ -39,6 +39,7 @@ def answers(
             draft_model=draft,
             do_sample=True,
             seed=seed,
+            prompt_lookup_num_tokens=0,
             max_new_tokens=toy.MAX_NEW_TOKENS,
             return_dict_in_generate=True,
             **presets.SAMPLING | options,

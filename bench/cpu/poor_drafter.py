@@ -27,7 +27,7 @@ def main() -> None:
     draft.model.model.layers = draft.model.model.layers[::-1]
     ways: dict[str, Any] = {
         "plain": autoregressive_generate,
-        "drafted": partial(fast_generate, draft_model=draft),
+        "drafted": partial(fast_generate, draft_model=draft, prompt_lookup_num_tokens=0),
     }
     totals = {
         name: dict.fromkeys(("new_tokens", "decode_seconds", "rounds", "draft_passes"), 0) for name in ways
