@@ -21,7 +21,7 @@ def drafter_of(draft_model: Any, assistant: Any = None, tokenizer: Any = None) -
         if not isinstance(found := draft_model if assistant is None else assistant, DraftModel | None):
             raise TypeError(
                 f"draft_model must come from load_draft_model(), but is {type(found).__name__}; "
-                "pass a causal LM that is loaded already as assistant_model, unless the two models are swapped"
+                "pass a loaded causal LM as assistant_model, unless the two models are swapped"
             )
         return found
     assistant = compat.uncompiled(assistant)
