@@ -68,6 +68,7 @@ bench-toy: .venv/.dev
 	$(BIN)/python -m bench.block $(BENCH_RESULTS)/block.json --limit 1
 	$(BIN)/python -m bench.dspark $(BENCH_RESULTS)/dspark.json --limit 1
 	$(BIN)/python -m bench.fp8 $(BENCH_RESULTS)/fp8.json --limit 1 --toy
+	$(BIN)/python -m bench.soak $(BENCH_RESULTS)/soak.json --requests 100
 	$(BIN)/python -m bench.report
 
 bench: .venv/.dev
@@ -76,13 +77,15 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.counts
 	$(BIN)/python -m bench.report
 
-# It builds llama.cpp with cmake, and takes about 80 minutes on two cores, with 30 GB of disk. Run nothing beside it.
+# It builds llama.cpp with cmake, and takes about 110 minutes on two cores, with 30 GB of disk. Run nothing beside it.
 bench-cpu: .venv/.dev
 	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
 	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
 	$(BIN)/python -m bench.cpu.batching docs/results/cpu-batching.json
+	$(BIN)/python -m bench.cpu.serving docs/results/cpu-serving.json
+	$(BIN)/python -m bench.soak docs/results/soak.json
 	$(BIN)/python -m bench.cpu.lookup docs/results/cpu-lookup.json
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-smollm3.json --target HuggingFaceTB/SmolLM3-3B
 

@@ -21,10 +21,10 @@ from poebridge_fast.cli.encoder import Encoder
 from poebridge_fast.cli.loaded_pair import LoadedPair
 from poebridge_fast.cli.placement import Placed
 from poebridge_fast.cli.prompts import Prompt
-from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
 from poebridge_fast.hf import call
+from poebridge_fast.hf.batcher import Sizes
 
 SHORTEST, LONGEST = 10, 300
 GREEDY = presets.SAMPLING | {"temperature": 0.0}
@@ -56,8 +56,8 @@ def scheduled(
     pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int, **options: Any
 ) -> list[str]:
     done: list[Outcome] = []
-    sizes = Workload(call.take_options(pair.model, pair.draft, options), slots, 1, 1, LONGEST)
-    Answerer(pair, encoder, done.append).answer(itertools.starmap(Chat, enumerate(prompts)), sizes)
+    chats = (Chat(i, replace(each, settings=each.settings | options)) for i, each in enumerate(prompts))
+    Answerer(pair, encoder, options, done.append).answer(chats, Sizes(slots, LONGEST, 0))
     return [each.answer["completion"] for each in sorted(done, key=lambda each: each.number)]
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 RELEASE = "0.3.38"
-TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize")
+TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize", "llama-server")
 TYPES = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}  # its counterpart of each of our formats
 _AVX2 = [
     "-DGGML_NATIVE=OFF",
@@ -64,9 +64,21 @@ class LlamaCpp:
                 archive.extractall(folder, filter="data")
         if not all((self._build / "bin" / tool).exists() for tool in TOOLS):
             print("building llama.cpp, which takes about ten minutes on two cores", flush=True)
-            off = (f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_APP"))
+            off = (
+                f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "USE_PREBUILT_UI", "BUILD_APP")
+            )
             machine = _AVX2 if only_avx2 else ["-DGGML_NATIVE=ON"]
-            _run("cmake", "-S", self._source, "-B", self._build, "-DCMAKE_BUILD_TYPE=Release", *machine, *off)
+            _run(
+                "cmake",
+                "-S",
+                self._source,
+                "-B",
+                self._build,
+                "-DCMAKE_BUILD_TYPE=Release",
+                "-DLLAMA_BUILD_SERVER=ON",
+                *machine,
+                *off,
+            )
             _run("cmake", "--build", self._build, "-j", threads, "--target", *TOOLS)
 
     def weights(self, name: str, kind: str) -> Path:
@@ -83,6 +95,11 @@ class LlamaCpp:
                 _run(self._build / "bin/llama-quantize", self.weights(name, "BF16"), partial, kind)
             os.replace(partial, path)
         return path
+
+    def server(self, weights: Path, slots: int, context: int) -> tuple[Any, ...]:
+        """The command, without its port."""
+        sizes = ("-t", self._threads, "-np", slots, "-c", slots * context)
+        return (self._build / "bin/llama-server", "-m", weights, *sizes, "--offline", "--no-ui")
 
     def rates(
         self, weights: Path, flash: str, prompts: list[int], tokens: int, depth: int = 0

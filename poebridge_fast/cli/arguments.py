@@ -41,10 +41,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_prompting_arguments(parser: argparse.ArgumentParser) -> Any:
+def add_prompting_arguments(parser: argparse.ArgumentParser, template_is_optional: bool = True) -> Any:
     """Returns their group."""
     add = (group := parser.add_argument_group("prompting")).add_argument
-    add("--no-chat-template", action="store_true", help="give the target the prompt as it is")
+    if template_is_optional:
+        add("--no-chat-template", action="store_true", help="give the target the prompt as it is")
     add("--system-prompt", metavar="TEXT", help="the system message of every chat")
     add(
         "--chat-template-kwargs",
@@ -132,6 +133,14 @@ def check_input_flags(args: argparse.Namespace) -> None:
     if args.input is None:
         for name in given(args, ("batch_size", "prompt_field", "last_assistant")):
             raise ValueError(f"--{name.replace('_', '-')} needs --input")
+
+
+def check_pair_flags(args: argparse.Namespace) -> None:
+    """For a command that runs one pair with one set of decoding flags."""
+    if args.draft is not None and args.target is None:
+        raise ValueError("--draft needs --target")
+    check_model_flags(args)
+    check(given(args))
 
 
 def check_model_flags(args: argparse.Namespace) -> None:

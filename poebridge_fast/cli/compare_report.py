@@ -12,7 +12,7 @@ from ..evaluation.comparison import Comparison
 from ..evaluation.contenders import contenders
 from ..evaluation.environment import environment
 from ..models.drafters.lookup import LOOKUP
-from . import arguments, terminal
+from . import arguments, extras, terminal
 from .loaded_pair import LoadedPair
 from .plan import Plan
 from .prompts import Prompt
@@ -23,6 +23,11 @@ def compare(
     args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str, Any]], needs_bridge: bool
 ) -> None:
     """Results are saved after each contender, so a stop loses only the one in hand."""
+    for prompt in prompts:
+        if names := sorted(prompt.settings.keys() & extras.NEUTRAL.keys()):
+            raise ValueError(
+                f'{prompt.origin} has "{names[0]}", which generate() lacks, so it cannot be compared'
+            )
     plan = Plan(args)
     encoded = [plan.encoder(prompt) for prompt in prompts]
     plan.encoder.warn_of_losses()

@@ -8,18 +8,24 @@ class Completion:
     """One sequence's new text, up to its end token or its first stop string.
 
     `context` holds the ids of a text that this one continues. A token's text can depend on what comes before
-    it: SentencePiece drops the space of a first word.
+    it: SentencePiece drops the space of a first word. Special tokens have no text, except for the `tags`.
 
     The tokenizers library's `DecodeStream` cannot serve: it raises when a stray byte follows a newline.
     """
 
     def __init__(
-        self, tokenizer: Any, end_ids: Sequence[int], stops: Sequence[str] = (), context: Sequence[int] = ()
+        self,
+        tokenizer: Any,
+        end_ids: Sequence[int],
+        stops: Sequence[str] = (),
+        context: Sequence[int] = (),
+        tags: Sequence[str] = (),
     ) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         # Special tokens never reach the text, so a stop string that names one is an end token.
-        added = tokenizer.get_added_vocab() if stops else {}
-        self._end_ids = {*end_ids, *(added[stop] for stop in stops if stop in added)}
+        added = tokenizer.get_added_vocab() if stops or tags else {}
+        self.end_ids = {*end_ids, *(added[stop] for stop in stops if stop in added)}
+        self._tags = {added[tag]: tag for tag in tags if tag in added}
         self._context = list(context)
         self._pending: list[int] = []  # tokens that have not yet made a whole character
         self.text, self.tokens, self.stopped = "", 0, False
@@ -28,13 +34,17 @@ class Completion:
         if self.stopped:  # the rest is padding
             return
         self.tokens += 1
-        if token in self._end_ids:
+        if token in self.end_ids:
             self.close()
             self.stopped = True
-            return
-        self._pending.append(token)
-        if (piece := self._piece()) and not piece.endswith("\ufffd"):
-            self._append(piece)
+        elif token in self._tags:
+            self.close()
+            if not self.stopped:
+                self._append(self._tags[token])
+        else:
+            self._pending.append(token)
+            if (piece := self._piece()) and not piece.endswith("\ufffd"):
+                self._append(piece)
 
     def close(self) -> None:
         """No more tokens will come, so half a character stays as it is."""
@@ -43,8 +53,7 @@ class Completion:
 
     def settled(self) -> int:
         """How much of `text` no later token can turn into a stop string."""
-        begun = (n for stop in self._stops for n in range(1, len(stop)) if self.text.endswith(stop[:n]))
-        return len(self.text) - max(begun, default=0)
+        return len(self.text) - begun(self.text, self._stops)
 
     def _append(self, piece: str) -> None:
         searched = len(self.text)
@@ -61,3 +70,8 @@ class Completion:
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def begun(text: str, marks: Sequence[str]) -> int:
+    """How many of the text's last characters are the beginning of one of the marks."""
+    return max((n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n])), default=0)

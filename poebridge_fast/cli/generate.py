@@ -54,9 +54,7 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("give either a PROMPT, or --input FILE and --output FILE")
     if (args.input is None) != (args.output is None):
         raise ValueError("--input and --output go together")
-    if args.draft is not None and args.target is None:
-        raise ValueError("--draft needs --target")
-    arguments.check_model_flags(args)
+    arguments.check_pair_flags(args)
     if args.input is not None and args.trace:
         raise ValueError("--trace shows one PROMPT, not --input")
     if args.input is None and torchrun.launched():
@@ -66,7 +64,6 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--stop is empty")
     if args.batch_size is not None:
         checks.integer("--batch-size", args.batch_size, 1, MAX_BATCH)
-    arguments.check(arguments.given(args))
 
 
 def _run_file(args: argparse.Namespace) -> None:

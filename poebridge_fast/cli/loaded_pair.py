@@ -1,20 +1,27 @@
-"""A loaded pair, and one prompt's call on it."""
+"""A loaded pair, and a prompt's call on it."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from .. import presets
-from ..hf import call
+from ..engine.sequence import Workload
+from ..hf import call, engine_cache
+from ..hf.batcher import Batcher, Sizes
 from ..hf.delivery import HostCriterion
 from ..hf.inputs import Inputs
+from ..models import route
 from ..models.drafters.loading import load_draft_model
 from ..models.loading import load_with_tokenizer
 from . import settings
 from .completion import Completion
 from .encoder import Encoded
 from .placement import Placed
+from .reply import Reply
 
 
 @dataclass(frozen=True)
@@ -44,20 +51,65 @@ class LoadedPair:
         ends = self.model.generation_config.eos_token_id
         self._end_ids: list[int] = [] if ends is None else torch.tensor(ends).flatten().tolist()
 
+    @cached_property
+    def vocabulary(self) -> Any:
+        """llguidance's, which has each token's bytes."""
+        from . import matcher
+
+        return matcher.vocabulary(
+            self.tokenizer, self.model.config.get_text_config().vocab_size, self._end_ids
+        )
+
+    @property
+    def switches(self) -> list[int]:
+        """The lengths past which the target takes a slower way."""
+        return [each.length for each in route.read(self.model).route.switches]
+
+    @contextlib.contextmanager
+    def batching(self, defaults: settings.Settings, sizes: Sizes) -> Iterator[Batcher]:
+        """For this thread alone."""
+        options = call.take_options(self.model, self.draft, settings.decoding(defaults))
+        workload = Workload(options, sizes.slots, 1, 1, sizes.max_new_tokens)
+        with (
+            call.explaining_memory(self.model, workload),
+            engine_cache.opened(self.model, self.draft, self.tokenizer, workload) as cache,
+        ):
+            yield (batcher := Batcher(self.model, self.draft, cache, sizes))
+            batcher.close()
+
     def completion(self, prompt: Encoded) -> Completion:
-        context = prompt.ids if prompt.continues else ()
-        return Completion(self.tokenizer, self._end_ids, prompt.settings.get("stop", ()), context)
+        context, stops = prompt.ids if prompt.continues else (), prompt.settings.get("stop", ())
+        end_ids = () if prompt.settings.get("ignore_eos") else self._end_ids
+        return Completion(self.tokenizer, end_ids, stops, context, prompt.form.tags)
+
+    def reply(self, prompt: Encoded) -> Reply:
+        return Reply(self.completion(prompt), prompt.form, prompt.settings["max_new_tokens"])
 
     def read(self, prompt: Encoded, stream: int = 0) -> Inputs:
         """As `fast_generate` would read it, so the target's generation config fills in the rest."""
-        ids, arguments = (
-            torch.tensor([prompt.ids], device=self.model.device),
-            settings.decoding(prompt.settings),
-        )
+        own, ids = prompt.settings, torch.tensor([prompt.ids], device=self.model.device)
+        arguments = settings.decoding(own)
         options = call.take_options(self.model, self.draft, arguments)
         arguments |= {"attention_mask": torch.ones_like(ids), "num_return_sequences": 1, "do_sample": True}
         *_, inputs = call.read(self.model, ids, self.tokenizer, options, arguments)
-        return replace(inputs, sequences=[replace(inputs.sequences[0], stream=stream)], return_dict=True)
+        (sequence,) = inputs.sequences
+        penalties = replace(
+            sequence.penalties,
+            biases=tuple((int(token), bias) for token, bias in own.get("logit_bias", {}).items()),
+            presence=own.get("presence_penalty", 0),
+            frequency=own.get("frequency_penalty", 0),
+        )
+        stop_ids = () if own.get("ignore_eos") else sequence.stop_ids
+        sequence = replace(sequence, stream=stream, stop_ids=stop_ids, penalties=penalties)
+        if prompt.grammar is not None:
+            from .matcher import Matcher
+
+            if not stop_ids:
+                raise ValueError(
+                    "a schema cannot be enforced: the target's generation config has no end token"
+                )
+            sequence = replace(sequence, constraint=Matcher(self.vocabulary, prompt.grammar))
+        return replace(inputs, sequences=[sequence], return_dict=True)
 
     def answer_alone(self, prompt: Encoded, inputs: Inputs, **watchers: Any) -> tuple[Completion, Tally]:
         """`watchers` are a streamer and a trace."""

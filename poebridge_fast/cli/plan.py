@@ -19,8 +19,13 @@ class Plan:
     """`settings` are the flags, over `defaults`, over the pair's own. Only flags override a record's."""
 
     def __init__(
-        self, args: argparse.Namespace, names: tuple[str, str] | None = None, defaults: Settings | None = None
+        self,
+        args: argparse.Namespace,
+        names: tuple[str, str] | None = None,
+        defaults: Settings | None = None,
+        budget: Settings = presets.BUDGET,
     ) -> None:
+        """`budget` holds `max_new_tokens`, for a target that has none of its own."""
         terminal.quiet_libraries()
         if is_chosen := names is None and args.target is not None and args.draft is None:
             names = drafter_choice.choose(args, args.target), args.target
@@ -41,7 +46,7 @@ class Plan:
             terminal.note(notice)
         given = arguments.given(args)
         sampling = _own_sampling(self._target.name) if self._drafter.spec.trees else presets.SAMPLING
-        self.settings = presets.BUDGET | sampling | presets.settings(*self.names) | (defaults or {}) | given
+        self.settings = budget | sampling | presets.settings(*self.names) | (defaults or {}) | given
         if (
             self.settings["temperature"] == 0
             and "temperature" not in given

@@ -34,9 +34,7 @@ class Prompt:
     def __post_init__(self) -> None:
         if isinstance(self.content, str) and not self.content.strip():
             raise ValueError(f"{self.origin} is empty")
-        stored = [self.content, self.settings, self.id, self.later_turns]
-        if re.search("[\ud800-\udfff]", json.dumps(stored, ensure_ascii=False)):
-            raise ValueError(f"{self.origin} is not valid Unicode: it holds a stray byte or half a character")
+        check_unicode(self.origin, [self.content, self.settings, self.id, self.later_turns])
 
     @property
     def key(self) -> str:
@@ -50,6 +48,11 @@ class Prompt:
     def next_turn(self, answer: str) -> "Prompt":
         added = [{"role": "assistant", "content": answer}, {"role": "user", "content": self.later_turns[0]}]
         return replace(self, content=self.messages + added, later_turns=self.later_turns[1:])
+
+
+def check_unicode(origin: str, value: Any) -> None:
+    if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
+        raise ValueError(f"{origin} is not valid Unicode: it holds a stray byte or half a character")
 
 
 def read_prompts(

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from ..config import SAMPLING, check_settings
-from . import arguments, cells
+from . import arguments, cells, extras
 
 Settings = dict[str, Any]
 
@@ -22,14 +22,10 @@ _FIELDS = {name: name for name in OWN} | {
 }
 # Other servers' fields that would change an answer, with the values at which they would not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto",),
     "function_call": ("auto",),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "ignore_eos"), (0,)),
+    "no_repeat_ngram_size": (0,),
     **dict.fromkeys(("best_of", "num_beams", "num_return_sequences", "typical_p"), (1,)),
-    **dict.fromkeys(
-        ("logit_bias", "structured_outputs", "stop_token_ids", "allowed_token_ids", "bad_words"), ({},)
-    ),
+    **dict.fromkeys(("structured_outputs", "stop_token_ids", "allowed_token_ids", "bad_words"), ({},)),
     **{f"guided_{name}": () for name in ("json", "regex", "choice", "grammar")},
 }
 
@@ -40,7 +36,7 @@ def from_flags(args: argparse.Namespace) -> Settings:
 
 def take(record: dict[str, Any], flags: Settings, origin: str) -> tuple[Settings, list[str]]:
     """Move a record's settings out of it, and lay the flags over them. Name those that flags overrode."""
-    own: Settings = {}
+    own: Settings = extras.take(record, origin)
     overridden = []
     for field, name in _FIELDS.items():
         if field in record and name not in own:
@@ -70,7 +66,7 @@ def setting_of(field: str) -> str:
 
 
 def decoding(settings: Settings) -> Settings:
-    return {name: value for name, value in settings.items() if name not in PROMPTING}
+    return {name: value for name, value in settings.items() if name not in (*PROMPTING, *extras.NEUTRAL)}
 
 
 def unsupported(record: dict[str, Any]) -> list[str]:

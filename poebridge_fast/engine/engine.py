@@ -14,6 +14,7 @@ from .sequence import Sequence, Workload
 from .state import Snapshot
 
 PREFILL_CHUNK = 256  # prompt tokens between two rounds, which bounds the wait of those that are decoding
+LONE_GPU_CHUNK = 2048  # while none decodes. A smaller pass would be bound by its launches
 _NO_PREFIX = Prefix(np.zeros(0, dtype=np.int64))
 
 
@@ -41,9 +42,10 @@ class Engine:
         self.cached: set[int] = set()  # free slots whose caches hold their last text
         self.draft_passes = 0
         self.reused_tokens = 0  # of the prompts, those that the target did not have to read
+        self._reused = np.zeros(workload.slots, dtype=np.int64)  # the same, for each slot's
         self._sequences: list[Sequence | None] = [None] * workload.slots
         self._slots: dict[Sequence, int] = {}
-        self._admitted: dict[int, Prefix | None] = {}  # not yet on the device; None for the slot's own cache
+        self._admitted: dict[int, Prefix | int] = {}  # not yet on the device, with what they start from
         self._prefilling = np.zeros(workload.slots, dtype=bool)
         self._read = np.zeros((2, workload.slots), dtype=np.int64)  # of each prompt, by target and drafter
 
@@ -56,38 +58,51 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._slots)
 
-    def admit(self, sequence: Sequence, slot: int | None = None, prefix: Prefix | None = None) -> None:
-        """Give it a free slot. It skips what it shares with `prefix`, or else with the slot's text."""
+    def admit(self, sequence: Sequence, slot: int | None = None, prefix: Prefix | int | None = None) -> None:
+        """Give it a free slot. It skips what it shares with `prefix`, or with the text of that slot.
+
+        Such a slot must be `cached`, or be decoding.
+        """
         slot = next(iter(self.free)) if slot is None else slot
         del self.free[slot]
-        self._admitted[slot] = prefix or (None if slot in self.cached else _NO_PREFIX)
+        self._admitted[slot] = _NO_PREFIX if prefix is None else prefix
         self.cached.discard(slot)
         self._sequences[slot], self._slots[sequence] = sequence, slot
+
+    def is_reading(self, slot: int) -> bool:
+        """Whether its sequence's prompt is yet to be read to the end."""
+        return slot in self._admitted or bool(self._prefilling[slot])
 
     def abort(self, sequence: Sequence) -> None:
         """Make no more tokens for it, and discard what a queued round makes. One that has left is ignored."""
         if (slot := self._slots.get(sequence)) is not None:
-            is_decoding = slot not in self._admitted and not self._prefilling[slot]
+            is_decoding = not self.is_reading(slot)
             self._admitted.pop(slot, None)
             self._prefilling[slot] = False
             self._rounds.halt(slot)
             self._vacate(slot, is_cached=is_decoding)
 
     def step(self, run_ahead: bool = False) -> Step:
-        """Read some of the new prompts, run one round, and return its chunks.
+        """Read some of the new prompts, run one round if any sequence is ready, and return its chunks.
 
         With `run_ahead`, a GPU has the next round queued before this returns, and if its key can be known so
         early, before this one is read. The step's `outcome` is then void.
         """
-        self.prefill(PREFILL_CHUNK if self.snapshot.active.any() else None)
-        method, host = self.method, self.snapshot
+        method, is_decoding = self.method, self.snapshot.active.any()
+        self.prefill(LONE_GPU_CHUNK if method.device.type == "cuda" and not is_decoding else PREFILL_CHUNK)
+        host, sequences = self.snapshot, self._sequences.copy()
         run_ahead = run_ahead and method.launch_returns_early
         if not self._rounds:
+            if not host.active.any():
+                return Step(host, host, None, sequences, self._reused, {})
             self.launch()
+        needs_host = method.settings.key(host.active).needs_host
         budget_lasts = (host.active & (host.max_length - host.length > method.config.max_chunk)).any()
-        if run_ahead and method.looks_ahead and budget_lasts:
+        if run_ahead and method.looks_ahead and budget_lasts and not needs_host:
             self.launch()
-        step = self._rounds.read(self._sequences.copy())
+        step = Step(host, *self._rounds.read(), sequences, self._reused.copy(), {})
+        if needs_host:
+            _follow_on_host(step)
         self.draft_passes += method.made_pass(host)
         for slot in np.flatnonzero(host.active & ~step.after.active).tolist():
             self._vacate(slot, is_cached=not step.after.broken[slot])
@@ -104,10 +119,11 @@ class Engine:
         host = self.snapshot.copy()
         end = last = host.prompt_len - 1  # the first round reads that token
         if tokens is not None:
-            end = np.minimum(last, self._read[0] + max(1, tokens // int(self._prefilling.sum())))
+            end = self._read[0] + _shares((last - self._read[0]) * self._prefilling, tokens)
+        reading = self._prefilling & ((end > self._read[0]) | (end == last))
         for (model, state), read in zip(self.method.caches(), self._read, strict=True):
             with backends.on(state.device), record_function("poebridge.prefill"):
-                for slots in _runs(self._prefilling):
+                for slots in _runs(reading):
                     start, read[slots] = read[slots].copy(), np.maximum(read[slots], end[slots])
                     model.prefill(state, slots, start, read[slots].copy())
         ready = np.flatnonzero(self._prefilling & (end == last))
@@ -141,7 +157,7 @@ class Engine:
 
     def save(self) -> list[Prefix]:
         """Copies of the cached texts, which any engine on the same models can take up."""
-        prefixes = [Prefix(ids, a.detached(), b.detached()) for ids, a, b in self._held(sorted(self.cached))]
+        prefixes = [self._held(slot).detached() for slot in sorted(self.cached)]
         self.method.wait()  # the next call may be on another stream
         return prefixes
 
@@ -149,9 +165,10 @@ class Engine:
     def _lookahead(self) -> int:
         return self.method.config.draft_policy.lookahead
 
-    def _held(self, slots: list[int]) -> Iterator[Prefix]:
-        models = [model for model, _ in self.method.caches()]
-        return (Prefix(self.text(b), *(model.save(b, self.snapshot) for model in models)) for b in slots)
+    def _held(self, slot: int) -> Prefix:
+        return Prefix(
+            self.text(slot), *(model.save(slot, self.snapshot) for model, _ in self.method.caches())
+        )
 
     def _load(self) -> None:
         """Put the admitted sequences on the device, all at once. They stay inactive until they are read."""
@@ -165,13 +182,18 @@ class Engine:
         host.max_length[slots] = [len(each.prompt) + each.max_new_tokens for each in sequences]
         method.make_room(int(host.length.max()), int(host.max_length.max()))
 
-        own = self._held([slot for slot in slots if admitted[slot] is None])
-        prefixes = [self._usable(admitted[b] or next(own), s) for b, s in zip(slots, sequences, strict=True)]
+        held = {source: self._held(source) for source in admitted.values() if isinstance(source, int)}
+        prefixes = []
+        for (slot, source), sequence in zip(admitted.items(), sequences, strict=True):
+            prefix = self._usable(held[source] if isinstance(source, int) else source, sequence)
+            is_overwritten = isinstance(source, int) and source != slot and source in admitted
+            prefixes.append(prefix.detached() if is_overwritten else prefix)
         saved = [each.target for each in prefixes], [each.drafter for each in prefixes]
         for (model, _), read, parts in zip(method.caches(), self._read, saved, strict=True):
             model.admit(dict(zip(slots, parts, strict=True)))
             read[slots] = [each.length for each in parts]
-        self.reused_tokens += int(self._read[0, slots].sum())
+        self._reused[slots] = self._read[0, slots]
+        self.reused_tokens += int(self._reused[slots].sum())
         host.previous_draft_start[slots] = self._read[1, slots]
 
         method.admit(slots, sequences)
@@ -197,6 +219,27 @@ class Engine:
         del self._slots[sequence]
         if is_cached:
             self.cached.add(slot)
+        else:
+            self.free.move_to_end(slot, last=False)  # it holds nothing, so it is the first to be taken
+
+
+def _follow_on_host(step: Step) -> None:
+    """Give each constraint its chunk, and work out the log-probabilities that were asked for."""
+    for slot in np.flatnonzero(step.after.chunk_len * step.before.active).tolist():
+        sequence, chunk = step.sequences[slot], step.chunk(slot)
+        assert sequence is not None and step.outcome is not None
+        if sequence.constraint is not None:
+            sequence.constraint.advance(chunk)
+        if sequence.top_logprobs is not None:
+            assert step.outcome.rows is not None
+            step.logprobs[slot] = step.outcome.rows.logprobs(slot, chunk, sequence.top_logprobs)
+
+
+def _shares(unread: np.ndarray, tokens: int) -> np.ndarray:
+    """Of so many tokens, for prompts with so many unread. The shortest go first, and so answer soonest."""
+    order, shares = unread.argsort(kind="stable"), np.zeros_like(unread)
+    shares[order] = np.diff(unread[order].cumsum().clip(max=tokens), prepend=0)
+    return shares
 
 
 def _runs(mask: np.ndarray) -> Iterator[slice]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 from torch.profiler import record_function
 
 from .. import backends
@@ -113,6 +114,23 @@ class Graphs:
             raise RuntimeError(
                 f"CUDA graph capture of {key} failed ({error}); backend='torch' needs no graphs"
             ) from error
+
+
+class Carrier:
+    """Fixed buffers outside the graphs' pool, in which one step's results wait for the next."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    def carried(self, name: Hashable, value: Any) -> Any:
+        """A copy of a tensor, or of named tuples of them. Equal names and shapes get the same buffers."""
+        if hasattr(value, "_fields"):
+            return value._make(self.carried((name, field), x) for field, x in value._asdict().items())
+        if not isinstance(value, Tensor):
+            return value
+        if (place := (name, value.shape, value.dtype)) not in self._buffers:
+            self._buffers[place] = value.new_empty(value.shape)
+        return self._buffers[place].copy_(value)
 
 
 def _call_private(name: str, *arguments: Any) -> None:

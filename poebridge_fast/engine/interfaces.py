@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -81,6 +81,7 @@ class Target(Cached, ABC):
     """
 
     batch_invariant = False  # a row's logits are the same, to the bit, whatever else is in its pass
+    scored_states: Any = None  # the tensors that `score` leaves for `accept`, if it is capturable
 
     @abstractmethod
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:

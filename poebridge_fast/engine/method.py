@@ -1,8 +1,9 @@
 """What every decoding method shares: the buffers that a round works on, and launching it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from poebridge_kernels.outputs import Chunks, Uniforms
 from .. import backends
 from ..backends import Backend
 from . import buckets, graphs
+from .constraints import Masks
 from .drafting import ProposalKey, Proposer
-from .graphs import GraphFactory, Graphs
+from .graphs import Carrier, GraphFactory, Graphs
 from .interfaces import Cached, EngineConfig, Models
 from .rounds import Outcome
 from .scoring import ScoreKey, Scorer
@@ -47,6 +49,7 @@ class RoundKey:
 
 
 Key = TypeVar("Key", bound=RoundKey)
+T = TypeVar("T")
 
 
 class Method(ABC, Generic[Key]):
@@ -64,6 +67,8 @@ class Method(ABC, Generic[Key]):
         self.capacity = self.capacity_for(workload.longest_prompt + HEADROOM, workload.max_length)
         self.state = DeviceState(config.slots, self.capacity, config.max_chunk, device)
         self.settings = SlotSettings(models, config)
+        self.masks = Masks(config.slots, config.max_rows, models.vocab_size, device, self.backend.capturable)
+        self._carrier = Carrier()
         self.graphs, self._new_graphs = runtime.graphs(device, 0), runtime.graphs
         self.is_warm = False  # it was warmed up, and has not grown since
         self.scorer: Scorer | None = None
@@ -80,7 +85,10 @@ class Method(ABC, Generic[Key]):
 
     @abstractmethod
     def _round(self, key: Key) -> Outcome:
-        """From the drafter to committed chunks. It is captured, so it must not read the device."""
+        """From the drafter to committed chunks. It is captured, so it must not read the device.
+
+        With a constraint it is not, and only its stages are: see `_stage`.
+        """
 
     def _choose_key(self, host: Snapshot, sampling: SamplingKey, length: int) -> Key:
         (key,) = self._keys(sampling, length)
@@ -92,11 +100,13 @@ class Method(ABC, Generic[Key]):
 
     def admit(self, slots: list[int], sequences: list[Sequence]) -> None:
         self.settings.load(slots, sequences)
+        self.masks.admit(slots, sequences)
         self.state.write_texts(slots, [each.prompt for each in sequences])
 
     def launch(self, host: Snapshot, length: int) -> Outcome:
         """Queue a round, after texts of at most this length."""
         self.make_room(length, int(host.max_length.max()))
+        self.masks.begin_round()
         return self._launch(self._choose_key(host, self.settings.key(host.active), length), host)
 
     def made_pass(self, host: Snapshot) -> bool:
@@ -174,7 +184,7 @@ class Method(ABC, Generic[Key]):
         """After `_add_drafter`, if there is a drafter."""
         reader = None if self.proposer is None else self.proposer.model.reader
         model = models.target(self.config, self.capacity, self.backend, reader)
-        self.scorer = Scorer(model, self.state, self.settings.penalties, bucketed=self.backend.capturable)
+        self.scorer = Scorer(model, self.state, self.settings.penalties, self.masks, self.backend.capturable)
         return self.scorer
 
     def _add_drafter(self, models: Models, max_positions: int, canvas: Tensor | None = None) -> Proposer:
@@ -192,12 +202,26 @@ class Method(ABC, Generic[Key]):
 
     def _score_key(self, sampling: SamplingKey, length: int, rows: int) -> ScoreKey:
         assert self.scorer is not None
-        return self.scorer.key(length, rows, sampling.penalties, self.workload.keeps_logits)
+        return self.scorer.key(length, rows, sampling, self.workload.keeps_logits)
 
     def _launch(self, key: Key, host: Snapshot) -> Outcome:
         if self.proposer is not None:
             self.proposer.prepare(key.draft, host)
-        return self.graphs.run(self._round, key, self._round_is_capturable)
+        return self.graphs.run(self._round, key, self._round_is_capturable and not key.sampling.constrained)
+
+    def _stage(self, step: Callable[..., T], key: Key, *inputs: Any, is_last: bool = False) -> T:
+        """`step(key, *inputs)`, as a part of a round. The inputs must be the results of earlier stages.
+
+        A constraint needs the round's drafts on the host. So then each stage is a graph of its own.
+        """
+        if not (key.sampling.constrained and self._round_is_capturable):
+            return step(key, *inputs)
+
+        def staged(_: Any) -> T:
+            result = step(key, *inputs)
+            return result if is_last else self._carrier.carried(step.__name__, result)
+
+        return self.graphs.run(staged, (step.__name__, key), True)
 
     def _uniforms(self, passes: Tensor, window: int) -> Uniforms:
         keys, positions = self.settings.keys, self.state.new_tokens

@@ -25,27 +25,43 @@ class ActivePenalties(NamedTuple):
 
     bans: bool
     repetition: bool
+    biases: bool
+    counts: bool  # the presence and frequency penalties
 
     @classmethod
     def of(cls, penalties: Penalties) -> "ActivePenalties":
-        return cls(bool(penalties.suppressed) or penalties.min_new_tokens > 0, penalties.repetition != 1)
+        bans = bool(penalties.suppressed) or penalties.min_new_tokens > 0
+        counts = penalties.presence != 0 or penalties.frequency != 0
+        return cls(bans, penalties.repetition != 1, bool(penalties.biases), counts)
 
 
 class PenaltyBuffers:
     """Each slot's `Penalties`, on the device."""
 
     def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
-        self._repetition = torch.ones(slots, 1, 1, dtype=torch.float32, device=device)
+        self._strengths = torch.zeros(3, slots, 1, 1, dtype=torch.float32, device=device)
+        self._repetition, self._presence, self._frequency = self._strengths
+        self._repetition.fill_(1)
+        self._biases = self._strengths.new_empty(0)  # until some sequence has any
         self._minimum = torch.zeros(slots, 1, dtype=torch.int64, device=device)
         self._suppressed = torch.zeros(slots, 1, vocab_size, dtype=torch.bool, device=device)
         self._too_early = torch.zeros_like(self._suppressed)
         self._banned = torch.full((1,), -math.inf, dtype=torch.float32, device=device)
 
     def load(self, slots: Tensor, penalties: list[Penalties]) -> None:
-        self._repetition.view(-1)[slots] = self._repetition.new_tensor([p.repetition for p in penalties])
+        strengths = [(p.repetition, p.presence, p.frequency) for p in penalties]
+        self._strengths.view(3, -1)[:, slots] = self._strengths.new_tensor(strengths).T
         self._minimum.view(-1)[slots] = self._minimum.new_tensor([p.min_new_tokens for p in penalties])
         mark(self._suppressed[:, 0], slots, [p.suppressed for p in penalties])
         mark(self._too_early[:, 0], slots, [p.too_early for p in penalties])
+        biases = [(n, token, bias) for n, p in enumerate(penalties) for token, bias in p.biases]
+        if biases and not self._biases.numel():
+            self._biases = torch.zeros_like(self._suppressed, dtype=torch.float32)
+        if self._biases.numel():
+            self._biases[slots] = 0
+        if biases:
+            rows, tokens, values = map(list, zip(*biases, strict=True))
+            self._biases[slots[rows], 0, slots.new_tensor(tokens)] = self._biases.new_tensor(values)
 
     def apply(
         self, active: ActivePenalties, state: DeviceState, ids: Tensor, layout: CausalLayout, logits: Tensor
@@ -54,6 +70,8 @@ class PenaltyBuffers:
 
         The repetition penalty may overwrite them.
         """
+        if active.biases:
+            logits = logits + self._biases
         if active.bans:
             early = state.new_tokens[:, None] + layout.depths() < self._minimum
             banned = self._suppressed | (self._too_early & early[..., None])
@@ -70,4 +88,19 @@ class PenaltyBuffers:
             logits.scatter_(
                 -1, seen, torch.where(scores < 0, scores * self._repetition, scores / self._repetition)
             )
+        if active.counts:
+            counts = _counts(state, ids, layout, logits.shape[-1])
+            logits = logits - counts.mul(self._frequency).addcmul_(counts.clamp_(max=1), self._presence)
         return logits
+
+
+def _counts(state: DeviceState, ids: Tensor, layout: CausalLayout, vocab_size: int) -> Tensor:
+    """[B, rows, V]: how often each token is among the new ones that a row sees."""
+    text = state.token_ids[:, : layout.max_kv_len - layout.rows]
+    places = torch.arange(text.shape[-1], device=ids.device)
+    is_new = (places >= state.prompt_len[:, None]) & (places < state.length[:, None])
+    in_text = ids.new_zeros(len(ids), vocab_size, dtype=torch.float32).scatter_add_(1, text, is_new.float())
+    zeros = torch.zeros_like(ids[:, :1, None])
+    is_draft = layout.path_tokens((layout.depths() > 0).long().expand_as(ids), zeros)  # a root is in the text
+    counts = in_text[:, None].repeat(1, layout.rows, 1)
+    return counts.scatter_add_(2, layout.path_tokens(ids, zeros), is_draft.float())

@@ -33,6 +33,11 @@ class PlainMethod(Method[PlainKey]):
         return EngineConfig.of(workload, 1, 1, 1, DraftPolicy(lookahead=1))
 
     def _round(self, key: PlainKey) -> Outcome:
+        if key.sampling.constrained:
+            self.masks.fill((b,) for b in self.state.active.nonzero()[:, 0].tolist())
+        return self._stage(self._draw, key, is_last=True)
+
+    def _draw(self, key: PlainKey) -> Outcome:
         state = self.state
         winners = torch.zeros_like(state.length)
         no_drafts = winners.new_empty(len(winners), 1, 0)
@@ -44,7 +49,7 @@ class PlainMethod(Method[PlainKey]):
         failed = tokens[..., 0] < 0
         chunks = Chunks(tokens, lengths, failed, log_p[..., 0], failed * lengths * Broken.TARGET.value)
         self._commit(winners, chunks)
-        self.target.accept(layout, winners[:, None])
+        self.target.accept(scored, layout, winners[:, None])
         return Outcome(chunks, rows=scored.rows(a, winners[:, None]))
 
     def _keys(self, sampling: SamplingKey, length: int) -> list[PlainKey]:

@@ -29,10 +29,18 @@ class Prefix(NamedTuple):
     target: Saved = Saved()
     drafter: Saved = Saved()
 
+    def detached(self) -> "Prefix":
+        return Prefix(self.ids, self.target.detached(), self.drafter.detached())
+
     def serving(self, prompt: Sequence[int]) -> "Prefix":
         """Cut to what it shares with the prompt, whose last token is always left to be read."""
         common = _common(np.asarray(prompt[:-1]), self.ids)
         return Prefix(self.ids[:common], self.target.up_to(common), self.drafter.up_to(common))
+
+
+class Found(NamedTuple):
+    number: int | None
+    common: int  # the tokens that it shares
 
 
 class PrefixIndex:
@@ -41,17 +49,18 @@ class PrefixIndex:
     def __init__(self, texts: Iterable[tuple[int, np.ndarray]]) -> None:
         self._sorted = sorted((ids.tobytes(), number) for number, ids in texts)
 
-    def best(self, prompt: Sequence[int], take: bool = False) -> int | None:
-        """The number of the text that shares the most with it, if any shares a token. `take` removes it."""
+    def add(self, number: int, ids: np.ndarray) -> None:
+        bisect.insort(self._sorted, (ids.tobytes(), number))
+
+    def best(self, prompt: Sequence[int]) -> Found:
+        """The text that shares the most with it, if any shares a token."""
         if not self._sorted:
-            return None
+            return Found(None, 0)
         ids = np.asarray(prompt[:-1], dtype=np.int64)
         after = bisect.bisect(self._sorted, (ids.tobytes(), -1))
-        near = range(max(after - 1, 0), min(after + 1, len(self._sorted)))
-        common, place = max((_common(ids, np.frombuffer(self._sorted[i][0], np.int64)), i) for i in near)
-        if not common:
-            return None
-        return (self._sorted.pop(place) if take else self._sorted[place])[1]
+        near = self._sorted[max(after - 1, 0) : after + 1]
+        common, number = max((_common(ids, np.frombuffer(text, np.int64)), number) for text, number in near)
+        return Found(number if common else None, common)
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:

@@ -12,7 +12,7 @@ from poebridge_kernels.layout import Broken
 from poebridge_kernels.outputs import Chunks
 
 from .scoring import TargetRows
-from .sequence import Delta, Sequence
+from .sequence import Delta, Logprobs, Sequence
 from .state import DeviceState, Reading, Snapshot
 
 
@@ -29,21 +29,35 @@ class Step(NamedTuple):
 
     before: Snapshot
     after: Snapshot
-    outcome: Outcome
-    sequences: list[Sequence | None]  # by slot
+    outcome: Outcome | None  # None if the step only read prompts
+    sequences: list[Sequence | None]  # by slot, like the next two
+    reused: np.ndarray
+    logprobs: dict[int, list[Logprobs]]
 
     def deltas(self) -> list[Delta]:
         """One for each sequence that took part."""
-        host, active = self.after, self.after.active
+        active, logprobs = self.after.active, self.logprobs
         return [
-            Delta(sequence, host.chunk[: host.chunk_len[b], b].tolist(), not active[b], self.error(b))
+            Delta(
+                sequence,
+                self.chunk(b),
+                not active[b],
+                self.error(b),
+                logprobs.get(b, []),
+                int(self.reused[b]),
+            )
             for b in np.flatnonzero(self.before.active).tolist()
             if (sequence := self.sequences[b])
         ]
 
+    def chunk(self, slot: int) -> list[int]:
+        return self.after.chunk[: self.after.chunk_len[slot], slot].tolist()
+
     def error(self, slot: int) -> str | None:
         if not (broken := self.after.broken[slot]):
             return None
+        if (sequence := self.sequences[slot]) and sequence.constraint and sequence.constraint.error:
+            return sequence.constraint.error
         model, advice = "target", ", and that the logits processors leave some token"
         if broken == Broken.DRAFTER:
             model, advice = "drafter", ""
@@ -80,7 +94,7 @@ class RoundQueue:
         """Right after the round's launch."""
         self._queued.append(_Queued(outcome, self._state.read(), self.snapshot.active))
 
-    def read(self, sequences: list[Sequence | None]) -> Step:
+    def read(self) -> tuple[Snapshot, Outcome]:
         """Wait for the oldest round, and no longer."""
         before, (outcome, reading, counts) = self.snapshot, self._queued.popleft()
         with record_function("poebridge.read"):
@@ -88,7 +102,7 @@ class RoundQueue:
         if (void := ~(counts & before.active)).any():
             after.table[:, void] = before.table[:, void]
             after.chunk_len[void] = after.broken[void] = after.zero_weight[void] = 0
-        return Step(before, after, outcome, sequences)
+        return after, outcome
 
     def write(self, slots: np.ndarray, host: Snapshot) -> None:
         """Take the host's state of these slots, in place of what queued rounds make of them."""

@@ -1,7 +1,7 @@
 """The target's part of a round: its logits, after the processors and the penalties."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,11 @@ from torch.profiler import record_function
 from poebridge_kernels.layout import CausalLayout, WindowLayout
 
 from . import buckets
+from .constraints import Masks
 from .interfaces import Target
 from .penalties import ActivePenalties, PenaltyBuffers
-from .sequence import Processors
+from .sequence import Logprobs, Processors
+from .settings import SamplingKey
 from .state import DeviceState
 
 
@@ -22,20 +24,31 @@ class ScoreKey:
 
     max_kv_len: int
     penalties: ActivePenalties
+    constrained: bool
     keeps_logits: bool
 
 
 class TargetRows(NamedTuple):
-    """The target's rows in a round, for a workload that `keeps_logits`."""
+    """The target's rows in a round whose key `keeps_logits`."""
 
     logits: Tensor  # [B, rows, V], the model's own
     a: Tensor  # the same, after processors and penalties
     paths: Tensor  # [B, n]: the row behind each token of the winner's chunk
 
+    def logprobs(self, slot: int, chunk: list[int], top: int) -> list[Logprobs]:
+        rows = self.logits[slot, self.paths[slot, : len(chunk)]].float().log_softmax(-1)
+        chosen = rows.gather(1, self.paths.new_tensor(chunk)[:, None])[:, 0].tolist()
+        values, tokens = (x.tolist() for x in rows.topk(min(top, rows.shape[1])))
+        return [
+            Logprobs(own, list(zip(*others, strict=True)))
+            for own, *others in zip(chosen, tokens, values, strict=True)
+        ]
+
 
 class Scored(NamedTuple):
     logits: Tensor  # processors and penalties may overwrite them
-    kept: Tensor | None  # the same, but never overwritten; None unless the workload `keeps_logits`
+    kept: Tensor | None  # the same, but never overwritten; None unless the key `keeps_logits`
+    states: Any  # see `Target.scored_states`
 
     def rows(self, a: Tensor, paths: Tensor) -> TargetRows | None:
         return None if self.kept is None else TargetRows(self.kept, a, paths)
@@ -44,14 +57,19 @@ class Scored(NamedTuple):
 class Scorer:
     """Runs the target, and gives `a`."""
 
-    def __init__(self, model: Target, state: DeviceState, penalties: PenaltyBuffers, bucketed: bool) -> None:
-        self.model, self._state, self._penalties, self._bucketed = model, state, penalties, bucketed
+    def __init__(
+        self, model: Target, state: DeviceState, penalties: PenaltyBuffers, masks: Masks, bucketed: bool
+    ) -> None:
+        self.model, self._state, self._bucketed = model, state, bucketed
+        self._penalties, self._masks = penalties, masks
         self.kv_start = torch.zeros_like(state.length)  # the target sees all of a text
 
-    def key(self, length: int, rows: int, penalties: ActivePenalties, keeps_logits: bool) -> ScoreKey:
+    def key(self, length: int, rows: int, sampling: SamplingKey, keeps_logits: bool) -> ScoreKey:
         """For a pass of this many rows after texts of at most this length."""
         max_kv_len = buckets.kv_length(length + rows) if self._bucketed else length + rows
-        return ScoreKey(max_kv_len, penalties, keeps_logits)
+        return ScoreKey(
+            max_kv_len, sampling.penalties, sampling.constrained, keeps_logits or sampling.keeps_logits
+        )
 
     def score_windows(
         self, key: ScoreKey, drafts: Tensor, processors: Processors | None
@@ -76,14 +94,17 @@ class Scorer:
         with record_function("poebridge.score"):
             logits = self.model.score(self._state, ids, layout)
         kept = logits if key.keeps_logits else None
-        if kept is not None and (key.penalties.repetition or has_processors):
+        if kept is not None and (key.penalties.repetition or key.constrained or has_processors):
             kept = kept.clone()
-        return Scored(logits.float() if has_processors else logits, kept)
+        return Scored(logits.float() if has_processors else logits, kept, self.model.scored_states)
 
     def penalise(self, key: ScoreKey, ids: Tensor, layout: CausalLayout, logits: Tensor) -> Tensor:
         with record_function("poebridge.penalise"):
+            if key.constrained:
+                self._masks.apply(logits)
             return self._penalties.apply(key.penalties, self._state, ids, layout, logits)
 
-    def accept(self, layout: CausalLayout, paths: Tensor) -> None:
+    def accept(self, scored: Scored, layout: CausalLayout, paths: Tensor) -> None:
+        self.model.scored_states = scored.states  # a round in stages has moved them
         with record_function("poebridge.keep_path"):
             self.model.accept(self._state, layout, paths)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from ..backends.params import Sampling
@@ -18,6 +19,23 @@ class Penalties:
     suppressed: tuple[int, ...] = ()
     min_new_tokens: int = 0  # until then, `too_early` is suppressed too
     too_early: tuple[int, ...] = ()
+    biases: tuple[tuple[int, float], ...] = ()  # tokens, and what their logits gain
+    presence: float = 0.0  # what a token's logit loses once it is among the new tokens
+    frequency: float = 0.0  # and for each time that it is
+
+
+class Constraint(Protocol):
+    """The tokens that may follow, as a grammar says. It follows one sequence's text, once."""
+
+    @property
+    def error(self) -> str | None:
+        """Why it allows nothing any more."""
+
+    def allowed(self, path: tuple[int, ...]) -> np.ndarray:
+        """After the text and then this path, which it allows. Token i is bit i % 8 of byte i // 8."""
+
+    def advance(self, tokens: list[int]) -> None:
+        """The text has gained these."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +49,15 @@ class Sequence:
     stream: int = 0  # sequences with one seed and different streams draw independently
     stop_ids: tuple[int, ...] = ()
     penalties: Penalties = Penalties()
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None  # with a number, its deltas have `Logprobs`, with so many alternatives
+
+
+class Logprobs(NamedTuple):
+    """From the target's own row behind a token: before penalties, constraints, temperature and truncation."""
+
+    chosen: float
+    top: list[tuple[int, float]]
 
 
 class Delta(NamedTuple):
@@ -39,7 +66,9 @@ class Delta(NamedTuple):
     sequence: Sequence
     tokens: list[int]
     finished: bool  # its slot is free
-    error: str | None = None  # why it failed
+    error: str | None  # why it failed
+    logprobs: list[Logprobs]  # for each token, if it asked
+    reused: int  # of its prompt, the tokens that the target did not have to read
 
 
 class Processors(Protocol):

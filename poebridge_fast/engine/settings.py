@@ -20,7 +20,14 @@ class SamplingKey:
 
     truncates: bool
     drops_out: bool  # the drafter has a say, and lacks tokens
+    constrained: bool
+    keeps_logits: bool
     penalties: ActivePenalties
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether the host must see this round before the next is launched."""
+        return self.constrained or self.keeps_logits
 
 
 class SlotSettings:
@@ -33,7 +40,7 @@ class SlotSettings:
         self.stops = torch.zeros(slots, models.vocab_size, dtype=torch.bool, device=device)
         self.stop_ids: list[tuple[int, ...]] = [()] * slots
         self.penalties = PenaltyBuffers(slots, models.vocab_size, device)
-        self._needs = np.zeros((slots, 4), dtype=bool)  # each slot's share of the `SamplingKey`
+        self._needs = np.zeros((slots, 8), dtype=bool)  # each slot's share of the `SamplingKey`
 
     def load(self, slots: list[int], sequences: list[Sequence]) -> None:
         device, rows = self.keys.device, [each.sampling for each in sequences]
@@ -54,12 +61,18 @@ class SlotSettings:
         for slot, each in zip(slots, sequences, strict=True):
             self.stop_ids[slot] = each.stop_ids
             drops_out = self._params.lacking is not None and each.sampling.mixture_weight > 0
-            self._needs[slot] = (each.sampling.truncates, drops_out, *ActivePenalties.of(each.penalties))
+            on_host = each.constraint is not None, each.top_logprobs is not None
+            self._needs[slot] = (
+                each.sampling.truncates,
+                drops_out,
+                *on_host,
+                *ActivePenalties.of(each.penalties),
+            )
 
     def key(self, slots: np.ndarray) -> SamplingKey:
         """For a round of the slots that this mask marks."""
-        truncates, drops_out, *penalties = self._needs[slots].any(0).tolist()
-        return SamplingKey(truncates, drops_out, ActivePenalties(*penalties))
+        truncates, drops_out, constrained, keeps_logits, *penalties = self._needs[slots].any(0).tolist()
+        return SamplingKey(truncates, drops_out, constrained, keeps_logits, ActivePenalties(*penalties))
 
     def params(self, key: SamplingKey) -> SamplingParams:
         lacking = self._params.lacking if key.drops_out else None

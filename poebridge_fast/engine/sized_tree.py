@@ -4,15 +4,18 @@ import math
 import time
 from functools import partial
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from .constraints import allows, only_token
 from .costs import Costs
 from .interfaces import Models
 from .method import DEFAULT_RUNTIME, Runtime
 from .paths import Path, tree_of
 from .rounds import Outcome
-from .sequence import Workload
-from .sizing import Offer, TreeSizer
+from .sequence import Sequence, Workload
+from .sizing import Offer, Recall, Source, TreeSizer
 from .state import Snapshot
 from .tree import Guessed, TreeKey, TreeMethod
 
@@ -41,6 +44,13 @@ class SizedTreeMethod(TreeMethod):
             self._sizer = self._new_sizer()
         self._sizer.begin()
         super().reset(workload)
+
+    def admit(self, slots: list[int], sequences: list[Sequence]) -> None:
+        """The lookup must fill its tables before it can pay, and a constraint brings sure guesses."""
+        super().admit(slots, sequences)
+        for each in sequences:
+            if self.proposer is None or each.constraint is not None:
+                self._sizer.lend(each.max_new_tokens)
 
     def made_pass(self, host: Snapshot) -> bool:
         return self._steps > 0
@@ -77,9 +87,20 @@ class SizedTreeMethod(TreeMethod):
             guess, recall = None if self.proposer is None else partial(self._guess, key), None
             if self.lookup is not None:
                 recall = self.lookup.offers(match := self.lookup.match(self.state, self.state.draft_left))
+            if key.sampling.constrained:
+                recall = partial(self._within_constraint, recall)
             paths += self._sizer.grow(limits, self.settings.stop_ids, guess, recall, self._can_read)
         self._rows, self._lookup_seconds = len(paths), time.perf_counter() - began - self._step_seconds
         return Guessed(tree_of(paths, self.config.slots, self.device)[0], None, match)
+
+    def _within_constraint(self, recall: Recall | None, path: Path) -> dict[Source, Offer]:
+        """A token that the constraint forces is a sure guess, and one that it bans gets no row."""
+        offers, mask = recall(path) if recall else {}, self.masks.allowed(path)
+        if mask is None:
+            return offers
+        if (token := only_token(mask)) is not None:
+            return {Source.FORCED: [(token, 1.0)]}
+        return {source: [x for x in offer if allows(mask, x[0])] for source, offer in offers.items()}
 
     def _recycle(self, guessed: Guessed, a: Tensor, paths: Tensor) -> None:
         began = time.perf_counter()
@@ -98,6 +119,8 @@ class SizedTreeMethod(TreeMethod):
         assert self.proposer is not None
         began = time.perf_counter()
         d = self.proposer.builder.guess(self.state, paths, key.draft.positions, key.draft.max_kv_len)
+        if key.sampling.constrained:
+            d = self._masked(d, paths)
         tokens, log_q = self.backend.likeliest(d, self._children)
         self._step_seconds += (seconds := time.perf_counter() - began)
         if self._sizer.is_timed:
@@ -105,6 +128,13 @@ class SizedTreeMethod(TreeMethod):
         self._steps += 1
         rows = (zip(*row, strict=True) for row in zip(tokens.tolist(), log_q.tolist(), strict=True))
         return [[(token, math.exp(x)) for token, x in row if x > -math.inf] for row in rows]
+
+    def _masked(self, d: Tensor, paths: list[Path]) -> Tensor:
+        banned = np.zeros(d.shape, dtype=bool)
+        for row, path in zip(banned, paths, strict=True):
+            if (mask := self.masks.allowed(path)) is not None:
+                row[:] = np.unpackbits(~mask, count=len(row), bitorder="little")
+        return d.masked_fill(torch.from_numpy(banned), -math.inf)
 
 
 def _active(host: Snapshot) -> list[int]:

@@ -22,16 +22,18 @@ class Source(Enum):
     DRAFTER = auto()
     MATCH = auto()
     RECYCLED = auto()
+    FORCED = auto()  # by a constraint
 
 
 Offer = list[tuple[int, float]]  # a node's likeliest children, with their source's probabilities
 Guess = Callable[[list[Path]], list[Offer]]  # a step of the drafter
-Recall = Callable[[Path], dict[Source, Offer]]  # the lookup's offers, which take no step
+Recall = Callable[[Path], dict[Source, Offer]]  # the offers that take no step
 
 LEAST_CHANCE = 0.01
 HOPE = 0.5  # see `Costs.passes`
 ALLOWANCE = 0.005  # the share of plain decoding's time that may go on trying a drafter that does not pay
 FIRST_CREDIT, MOST_CREDIT = 1.0, 4.0  # in plain rounds
+TRIAL = 0.02  # the share of a new sequence's budget that it may bring as credit
 STAKE = 0.75  # the share of the credit that one round's rows may cost, so that one miss does not end drafting
 CLEAR_GAIN, RECHECK = 1.3, 8  # below this speed-up, every so many rounds one is plain, to time it again
 
@@ -125,6 +127,10 @@ class TreeSizer:
     def begin(self) -> None:
         """A new call may not lose the time that earlier ones have saved."""
         self._credit = min(self._credit, FIRST_CREDIT)
+
+    def lend(self, budget: int) -> None:
+        """For a new sequence, of which earlier ones' losses say little."""
+        self._credit = max(self._credit, min(TRIAL * budget, MOST_CREDIT))
 
     def grow(
         self,

@@ -1,7 +1,7 @@
 """The state of each sequence: on the device, and as the host last read it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -69,6 +69,19 @@ class Reading:
         if self._copied is not None:
             self._copied.synchronize()
         return Snapshot(self._copy.numpy().copy())
+
+
+def on_host(*tensors: Tensor) -> Callable[[], list[Tensor]]:
+    """Begin to copy them, and return a function that waits for the copies alone."""
+    copies, device = [x.to("cpu", non_blocking=True) for x in tensors], tensors[0].device
+    copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait() -> list[Tensor]:
+        if copied is not None:
+            copied.synchronize()
+        return copies
+
+    return wait
 
 
 class DeviceState(State[Tensor]):

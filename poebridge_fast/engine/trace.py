@@ -12,7 +12,8 @@ from .rounds import Step
 
 def rounds(index: int, temperatures: Sequence[float], step: Step, delivered: np.ndarray) -> Iterator[Round]:
     """One for each active sequence. `delivered` [B] counts the new tokens that the caller has kept so far."""
-    before, after, outcome, _ = step
+    before, after, outcome, *_ = step
+    assert outcome is not None
     chunks = Chunks._make(x.cpu() for x in outcome.chunks)
     drafts = None if outcome.drafts is None else outcome.drafts.cpu()
     for b in np.flatnonzero(before.active).tolist():

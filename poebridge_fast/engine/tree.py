@@ -15,10 +15,12 @@ from poebridge_kernels.outputs import Chunks, Tree, Walk
 from .interfaces import EngineConfig, Models
 from .lookup import Lookup
 from .method import DEFAULT_RUNTIME, Method, RoundKey, Runtime
+from .paths import paths_of
 from .rounds import Outcome
-from .scoring import ScoreKey
+from .scoring import Scored, ScoreKey
 from .sequence import Processors, Sequence, Workload
 from .settings import SamplingKey
+from .state import on_host
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class Guessed(NamedTuple):
     tree: Tree
     d: Tensor | None
     match: Match | None
+
+
+class _Rows(NamedTuple):
+    """What the target reads."""
+
+    guessed: Guessed
+    ids: Tensor
+    prefix_len: Tensor
 
 
 class TreeMethod(Method[TreeKey]):
@@ -66,27 +76,39 @@ class TreeMethod(Method[TreeKey]):
             self.lookup.admit(slots)
 
     def _round(self, key: TreeKey) -> Outcome:
+        rows = self._stage(self._rows_to_read, key)
+        tree = rows.guessed.tree
+        fetched = on_host(*tree) if key.sampling.constrained else None
+        scored = self._stage(self._score, key, rows)
+        if fetched is not None:  # a GPU runs the target meanwhile
+            self.masks.fill(paths_of(Tree(*fetched())))
+        return self._stage(self._walk, key, rows, scored, is_last=True)
+
+    def _rows_to_read(self, key: TreeKey) -> _Rows:
+        state, guessed = self.state, self._tree(key)
+        ids = torch.where(guessed.tree.tokens < 0, state.last_tokens(), guessed.tree.tokens)
+        return _Rows(guessed, ids, state.length - 1)
+
+    def _layout(self, key: TreeKey, rows: _Rows) -> TreeLayout:
+        tree, size = rows.guessed.tree, rows.ids.shape[1]
+        extent = (size, self.target.kv_start, rows.prefix_len, tree.sizes, key.score.max_kv_len)
+        return TreeLayout(*extent, tree, self._max_children if size > 1 else 1)
+
+    def _score(self, key: TreeKey, rows: _Rows) -> Scored:
+        has_processors = self.workload.processors is not None
+        return self.target.score(key.score, rows.ids, self._layout(key, rows), has_processors)
+
+    def _walk(self, key: TreeKey, rows: _Rows, scored: Scored) -> Outcome:
+        """From the target's logits to committed chunks."""
         state, config, params = self.state, self.config, self.settings.params(key.sampling)
-        tree, d, _ = guessed = self._tree(key)
+        (guessed, ids, _), layout, processors = rows, self._layout(key, rows), self.workload.processors
+        tree, d, _ = guessed
         # All of a lone candidate's draws are kept, so its uniforms can depend on their positions alone. A
         # loser's have shaped the choice of the winner, so with K > 1 each round needs new ones.
         passes = self.no_passes
         if config.candidates > 1:
             passes = torch.where(self.settings.is_lone, passes, state.passes)
         u = self._uniforms(passes, config.max_chunk)
-
-        ids = torch.where(tree.tokens < 0, state.last_tokens(), tree.tokens)
-        layout = TreeLayout(
-            ids.shape[1],
-            self.target.kv_start,
-            state.length - 1,
-            tree.sizes,
-            key.score.max_kv_len,
-            tree,
-            self._max_children if ids.shape[1] > 1 else 1,
-        )
-        processors = self.workload.processors
-        scored = self.target.score(key.score, ids, layout, processors is not None)
 
         def walk(steps: int = config.max_chunk) -> tuple[Tensor, Walk]:
             a, uniforms = self.target.penalise(key.score, ids, layout, scored.logits), u.draft[..., :steps]
@@ -111,7 +133,7 @@ class TreeMethod(Method[TreeKey]):
         chunks = Chunks(walked.tokens, walked.lengths, ends_pass, walked.log_weights, walked.broken)
         self._commit(winners, chunks)
         paths = walked.paths.take_along_dim(winners[:, None, None], 1)[:, 0]
-        self.target.accept(layout, paths)
+        self.target.accept(scored, layout, paths)
         self._recycle(guessed, a, paths)
         return Outcome(chunks, rows=scored.rows(a, paths))
 

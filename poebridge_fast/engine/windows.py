@@ -1,12 +1,14 @@
 """PoE-Bridge as in the paper: each of K candidates drafts a window, and the target scores them all."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from poebridge_kernels.outputs import Chunks, Verdict
+from poebridge_kernels.layout import SamplingParams
+from poebridge_kernels.outputs import Chunks, Draft, Uniforms, Verdict
 
 from .auto_window import AutoWindow, widest_window
 from .interfaces import EngineConfig, Models
@@ -22,6 +24,12 @@ from .state import Snapshot
 class WindowsKey(RoundKey):
     score: ScoreKey
     selection: str
+
+
+class _Windows(NamedTuple):
+    u: Uniforms
+    d: Tensor
+    drafted: Draft
 
 
 class WindowsMethod(Method[WindowsKey]):
@@ -45,14 +53,24 @@ class WindowsMethod(Method[WindowsKey]):
         super().reset(workload)
 
     def _round(self, key: WindowsKey) -> Outcome:
-        state, params, window = self.state, self.settings.params(key.sampling), key.draft.positions
-        if window > (drafted_positions := self.drafter.model.positions or window):
-            params = params._replace(drafted=drafted_positions)
-        u = self._uniforms(state.passes, window)
-        d = self.drafter.drafted(key.draft).d
+        windows = self._stage(self._draft, key)
+        if key.sampling.constrained:
+            drafts, slots = windows.drafted.tokens.tolist(), self.state.active.nonzero()[:, 0].tolist()
+            self.masks.fill((b, *own[:i]) for b in slots for own in drafts[b] for i in range(len(own)))
+        return self._stage(self._verify, key, windows, is_last=True)
 
+    def _params(self, key: WindowsKey) -> SamplingParams:
+        params, most = self.settings.params(key.sampling), self.drafter.model.positions
+        return params._replace(drafted=most) if most and key.draft.positions > most else params
+
+    def _draft(self, key: WindowsKey) -> _Windows:
+        u = self._uniforms(self.state.passes, key.draft.positions)
+        d = self.drafter.drafted(key.draft).d
         with record_function("poebridge.draft"):
-            drafted = self.backend.draft(d, u.draft, params)
+            return _Windows(u, d, self.backend.draft(d, u.draft, self._params(key)))
+
+    def _verify(self, key: WindowsKey, windows: _Windows) -> Outcome:
+        state, params, (u, d, drafted) = self.state, self._params(key), windows
         layout, scored, rows = self.target.score_windows(
             key.score, drafted.tokens[..., :-1], self.workload.processors
         )
@@ -74,7 +92,7 @@ class WindowsMethod(Method[WindowsKey]):
         )
         self._commit(winners, chunks)
         paths = layout.paths(winners)
-        self.target.accept(layout, paths)
+        self.target.accept(scored, layout, paths)
         return Outcome(chunks, drafted.tokens, scored.rows(rows, paths))
 
     def _keys(self, sampling: SamplingKey, length: int) -> list[WindowsKey]:

@@ -98,8 +98,6 @@ def run(
     ):
         plan = plan_call(model, cache.pair, draft, inputs, method, streamer, trace is not None)
         if plan.why_slow is not None:
-            cache.warn_once(
-                f"each round makes one token, which is no faster than generate(): {plan.why_slow}"
-            )
+            cache.warn_slow(plan.why_slow)
         output = decode(cache, plan, inputs, streamer, trace)
     return output if inputs.return_dict else output.sequences

@@ -35,7 +35,7 @@ def decode(
     workload, sequences, delivery = plan.workload, inputs.sequences, Delivery(inputs, streamer)
     if workload.options.tree_rows > 1 and (reason := cache.pair.target_route.best_path):
         cache.warn_once(f"the target scores only the tree's best path, which gives shorter chunks: {reason}")
-    reuses = workload.options.reuse_prefix and cache.keeps(plan.models)
+    reuses = workload.options.reuse_prefix and cache.kept(plan.models) is not None
     starts: list[np.ndarray] = []  # for each round, where each sequence's chunk began
     zero_weight = []
 
@@ -57,8 +57,8 @@ def decode(
             with cache.devices():
                 step = scheduler.step(run_ahead)
             with cache.sparing(engine, plan):  # a criterion, the streamer or the trace may raise too
-                for row in np.flatnonzero(step.after.broken).tolist():
-                    raise BrokenLogitsError(f"in sequence {row}, {step.error(row)}")
+                if broken := np.flatnonzero(step.after.broken).tolist():
+                    raise BrokenLogitsError(f"in sequence {broken[0]}, {step.error(broken[0])}")
                 stopped = delivery.add(step)
                 if trace is not None:
                     temperatures = sequences[0].sampling.temperatures

@@ -43,7 +43,7 @@ class Delivery:
 
     def add(self, step: Step) -> list[int]:
         """Take a round's chunks. Return the sequences that a criterion stopped before the device did."""
-        host, target_rows = step.after, step.outcome.rows
+        host, target_rows = step.after, step.outcome and step.outcome.rows
         sizes = host.chunk_len * ~self.finished
         if self.scores is not None and target_rows is not None:
             self.scores.add(target_rows, self.made, sizes)

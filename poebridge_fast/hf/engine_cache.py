@@ -49,32 +49,32 @@ class EngineCache:
         """Held around each use of an engine, and never around a streamer."""
         return _holding(self._devices)
 
-    def keeps(self, models: Any) -> bool:
-        """Whether their engines are kept. Any others serve one call."""
-        return models is self.pair or models is self.pair.past_switches
+    def kept(self, models: Any) -> Pair | None:
+        """These models, if their engines are kept. Any others serve one call."""
+        return next((each for each in (self.pair, self.pair.past_switches) if each is models), None)
 
-    @contextlib.contextmanager
-    def lend(self, plan: Plan) -> Iterator[Engine]:
-        """An empty engine. One that fails is not taken back, so the next call starts clean."""
+    def borrow(self, plan: Plan) -> Engine:
+        """An empty engine. One that fails must not be given back, so that the next call starts clean."""
         method, models, workload, _ = plan
         with self.devices():
-            key, engine = (method, method.config_for(models, workload), models), None
-            if self.keeps(models):
-                engine = self.engines.pop(key, None)
+            engine = self.engines.pop((method, method.config_for(models, workload), models), None)
             if (
                 engine
                 and engine.method.capacity_for(workload.longest_prompt, workload.max_length)
                 <= engine.method.capacity
             ):
                 engine.reset(workload)
-            else:
-                del engine  # free the old before making the new
-                loose = [key for key, kept in self.engines.items() if not kept.method.is_warm]
-                for key in loose[: max(0, len(loose) + 1 - MAX_ENGINES)]:
-                    del self.engines[key]
-                engine = Engine(method(models, workload))
-        yield engine
-        self._take_back(engine, plan)
+                return engine
+            del engine  # free the old before making the new
+            loose = [key for key, kept in self.engines.items() if not kept.method.is_warm]
+            for key in loose[: max(0, len(loose) + 1 - MAX_ENGINES)]:
+                del self.engines[key]
+            return Engine(method(models, workload))
+
+    @contextlib.contextmanager
+    def lend(self, plan: Plan) -> Iterator[Engine]:
+        yield (engine := self.borrow(plan))
+        self.take_back(engine, plan)
 
     @contextlib.contextmanager
     def sparing(self, engine: Engine, plan: Plan) -> Iterator[None]:
@@ -82,7 +82,7 @@ class EngineCache:
         try:
             yield
         except BaseException:
-            self._take_back(engine, plan)
+            self.take_back(engine, plan)
             raise
 
     def keep_prefixes(self, engine: Engine) -> None:
@@ -92,11 +92,14 @@ class EngineCache:
             return
         self.prefixes = engine.save()
 
-    def _take_back(self, engine: Engine, plan: Plan) -> None:
+    def take_back(self, engine: Engine, plan: Plan) -> None:
         with self.devices():
             engine.reset(replace(plan.workload, processors=None))  # they may refer to the models
-        if self.keeps(plan.models):
+        if self.kept(plan.models):
             self.engines[plan.method, engine.method.config, plan.models] = engine
+
+    def warn_slow(self, reason: str) -> None:
+        self.warn_once(f"each round makes one token, which is no faster than generate(): {reason}")
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

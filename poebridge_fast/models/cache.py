@@ -55,9 +55,9 @@ class HeadMajorCache(KVCache):
 
     def _zeros(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         *outer, positions, heads, size = shape
-        return like.new_zeros(*outer, heads, positions, size + -size % HEAD_MULTIPLE)[..., :size].transpose(
-            -2, -3
-        )
+        # Only a head's padding is read before it is written. With none, unused positions take no memory.
+        make = like.new_zeros if size % HEAD_MULTIPLE else like.new_empty
+        return make(*outer, heads, positions, size + -size % HEAD_MULTIPLE)[..., :size].transpose(-2, -3)
 
     def _clear(self, slots: int | list[int], start: int = 0) -> None:
         """They read no position that a row does not see."""

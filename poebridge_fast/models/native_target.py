@@ -65,10 +65,12 @@ class NativeTarget(DecoderTarget):
         is_read = layout.query_len.numpy() > 0
         are_new, self._is_new = self._is_new[is_read].all(), self._is_new & ~is_read
         if layout.rows == 1 and are_new:
-            self._scored = self._last_states
+            self.scored_states = self._last_states
             return scattered(self.decoder.logits(self._final[layout.query_len > 0, 0]), is_read[:, None])
-        (rows, real), self._scored = self.decoder.rows_of(ids, layout), self._hidden_states(ids)
-        final, states = self.decoder.read(rows, exported=() if self._scored is None else self._scored.layers)
-        if self._scored is not None:
-            self._scored.states.copy_(scattered(states, real).view(self._scored.states.shape))
+        (rows, real), self.scored_states = self.decoder.rows_of(ids, layout), self._hidden_states(ids)
+        final, states = self.decoder.read(
+            rows, exported=() if self.scored_states is None else self.scored_states.layers
+        )
+        if self.scored_states is not None:
+            self.scored_states.states.copy_(scattered(states, real).view(self.scored_states.states.shape))
         return scattered(self.decoder.logits(final), real)

@@ -26,7 +26,7 @@ class DecoderTarget(Target):
         self, decoder: Decoder, attention: Attention, reader: HiddenStateReader | None = None
     ) -> None:
         self.decoder, self._attention, self._reader = decoder, attention, reader
-        self._scored: HiddenStates | None = None  # the last round's rows, until they are accepted
+        self.scored_states: HiddenStates | None = None  # the last round's rows, until they are accepted
         self.capturable = decoder.backend.capturable
         self._zeros = torch.zeros(decoder.cache.batch, dtype=torch.int64, device=decoder.device)
         self._grain = 32 if self.capturable else 1  # so that few sizes occur; capacities are multiples of it
@@ -103,9 +103,11 @@ class DecoderTarget(Target):
         return HiddenStates(layers, norm.new_empty(*ids.shape, len(layers), len(norm)))
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
-        attend, self._scored = self._attention.candidates, self._hidden_states(ids)
+        attend, self.scored_states = self._attention.candidates, self._hidden_states(ids)
         return self.decoder.logits(
-            self.decoder.hidden(ids, layout, attend, fork=self.capturable, drafts=True, exported=self._scored)
+            self.decoder.hidden(
+                ids, layout, attend, fork=self.capturable, drafts=True, exported=self.scored_states
+            )
         )
 
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
@@ -113,10 +115,10 @@ class DecoderTarget(Target):
             self.decoder.backend.keep_path(
                 self.decoder.cache.entries, layout.prefix_len, paths, state.chunk_len
             )
-        if self._reader is not None and self._scored is not None:
-            kept = self._scored.states.flatten(2).take_along_dim(paths.clamp(min=0)[..., None], 1)
+        if self._reader is not None and self.scored_states is not None:
+            kept = self.scored_states.states.flatten(2).take_along_dim(paths.clamp(min=0)[..., None], 1)
             self._reader.read(kept, layout.prefix_len, state.chunk_len, ALL)
-            self._scored = None
+            self.scored_states = None
 
 
 def _rows_at_a_time(slots: int) -> int:

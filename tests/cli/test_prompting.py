@@ -143,9 +143,7 @@ def test_the_prompting_flags_reach_one_prompt(generate, calls, tmp_path, tokeniz
     "field",
     [
         {"tools": [{"name": "f"}]},
-        {"response_format": {"type": "json_object"}},
-        {"presence_penalty": 0.5},
-        {"logit_bias": {"5": 100}},
+        {"num_beams": 2},
         {"guided_regex": "a+"},
     ],
     ids=str,

@@ -83,7 +83,7 @@ def run(scheduler, sequences, between=lambda made: None):
     for sequence in sequences:
         scheduler.submit(sequence)
     while scheduler.busy:
-        for sequence, tokens, _, error in scheduler.step(run_ahead=True).deltas():
+        for sequence, tokens, _, error, *_ in scheduler.step(run_ahead=True).deltas():
             made[sequence] = error or made[sequence] + tokens
         between(made)
     return made
@@ -184,7 +184,7 @@ def test_a_next_turn_gets_its_slot_and_reads_only_what_is_new(queueing, method, 
     turns = [bench.sequence(each.prompt + made[each] + [5, 6], 6, 0.8) for each in first[:0:-1]]
     newcomer = bench.sequence([3, 9, 9])
     assert run(scheduler, [newcomer, *turns]) == {each: bench.alone(each) for each in (newcomer, *turns)}
-    assert scheduler.engine.reused_tokens == sum(len(each.prompt) - 3 for each in turns)
+    assert scheduler.engine.reused_tokens == sum(len(each.prompt) - 3 for each in turns) + 1
 
 
 def test_a_free_slot_is_filled_at_once_and_a_long_prompt_holds_up_no_other(monkeypatch):
@@ -205,5 +205,7 @@ def test_the_index_finds_the_longest_common_prefix():
         return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
     for prompt in (rng.choice([1, 2, 257], 9).tolist() for _ in range(100)):
-        assert shared(prompt[:-1], texts[index.best(prompt)]) == max(shared(prompt[:-1], x) for x in texts)
-    assert index.best([3, 1]) is None
+        assert shared(prompt[:-1], texts[index.best(prompt).number]) == max(
+            shared(prompt[:-1], x) for x in texts
+        )
+    assert index.best([3, 1]) == (None, 0)

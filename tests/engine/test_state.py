@@ -81,7 +81,7 @@ def test_each_sequence_reads_its_own_drafter_pass(kv_window, context, shifted):
         max_lookahead=5, max_new_tokens=16, kv_window=kv_window, **SAMPLED,
     )  # fmt: skip
     (engine, seen), passes, caches, differed = watched_engine(model, draft, request), {}, {}, False
-    for before, _, _, _ in steps(engine, request):
+    for before, _, *_ in steps(engine, request):
         differed |= before.needs_draft.any() and (before.active & ~before.needs_draft).any()
         for b in before.draft_left.nonzero()[0]:
             length, ahead = int(before.length[b]), int(before.draft_left[b])

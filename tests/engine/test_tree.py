@@ -175,7 +175,7 @@ def test_every_round_reads_a_new_drafter_pass(kv_window):
         **SAMPLED,
     )
     (engine, seen), caches = watched_engine(model, draft, request), {}
-    for before, _, _, _ in steps(engine, request):
+    for before, _, *_ in steps(engine, request):
         for b in before.active.nonzero()[0]:
             text, masks = engine.method.state.token_ids[b, : before.length[b]], int(before.draft_left[b])
             begin = 0 if kv_window is None else max(0, before.previous_draft_start[b] - kv_window)

@@ -102,7 +102,7 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
         target, **factory.random_prompts(*lengths, device=draft.device), draft=draft, **options
     )
     (engine, seen), sizes = watched_engine(target, draft, request), set()
-    for before, after, _, _ in steps(engine, request):
+    for before, after, *_ in steps(engine, request):
         for b, text in enumerate(engine.method.state.token_ids):
             kept = engine.method.proposer.model.decoder.cache.entries[:, :, b, : after.length[b] - 1]
             torch.testing.assert_close(kept, block_context(target, draft, text[: after.length[b]]), **CLOSE)

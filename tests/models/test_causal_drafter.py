@@ -32,7 +32,7 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
         target, **factory.random_prompts(*lengths, device=draft.device), draft=draft, **options
     )
     (engine, seen), trees, sizes = watched_engine(target, draft, request), [], set()
-    for before, after, _, _ in steps(engine, request):
+    for before, after, *_ in steps(engine, request):
         for b in before.active.nonzero()[0]:
             text = engine.method.state.token_ids[b, : before.length[b]]
             trees.append(list((nodes := read_nodes(seen, b)).values()))

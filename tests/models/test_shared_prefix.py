@@ -51,7 +51,7 @@ def assert_every_window_is_fresh(target, prompts, **options):
 
     engine.method.target.model.score = watched
     while engine.busy:
-        before, after, _, _ = engine.step()
+        before, after, *_ = engine.step()
         for b in before.active.nonzero()[0]:
             length, (windows, found) = before.length[b], (x[b] for x in scored)
             ids = torch.cat(

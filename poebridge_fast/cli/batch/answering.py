@@ -3,20 +3,18 @@
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from ...engine.scheduler import Scheduler
-from ...engine.sequence import Sequence, Workload
-from ...hf import call, engine_cache, planning
-from ...hf.decode import BrokenLogitsError
-from ...models.route import Route
-from ..completion import Completion
+from ...engine.sequence import Sequence
+from ...hf.batcher import Batcher, Sizes
 from ..encoder import Encoded, Encoder, TooLongError
 from ..loaded_pair import LoadedPair, Tally
 from ..prompts import Prompt
+from ..reply import Parts, Reply
+from ..settings import Settings
 
 
 class Outcome(NamedTuple):
@@ -39,100 +37,91 @@ class Chat:
     tally: Tally = field(default_factory=Tally)
 
 
-class _Turn(NamedTuple):
+@dataclass
+class _Turn:
     chat: Chat
     encoded: Encoded
-    completion: Completion
+    reply: Reply
+    parts: Parts = field(default_factory=Parts)
 
 
 class Answerer:
     """Each record draws from a stream of its own, so its neighbours change nothing."""
 
-    def __init__(self, pair: LoadedPair, encoder: Encoder, deliver: Callable[[Outcome], None]) -> None:
-        self._pair, self._encoder, self._deliver = pair, encoder, deliver
+    def __init__(
+        self, pair: LoadedPair, encoder: Encoder, defaults: Settings, deliver: Callable[[Outcome], None]
+    ) -> None:
+        self._pair, self._encoder, self._defaults, self._deliver = pair, encoder, defaults, deliver
         self._held: dict[int, Chat] = {}  # all that have been taken, until they are delivered
         self._ready: deque[Chat] = deque()  # those whose next turn waits for a slot
 
-    def answer(self, chats: Iterator[Chat], workload: Workload) -> None:
+    def answer(self, chats: Iterator[Chat], sizes: Sizes) -> None:
         """Those that run out of memory are tried again in half the slots, so a long one costs only itself."""
         while True:
             try:
-                with call.explaining_memory(self._pair.model, workload):
-                    return self._run(chats, workload)
+                return self._run(chats, sizes)
             except torch.OutOfMemoryError as error:
                 failure = str(error)  # go on outside this block, whose traceback holds the memory
             held, self._held, self._ready = list(self._held.values()), {}, deque()
-            if workload.slots > 1:
+            if sizes.slots > 1:
                 warnings.warn(
                     "a batch ran out of memory and was split; a lower --batch-size avoids that", stacklevel=1
                 )
-                fewer = replace(workload, slots=workload.slots // 2)
+                fewer = sizes._replace(slots=sizes.slots // 2)
                 self.answer(iter(held), fewer)
-                workload = workload if held else fewer  # with none held, the slots themselves do not fit
+                sizes = sizes if held else fewer  # with none held, the slots themselves do not fit
             elif not held:
                 raise torch.OutOfMemoryError(failure)
             else:
                 self._fail(held[0], failure)
 
-    def _run(self, chats: Iterator[Chat], workload: Workload) -> None:
-        pair, running = self._pair, dict[Sequence, _Turn]()
-        with (
-            engine_cache.opened(pair.model, pair.draft, pair.tokenizer, workload) as cache,
-            cache.lend(planning.plan(cache.pair, pair.draft, workload)) as engine,
-        ):
-            route = cache.pair.target_route
-            scheduler = Scheduler(engine, reuses_slots=not route.switches)
+    def _run(self, chats: Iterator[Chat], sizes: Sizes) -> None:
+        running: dict[Sequence, _Turn] = {}
+        with self._pair.batching(self._defaults, sizes) as batcher:
             while True:
-                while scheduler.room > 0 and (
+                while len(batcher) < sizes.slots and (
                     chat := self._ready.popleft() if self._ready else next(chats, None)
                 ):
                     self._held[chat.number] = chat
-                    self._begin(chat, route, scheduler, running)
-                if not scheduler.busy:
+                    self._begin(chat, batcher, running)
+                if not batcher:
                     return
-                with cache.devices():
-                    deltas = scheduler.step(run_ahead=True).deltas()
-                for sequence, tokens, finished, error in deltas:
-                    chat, encoded, completion = running[sequence]
-                    chat.tally += Tally(0, bool(tokens))
-                    for token in tokens:
-                        completion.add(token)
-                    if finished or completion.stopped:
-                        scheduler.abort(sequence)
-                        del running[sequence]
-                        if error is None:
-                            self._end_turn(chat, encoded, completion)
+                for delta in batcher.step():
+                    turn = running[delta.sequence]
+                    turn.chat.tally += Tally(0, bool(delta.tokens))
+                    turn.parts += turn.reply.add(delta)
+                    if turn.reply.finish_reason is not None:
+                        batcher.abort(delta.sequence)
+                        del running[delta.sequence]
+                        if delta.error is None:
+                            self._end_turn(turn)
                         else:
-                            self._fail(chat, error)
+                            self._fail(turn.chat, delta.error)
 
-    def _begin(self, chat: Chat, route: Route, scheduler: Scheduler, running: dict[Sequence, _Turn]) -> None:
+    def _begin(self, chat: Chat, batcher: Batcher, running: dict[Sequence, _Turn]) -> None:
         try:
             encoded = self._encoder(chat.prompt)
         except TooLongError as error:
             self._held.pop(chat.number)
             return self._deliver(Outcome(chat.number, {}, failure=f"in turn {len(chat.turns) + 1}, {error}"))
-        inputs = self._pair.read(encoded, stream=chat.number + (len(chat.turns) << 32))
-        if not (inputs.workload.processors or inputs.criteria or planning.why_stepped(route, inputs)):
-            running[inputs.sequences[0]] = _Turn(chat, encoded, self._pair.completion(encoded))
-            return scheduler.submit(inputs.sequences[0])
-        try:  # the target or its generation config needs generate()'s own calls
-            completion, tally = self._pair.answer_alone(encoded, inputs)
-        except BrokenLogitsError as error:
+        try:
+            inputs = self._pair.read(encoded, stream=chat.number + (len(chat.turns) << 32))
+        except ValueError as error:
+            if encoded.grammar is None:
+                raise
             return self._fail(chat, str(error))
-        chat.tally += Tally(0, tally.rounds)
-        self._end_turn(chat, encoded, completion)
+        running[batcher.submit(inputs)] = _Turn(chat, encoded, self._pair.reply(encoded))
 
-    def _end_turn(self, chat: Chat, encoded: Encoded, completion: Completion) -> None:
-        completion.close()
-        cut_off = not completion.stopped and completion.tokens == encoded.settings["max_new_tokens"]
+    def _end_turn(self, turn: _Turn) -> None:
+        chat, parts, completion = turn.chat, turn.parts, turn.reply.completion
         asked = {"prompt": chat.prompt.messages[-1]["content"]} if chat.turns else {}
-        sizes = {"prompt_tokens": len(encoded.ids), "completion_tokens": completion.tokens}
-        chat.turns.append(
-            asked | {"completion": completion.text, "finish_reason": "length" if cut_off else "stop"} | sizes
-        )
+        answer: dict[str, Any] = {"completion": parts.content, "finish_reason": turn.reply.finish_reason}
+        sizes = {"prompt_tokens": len(turn.encoded.ids), "completion_tokens": completion.tokens}
+        apart = {"reasoning": parts.reasoning, "tool_calls": [call.as_openai() for call in parts.calls]}
+        chat.turns.append(asked | answer | sizes | {name: x for name, x in apart.items() if x})
         chat.tally += Tally(completion.tokens)
         if chat.prompt.later_turns:
-            chat.prompt = chat.prompt.next_turn(completion.text)
+            chat.prompt = chat.prompt.next_turn(completion.text if parts.calls else parts.content)
             self._ready.append(chat)
         else:
             first, *later = self._held.pop(chat.number).turns

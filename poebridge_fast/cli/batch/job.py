@@ -7,12 +7,11 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tqdm import tqdm
 
-from ...engine.sequence import Workload
-from ...hf import call
+from ...hf.batcher import Sizes
 from .. import arguments, settings, terminal
 from ..encoder import Encoder, TooLongError
 from ..loaded_pair import LoadedPair, Tally
@@ -22,14 +21,6 @@ from . import provenance
 from .answering import Answerer, Chat, Outcome
 from .answers import Answers
 from .work_queue import WorkQueue
-
-
-class _Sizes(NamedTuple):
-    """What the engine must be ready for."""
-
-    slots: int
-    max_new_tokens: int
-    temperature: float  # the highest
 
 
 def lead(args: argparse.Namespace, prompts: list[Prompt], answers: Answers, queue: WorkQueue | None) -> None:
@@ -50,7 +41,7 @@ def lead(args: argparse.Namespace, prompts: list[Prompt], answers: Answers, queu
         merged = [plan.settings | prompt.settings for prompt in work.values()]
         highest = (max(each[name] for each in merged) for name in ("max_new_tokens", "temperature"))
         sizes, items = (
-            _Sizes(min(args.batch_size, len(work)), *highest),
+            Sizes(min(args.batch_size, len(work)), *highest),
             [(i, vars(p)) for i, p in work.items()],
         )
         if queue is not None:
@@ -85,7 +76,7 @@ def follow(args: argparse.Namespace, queue: WorkQueue) -> None:
     try:
         flags, names, defaults, sizes = published
         plan = Plan(argparse.Namespace(**vars(args) | flags), tuple(names), defaults)
-        _answer(plan, plan.load(), _Sizes(*sizes), queue.take(), queue.send)
+        _answer(plan, plan.load(), Sizes(*sizes), queue.take(), queue.send)
     except BaseException as error:
         queue.leave(str(error) or type(error).__name__)
         raise
@@ -93,13 +84,10 @@ def follow(args: argparse.Namespace, queue: WorkQueue) -> None:
 
 
 def _answer(
-    plan: Plan, pair: LoadedPair, sizes: _Sizes, items: Iterable[Any], deliver: Callable[[Outcome], None]
+    plan: Plan, pair: LoadedPair, sizes: Sizes, items: Iterable[Any], deliver: Callable[[Outcome], None]
 ) -> None:
-    options = call.take_options(pair.model, pair.draft, settings.decoding(plan.settings))
-    workload = Workload(
-        options, sizes.slots, len(options.temperatures(sizes.temperature)), 1, sizes.max_new_tokens
-    )
-    Answerer(pair, plan.encoder, deliver).answer((Chat(i, Prompt(**fields)) for i, fields in items), workload)
+    chats = (Chat(i, Prompt(**fields)) for i, fields in items)
+    Answerer(pair, plan.encoder, plan.settings, deliver).answer(chats, sizes)
 
 
 def _vet(encoder: Encoder, prompts: list[Prompt], done: set[int]) -> tuple[dict[int, Prompt], dict[int, str]]:

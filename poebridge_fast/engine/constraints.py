@@ -1,0 +1,79 @@
+"""Structured output: the host asks each sequence's `Constraint` what may follow each row of a round."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .paths import Path
+from .sequence import Constraint, Sequence
+
+
+class Masks:
+    """The tokens that each row of a round may not draw: a bit for each, in a buffer that a graph can hold."""
+
+    def __init__(self, slots: int, rows: int, vocab_size: int, device: torch.device, captured: bool) -> None:
+        self._shape, self._captured = (slots, rows, -(-vocab_size // 8)), captured
+        self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
+        self._banned = self._bits.new_empty(0)  # until some sequence has a constraint
+        self._constraints: dict[int, Constraint] = {}  # by slot
+        self._stop_ids: dict[int, tuple[int, ...]] = {}
+        self._allowed: dict[Path, np.ndarray | None] = {}  # for the round in hand, like the next
+        self._filled: list[tuple[int, slice]] = []
+
+    def admit(self, slots: list[int], sequences: list[Sequence]) -> None:
+        for slot, each in zip(slots, sequences, strict=True):
+            self._constraints.pop(slot, None)
+            if each.constraint is not None:
+                self._constraints[slot], self._stop_ids[slot] = each.constraint, each.stop_ids
+        if self._constraints and not self._banned.numel():
+            self._banned = self._bits.new_zeros(self._shape)
+
+    def begin_round(self) -> None:
+        self._allowed = {}
+
+    def allowed(self, path: Path) -> np.ndarray | None:
+        """The packed mask after this node. None if no walk can reach it, or its slot has no constraint."""
+        if path[0] not in self._constraints:
+            return None
+        if path not in self._allowed:
+            slot, token = path[0], path[-1]
+            is_reached = len(path) == 1 or (
+                token not in self._stop_ids[slot]
+                and (parents := self.allowed(path[:-1])) is not None
+                and allows(parents, token)
+            )
+            found = self._constraints[slot].allowed(path[1:])[: self._shape[-1]] if is_reached else None
+            self._allowed[path] = found
+        return self._allowed[path]
+
+    def fill(self, paths: Iterable[Path]) -> None:
+        """For a pass whose real rows read these nodes, in this order."""
+        banned, self._filled = np.zeros(self._shape, dtype=np.uint8), []
+        for slot, rows in itertools.groupby(paths, key=lambda path: path[0]):
+            if slot in self._constraints:
+                for row, path in enumerate(rows):
+                    if (allowed := self.allowed(path)) is not None:
+                        banned[slot, row] = ~allowed
+                self._filled.append((slot, slice(row + 1)))
+        self._banned.copy_(torch.from_numpy(banned))
+
+    def apply(self, logits: Tensor) -> None:
+        """In place, on logits [B, rows, V]. Outside a graph, it skips the rows that have no mask."""
+        for rows in [(slice(None), slice(logits.shape[1]))] if self._captured else self._filled:
+            banned = (self._banned[rows][..., None] & self._bits).flatten(-2)[..., : logits.shape[-1]]
+            logits[rows].masked_fill_(banned != 0, -math.inf)
+
+
+def allows(mask: np.ndarray, token: int) -> bool:
+    return token >= 0 and bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+def only_token(mask: np.ndarray) -> int | None:
+    """The token that a mask forces, if it allows just one."""
+    if np.count_nonzero(mask) != 1 or (bits := int(mask[byte := int(mask.argmax())])).bit_count() != 1:
+        return None
+    return 8 * byte + bits.bit_length() - 1
