@@ -93,14 +93,17 @@ def soak(server: Server, requests: int, variants: int) -> dict[str, Any]:
         luck, case, pick = plan
         if luck < 0.05:
             bad = BAD[pick % len(BAD)]
-            status, _ = send(server, bad if isinstance(bad, bytes) else body_of(*case) | bad)
+            status, _ = send(server, bad if isinstance(bad, bytes) else body_of("plain", case[1]) | bad)
             return "refused" if 400 <= status < 500 else "lost"
         if luck < 0.1:
             endless = {"stream": True, "ignore_eos": True, "max_tokens": 1500}
             send(server, body_of("plain", case[1]) | endless, lines=pick % 6)
             return "abandoned"
         status, text = send(server, body_of(*case))
-        return "answered" if status == 200 and '"error"' not in text and said(text) == alone[case] else "lost"
+        if status == 200 and '"error"' not in text and said(text) == alone[case]:
+            return "answered"
+        print(f"lost {case}: {status} {text[:2000]}, but alone {alone[case]}", file=sys.stderr)
+        return "lost"
 
     plans = [(draw.random(), draw.choice(good), draw.randrange(1000)) for _ in range(requests)]
     outcomes, megabytes = Counter[str](), []

@@ -74,7 +74,11 @@ def streamed(api: openai.OpenAI, ask: Ask) -> tuple[int, float]:
 def called(model: Any, tokenizer: Any, draft: Any, ask: Ask) -> tuple[int, float]:
     chat = [{"role": "user", "content": ask.prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    settings = {"max_new_tokens": ask.budget, "do_sample": False, "return_dict_in_generate": True}
+    settings: dict[str, Any] = {
+        "max_new_tokens": ask.budget,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+    }
     stats = fast_generate(model, **inputs, draft_model=draft, reuse_prefix=True, **settings).stats
     return stats.new_tokens, stats.prefill_seconds
 

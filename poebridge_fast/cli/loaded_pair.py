@@ -1,6 +1,7 @@
 """A loaded pair, and a prompt's call on it."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -110,6 +111,16 @@ class LoadedPair:
                 )
             sequence = replace(sequence, constraint=Matcher(self.vocabulary, prompt.grammar))
         return replace(inputs, sequences=[sequence], return_dict=True)
+
+    def read_many(self, prompt: Encoded, count: int) -> Iterator[Inputs]:
+        """For streams 0, 1 and so on. They share the ids and the compiled grammar, but no cache."""
+        yield (first := self.read(prompt))
+        (shared,) = first.sequences
+        for stream in range(1, count):
+            own = self.read(replace(prompt, grammar=None))
+            yield replace(
+                own, sequences=[replace(shared, stream=stream, constraint=copy.copy(shared.constraint))]
+            )
 
     def answer_alone(self, prompt: Encoded, inputs: Inputs, **watchers: Any) -> tuple[Completion, Tally]:
         """`watchers` are a streamer and a trace."""

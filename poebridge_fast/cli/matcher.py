@@ -1,6 +1,5 @@
 """The engine's `Constraint` on llguidance, which says what tokens a grammar allows next."""
 
-import copy
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +25,10 @@ def check(grammar: str) -> None:
 
 
 class Matcher:
-    """It walks to each path that it is asked about, and rolls back only as far as the next one needs."""
+    """It walks to each path that it is asked about, and rolls back only as far as the next one needs.
+
+    Until it is first used, a shallow copy is a matcher of its own.
+    """
 
     def __init__(self, tokens: LLTokenizer, grammar: str) -> None:
         self._fresh = LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)  # never advanced
@@ -38,10 +40,6 @@ class Matcher:
         self._path: tuple[int, ...] = ()
         self._restarts, self._mask_bytes = 0, -(-tokens.vocab_size // 8)
         self.error: str | None = None
-
-    def copy(self) -> "Matcher":
-        """Of one that has not been used."""
-        return copy.copy(self)
 
     def allowed(self, path: tuple[int, ...]) -> np.ndarray:
         """A fault may lie on a path that the text never takes. So it bans only what follows that path."""

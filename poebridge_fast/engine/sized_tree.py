@@ -35,7 +35,7 @@ class SizedTreeMethod(TreeMethod):
         self._children = min(CHILDREN, self._max_children) if branches else 1
         is_conditional = self.proposer is not None and self.proposer.model.is_conditional
         self._step_costs = models.first_step, models.later_step * is_conditional
-        self._sizer = self._new_sizer()
+        self._sizer, self._has_begun = self._new_sizer(), False
         self._steps = self._rows = 0  # of the last round
         self._step_seconds = self._lookup_seconds = 0.0  # likewise
 
@@ -43,14 +43,16 @@ class SizedTreeMethod(TreeMethod):
         if not self._sizer.is_timed:
             self._sizer = self._new_sizer()
         self._sizer.begin()
+        self._has_begun = False
         super().reset(workload)
 
     def admit(self, slots: list[int], sequences: list[Sequence]) -> None:
-        """The lookup must fill its tables before it can pay, and a constraint brings sure guesses."""
+        """A sequence that joins a run later brings credit if its guesses are cheap, or some are sure."""
         super().admit(slots, sequences)
         for each in sequences:
-            if self.proposer is None or each.constraint is not None:
+            if (self._has_begun and self.proposer is None) or each.constraint is not None:
                 self._sizer.lend(each.max_new_tokens)
+        self._has_begun = True
 
     def made_pass(self, host: Snapshot) -> bool:
         return self._steps > 0

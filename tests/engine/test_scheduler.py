@@ -209,3 +209,56 @@ def test_the_index_finds_the_longest_common_prefix():
             shared(prompt[:-1], x) for x in texts
         )
     assert index.best([3, 1]) == (None, 0)
+
+
+def reused(scheduler, sequences):
+    """Each one's tokens, and how much of its prompt was not read."""
+    made, spared = {each: [] for each in sequences}, {}
+    for sequence in sequences:
+        scheduler.submit(sequence)
+    while scheduler.busy:
+        for delta in scheduler.step(run_ahead=True).deltas():
+            made[delta.sequence], spared[delta.sequence] = made[delta.sequence] + delta.tokens, delta.reused
+    return list(made.values()), [spared[each] for each in sequences]
+
+
+@pytest.mark.parametrize("method", ["causal", "block, torch", "masked, tree"])
+def test_chats_that_share_a_system_prompt_keep_their_own_texts(queueing, method):
+    bench, system = Bench(method), [7, 8] * 10
+    scheduler, texts = bench.scheduler(2), {n: [*system, n] for n in (1, 2)}
+    for turn, n in enumerate([1, 2, 1, 2, 1]):
+        sequence = bench.sequence([*texts[n], 5, 6], 4)
+        (made,), (spared,) = reused(scheduler, [sequence])
+        assert made == bench.alone(sequence)
+        assert spared == [0, len(system), len(texts[n]) - 1][min(turn, 2)]
+        texts[n] = sequence.prompt + made
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("method", ["causal", "causal, bridge", "block, torch"])
+def test_a_prompt_that_several_share_is_read_once(queueing, method, family):
+    target = None if family == "qwen2" else factory.tiny_target(factory.FULL_VOCAB, family)
+    bench = Bench(method, target)
+    first = bench.sequence(50, 12, 0.9)
+    sequences = [replace(first, stream=n) for n in range(4)]
+    made, spared = reused(bench.scheduler(3), sequences)
+    assert made == [bench.alone(each) for each in sequences] and spared == [0, 49, 49, 49]
+
+
+def test_a_prefix_is_copied_before_its_slot_is_given_away():
+    bench = Bench("causal, torch")
+    scheduler, first = bench.scheduler(2), [bench.sequence([n] * 20, 2 * n) for n in (1, 2)]
+    reused(scheduler, first)
+    crossed = [bench.sequence([n] * 10 + [9] * 5) for n in (2, 1)]
+    assert reused(scheduler, crossed) == ([bench.alone(each) for each in crossed], [10, 10])
+
+
+def test_the_shortest_prompt_answers_first_and_a_long_one_can_be_left_half_read(monkeypatch):
+    monkeypatch.setattr(engine_module, "PREFILL_CHUNK", 10)
+    bench = Bench("plain")
+    scheduler, long, short = bench.scheduler(2), bench.sequence([1] * 90), bench.sequence([2] * 15)
+    scheduler.submit(long)
+    scheduler.submit(short)
+    assert [[each.sequence for each in scheduler.step().deltas()] for _ in range(2)] == [[], [short]]
+    scheduler.abort(long)
+    assert len(scheduler.engine.free) == 1

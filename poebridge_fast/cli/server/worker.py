@@ -13,7 +13,6 @@ from ...hf.batcher import Batcher
 from ...hf.inputs import Inputs
 from .. import terminal
 from ..loaded_pair import LoadedPair
-from ..matcher import Matcher
 from ..reply import Parts, Reply
 from . import errors
 from .errors import ApiError
@@ -49,18 +48,17 @@ class Job:
 
 
 def choices_of(request: Request, pair: LoadedPair) -> list[Choice]:
-    """As with `num_return_sequences`, the answers to one prompt share a seed, and each has its own stream."""
+    """As with `num_return_sequences`, each answer to a prompt draws from a stream of its own."""
     choices: list[Choice] = []
-    for prompt in request.prompts:
-        try:
-            inputs = pair.read(prompt)
-        except (ValueError, TypeError, OverflowError) as error:
-            raise ApiError(400, str(error)) from error
-        for stream in range(request.n):
-            own = replace(inputs.sequences[0], stream=stream, top_logprobs=request.top_logprobs)
-            if isinstance(own.constraint, Matcher):
-                own = replace(own, constraint=own.constraint.copy())
-            choices.append(Choice(len(choices), replace(inputs, sequences=[own]), pair.reply(prompt)))
+    try:
+        for prompt in request.prompts:
+            for inputs in pair.read_many(prompt, request.n):
+                sequence = replace(inputs.sequences[0], top_logprobs=request.top_logprobs)
+                choices.append(
+                    Choice(len(choices), replace(inputs, sequences=[sequence]), pair.reply(prompt))
+                )
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ApiError(400, str(error)) from error
     return choices
 
 

@@ -1,0 +1,251 @@
+"""What the server refuses, and that nobody else suffers for it."""
+
+import contextlib
+import json
+import signal
+import socket
+
+import pytest
+
+from poebridge_fast.cli.main import main
+
+from ..cli.test_structured import FORMAT, TOOL
+from .process import CHAT, ENDLESS, PATIENCE, openai, serving
+
+SHORT = CHAT | {"max_tokens": 2}
+SECRET = "zebra-crossing"
+
+
+def message(content, role="user", **more):
+    return {"messages": [{"role": role, "content": content} | more]}
+
+
+def schema(body):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": body}}}
+
+
+BAD = [
+    (b"", "not JSON"),
+    (b'{"messages": "\xff"}', "not JSON"),
+    (b"[]", "JSON object"),
+    (b"[" * 100_000, "nested too deeply"),
+    ({"messages": []}, '"messages" must'),
+    (message(SECRET, "wizard"), '"role"'),
+    (message(None), '"content"'),
+    (message(f"{SECRET}\ud800"), "not valid Unicode"),
+    (message([{"type": "image_url", "image_url": {"url": "file:///picture.png"}}]), "image_url"),
+    (message(SECRET, images=["abc"]), '"images"'),
+    ({"n": 129}, '"n" must be between'),
+    ({"n": 17}, "more answers than the queue holds"),
+    ({"temperature": float("nan")}, '"temperature" must'),
+    ({"temperature": 10**400}, "too large"),
+    ({"max_tokens": 0}, '"max_tokens" must'),
+    ({"seed": 1.5}, '"seed" must'),
+    ({"stream": "yes"}, '"stream" must'),
+    ({"stop": ["a"] * 33}, '"stop" can have'),
+    ({"top_logprobs": 2}, '"logprobs"'),
+    ({"logprobs": True, "top_logprobs": 21}, '"top_logprobs" must'),
+    ({"logit_bias": {"416": 1}}, '"logit_bias" has 416'),
+    ({"mixture_weight": 2}, "mixture_weight must"),
+    ({"tree_size": 4}, "start the server with its flag"),
+    ({"guided_regex": "a"}, '"guided_regex" is not supported'),
+    ({"best_of": 3}, '"best_of" is not supported'),
+    ({"functions": [{"name": "f"}]}, '"functions" is not supported'),
+    ({"reasoning_effort": "high"}, '"reasoning_effort"'),
+    ({"chat_template": "{{ 1 }}"}, '"chat_template" is not supported'),
+    ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "only the template's variables"),
+    ({"tools": [{"type": "web_search"}]}, '"tools" must'),
+    (
+        {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}},
+        '"tool_choice" needs',
+    ),
+    (schema({"enum": ["x" * 2**18]}), "the limit is 262144"),
+    (schema({"$ref": "#"}), "cannot be enforced"),
+    ({"response_format": FORMAT, "ignore_eos": True}, '"ignore_eos"'),
+]
+
+
+@pytest.mark.parametrize(("body", "cause"), BAD, ids=[cause for _, cause in BAD])
+def test_a_bad_request_is_told_why_and_is_not_logged(server, body, cause):
+    before = server.log
+    response = server.ask(body if isinstance(body, bytes) else CHAT | body)
+    assert response.status == 400 and cause in json.loads(response.text)["error"]["message"]
+    assert server.log == before
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"prompt": [416]}, {"prompt": [-1]}, {"prompt": ""}, {"suffix": "a"}, {"echo": True, "logprobs": 1}],
+    ids=str,
+)
+def test_a_bad_completion_is_refused(server, fields):
+    assert server.ask({"prompt": "a"} | fields, "/v1/completions").status == 400
+
+
+def test_odd_values_harm_no_running_answer(server):
+    odd = [
+        {"min_tokens": 10**30},
+        {"top_k": 10**30, "top_p": 0},
+        {"temperature": 1e308},
+        {"temperature": 1e-308, "mixture_weight": 1},
+        {"repetition_penalty": 1e308},
+        {"repetition_penalty": 1e-308},
+        {"seed": 2**64 - 1},
+    ]
+    body = ENDLESS | {"seed": 0, "max_tokens": 300}
+    alone = json.loads(server.ask(body).text)["choices"]
+    with contextlib.closing(server.open(body)) as running:
+        statuses = [server.ask(SHORT | each).status for each in odd]
+        assert json.loads(running.getresponse().read())["choices"] == alone
+    assert statuses == [200] * 5 + [500, 200] and "error" not in server.log
+
+
+def test_a_request_cannot_make_it_load_anything(server, tmp_path):
+    (file := tmp_path / "schema.json").write_text("{}")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/x"
+        for place in (url, file.as_uri()):
+            assert server.ask(CHAT | schema({"$ref": place})).status == 400
+        for name in (url, str(tmp_path)):
+            response = server.ask(CHAT | {"model": name})
+            assert (response.status, json.loads(response.text)["error"]["code"]) == (404, "model_not_found")
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize("words", [3000, 10**6])
+def test_a_prompt_past_the_context_has_its_own_code(server, words):
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.api.chat.completions.create(**CHAT | message("word " * words))
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_large_body_is_refused_whether_or_not_it_says_its_size(server):
+    assert server.ask(b" " * (8 * 2**20 + 1)).status == 413
+    assert server.ask(iter([b" " * 2**20] * 9)).status == 413
+
+
+def test_web_pages_cannot_use_it(server):
+    for origin in ("http://example.test", "null", "http://localhost:3000"):
+        for response in (server.ask(SHORT, Origin=origin), server.ask(method="OPTIONS", Origin=origin)):
+            assert response.status == 403 and response.getheader("Access-Control-Allow-Origin") is None
+    rebound = ("example.test:8000", "localhost.example.test", "127.0.0.1.example.test", "[", "")
+    assert {server.ask(path="/v1/models", Host=host).status for host in rebound} == {403}
+    assert {server.ask(SHORT, Host=host).status for host in ("localhost:1", "[::1]:8000", "127.0.0.1")} == {
+        200
+    }
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_answers_503_and_a_disconnect_frees_its_slots(server, stream):
+    abandoned = server.metric("abandoned_sequences_total")
+    with contextlib.closing(server.open(ENDLESS | {"n": 16, "stream": stream})):
+        server.wait_for(running=4, waiting=12)
+        response = server.ask(SHORT)
+        assert (response.status, response.getheader("Retry-After")) == (503, "1")
+    server.wait_for(running=0)
+    assert server.metric("abandoned_sequences_total") == abandoned + 16 and server.ask(SHORT).status == 200
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--host", "0.0.0.0"], "needs --api-key"),
+        (["--host", ""], "needs --api-key"),
+        (["--api-key", ""], "is empty"),
+        (["--allow-origin", "*"], "is not one origin"),
+        (["--max-context", "9999"], "passes the target's 2048 positions"),
+    ],
+)
+def test_unsafe_flags_are_refused(capsys, monkeypatch, flags, cause):
+    monkeypatch.delenv("POEBRIDGE_API_KEY", raising=False)
+    assert main(["serve", "--target", "toy", "--port", "0", *flags]) == 1 and cause in capsys.readouterr().err
+
+
+def test_a_port_in_use_is_refused_before_the_weights_load(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "--target", "no/such-model", "--port", str(taken.getsockname()[1])]) == 1
+    assert "cannot listen on" in capsys.readouterr().err
+
+
+def test_a_key_an_allowed_origin_and_sigterm():
+    origin = "http://localhost:3000"
+    with serving("--allow-origin", origin, "--grace", PATIENCE, key="k3y") as server:
+        for path in ("/v1/models", "/metrics", "/nothing"):
+            assert {server.ask(path=path, Authorization=x).status for x in ("", "Bearer k", "k3y", "é")} == {
+                401
+            }
+        assert server.ask(path="/health", Authorization="").status == 200
+        allowed = server.ask(SHORT, Origin=origin, Host="behind.a.balancer")
+        assert (allowed.status, allowed.getheader("Access-Control-Allow-Origin")) == (200, origin)
+        preflight = {"Authorization": "", "Origin": origin, "Access-Control-Request-Method": "POST"}
+        assert server.ask(method="OPTIONS", **preflight).status == 200
+        assert server.ask(SHORT, Origin="http://localhost:3001").status == 403
+
+        running = server.open(ENDLESS | message(SECRET) | {"max_tokens": 400})
+        server.wait_for(running=1)
+        server.process.terminate()
+        assert json.loads(running.getresponse().read())["usage"]["completion_tokens"] == 400
+        assert server.process.wait(PATIENCE) == 0 and SECRET not in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_what_outlasts_the_grace_ends_with_an_error(number, code):
+    with serving("--grace", 0, "--batch-size", 1) as server:
+        stream = server.api.chat.completions.create(**CHAT, stream=True, extra_body=ENDLESS)
+        waiting = server.open(ENDLESS)
+        server.wait_for(running=1, waiting=1)
+        server.process.send_signal(number)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert waiting.getresponse().status == 503 and server.process.wait(PATIENCE) == code
+        assert len(server.log.splitlines()) == 2
+
+
+FAULTY = """
+from poebridge_fast.cli.server import app
+from poebridge_fast.engine.engine import Engine
+app.BODY_SECONDS, app.KEEP_ALIVE_SECONDS = 0.5, 0.001
+step, broken = Engine.step, []
+def faulty(engine, *arguments):
+    seeds = [each.seed for each in engine._slots]
+    broken.extend(seed for seed in seeds if seed == 14)
+    if 13 in seeds or broken:
+        raise RuntimeError("a planted fault")
+    return step(engine, *arguments)
+Engine.step = faulty
+"""
+
+
+@pytest.mark.slow
+def test_a_stalled_body_keep_alives_and_faults_of_the_engine():
+    with serving(prelude=FAULTY) as server:
+        assert server.ask(b"{", **{"Content-Length": "9"}).status == 408
+        assert ": keep-alive" in server.ask(SHORT | message("word " * 300) | {"stream": True}).text
+        before = json.loads(server.ask(SHORT | {"seed": 1}).text)["choices"]
+        assert server.ask(SHORT | {"seed": 13}).status == 500
+        assert json.loads(server.ask(SHORT | {"seed": 1}).text)["choices"] == before
+        with contextlib.suppress(ConnectionError):
+            server.ask(SHORT | {"seed": 14})
+        assert server.process.wait(PATIENCE) == 1  # so that a supervisor starts it anew
+
+
+@pytest.mark.slow
+def test_a_target_that_needs_its_own_steps_is_served_a_request_at_a_time():
+    hook = """
+from poebridge_fast.cli.loaded_pair import LoadedPair
+load = LoadedPair.__init__
+def hooked(pair, *places):
+    load(pair, *places)
+    pair.model.model.layers[0].register_forward_hook(lambda *_: None)
+LoadedPair.__init__ = hooked
+"""
+    with serving(prelude=hook) as server:
+        reply = server.api.chat.completions.create(**CHAT, n=2, temperature=0, logprobs=True)
+        assert all("\\boxed{8}" in each.message.content and each.logprobs.content for each in reply.choices)
+        assert json.loads(
+            server.api.chat.completions.create(**CHAT, response_format=FORMAT).choices[0].message.content
+        )
+        assert server.ask(SHORT | {"mixture_weight": 0.5}).status == 400
