@@ -138,34 +138,46 @@ class Quantized(WeightFormat):
         self.check_runs_on(device)
 
 
-class Integers(Quantized):
-    """int8 or int4, with a scale for each 32 inputs of an output. See `poebridge_kernels.cpu.packed`."""
+class Packed(Quantized):
+    """Only the weights are quantised, with a scale for each group. See `poebridge_kernels.cpu.packed`."""
 
     panel = packed.PANEL
 
-    def __init__(self, name: str, bits: float, form: Format) -> None:
-        self.name, self.bits, self._form = name, bits, form
+    def __init__(self, name: str, form: Format) -> None:
+        self.name, self.form, packing = name, form, packed.PACKINGS[form]
+        self.bits = packing.bits + 8 * packing.scale_bytes / packing.group
+
+    @property
+    def for_head(self) -> Quantized | None:
+        return None
+
+    def empty(self, outputs: int, inputs: int) -> dict[str, Tensor]:
+        return {
+            "weight": torch.empty(packed.shape(outputs, inputs, self.form), dtype=torch.uint8, device="meta")
+        }
+
+    def pack(self, weight: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError(f"{self.name} holds a checkpoint's own levels; see `packed.from_levels`")
+
+    def multiply(self, x: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        return backend.matmul_packed(x, linear.weight, self.form, linear.outputs, linear.bias)
+
+    def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        return backend.embed_packed(ids, linear.weight, self.form, linear.inputs)
+
+    def native(self, weight: Tensor) -> Format | None:
+        return None if self.form == Format.E4M3_128 else self.form
+
+
+class Integers(Packed):
+    """Our own rounding to int8 or int4."""
 
     @property
     def for_head(self) -> Quantized:
         return INT8  # a head in 4 bits would cost far more accuracy than it saves time
 
-    def empty(self, outputs: int, inputs: int) -> dict[str, Tensor]:
-        return {
-            "weight": torch.empty(packed.shape(outputs, inputs, self._form), dtype=torch.uint8, device="meta")
-        }
-
     def pack(self, weight: Tensor) -> dict[str, Tensor]:
-        return {"weight": packed.pack(weight, self._form)}
-
-    def multiply(self, x: Tensor, linear: Linear, backend: Backend) -> Tensor:
-        return backend.matmul_packed(x, linear.weight, self._form, linear.outputs, linear.bias)
-
-    def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:
-        return backend.embed_packed(ids, linear.weight, self._form, linear.inputs)
-
-    def native(self, weight: Tensor) -> Format:
-        return self._form
+        return {"weight": packed.pack(weight, self.form)}
 
     def check_runs_on(self, device: torch.device) -> None:
         if device.type != "cpu":
@@ -224,7 +236,10 @@ class Fp8(Quantized):
 
 
 PLAIN, FP8 = Plain(), Fp8()
-INT8, INT4 = Integers("int8", 8.5, Format.INT8), Integers("int4", 4.5, Format.INT4)
+INT8, INT4 = Integers("int8", Format.INT8), Integers("int4", Format.INT4)
+# For checkpoints that are stored quantised: AWQ and W4A16, and FP8 in blocks.
+AFFINE4_32, AFFINE4_128 = Packed("affine4_32", Format.AFFINE4_32), Packed("affine4_128", Format.AFFINE4_128)
+E4M3_128 = Packed("e4m3_128", Format.E4M3_128)
 QUANTIZED: dict[str, Quantized] = {each.name: each for each in (INT8, INT4, FP8)}
 
 

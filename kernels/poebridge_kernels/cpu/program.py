@@ -24,6 +24,9 @@ class Format(IntEnum):
     FLOAT16 = 2
     INT8 = 3  # see `packed.py`
     INT4 = 4
+    AFFINE4_32 = 5
+    AFFINE4_128 = 6
+    E4M3_128 = 7  # for a GPU only
 
 
 FLOAT_FORMATS = {
