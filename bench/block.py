@@ -2,6 +2,11 @@
 
 transformers makes an answer's first token in its prefill, which is left out, and we make it in a round. So
 ours are counted twice: as a call runs them, and from a first token that the target alone has drawn.
+
+From the second token on, a greedy window gives the same chunks as transformers: 10.36 tokens a round. A tree
+gains little until it has 256 rows, where it makes 11.51. A chunk ends where the target picks the next
+phrasing at random, and a position's row of `d` cannot depend on that pick. So a small tree adds a token or
+two, but seldom saves a round.
 """
 
 import argparse

@@ -2,6 +2,10 @@
 
 The toy DSpark drafter is the toy block drafter with a Markov head, so the two differ in nothing else. At w=0
 a seed gives one text on both trees, and only the rounds differ. Intervals are 95%, by resampling problems.
+
+Under greedy decoding, following the parent gives 8.5% more tokens a round at 32 rows, and 17.9% more at 64.
+At 16 rows it gains nothing, since one path through the block fills the tree. It takes a step for each level,
+so its rounds cost more.
 """
 
 import argparse

@@ -2,6 +2,14 @@
 
 It counts tokens and reads no clock, so the device does not matter. `toy` answers held-out problems, and
 `small` is roberta-base drafting for gpt2, which has no task to be right about.
+
+Run it as `python -m bench.rows toy OUTPUT`, for 300 problems, or with `small`, for 20 openings of 32 new
+tokens. K is 4, or 1 at w=0, and a tree is at most 32 deep.
+
+At the paper's 128 rows and w=0.3, a tree gives 1.24 times the windows' tokens a round on the toy pair, at the
+same accuracy, and 1.53 times on the small pair. On both, even the smallest exact tree beats the paper's
+windows. At a high w, however, selection restores less accuracy on a tree, and less still on a larger one: at
+w=0.95 and 128 rows the toy pair gets 70% right, against 90% on windows. Use windows or a small tree there.
 """
 
 import argparse

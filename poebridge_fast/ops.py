@@ -7,6 +7,35 @@ read nothing back to the host, so a CUDA graph can hold them. Logits are float32
 any row strides; for padded rows pass `logits[..., :vocabulary]`.
 
 Shapes: B sequences, K candidates, W window positions, R drafter rows, N tree rows, V tokens.
+
+>>> import torch
+>>> from poebridge_fast import ops
+>>> B, K, W, V = 1, 4, 32, 1000
+>>> sampling = ops.Sampling([0.2, 0.367, 0.533, 0.7], mixture_weight=0.3, top_p=0.95)
+>>> d = torch.randn(B, W, V)  # your drafter's logits
+>>> drafted = ops.draft(d, torch.rand(B, K, W), sampling)
+>>> a = torch.randn(B, K, W, V)  # your target's logits for those drafts
+>>> verdict = ops.verify(d, a, drafted, torch.rand(B, K, W), torch.rand(B, K), sampling)
+>>> winner = ops.select(verdict.log_weights, torch.rand(B))[0]
+>>> chunk = verdict.tokens[0, winner, : verdict.lengths[0, winner]]
+
+A tree's rows are in depth-first order. Row 0 is the root, so feed the target your last token there. Row i has
+the position `depths[i]`, and sees row j if `j <= i < ends[j]`. Rows from `sizes` on are padding.
+
+>>> tree = ops.build_tree(d, 128)  # .tokens, .parents, .depths, .ends, .sizes
+>>> a = torch.randn(B, 128, V)  # your target's logits for those rows
+>>> walk = ops.walk(d, a, tree, torch.rand(B, K, W + 1), sampling)
+>>> winner = ops.select(walk.log_weights, torch.rand(B))[0]
+>>> length = walk.lengths[0, winner]
+>>> chunk, rows_to_keep = walk.tokens[0, winner, :length], walk.paths[0, winner, :length]
+
+An op cannot raise on bad logits without reading from the device, so check `verdict.broken` or `walk.broken`.
+Results also hold each token's `log_b` and `log_p`; `poebridge_kernels.outputs` gives their shapes. V may be
+up to 2^24, and rows load fastest if their stride is a multiple of 16.
+
+Results equal those of the float64 `reference`, except where a uniform or a top-p cut lies within 2e-5 of a
+boundary in probability. Log-probabilities agree to 1e-4, and so do the min-p cut and a tree's scores. The
+bridge's logit is rounded to float32, which adds up to `2^-22 * |logit| / t` to both tolerances.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,44 @@
 """PoE-Bridge in plain float64 PyTorch: one sequence, no caches, nothing fused. Read it beside the paper.
 
 Every fast path is tested against this file. `d` is the drafter's logits and `a` the target's.
+
+`S(x, t)` is the softmax of `x / t`, truncated by top-k, then top-p, then min-p. Tokens that tie at a cut stay
+in. `a` is taken after the target's penalties. Under greedy decoding, q and b are argmaxes, and ties go to the
+lowest id.
+
+On windows, the drafter reads the text followed by `min(max_lookahead, tokens left)` masks. A round then
+covers W positions i for K candidates k:
+
+    draft    x[k,i] ~ q[k,i] = S(d[i], t[k]), independently
+    bridge   b[k,i] = S(w*d[i] + (1-w)*a[k,i], t[k])
+    accept   from left to right, keep x[k,i] with probability min(1, b/q)
+    correct  at the first rejection, draw from max(0, b - q), and end the chunk
+    weigh    sum log p - log b over the chunk, with p = S(a[k,i], temperature)
+    select   draw a candidate in proportion to its weight; if all weights are zero, take candidate 0
+
+A chunk also ends at a stop id, and at the end of the window, the lookahead or the budget. If the winner fills
+its window without a correction, and the lookahead has positions left, the next round goes on from the same
+drafter pass. No bonus token is drawn.
+
+K windows mostly repeat each other, or lie past a rejection. So on a tree, all candidates share N rows, and
+there is no ratio test and no residual. Building a tree from one diffusion pass is the idea of DDTree
+(liranringel/ddtree). The bridge on a tree is not in the paper.
+
+    build    take the text's last token as the root, and the N-1 prefixes with the highest sum of
+             log softmax(d[i]); no random number is used
+    score    one target pass gives a[node]; a node sees the text and its ancestors, as do its penalties
+    walk     from the root, draw x ~ b = S(w*d[depth] + (1-w)*a[node], t[k]); if x is a child, move there
+             and draw again, and otherwise end the chunk with x
+
+Weighing and selecting are as on windows, and the drafter runs again in every round. No node is deeper than W,
+`max_lookahead`, or the budget less one. A walk draws at the deepest node too, and w is 0 for that draw if the
+drafter has no row there. Where prefixes score alike up to rounding, the backends can build different trees.
+
+The first `n_low_temp_samples` candidates have t = `temperature`, and the rest rise evenly to
+`max(high_temperature, temperature)`. The paper's are 0.2, 0.367, 0.533 and 0.7.
+
+`selection="logit_gap"` takes the candidate with the highest mean of `a - d` over its chunk, as the released
+code does. That is not importance sampling: it changes if a constant is added to a row of logits.
 """
 
 import math

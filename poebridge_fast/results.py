@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Stats:
     new_tokens: int  # delivered, over all sequences
     rounds: int  # run; one round serves the whole batch
-    draft_passes: int
+    draft_passes: int  # a causal drafter's steps for one round count as one pass
     zero_weight_rounds: int  # of `sequence_rounds`, those in which every candidate had weight zero
     sequence_rounds: int  # rounds that delivered tokens, summed over the sequences
     prefill_seconds: float  # set-up and the prompt

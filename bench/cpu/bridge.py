@@ -2,6 +2,16 @@
 
 Accuracy is over all the problems. Seconds are over the first few, one answer at a time, with the ways taking
 turns. A rerun adds what OUTPUT lacks.
+
+It takes about 75 minutes on two cores, at top-p 0.95. Seconds are whole calls, with a prefill of about 95
+tokens, over the first 15 problems. The bridge and the "exact" row of docs/bridge.md use a fixed tree of 6
+rows and depth 5. At w=0, its tokens a round are without the lookup, and its seconds with it. At w=0.3 and
+K=1, the bridge makes 8% more tokens a round, and its answers are 10% shorter.
+
+transformers runs on the same quantised weights and matmuls, with 4 draft tokens, at 0.44 of our default's
+speed. Its ensemble mode mixes probabilities, so it lets through digits that the target rules out. That loses
+22 points at w=0.1, and is no faster. Exact ways whose accuracy is not measured get the fixed tree's in the
+chart.
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""What each weight format costs in accuracy and in memory: `python -m bench.cpu.formats OUTPUT`."""
+"""What each weight format costs in accuracy and in memory: `python -m bench.cpu.formats OUTPUT`.
+
+Logits are compared with the model's own in float32, on six answers that it sampled. llama.cpp's formats are
+emulated in its favour: only the weights are rounded, and the head keeps 8 bits. Ours include the rounding of
+each matmul's input and of the cache. Our rounding was tuned on this model, so take the two 4-bit figures as
+equal. The peak while loading leaves out the interpreter's and the libraries' own memory.
+"""
 
 import argparse
 import multiprocessing

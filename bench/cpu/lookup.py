@@ -2,6 +2,15 @@
 
 All ways take turns, prompt by prompt, and llama.cpp gets its best lookup on each. Seconds leave out the
 prefill.
+
+Answers have up to 256 tokens. Each kind of edit is two prompts on one class of 24 lines, and the mixed set
+has six prompts. llama.cpp chooses among three lookups, and transformers has `prompt_lookup_num_tokens=10`. At
+temperature 2 nothing can be guessed, so the default stops drafting, which a fixed tree cannot do.
+
+At 16 rows, the aims are 6 tokens a round on a code edit and 2 on the mixed set. An edit that writes much new
+text misses the first. The match's rule for going on past an edit was chosen on these edits, and the other
+constants on other prompts. On new text the default is 9% slower than `tree_size=16`, because it prices a row
+by its own chance alone, although rejected rows also fill the table for later rounds.
 """
 
 import argparse

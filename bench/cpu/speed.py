@@ -1,6 +1,24 @@
 """SmolLM2-1.7B beside llama.cpp: `make bench-cpu`. The two sides take turns, prompt by prompt.
 
 With --target, both sides draft by lookup, on three prompts. POEBRIDGE_CPU=avx2 holds both to AVX2.
+
+There are six prompts, two each of maths, code and chat, with 96 new tokens after the prefill, or 32 in plain
+decoding. Sampling uses three prompts. Our lookup is off beside the drafter. The results also have rows for
+each topic, for sampling, for a text of 4,000 tokens, and for the share of the bandwidth, which bandwidth.c
+measures before each prompt. `report.py` makes their tables.
+
+llama.cpp is built from llama-cpp-python 0.3.38. It gets the best of flash attention on and off, of four
+drafting settings, and of a Q8_0 or Q4_0 drafter. On each prompt it also gets the faster of drafting and not
+drafting.
+
+In the committed results, other tenants moved the bandwidth between 22 and 51 GB/s, and the ratios with the
+drafter move by up to a fifth between runs. So bfloat16's can fall just below its aim of 2. Zen 3 is bound by
+arithmetic: AVX2 has no bfloat16 or VNNI dot product, so only about three rows are free. The aim for the
+prefill is llama.cpp's speed.
+
+The figures with --target are rough, with thinking off and one lookup setting for llama.cpp. Short answers
+give the lookup little to find. For SmolLM3-3B in int8 it reads as slower than plain decoding, but twelve
+answers of 32 tokens in strict turns gave it 1.03 of that speed.
 """
 
 import argparse

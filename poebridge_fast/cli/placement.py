@@ -1,4 +1,17 @@
-"""Which pair runs, and on which devices. One that cannot fit is refused before its weights download."""
+"""Which pair runs, and on which devices. One that cannot fit is refused before its weights download.
+
+Models are sized from their configs. Among the devices that the flags leave open, the first of these is taken:
+
+- one GPU that holds the weights and an allowance of 3 GB, or else two that do;
+- one GPU that holds the weights alone, or else two that do.
+
+If neither exists, the error gives the bytes needed, the bytes free and what to try. A trained drafter stays
+on its target's device. A CPU's limit is all its memory and swap. A pair that cannot be sized is never
+refused, and goes to the first device.
+
+The paper's pair has 15.2 GB of weights in each model, or twice that in float32. So it is the default with
+33.4 GB free on one GPU, or 18.2 GB on each of two.
+"""
 
 import argparse
 import functools

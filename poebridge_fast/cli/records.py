@@ -1,4 +1,32 @@
-"""A prompt file as records, from JSON Lines, a JSON array, a table or plain text."""
+"""A prompt file as records, from JSON Lines, a JSON array, a table or plain text.
+
+The format is recognised in this order:
+
+- A name that ends in .csv or .tsv is a table, and one that ends in .jsonl, .ndjson or .json is JSON.
+- Any other file is JSON if it opens as JSON, if half of its lines are objects, or if one line has "prompt" or
+  "messages".
+- It is a table if --prompt-field is given. A header such as `id,question` also makes it one, unless the name
+  ends in .txt.
+- Anything else is plain text, with one prompt on each line, stripped of the spaces around it.
+
+A name that ends in .gz is unpacked. Other archives, Parquet, YAML and workbooks are refused. UTF-8, UTF-16, a
+BOM, CRLF and blank lines all read the same, but legacy encodings such as Windows-1252 are refused.
+
+A table's separator is the comma, semicolon, tab or | in its header, which is the first row below any title. A
+cell that holds the separator or a line break needs double quotes. The header `Max Tokens` means `max_tokens`,
+and numbers may be written as .5, 0,5, 95% or 1,000.
+
+Once the records are read:
+
+- A prompt keeps its whitespace. Several --prompt-field values are joined with a blank line. An Alpaca
+  instruction without its input is refused.
+- A chat written as JSON is read as a chat if it is in a cell, in "messages", or in a field that
+  --prompt-field names. A chat needs a chat template. A message's text parts are joined with newlines, and
+  images and audio are refused.
+- An OpenAI batch record gives `body.messages`, with the settings in `body`.
+- `max_completion_tokens`, `max_output_tokens` and `max_new_tokens` mean `max_tokens`, and `min_new_tokens`
+  means `min_tokens`. A `top_k` of -1 is off. One warning names all the fields that are not used.
+"""
 
 import csv
 import gzip

@@ -1,6 +1,16 @@
 """The trace on stdout: a block for each round, a line for each candidate.
 
 Colour only repeats what the characters say. Tokens enter as `Text`, so they are never read as markup.
+
+- A round's heading gives the tokens that it added, and the effective sample size of its weights. That runs
+  from 1, if one candidate has all the weight, to K, if all are equal. It is 0 if none has any weight.
+- `temp`, `weight` and `kept` are a candidate's temperature, its share of the weight, and its accepted tokens.
+- Kept tokens are green, and the discarded rest of a draft is grey. A terminal cuts that rest to fit the line,
+  whereas a pipe gets all of it.
+- Brackets hold the first rejected token and its correction. On a tree they hold only the walk's last draw.
+- `>` marks the winner. It is drawn in proportion to the weights, so it need not be the heaviest.
+
+Colour is off in a pipe and under NO_COLOR.
 """
 
 from typing import Any

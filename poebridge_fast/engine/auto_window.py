@@ -1,6 +1,9 @@
 """verify_window_size="auto": the width that should give the most tokens for the time, by a cost model.
 
 It reads chunk lengths and no clock, so that a seed still fixes the output.
+
+It picks 8, 16, 32 or 64 in each round. A batch shares the choice, and at K>1 it shifts the distribution a
+little.
 """
 
 import torch

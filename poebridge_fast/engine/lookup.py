@@ -1,4 +1,16 @@
-"""Guesses that need no weights: what followed the text's end before, and what the target said elsewhere."""
+"""Guesses that need no weights: what followed the text's end before, and what the target said elsewhere.
+
+- The match is what followed the longest earlier occurrence of the text's end. Its chance rises with its
+  length, up to 32 tokens. The last round's match stays a candidate, so a copy goes on past a replaced token.
+- A recycled row holds the target's 8 likeliest tokens from the last row that ended on a node's last two
+  tokens, or else on its last one. Rejected rows count too. An unknown token gets the tokens that were most
+  often the likeliest. This is the idea of Token Recycling (arXiv 2408.08696).
+
+Beside a drafter, the match competes with the drafter's nodes for rows, and can go deeper than they do. Short
+matches count for little there. It is off if either model can score only a best path.
+
+The tables take about 2 MB for each of up to 16 sequences, and larger batches share that much.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""What every decoding method shares: the buffers that a round works on, and launching it."""
+"""What every decoding method shares: the buffers that a round works on, and launching it.
+
+Buffers begin with room for 512 new tokens, and then grow by at least half the text. Growing moves them, so
+the graphs are captured anew. Under `torch.profiler`, a round's steps are ranges named `poebridge.*`, and a
+replayed graph is one range.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -1,4 +1,19 @@
-"""The rounds that an engine has launched, on their way to the host."""
+"""The rounds that an engine has launched, on their way to the host.
+
+After each round the state table is copied to pinned memory, and the host waits for that copy alone.
+
+- With a trained or causal drafter, or none, a round is one graph whose key is known a round early. So the
+  next round is queued before this one is read, unless this one could reach every sequence's `max_new_tokens`.
+- With a masked drafter, or one on another device, the drafter has graphs of its own. The next round is queued
+  once this one is read, since that decides the drafter's pass, but before it is delivered. A round with a
+  constraint or log-probabilities must be read first too.
+- A trace and `output_scores` need a round's tensors, so their rounds take turns with the host. So do
+  uncaptured rounds, and a masked drafter's batch with stopping criteria, where a stop changes the next
+  round's sizes.
+
+A round that was queued past a stop is discarded, with any fault in it. The call waits for it, which costs one
+round.
+"""
 
 from collections import deque
 from typing import NamedTuple

@@ -3,6 +3,11 @@
 A node's chance is the probability that the target's walk reaches it, so a tree's expected tokens are the sum
 of its chances. Time is worth the tokens that it has lately bought. A node gets a row, and the drafter takes
 another step, only if the tokens to expect from it exceed that worth.
+
+The engine times its own passes, and learns how often the target agrees with each source at each level of
+confidence. What it learns lasts from call to call. A batch's sequences compete for rows, so trees shrink as
+the batch fills. Drafting that loses time is paused, and trying it again may take only `ALLOWANCE` of the
+time.
 """
 
 import bisect

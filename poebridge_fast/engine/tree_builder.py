@@ -1,4 +1,12 @@
-"""Asking any drafter for the children of a tree's nodes: in fixed steps on its device, or from the host."""
+"""Asking any drafter for the children of a tree's nodes: in fixed steps on its device, or from the host.
+
+A conditional drafter takes one step for each of a fixed tree's D levels, where D is the least of W,
+`max_lookahead` and N-1. Step 0 reads the root. Step s reads the `1 + s(N-1)/D` likeliest nodes, rounded down,
+among those that the last step read and their children. The round's tree is the N likeliest in the same way.
+
+A node's `d` is the drafter's logits after it. At a node that the last step did not read, w is 0. So at w>0, a
+smaller tree also means less of the bridge.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,8 @@
-"""PoE-Bridge as in the paper: each of K candidates drafts a window, and the target scores them all."""
+"""PoE-Bridge as in the paper: each of K candidates drafts a window, and the target scores them all.
+
+A block drafter gives `d` for B-1 positions. A window may cover B, and w is 0 at the last of them, so a window
+that is all kept gets one more token from the target.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

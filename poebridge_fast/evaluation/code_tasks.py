@@ -2,6 +2,9 @@
 
 The data, prompts and metric names are those of lm-eval's `humaneval_instruct` and `mbpp_instruct`. Their
 scoring fails right answers: one stops at a helper function, the other drops the first word of the code.
+
+Here the answer's first code block runs in a process of its own, followed by the problem's tests, within 10
+seconds. Only those tests count, so an example of the model's own may fail.
 """
 
 import json

@@ -1,4 +1,17 @@
-"""Timing each contender on the same prompts, judging its texts by the target, and reporting both."""
+"""Timing each contender on the same prompts, judging its texts by the target, and reporting both.
+
+Each contender is warmed up, with one prompt on a CPU and with all on a GPU, and then answers one prompt at a
+time. By default decoding is greedy, and the budget is 128 tokens. Only a record's first turn is answered, and
+stop strings are not applied.
+
+- "tokens/s" is new tokens over the calls' whole time, and "speed-up" is its ratio to generate()'s.
+- "after prefill" and "tokens/round" leave out the prefill. transformers makes its first tokens in that step,
+  so those are left out too.
+- "log-prob" is the target's mean log-probability of the new tokens, at temperature 1 and with no truncation.
+- "same text" is the share of greedy answers that equal generate()'s.
+
+--output saves the figures, completions, settings and hardware after each contender. Nothing reads it back.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,11 @@
-"""The ways of decoding that `poebridge compare` sets side by side: transformers' own, and ours."""
+"""The ways of decoding that `poebridge compare` sets side by side: transformers' own, and ours.
+
+transformers runs generate() alone, and then assisted generation if the drafter is causal or plain DFlash. It
+also runs its own lossy mode, with `assistant_ensemble_weight` at 1 - w for each w. With no drafter it runs
+its prompt lookup, and the bridge is left out. A quantised model uses our matmuls there too.
+
+We run plain decoding, exact decoding for each --tree-size, and the bridge for each --mixture-weight and size.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

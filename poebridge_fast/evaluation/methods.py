@@ -1,4 +1,17 @@
-"""The decoding methods that are compared, and the grid of settings that a sweep covers."""
+"""The decoding methods that are compared, and the grid of settings that a sweep covers.
+
+- "drafter" is a masked drafter alone, which unmasks --tokens-per-step positions a pass in order of entropy.
+- "target" is the target alone, at one token a round.
+- "speculative" is w=0, which follows the target exactly.
+- "bridge-k1" is the bridge with one candidate, and "bridge" is PoE-Bridge with K.
+
+All run on the same decoder, kernels and graphs. With any drafter but a masked one, the last three run on that
+drafter's fixed tree. With the lookup alone, the bridge is left out.
+
+A sweep runs every combination, except those that decode alike: with one candidate, the ladder and the
+selection rule change nothing. Its "speculative" baseline takes the first window and the first tree size. For
+windows, a good W is about twice the tokens a round.
+"""
 
 import itertools
 from collections.abc import Sequence

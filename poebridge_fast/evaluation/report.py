@@ -1,4 +1,14 @@
-"""The result of one method on one task, and how results are shown and saved."""
+"""The result of one method on one task, and how results are shown and saved.
+
+- Accuracy is the task's first metric, or what --metric names: a metric, a filter, or "metric,filter".
+- Its 95% interval is Wilson's if each problem is right or wrong, and otherwise 1.96 standard errors each way.
+- Tokens a round are those of one sequence. For the drafter alone, a round is one pass.
+- Tokens a second include the prefills, and are for one process with its whole batch. On a GPU each method
+  first decodes one batch off the clock, but a graph that is first needed later is captured on the clock.
+
+The JSON file is rewritten after each method or point, so Ctrl-C loses only the one in progress. The files of
+an earlier run are never overwritten.
+"""
 
 import json
 import math

@@ -1,4 +1,8 @@
-"""Scoring by the last boxed answer. lm-eval's own GSM8K and MATH tasks do not look in the box."""
+"""Scoring by the last boxed answer. lm-eval's own GSM8K and MATH tasks do not look in the box.
+
+The box is read without its units and fonts. It is compared as a number, so that 0.75 equals three quarters,
+or failing that after lm-eval's LaTeX normalisation. There is no algebra: x+1 does not equal 1+x.
+"""
 
 import re
 from decimal import Decimal

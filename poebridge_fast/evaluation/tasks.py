@@ -1,4 +1,9 @@
-"""Finding and loading a task, and refusing one that cannot or must not run, before any model loads."""
+"""Finding and loading a task, and refusing one that cannot or must not run, before any model loads.
+
+A task must generate text, since a multiple-choice task never decodes, and a group must have an overall score.
+lm-eval's `mbpp_instruct` and `mbpp_plus_instruct` run with a warning, because they drop the first word of the
+code. Use `--preset mbpp` instead.
+"""
 
 import difflib
 import os

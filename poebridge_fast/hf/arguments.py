@@ -1,4 +1,23 @@
-"""Which of `generate()`'s settings are supported. The others are refused by name."""
+"""Which of `generate()`'s settings are supported. The others are refused by name.
+
+A refused setting passes at its default, and at the values in `_NEUTRAL`. Our own arguments are keywords only,
+and raise if a generation config holds them. docs/generate-arguments.md lists the main differences from
+generate(). These are the smaller ones:
+
+- Tokens that tie at the `top_p` cut all stay in.
+- `repetition_penalty` ignores padding, as in transformers 5.27. Under 5.17, which penalises padding, we do so
+  only beside an uncaptured processor.
+- A left-padded prompt gets the result of that prompt alone, even in a family whose result depends on padding,
+  such as BART, RWKV or a learned prompt. A gap in the attention mask raises.
+- An unknown keyword raises TypeError, not ValueError. Only `input_ids` and `generation_config` are
+  positional.
+- `stop_strings` without a `tokenizer` use the one that is saved with the model.
+- The streamer is ended after an error.
+- Scores and logits are zeros once a sequence has ended.
+- NaN, +inf or no finite logit, in a row inside any candidate's chunk, raises a RuntimeError that names the
+  model. Later rows are ignored, so a float16 target may overflow on a draft that it rejects. A tree that
+  sizes itself ignores the drafter's broken rows.
+"""
 
 import difflib
 from collections.abc import Callable, Mapping

@@ -3,6 +3,10 @@
 Sequences advance at their own pace, but streamers and criteria expect generate()'s lockstep. So a step is
 released only when every unfinished sequence has reached it. Criteria then see exactly the calls that
 generate() would make, which is right for stateful ones too.
+
+A criterion's `scores` are None without `output_scores`. `stop_strings` and `max_time` are judged on the host.
+Other criteria get their ids on the device of `input_ids`, which costs one copy a round and a wait for each
+verdict, but never a wait for the round. Passing `input_ids` on the CPU avoids both.
 """
 
 import contextlib

@@ -1,6 +1,29 @@
 """What is kept between calls: for each pair of models, its matched vocabulary and a few engines.
 
 Nothing here keeps a model alive, and everything is rebuilt when what it read from a model has changed.
+
+Each pair keeps its four most recent engines, each with at most 96 graphs on a device, and all that `warm_up`
+made. Buffers grow with the text, so a large `max_new_tokens` costs nothing, except in `warm_up`.
+
+- A new seed needs nothing, and nor does a new value of a temperature, w, truncation or penalty.
+- A new graph is needed for another length bucket or `selection`, and when truncation, penalties or
+  `output_scores` go on or off. So it is when w goes to or from 0, if the drafter lacks some tokens.
+- A new engine is needed for another batch size, K, W, `tree_size`, `max_lookahead`,
+  `prompt_lookup_num_tokens`, `kv_window`, `backend` or `attention`. So it is when w or the temperature goes
+  to or from 0 with K above 1, because one candidate runs at 0. Without graphs, and with K * W above 1,024, a
+  budget below W may need one too.
+
+Threads get the results that they would get alone. Calls on one target take turns, and calls on different
+targets share a device round by round, so a slow streamer holds up only its own target. A thread that calls
+`torch.cuda.synchronize()` can void another's capture, so call `warm_up` before starting threads. If the
+engine itself raises, it is rebuilt on the next call.
+
+`reuse_prefix` keeps a second copy of the caches of the last such call. Any row of the next batch can use any
+of them, under any settings. They are dropped if either model is edited or its adapter is switched. To see
+that, each call reads the weights once for a checksum; where it cannot, as with offloaded weights, nothing is
+reused. A masked drafter's keys depend on the text after them, so its cache is reused only where it cannot
+change the tokens: at w=0, greedy or on a tree. Nothing is reused for a target that takes generate()'s own
+steps.
 """
 
 import contextlib

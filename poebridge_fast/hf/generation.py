@@ -1,4 +1,21 @@
-"""`fast_generate()`, its warm-up, and the adapter for `model.generate(custom_generate=...)`."""
+"""`fast_generate()`, its warm-up, and the adapter for `model.generate(custom_generate=...)`.
+
+A masked drafter defaults to the paper's settings: w=0.3, K=4, windows of 32, `max_lookahead=256`,
+`high_temperature=0.7` and `n_low_temp_samples=1`. Every other kind defaults to w=0, `tree_size="auto"` and
+`prompt_lookup_num_tokens=31`. With no drafter, w must be 0. Only masked and block drafters can draft windows.
+
+On a CPU at w=0, "auto" sizes each tree anew, with up to 16 rows and a depth of 15. Above w=0 the tree's shape
+is part of the distribution, so it must be fixed. It is also fixed if either model is on a GPU, so that one
+graph holds the round. For unquantised targets, the fixed trees are these; those for a GPU are estimates:
+
+    drafter                    target on a CPU    target on a GPU
+    none                       16 rows            32 rows
+    causal, eagle3             4 rows, depth 3    64 rows, depth 6
+    block, dspark, dflash2     16 rows            64 rows
+
+The last three kinds draft as deep as their block, which is also their limit. At w=0 a batch shares 128 rows,
+so above 32 sequences nothing is drafted.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -40,6 +57,7 @@ def fast_generate(
             `tree_size`, where they are None: the paper's settings for a masked drafter, else an exact tree.
             With no drafter, the lookup guesses from the text and from the target's own earlier logits.
         assistant_model: In place of `draft_model`, a causal LM that is loaded already, as in `generate()`.
+            It is used unquantised, and takes `assistant_tokenizer` too.
         mixture_weight: w, the drafter's share in the bridge. At 0 the output follows the target exactly;
             above 0 it is approximate, and chunks are longer.
         n_parallel_samples: K, the candidates in a round. One runs at w=0 and under greedy decoding.
@@ -48,16 +66,19 @@ def fast_generate(
         tree_size: N makes the target read one tree of N rows a round, which all candidates share. 0 is the
             paper's K windows. "auto", the default for a causal or block drafter, sizes each round's tree by
             the measured costs on a CPU at w=0, and is a fixed size elsewhere.
-        max_lookahead: The most masks in a drafter pass.
+        max_lookahead: The most masks in a drafter pass. Masks that would fill its context get half of it.
         high_temperature: The last candidate's temperature; None keeps all at `temperature`.
         n_low_temp_samples: How many candidates use `temperature`.
         anneal_temp: Whether the others rise evenly to `high_temperature`, or all sit there.
         kv_window: None rereads the whole text in every pass of a masked drafter. A number caches it, and
-            recomputes only that many tokens before the new ones; this changes the output at w>0.
+            recomputes only that many tokens before the new ones; this changes the output at w>0. It needs a
+            drafter that runs on our decoder.
         selection: "resample", or "logit_gap" to reproduce the released code.
-        seed: None takes one from torch's global generator.
-        backend: "auto", "triton", "native" or "torch".
-        attention: "auto", "triton", "sdpa" or "flash".
+        seed: From 0 to 2^64 - 1. None takes one from torch's global generator. A seed repeats for the same
+            inputs, batch, settings, backend and device.
+        backend: "auto", "triton", "native" or "torch". With TRITON_INTERPRET=1, "triton" runs on a CPU.
+        attention: "auto", "triton", "sdpa" or "flash". "flash" serves only the prefill and the drafter, and
+            refuses sliding layers. Install it after torch: `pip install flash-attn --no-build-isolation`.
         prompt_lookup_num_tokens: The most tokens that the lookup guesses in a row; 0 turns it off. Beside a
             drafter it is on by default at w=0, except with a masked one.
         reuse_prefix: Keep the caches after the call, so that the next such call on these models reads only
@@ -120,6 +141,10 @@ def poe_bridge(
     """A decoding method for `model.generate(..., custom_generate=poe_bridge(draft, mixture_weight=0.3))`.
 
     `options` are the arguments of `fast_generate` from `mixture_weight` to `reuse_prefix`.
+
+    Pass `stop_strings` to `generate()` as a keyword: if they are in a config, transformers withholds its
+    tokenizer from a custom method, and then asks for it. Whatever `generate()` itself refuses, such as
+    `temperature=0`, raises before this method is called, and so leaves a streamer open.
     """
     if unknown := sorted(options.keys() - OPTIONS.keys()):
         raise TypeError(

@@ -1,4 +1,12 @@
-"""generate()'s logits processors: as `Penalties` where a graph can hold them, or else as they are."""
+"""generate()'s logits processors: as `Penalties` where a graph can hold them, or else as they are.
+
+Processors act on the target's logits in float32, before the bridge, the temperature and truncation.
+transformers' own stateless ones see drafts, and so allow several tokens a round at any w.
+
+Any other processor, and `prefix_allowed_tokens_fn`, may keep state, so it gets exactly generate()'s calls. At
+w=0 that still allows several tokens a round, because a walk on a tree visits only the tokens that it keeps. A
+call that asks for windows therefore gets a tree of 32 rows.
+"""
 
 import math
 from dataclasses import dataclass

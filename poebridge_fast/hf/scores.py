@@ -1,4 +1,9 @@
-"""`output_scores` and `output_logits`: the target's row behind each new token, in generate()'s form."""
+"""`output_scores` and `output_logits`: the target's row behind each new token, in generate()'s form.
+
+The scores come after the processors, the temperature and truncation. At w>0 a token can lie outside the
+target's own cut, and then scores -inf. While either is on, a round is not launched until the last one is
+delivered.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,6 +1,11 @@
 """DFlash's format (z-lab, arXiv 2602.06036), and its relatives JetSpec, DSpark and DFlash 2.
 
 Here are what their configs must say, and the modules of their weights.
+
+Layer i in `target_layer_ids` is transformers' `hidden_states[i + 1]`, so the last layer's comes after the
+final norm. speculators counts from one higher. A sliding layer sees keys less than W positions before each
+row, as in z-lab's code, whereas speculators' training counts W from the block's start. DSpark's confidence
+head is not read, because a tree chooses its nodes by their probabilities.
 """
 
 from collections.abc import Collection, Iterator, Mapping

@@ -1,4 +1,12 @@
-"""What a model's own `forward` can be asked to do."""
+"""What a model's own `forward` can be asked to do.
+
+It can score a tree in one pass if its type is in `TREE_FAMILIES`, it has transformers' own "sdpa" or "eager"
+attention, and it has no sliding window. LoRA is fine. To add a family, add its type there, and the tests
+check it.
+
+Any other target scores only the drafter's best path, with a warning. Its output keeps every promise, but its
+chunks are shorter. Such a model as a drafter follows its best path, with the siblings as leaves.
+"""
 
 import inspect
 import math

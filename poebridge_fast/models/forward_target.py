@@ -1,4 +1,8 @@
-"""The `Target` through a model's own `forward`."""
+"""The `Target` through a model's own `forward`.
+
+All of a sequence's windows share its one cache. A model that scores trees reads them under a mask, up to 512
+rows or one window a pass. Any other reads them as a batch, and expands one layer of the cache at a time.
+"""
 
 import copy
 import inspect

@@ -1,4 +1,31 @@
-"""Which way a model runs. That is decided once, and again whenever something that decided it has changed."""
+"""Which way a model runs. That is decided once, and again whenever something that decided it has changed.
+
+A model gets our decoder if it is a stock model of a family in `architectures`, on one device, in float32,
+bfloat16 or float16, or quantised by `load_target`. The decoder borrows its weights, and leaves it as it was.
+
+- Every module, function and config field must be one that its `Family` describes. That rules out hooks,
+  adapters, patches, "dynamic" rotary scaling, soft-capping and bidirectional attention. The hub kernels that
+  transformers itself picks are fine.
+- Its logits for eight tokens must match those of its own `forward`, within the bounds in `trials`. That
+  catches a gross patch which the first check cannot see, such as one to PyTorch itself.
+- With "longrope", a call gets the decoder if its prompt and budget stay within the length at which the
+  frequencies switch, or if every prompt is past it. A drafter keeps the short frequencies throughout.
+- A sliding layer reads only its window, but its cache keeps the whole text.
+
+Any other target runs through its own `forward`, after a trial against four steps of generate(). It takes
+generate()'s own steps instead if that trial fails, or if:
+
+- its cache cannot be rolled back, as in recurrent and hybrid models (Qwen3.5, Qwen3-Next, Mamba, Jamba,
+  LFM2), DeepSeek-V3.2 and PEFT's learned prompts. As a drafter, such a model rereads its text at every step;
+- the text can pass a length at which its rotary scaling changes, or at which its cache drops tokens that its
+  mask would see;
+- it has `is_causal=False`, or a Mamba layer with a `time_step_limit`;
+- it has the user's own hooks, patches or module classes, or its own code from the hub. Those may treat a
+  token by its place in a pass, so they get no trial either. The libraries in `edits` treat all tokens alike.
+
+Each slower way brings one warning, with its cause and any remedy. On a CPU, merely being of another family
+brings none, because that has no remedy. Sampling stays on our kernels in every case.
+"""
 
 import weakref
 from collections.abc import Iterable

@@ -1,4 +1,27 @@
-"""What the formats of drafters that are trained for one target share: checks, modules and loading."""
+"""What the formats of drafters that are trained for one target share: checks, modules and loading.
+
+These layouts load. "speculators" is the wrapper of RedHatAI's checkpoints.
+
+    block      DFlash with full, sliding or causal layers, from z-lab, JetSpec, DeepSpec and speculators
+    dspark     DeepSpec, SpecForge and speculators
+    dflash2    z-lab and speculators
+    eagle3     its authors', SpecForge, DeepSpec and speculators
+
+A drafter is refused if the target's width, depth or vocabulary is not the one that it was made for.
+DeepSpec's have their own embedding and head, which adds 2.5 GB for Qwen3-8B. A head may cover only some of
+the target's tokens (`draft_vocab_size` and `d2t`), and leaves the others to the target. Notes from training
+in a config, such as `num_anchors`, are ignored. On a CPU, dflash2 and eagle3 use the native matmuls, but
+PyTorch for the rest.
+
+Relatives that need other arithmetic are refused by name:
+
+- other `architectures` or `speculators_model_type` values, such as Domino, P-EAGLE and DeepSpec's for Gemma
+  4;
+- scales, caps, partial or multimodal rotary embeddings, and a width that is not the target's;
+- unknown tensors, and unknown entries in `dflash_config`, `eagle_config` or the wrapper;
+- DSpark with a "gated" or "rnn" Markov head;
+- EAGLE-3 with several layers, a sliding window, or `norm_output` outside speculators' wrapper.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping

@@ -1,4 +1,17 @@
-"""Matching the drafter's tokens to the target's, and the end-of-text rule."""
+"""Matching the drafter's tokens to the target's, and the end-of-text rule.
+
+Output ids are the target's. Tokens are matched by string if both tokenizers are known, and otherwise by id. A
+pair is refused if the drafter knows fewer than half of the target's tokens, and warned about if it lacks over
+1%.
+
+- A token that only the drafter has, such as its mask, gets -inf before any truncation.
+- So does a row of the target's head that its tokenizer does not name. The target can still generate it.
+- A token that only the target has, or that a reduced head leaves out, gets the row's lowest finite logit. If
+  the target gives one at least a tenth of its likeliest token's probability, at temperature 1 and after its
+  penalties, then w is 0 at that position. The drafter reads such a token as a mask, or as its unknown token.
+- Both models' end ids get the highest logit among them. Dream ends on <|endoftext|> and Qwen on <|im_end|>,
+  so their product would otherwise favour neither. End ids are verified like any other token.
+"""
 
 import math
 from dataclasses import dataclass

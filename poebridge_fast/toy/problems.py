@@ -2,6 +2,8 @@
 
 Each step of a worked answer takes one of several phrasings of unequal length. Where a later word falls
 therefore depends on every earlier choice, which is what makes drawing positions independently go wrong.
+
+A hash of a problem's numbers holds one problem in ten out of training, in every wording.
 """
 
 import hashlib

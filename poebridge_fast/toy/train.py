@@ -3,6 +3,8 @@
 The target learns next-token prediction. The drafter starts from the target's weights, as Dream starts from
 Qwen2.5's, and learns to fill in masks with bidirectional attention. The block drafter learns the frozen
 target's own answers from its hidden states. The DSpark drafter is that one, frozen, with a Markov head.
+
+Training is seeded. On an AMD EPYC the pair takes 16.5 minutes, the block drafter 7.5 and the DSpark head 2.3.
 """
 
 import argparse

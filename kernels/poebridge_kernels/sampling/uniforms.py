@@ -1,4 +1,8 @@
-"""Counter-based uniforms: SplitMix64, keyed by sequence, drafter pass, purpose, candidate and position."""
+"""Counter-based uniforms: SplitMix64, keyed by sequence, drafter pass, purpose, candidate and position.
+
+Position alone would reuse uniforms that have already shaped a choice. Only a lone candidate on a tree, whose
+draws are all kept, does without the count of passes. All backends draw the same uniforms.
+"""
 
 import torch
 import triton

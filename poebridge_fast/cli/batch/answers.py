@@ -1,6 +1,9 @@
 """The output file: a line of JSON for each answered prompt, only ever appended to.
 
-Every later release must resume from these files: docs/cli.md gives the format.
+Every later release must resume from these files: docs/prompt-files.md gives the format.
+
+One process writes an answer once all before it are written, or when an error or Ctrl-C ends the run.
+`--output -` writes to standard output, where nothing can be resumed.
 """
 
 import codecs

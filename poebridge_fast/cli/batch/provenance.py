@@ -1,4 +1,8 @@
-"""What made an answer. A resumed run goes on with that, and is refused if it is told otherwise."""
+"""What made an answer. A resumed run goes on with that, and is refused if it is told otherwise.
+
+A model is known by a digest of its content, so its folder may move. That costs each run one more read of the
+weights. If a file has no `digests`, the model's name must match, or its old folder must still exist.
+"""
 
 import argparse
 import json

@@ -2,6 +2,8 @@
 
 The leader (rank 0) alone touches the files, so machines need not share a disk. Each process takes the next
 prompt when a slot is free, so none waits for a slower one. Everything sent is JSON.
+
+A process that vanishes with its machine is given up on after an hour.
 """
 
 import json
