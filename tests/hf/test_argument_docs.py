@@ -13,7 +13,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "generate-arguments.md").read_text(
 
 
 def listed(place):
-    rows = re.findall(rf"^\| {place}[^|]*\|(.*)\|$", PAGE.split("## Logits processors")[0], re.MULTILINE)
+    rows = re.findall(rf"^\| {place}[^|]*\|(.*)\|$", PAGE.split("\n## ")[0], re.MULTILINE)
     return re.findall(r"`(\w+)`", " ".join(rows))
 
 
