@@ -88,7 +88,7 @@ def _tool_calls(message: Message) -> Message:
     def opened(call: Any) -> Any:
         match call:
             case {"function": {"arguments": str(arguments)} as function}:
-                return {**call, "function": {**function, "arguments": parsed(arguments)}}
+                return {**call, "function": {**function, "arguments": parsed(arguments.strip() or "{}")}}
         return call
 
     calls = message.get("tool_calls")

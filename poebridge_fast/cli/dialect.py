@@ -1,7 +1,9 @@
 """How a chat template marks thoughts and tool calls, and rewriting a chat for what the template lacks."""
 
+import itertools
 import json
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,6 +23,15 @@ class CallFormat(NamedTuple):
     tags: Tags
     arguments: str = "arguments"  # their key
     is_list: bool = False  # one JSON array holds all the calls
+
+    def written(self, calls: list[Any]) -> str:
+        """OpenAI's calls, as the model would have written them."""
+        functions = (call.get("function", call) for call in calls)
+        objects = [{"name": each.get("name"), self.arguments: each.get("arguments")} for each in functions]
+        if self.is_list:
+            return self.tags.open + json.dumps(objects, ensure_ascii=False)
+        texts = (json.dumps(each, ensure_ascii=False) for each in objects)
+        return "\n".join(f"{self.tags.open}\n{text}\n{self.tags.close}".strip() for text in texts)
 
 
 # Qwen and SmolLM3; also for a template with no format of its own, or an unknown one.
@@ -74,44 +85,36 @@ class Dialect:
             return None, False
         return tags, prompt.endswith(tags.open)
 
-    def adapted(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
-        """The messages and tools to give the template. What it would drop or refuse becomes plain text."""
+    def rewrites(
+        self, messages: list[Message], tools: list[Any]
+    ) -> Iterator[tuple[list[Message], list[Any]]]:
+        """Messages and tools to offer the template, ever plainer, until it takes some whole.
+
+        Templates drop or refuse late system messages, text beside calls, several calls, ids of other forms,
+        and turns out of order. All that can be said as text, with the user and the assistant taking turns.
+        """
         if tools and self.own_calls is None:
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
             system = "\n\n".join([*own, _TOOLS_PROMPT.format(tools=listed)])
             messages, tools = [{"role": "system", "content": system}, *messages[len(own) :]], []
-        adapted: list[Message] = []
-        was_recast = False
-        for place, message in enumerate(messages):
-            recast = self._as_user(message, place)
-            message = self._with_calls_written(message) if recast is None else recast
-            # Some templates insist that the user and the assistant take turns.
-            if (recast or was_recast) and adapted and adapted[-1]["role"] == message["role"] == "user":
-                adapted[-1] = adapted[-1] | {"content": f"{adapted[-1]['content']}\n\n{message['content']}"}
-            else:
-                adapted.append(message)
-            was_recast = recast is not None
-        return adapted, tools
+        first = messages[:1] if messages[0]["role"] == "system" else []
+        rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[len(first) :]]
+        if self.own_calls or not any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
+            yield messages, tools
+            if first + rest != messages:
+                yield first + rest, tools
+        yield first + _in_turns(map(self._as_text, rest)), tools
+        if first:
+            yield _in_turns(map(self._as_text, messages)), tools
 
-    def _as_user(self, message: Message, place: int) -> Message | None:
+    def _as_text(self, message: Message) -> Message:
         role, content = message["role"], message["content"]
-        if role == "tool" and not (self.own_calls and "MARK-result" in self._tool_probe):
-            return {"role": "user", "content": f"The function returned:\n{content}"}
-        if role == "system" and not self._takes_system[place > 0]:
-            return {"role": "user", "content": content}
-        return None
-
-    def _with_calls_written(self, message: Message) -> Message:
-        if not message.get("tool_calls") or (self.own_calls and "MARK-call" in self._tool_probe):
-            return message
-        functions = (call.get("function", call) for call in message["tool_calls"])
-        calls = (
-            json.dumps({k: f.get(k) for k in ("name", "arguments")}, ensure_ascii=False) for f in functions
-        )
-        parts = [message["content"], *(f"{HERMES.tags.open}\n{x}\n{HERMES.tags.close}" for x in calls)]
-        rest = {name: value for name, value in message.items() if name != "tool_calls"}
-        return rest | {"content": "\n".join(filter(None, parts))}
+        if role == "tool":
+            content = f"The function returned:\n{content}"
+        elif calls := message.get("tool_calls"):
+            content = f"{content}\n{(self.own_calls or HERMES).written(calls)}".lstrip()
+        return {"role": "user" if role in ("tool", "system", "developer") else role, "content": content}
 
     @cached_property
     def _tool_probe(self) -> str:
@@ -127,18 +130,17 @@ class Dialect:
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "MARK-result", "tool_call_id": call["id"]},
         ]
-        return self._rendered(messages, tools=[{"type": "function", "function": function}])
-
-    @cached_property
-    def _takes_system(self) -> list[bool]:
-        """As the first message, and as a later one."""
-        system, user, assistant = (
-            {"role": x, "content": f"MARK-{x}"} for x in ("system", "user", "assistant")
-        )
-        return ["MARK-system" in self._rendered(x) for x in ([system, user], [user, assistant, system, user])]
-
-    def _rendered(self, messages: list[Message], **arguments: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+            tools = [{"type": "function", "function": function}]
+            return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except Exception:  # a template raises what it likes
             return ""
+
+
+def _in_turns(messages: Iterable[Message]) -> list[Message]:
+    """Neighbours of one role become one message, and the user's comes first."""
+    turns = [
+        {"role": role, "content": "\n\n".join(message["content"] for message in own)}
+        for role, own in itertools.groupby(messages, key=lambda message: message["role"])
+    ]
+    return [{"role": "user", "content": ""}, *turns] if turns and turns[0]["role"] == "assistant" else turns

@@ -1,9 +1,7 @@
 """Prompts as the target's ids, checked from its tokenizer and config before any weights load."""
 
 import copy
-import re
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,18 +11,15 @@ import transformers
 
 from ..models.families import position_limit
 from ..models.loading import find_tokenizer, load_with_tokenizer
-from . import chats, extras, grammar
-from .dialect import HERMES, Dialect, Form
+from . import chats, grammar
+from .dialect import Form
 from .prompts import Prompt
+from .rendering import Renderer
 from .settings import Settings
 
 OPEN_BUDGET = 2**31  # as `max_new_tokens` of a `live` encoder: the rest of the context
 _MOST_TOKENS = 2**20  # in a prompt, for a target that names no limit
 _LEAST_OPEN_BUDGET = 512
-# A template may serve these without naming them.
-_PLAIN_FIELDS = ("role", "content", "weight", "tool_call_id")
-_NEEDED = ("tools", "documents", "tool_calls")  # without these, the target would answer another question
-_MARK = "mark {} to look for"
 
 
 class TooLongError(ValueError):
@@ -47,12 +42,10 @@ class Encoder:
         unloaded, self._tokenizer = _without_weights(target) or load_with_tokenizer(target, "cpu")
         self.positions, self._settings = position_limit(unloaded), settings
         self._vocab_size = unloaded.config.get_text_config().vocab_size
-        self._dialect, self._added = Dialect(self._tokenizer), self._tokenizer.get_added_vocab()
+        self._added = self._tokenizer.get_added_vocab()
         self._is_live, self._switches = False, list[int]()
         self.chats = chat_template and self._tokenizer.chat_template is not None
-        self._thinks = thinks
-        # What the template has no use for, and the first prompt that had it.
-        self._losses: dict[str, str] = {}
+        self._render = Renderer(self._tokenizer, thinks)
 
     def live(self, context: int | None, switches: Sequence[int]) -> "Encoder":
         """For a server or a chat. It fits budgets into the context, and every reply has a `Form`.
@@ -61,6 +54,7 @@ class Encoder:
         """
         live = copy.copy(self)
         live.positions, live._switches, live._is_live = context or _MOST_TOKENS, list(switches), True
+        live._render = Renderer(self._tokenizer, self._render.thinks, is_live=True)
         return live
 
     def __call__(self, prompt: Prompt, continues: bool | None = None) -> Encoded:
@@ -75,7 +69,7 @@ class Encoder:
             return self.plain(_plain(prompt), prompt.settings, prompt.origin)
         if continues is None:
             continues = chats.role_of(prompt.messages[-1]) == "assistant"
-        text, form = self._rendered(prompt, continues)
+        text, form = self._render(prompt, continues)
         ids = self._ids(text, prompt.origin, is_chat=True)
         encoded = self._finished(Encoded(ids, prompt.settings, continues, form), prompt.origin)
         if continues and encoded.grammar is not None:
@@ -83,7 +77,7 @@ class Encoder:
         return encoded
 
     def plain(self, text: str | list[int], settings: Settings, origin: str) -> Encoded:
-        """A text, or its ids, with no chat template."""
+        """A text, or its ids, with no chat template. A text that starts with BOS gets no second one."""
         if settings.get("tool_choice", "none") not in ("auto", "none"):
             raise ValueError(f'{origin} has "tool_choice", but no chat template is in use: leave it out')
         ids = self._ids(text, origin, is_chat=False) if isinstance(text, str) else text
@@ -91,8 +85,7 @@ class Encoder:
 
     def warn_of_losses(self) -> None:
         """Of the arguments and fields that the chat template has passed over so far."""
-        for loss, origin in self._losses.items():
-            warnings.warn(f"the target's chat template {loss} (first in {origin})", stacklevel=1)
+        self._render.warn_of_losses()
 
     def _ids(self, text: str, origin: str, is_chat: bool) -> list[int]:
         """Tokenising takes some 75 bytes a character, so ever longer beginnings of a huge text go first."""
@@ -148,84 +141,6 @@ class Encoder:
             budget = min([room, *(x - length for x in self._switches if x - length >= _LEAST_OPEN_BUDGET)])
         budgets = {name: settings[name] for name in ("max_new_tokens", "min_new_tokens") if name in settings}
         return settings | {name: min(value, budget, room) for name, value in budgets.items()}
-
-    def _rendered(self, prompt: Prompt, continues: bool) -> tuple[str, Form]:
-        settings, arguments = prompt.settings, dict(prompt.settings.get("chat_template_kwargs", {}))
-        # A record that asks for neither gets the template's own prompt, and the model's own text.
-        has_form = self._is_live or bool(settings.keys() & {"response_format", "tool_choice"})
-        form = self._tool_form(prompt) if has_form else Form()
-        try:
-            template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
-            messages = chats.for_template(prompt.messages, settings.get("system_prompt"), template)
-            if has_form:
-                tools = arguments.pop("tools", [])
-                messages, tools = self._dialect.adapted(messages, tools if form.calls else [])
-                arguments |= {"tools": tools} if tools else {}
-                template = self._tokenizer.get_chat_template(tools=tools or None)
-            arguments = self._with_thinking(arguments, template)
-            ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
-            render = partial(
-                self._tokenizer.apply_chat_template,
-                chat_template=template,
-                tokenize=False,
-                **ending,
-                **arguments,
-            )
-            text = render(messages)
-            lost = _lost(messages, text, render)
-        except Exception as error:  # a template raises what it likes
-            raise ValueError(f"{prompt.origin} does not suit the target's chat template: {error}") from error
-        fields = [name for m in messages for name, value in m.items() if value and name not in _PLAIN_FIELDS]
-        named = set(re.findall(r"\w+", template))
-        unused = [name for name in dict.fromkeys((*arguments, *fields)) if name not in named]
-        if lost := lost + [
-            f'"{name}"' for name in unused if name in _NEEDED + ("reasoning_effort",) * self._is_live
-        ]:
-            raise ValueError(
-                f"{prompt.origin} has {lost[0]}, which the target's chat template would leave out"
-            )
-        for name in () if self._is_live else unused:
-            self._losses.setdefault(f'has no use for "{name}"', prompt.origin)
-        if has_form and not continues:
-            thought, in_thought = self._dialect.thought(template, text)
-            form = replace(form, thought=thought, in_thought=in_thought)
-        return text, form
-
-    def _tool_form(self, prompt: Prompt) -> Form:
-        settings, choice = prompt.settings, prompt.settings.get("tool_choice", "auto")
-        try:
-            functions = extras.functions(settings.get("chat_template_kwargs", {}).get("tools") or [])
-        except ValueError as error:
-            raise ValueError(f"{prompt.origin}: {error}") from error
-        if is_named := isinstance(choice, dict):
-            functions = {name: x for name, x in functions.items() if name == choice["function"]["name"]}
-        if not functions and choice not in ("auto", "none"):
-            raise ValueError(f'{prompt.origin}: "tool_choice" needs a function that is not among its "tools"')
-        if not functions or choice == "none":
-            return Form()
-        one_call = is_named or not settings.get("parallel_tool_calls", True)
-        return Form(calls=self._dialect.own_calls or HERMES, functions=functions, one_call=one_call)
-
-    def _with_thinking(self, arguments: dict[str, Any], template: str) -> dict[str, Any]:
-        """A request's `reasoning_effort` turns thinking on or off, unless the template reads it."""
-        has_switch = "enable_thinking" in template
-        if self._is_live and "reasoning_effort" in arguments and "reasoning_effort" not in template:
-            thinks = arguments["reasoning_effort"] not in ("none", "minimal")
-            if has_switch or thinks == (self._dialect.thought(template, "")[0] is not None):
-                arguments = {"enable_thinking": thinks} | arguments
-                del arguments["reasoning_effort"]
-        return {"enable_thinking": False} | arguments if has_switch and not self._thinks else arguments
-
-
-def _lost(
-    messages: list[chats.Message], text: str, render: Callable[[list[chats.Message]], str]
-) -> list[str]:
-    """A template passes over what it does not know, in silence. It may also rewrite what it does know."""
-    marks = {i: _MARK.format(i) for i, m in enumerate(messages) if m["content"].strip() not in text}
-    marked = (
-        render([m | {"content": marks.get(i, m["content"])} for i, m in enumerate(messages)]) if marks else ""
-    )
-    return [f'a "{messages[i]["role"]}" message' for i, mark in marks.items() if mark not in marked]
 
 
 def _plain(prompt: Prompt) -> str:

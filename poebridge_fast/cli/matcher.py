@@ -71,4 +71,5 @@ class Matcher:
 
 def _explained(error: str) -> str:
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error.partition("\n")[0])
+    cause = "no text can go on to satisfy it" if cause.startswith("NoExtension") else cause
     return f"the schema cannot be enforced: {cause[:300]}"

@@ -18,7 +18,7 @@ class Masks:
     def __init__(self, slots: int, rows: int, vocab_size: int, device: torch.device, captured: bool) -> None:
         self._shape, self._captured = (slots, rows, -(-vocab_size // 8)), captured
         self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
-        self._banned = self._bits.new_empty(0)  # until some sequence has a constraint
+        self._banned = self._staged = self._bits.new_empty(0)  # until some sequence has a constraint
         self._constraints: dict[int, Constraint] = {}  # by slot
         self._stop_ids: dict[int, tuple[int, ...]] = {}
         self._allowed: dict[Path, np.ndarray | None] = {}  # for the round in hand, like the next
@@ -30,7 +30,9 @@ class Masks:
             if each.constraint is not None:
                 self._constraints[slot], self._stop_ids[slot] = each.constraint, each.stop_ids
         if self._constraints and not self._banned.numel():
-            self._banned = self._bits.new_zeros(self._shape)
+            self._banned = self._staged = self._bits.new_zeros(self._shape)
+            if self._banned.is_cuda:
+                self._staged = self._banned.cpu().pin_memory()
 
     def begin_round(self) -> None:
         self._allowed = {}
@@ -51,15 +53,16 @@ class Masks:
         return self._allowed[path]
 
     def fill(self, paths: Iterable[Path]) -> None:
-        """For a pass whose real rows read these nodes, in this order."""
-        banned, self._filled = np.zeros(self._shape, dtype=np.uint8), []
+        """For a pass whose real rows read these nodes, in order. The last such round must be over."""
+        banned, self._filled = self._staged.numpy(), []
+        banned.fill(0)
         for slot, rows in itertools.groupby(paths, key=lambda path: path[0]):
             if slot in self._constraints:
                 for row, path in enumerate(rows):
                     if (allowed := self.allowed(path)) is not None:
                         banned[slot, row] = ~allowed
                 self._filled.append((slot, slice(row + 1)))
-        self._banned.copy_(torch.from_numpy(banned))
+        self._banned.copy_(self._staged, non_blocking=True)
 
     def apply(self, logits: Tensor) -> None:
         """In place, on logits [B, rows, V]. Outside a graph, it skips the rows that have no mask."""

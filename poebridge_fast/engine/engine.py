@@ -183,15 +183,15 @@ class Engine:
         method.make_room(int(host.length.max()), int(host.max_length.max()))
 
         held = {source: self._held(source) for source in admitted.values() if isinstance(source, int)}
-        prefixes = []
-        for (slot, source), sequence in zip(admitted.items(), sequences, strict=True):
-            prefix = self._usable(held[source] if isinstance(source, int) else source, sequence)
-            is_overwritten = isinstance(source, int) and source != slot and source in admitted
-            prefixes.append(prefix.detached() if is_overwritten else prefix)
-        saved = [each.target for each in prefixes], [each.drafter for each in prefixes]
-        for (model, _), read, parts in zip(method.caches(), self._read, saved, strict=True):
-            model.admit(dict(zip(slots, parts, strict=True)))
-            read[slots] = [each.length for each in parts]
+        prefixes = {
+            slot: self._usable(held[source] if isinstance(source, int) else source, sequence)
+            for (slot, source), sequence in zip(admitted.items(), sequences, strict=True)
+        }
+        for group in _copy_order(admitted, prefixes):
+            saved = [prefixes[b].target for b in group], [prefixes[b].drafter for b in group]
+            for (model, _), read, parts in zip(method.caches(), self._read, saved, strict=True):
+                model.admit(dict(zip(group, parts, strict=True)))
+                read[group] = [each.length for each in parts]
         self._reused[slots] = self._read[0, slots]
         self.reused_tokens += int(self._reused[slots].sum())
         host.previous_draft_start[slots] = self._read[1, slots]
@@ -233,6 +233,22 @@ def _follow_on_host(step: Step) -> None:
         if sequence.top_logprobs is not None:
             assert step.outcome.rows is not None
             step.logprobs[slot] = step.outcome.rows.logprobs(slot, chunk, sequence.top_logprobs)
+
+
+def _copy_order(sources: dict[int, Prefix | int], prefixes: dict[int, Prefix]) -> Iterator[list[int]]:
+    """The slots in groups, so that none is overwritten before those that copy from it have done so.
+
+    Where slots copy from each other, one loses its prefix: a spare copy could take gigabytes.
+    """
+    left = {slot: x if isinstance(x, int) and x != slot else None for slot, x in sources.items()}
+    while left:
+        needed = set(left.values())
+        if group := [slot for slot in left if slot not in needed]:
+            yield group
+            left = {slot: source for slot, source in left.items() if slot in needed}
+        else:
+            slot = min(left, key=lambda slot: prefixes[slot].target.length)
+            left[slot], prefixes[slot] = None, _NO_PREFIX
 
 
 def _shares(unread: np.ndarray, tokens: int) -> np.ndarray:

@@ -59,9 +59,9 @@ class Batcher:
         """Of its sequences, those that have a slot."""
         return sum(len(x.inputs) - x.scheduler.waiting for x in self._turns if x.scheduler)
 
-    def warm_up(self, inputs: Inputs, length: int) -> None:
-        """Give such calls an engine with room for texts of this length, and on a GPU capture its graphs."""
-        if (lane := self._lane_for(inputs)).is_shared and lane.scheduler is None:
+    def warm_up(self, calls: list[Inputs], length: int) -> None:
+        """Give such calls an engine with room for texts of this length, and on a GPU capture their graphs."""
+        if (lane := self._lane_for(calls[0])).is_shared and lane.scheduler is None:
             options = replace(lane.plan.workload.options, reuse_prefix=True)
             workload = replace(
                 lane.plan.workload, options=options, longest_prompt=length - 1, max_new_tokens=1
@@ -69,7 +69,8 @@ class Batcher:
             lane.plan = lane.plan._replace(workload=workload)
             with self._cache.devices():
                 engine = self._cache.borrow(lane.plan)
-                engine.warm_up(inputs.sequences, captures=engine.method.device.type == "cuda")
+                for inputs in calls if engine.method.device.type == "cuda" else ():
+                    engine.warm_up(inputs.sequences)
             lane.scheduler = Scheduler(engine)
 
     def submit(self, inputs: Inputs) -> Sequence:

@@ -44,12 +44,16 @@ def written(key):
     return '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'.replace("KEY", key)
 
 
+STRICT_TURNS = """{%- for m in messages %}
+{%- if (m.role in ('user', 'tool')) != (loop.index is odd) or (m.tool_calls and m.content) %}
+{{- raise_exception('out of turn') }}{% endif %}{% endfor -%}"""
 TEMPLATES = {
     "hermes": template(f"<tool_call>\n{written('arguments')}\n</tool_call>{{# </think> #}}"),
     "mistral": template(f"[TOOL_CALLS][{written('arguments')}]"),
     "llama": template(written("parameters")),
     "unknown": template("call {{ c.function.name }} with {{ c.function.arguments }}"),
     "none": template(tools=False, roles="user assistant"),
+    "strict": STRICT_TURNS + template(written("parameters")),
     "opened": template(tools=False, ending="<think>{# </think> #}"),
     "switch": template(tools=False, ending="{% if enable_thinking is false %}<think></think>{% endif %}"),
 }
@@ -107,6 +111,21 @@ def test_every_template_gets_the_tools_the_calls_and_their_results(dialects, nam
     assert ("You can call these functions" not in text) == is_own and text.count('"maximum": 99') == 1
     places = [text.index(each) for each in ("Be brief.", '{"n": 41}', "It is 42.", "Now in French.")]
     assert places == sorted(places) and (name != "none" or text.count("[user]") == 2)
+
+
+def test_a_chat_that_a_strict_template_refuses_is_given_to_it_as_text(dialects):
+    calls = [{"function": {"name": "f", "arguments": text}} for text in ('{"n": 1}', "")]
+    messages = [
+        {"role": "assistant", "content": "Hi."},
+        user("a"),
+        user("b"),
+        {"role": "assistant", "content": "Wait.", "tool_calls": calls},
+        {"role": "tool", "content": "c"},
+    ]
+    assert encode(dialects, "strict", messages, [TOOL])[1].endswith(
+        '[user];[assistant]Hi.;[user]a\n\nb;[assistant]Wait.\n{"name": "f", "parameters": {"n": 1}}\n'
+        '{"name": "f", "parameters": {}};[user]The function returned:\nc;[assistant]'
+    )
 
 
 def test_a_tool_choice_of_none_leaves_the_tools_out(dialects):

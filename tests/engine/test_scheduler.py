@@ -249,8 +249,10 @@ def test_a_prefix_is_copied_before_its_slot_is_given_away():
     bench = Bench("causal, torch")
     scheduler, first = bench.scheduler(2), [bench.sequence([n] * 20, 2 * n) for n in (1, 2)]
     reused(scheduler, first)
-    crossed = [bench.sequence([n] * 10 + [9] * 5) for n in (2, 1)]
-    assert reused(scheduler, crossed) == ([bench.alone(each) for each in crossed], [10, 10])
+    crossed = [bench.sequence([n] * 5 * n + [9] * 5) for n in (2, 1)]
+    assert reused(scheduler, crossed) == ([bench.alone(each) for each in crossed], [10, 0])
+    alike = [bench.sequence([2] * 8 + [n] * 5) for n in (3, 4)]
+    assert reused(scheduler, alike) == ([bench.alone(each) for each in alike], [8, 8])
 
 
 def test_the_shortest_prompt_answers_first_and_a_long_one_can_be_left_half_read(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from poebridge_fast.cli.main import main
 
 from ..cli.test_structured import FORMAT, TOOL
-from .process import CHAT, ENDLESS, PATIENCE, openai, serving
+from .process import CHAT, ENDLESS, PATIENCE, eventually, openai, serving
 
 SHORT = CHAT | {"max_tokens": 2}
 SECRET = "zebra-crossing"
@@ -45,6 +45,8 @@ BAD = [
     ({"stop": ["a"] * 33}, '"stop" can have'),
     ({"top_logprobs": 2}, '"logprobs"'),
     ({"logprobs": True, "top_logprobs": 21}, '"top_logprobs" must'),
+    ({"logprobs": True, "top_logprobs": 20, "n": 16, "max_tokens": 1900}, '"max_tokens" can be 1560'),
+    ({"repetition_penalty": 1e-45}, '"repetition_penalty" must'),
     ({"logit_bias": {"416": 1}}, '"logit_bias" has 416'),
     ({"mixture_weight": 2}, "mixture_weight must"),
     ({"tree_size": 4}, "start the server with its flag"),
@@ -88,8 +90,6 @@ def test_odd_values_harm_no_running_answer(server):
         {"top_k": 10**30, "top_p": 0},
         {"temperature": 1e308},
         {"temperature": 1e-308, "mixture_weight": 1},
-        {"repetition_penalty": 1e308},
-        {"repetition_penalty": 1e-308},
         {"seed": 2**64 - 1},
     ]
     body = ENDLESS | {"seed": 0, "max_tokens": 300}
@@ -97,7 +97,7 @@ def test_odd_values_harm_no_running_answer(server):
     with contextlib.closing(server.open(body)) as running:
         statuses = [server.ask(SHORT | each).status for each in odd]
         assert json.loads(running.getresponse().read())["choices"] == alone
-    assert statuses == [200] * 5 + [500, 200] and "error" not in server.log
+    assert statuses == [200] * len(odd) and "error" not in server.log
 
 
 def test_a_request_cannot_make_it_load_anything(server, tmp_path):
@@ -202,6 +202,21 @@ def test_what_outlasts_the_grace_ends_with_an_error(number, code):
             list(stream)
         assert waiting.getresponse().status == 503 and server.process.wait(PATIENCE) == code
         assert len(server.log.splitlines()) == 2
+
+
+@pytest.mark.slow
+def test_a_client_may_leave_in_a_long_round_after_sigterm():
+    slow = """
+import time
+from poebridge_fast.hf.batcher import Batcher
+Batcher.step = lambda self, step=Batcher.step: time.sleep(1) or step(self)
+"""
+    with serving(prelude=slow) as server:
+        with contextlib.closing(server.open(ENDLESS | {"stream": True})) as connection:
+            eventually(lambda: server.metric("completion_tokens_total") > 0)
+            server.process.terminate()
+            connection.close()
+        assert server.process.wait(PATIENCE) == 0
 
 
 FAULTY = """

@@ -1,9 +1,9 @@
 """The routes, and one request's way from its body to the worker and back."""
 
 import asyncio
+import contextlib
 import json
 import time
-import traceback
 from collections.abc import AsyncIterator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +17,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from .. import terminal
 from ..loaded_pair import LoadedPair
 from . import errors
 from .errors import ApiError
@@ -29,6 +28,7 @@ from .worker import Choice, Job, Update, Worker, choices_of
 
 MAX_BODY = 8 * 2**20  # bytes
 BODY_SECONDS = 30.0  # for it to arrive
+READER_SECONDS = 120.0  # after which a client that has stopped reading its stream counts as gone
 KEEP_ALIVE_SECONDS = 5.0  # of silence in a stream
 _GONE = 499  # the usual status for a request whose client has left
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for nginx
@@ -53,7 +53,7 @@ class Completions:
         except ClientDisconnect:
             status = _GONE
         except Exception as fault:
-            status = (error := _as_api_error(fault)).status
+            status = (error := errors.of(fault)).status
             await _error_response(error)(scope, receive, send)
         finally:
             self._room += 1
@@ -63,8 +63,12 @@ class Completions:
         loop, began = asyncio.get_running_loop(), time.perf_counter()
         answer, choices = await loop.run_in_executor(self._threads, self._read, await _body(http), is_chat)
         inbox: asyncio.Queue[list[Update] | Exception] = asyncio.Queue()
-        job = Job(choices, lambda news: loop.call_soon_threadsafe(inbox.put_nowait, news), began)
-        self._worker.submit(job)
+
+        def deliver(news: list[Update] | ApiError) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed, since its last client has left
+                loop.call_soon_threadsafe(inbox.put_nowait, news)
+
+        self._worker.submit(job := Job(choices, deliver, began))
 
         async def watch() -> None:
             await http.receive()  # after the body, only a disconnect can come
@@ -77,7 +81,8 @@ class Completions:
                 return await _stream(answer, inbox, send)
             async for _ in _chunks(answer, inbox):
                 pass
-            await _json_response(answer.whole())(http.scope, http.receive, send)
+            body = await loop.run_in_executor(self._threads, answer.whole)
+            await Response(body, media_type="application/json")(http.scope, http.receive, send)
             return 200
         finally:
             watcher.cancel()
@@ -122,7 +127,11 @@ async def _stream(answer: Answer, inbox: asyncio.Queue[list[Update] | Exception]
     """Server-sent events. Once they have begun, an error can only be one of them. Return its status."""
 
     async def write(text: str, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        try:
+            async with asyncio.timeout(READER_SECONDS):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        except TimeoutError as error:
+            raise ClientDisconnect from error
 
     headers = {"Content-Type": "text/event-stream; charset=utf-8"} | _STREAM_HEADERS
     raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
@@ -135,7 +144,7 @@ async def _stream(answer: Answer, inbox: asyncio.Queue[list[Update] | Exception]
     except ClientDisconnect:
         raise
     except Exception as fault:
-        status, last = (error := _as_api_error(fault)).status, [error.body()]
+        status, last = (error := errors.of(fault)).status, [error.body()]
     await write(f"{_events(last)}data: [DONE]\n\n", more=False)
     return status
 
@@ -151,15 +160,6 @@ def _json_response(body: Any, status: int = 200, headers: dict[str, str] | None 
 
 def _error_response(error: ApiError) -> Response:
     return _json_response(error.body(), error.status, {"Retry-After": "1"} if error.status == 503 else None)
-
-
-def _as_api_error(fault: Exception) -> ApiError:
-    """Of an unforeseen one, only the place is logged: its message could quote a prompt."""
-    if isinstance(fault, ApiError):
-        return fault
-    place = traceback.extract_tb(fault.__traceback__)[-1]
-    terminal.note(f"error: a request failed with {type(fault).__name__} at {place.filename}:{place.lineno}")
-    return ApiError(500, f"the request failed with {type(fault).__name__}")
 
 
 class _Endpoint:

@@ -1,5 +1,6 @@
 """How many sequences run at a time, and how long each may be: no more than memory can hold at once."""
 
+import bisect
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -7,12 +8,14 @@ import psutil
 import torch
 
 from ... import devices, presets
+from ...engine import buckets
 from ...models.layers import device_of
 from ..loaded_pair import LoadedPair
 
 MOST_SLOTS = 8  # by default
 WANTED_CONTEXT = 16384  # by default it has fewer slots, rather than less than this
 UNKNOWN_CONTEXT = 32768  # for a target that names no limit
+ROUND_ROWS = 129  # the most that a default round writes after a text
 CACHE_SHARE = 0.8  # of the memory that the weights and a round leave
 
 
@@ -26,13 +29,19 @@ def choose(pair: LoadedPair, positions: int | None, slots: int | None, context: 
     if context is not None and positions is not None and context > positions:
         raise ValueError(f"--max-context {context} passes the target's {positions} positions")
     tokens, longest = cached_tokens(pair), context or positions or UNKNOWN_CONTEXT
-    slots = slots or min(max(1, tokens // (context or min(longest, WANTED_CONTEXT))), MOST_SLOTS)
-    if slots * (context or min(longest, 256)) > tokens:
+
+    def cached(length: int) -> int:
+        """The positions in a slot for such texts. A GPU rounds them up."""
+        return buckets.kv_length(length + ROUND_ROWS) if pair.model.device.type == "cuda" else length
+
+    slots = slots or min(max(1, tokens // cached(context or min(longest, WANTED_CONTEXT))), MOST_SLOTS)
+    fitting = bisect.bisect(range(1, longest + 1), tokens // slots, key=cached)
+    if fitting < (context or min(longest, 256)):
         raise ValueError(
             f"the free memory holds caches for {tokens} tokens, which is too few: "
             "lower --batch-size or --max-context, or use --quantize"
         )
-    return Capacity(slots, min(longest, tokens // slots))
+    return Capacity(slots, fitting)
 
 
 def cached_tokens(pair: LoadedPair) -> int:

@@ -1,6 +1,9 @@
 """Why a request gets no answer."""
 
+import traceback
 from typing import Any
+
+from .. import terminal
 
 
 class ApiError(Exception):
@@ -11,6 +14,15 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+
+def of(fault: Exception) -> ApiError:
+    """Of an unforeseen one, only the place is logged: its message could quote a prompt."""
+    if isinstance(fault, ApiError):
+        return fault
+    place = traceback.extract_tb(fault.__traceback__)[-1]
+    terminal.note(f"error: a request failed with {type(fault).__name__} at {place.filename}:{place.lineno}")
+    return ApiError(500, f"the request failed with {type(fault).__name__}")
 
 
 def busy() -> ApiError:

@@ -41,11 +41,12 @@ def serve(args: argparse.Namespace, key: str | None) -> int:
         reader = Reader(encoder, arguments.given(args, settings.PROMPTING), _names(args, plan), has_budget)
         _ = pair.vocabulary  # now, and not while a request waits
 
-        def probe() -> Inputs:
-            return pair.read(encoder.plain([0, 0], {"max_new_tokens": 2, "min_new_tokens": 0}, "the probe"))
+        def probe(**given: float) -> Inputs:
+            own = {"max_new_tokens": 2, "min_new_tokens": 0} | given
+            return pair.read(encoder.plain([0, 0], own, "the probe"))
 
         with pair.batching(plan.settings, Sizes(slots, context, temperature=1)) as batcher:
-            batcher.warm_up(probe(), context)
+            batcher.warm_up([probe(), probe(temperature=0), probe(temperature=1, top_p=0.9)], context)
             worker = Worker(batcher, metrics, held := slots + args.max_queue, probe)
             worker.check()
             while worker.is_checking:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import checks
@@ -18,6 +18,7 @@ MAX_MESSAGES = 8192
 MAX_TOOLS = 512
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_TOP_LOGPROBS = 20
+MAX_LOGPROBS = 2**19  # in all of a request's answers
 COMPLETION_BUDGET = 16  # OpenAI's default for /v1/completions
 
 _ORIGIN = "the request"
@@ -88,6 +89,8 @@ class Reader:
         _refuse_unsupported(fields, n, is_chat)
         texts = [] if is_chat else _texts(fields.get("prompt"), n)
         prompts = [self._chat(fields)] if is_chat else self._plain(fields, texts)
+        if top_logprobs is not None:
+            prompts = _with_room_for_logprobs(prompts, n * (top_logprobs + 1), fields)
         if echoes and not all(isinstance(each, str) for each in texts):
             raise ValueError('"echo" needs a prompt of text, not of token ids')
         echoed = texts if echoes else []
@@ -166,6 +169,14 @@ def _top_logprobs(fields: dict[str, Any], is_chat: bool) -> int | None:
     return top
 
 
+def _with_room_for_logprobs(prompts: list[Encoded], each: int, fields: dict[str, Any]) -> list[Encoded]:
+    """There are `each` for a token of a prompt's budget. Only a budget that was left open is cut."""
+    most, name = MAX_LOGPROBS // (len(prompts) * each), "max_new_tokens"
+    if any(x.settings[name] > most for x in prompts) and name in _settings(fields):
+        raise ValueError(f'the answers could hold over {MAX_LOGPROBS} logprobs: "max_tokens" can be {most}')
+    return [replace(x, settings=x.settings | {name: min(x.settings[name], most)}) for x in prompts]
+
+
 def _messages(items: Any) -> list[chats.Message]:
     if not (isinstance(items, list) and 0 < len(items) <= MAX_MESSAGES):
         raise ValueError(f'"messages" must be a list of 1 to {MAX_MESSAGES} messages')
@@ -203,7 +214,8 @@ def _settings(fields: dict[str, Any]) -> Settings:
     if "mixture_weight" in fields:
         check_settings(mixture_weight=fields["mixture_weight"])
         own["mixture_weight"] = fields["mixture_weight"]
-    if (seed := fields.get("seed", -1)) != -1:  # llama.cpp's word for a new one
+    checks.number('"repetition_penalty"', own.get("repetition_penalty", 1), 0.01, 100)  # or logits overflow
+    if (seed := fields.get("seed")) is not None:
         checks.integer('"seed"', seed, -(2**63), 2**64 - 1)
-        own["seed"] = seed % 2**64
+        own["seed"] = None if seed == -1 else seed % 2**64  # -1 is llama.cpp's word for a new one
     return own

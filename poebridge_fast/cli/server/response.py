@@ -1,5 +1,6 @@
 """A job's updates in the forms of OpenAI's API. A whole answer is the sum of its stream's."""
 
+import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -50,10 +51,14 @@ class Answer:
     def last_chunks(self) -> list[Json]:
         return [self._chunk() | {"usage": self._usage()}] if self._request.streams_usage else []
 
-    def whole(self) -> Json:
-        choices = [self._choice(x.number, self._parts[x.number], x.finish_reason) for x in self._last]
+    def whole(self) -> str:
+        """As JSON. A choice at a time, since `json.dumps` holds up every other thread."""
+        choices = (
+            json.dumps(self._choice(x.number, self._parts[x.number], x.finish_reason)) for x in self._last
+        )
         kind = "chat.completion" if self._request.is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+        rest = json.dumps(self._head | {"object": kind, "usage": self._usage()})
+        return f'{rest[:-1]}, "choices": [{", ".join(choices)}]}}'
 
     def _chunk(self, *choices: Json) -> Json:
         kind = "chat.completion.chunk" if self._request.is_chat else "text_completion"

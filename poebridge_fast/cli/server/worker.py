@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ...backends.streams import overtaking
 from ...engine.sequence import Delta, Sequence
 from ...hf.batcher import Batcher
 from ...hf.inputs import Inputs
@@ -52,7 +53,9 @@ def choices_of(request: Request, pair: LoadedPair) -> list[Choice]:
     choices: list[Choice] = []
     try:
         for prompt in request.prompts:
-            for inputs in pair.read_many(prompt, request.n):
+            with overtaking(pair.model.device):  # generate() reads back many small tensors
+                calls = list(pair.read_many(prompt, request.n))
+            for inputs in calls:
                 sequence = replace(inputs.sequences[0], top_logprobs=request.top_logprobs)
                 choices.append(
                     Choice(len(choices), replace(inputs, sequences=[sequence]), pair.reply(prompt))
@@ -70,7 +73,8 @@ class Worker:
     ) -> None:
         """`probe` makes a small call, which shows whether the engine still works."""
         self._batcher, self._metrics, self._most_held, self._probe = batcher, metrics, most_held, probe
-        self._inbox: queue.SimpleQueue[tuple[Job, bool]] = queue.SimpleQueue()  # each job, and if it is new
+        # Each job, and if it is new. In Python 3.11, a SimpleQueue's timed wait can last for ever.
+        self._inbox: queue.Queue[tuple[Job, bool]] = queue.Queue()
         self._running: dict[Sequence, tuple[Job, Choice]] = {}
         self._held, self._lock = 0, threading.Lock()  # the choices that run or wait
         self._probed: Sequence | None = None
@@ -120,6 +124,8 @@ class Worker:
                 self._batcher.submit(choice.inputs)
         except ValueError as error:  # no method can serve it
             self._fail(job, ApiError(400, str(error)))
+        except Exception as fault:
+            self._fail(job, errors.of(fault))
 
     def _abandon(self, job: Job) -> None:
         self._metrics.abandoned.inc(self._drop(job))
@@ -132,24 +138,27 @@ class Worker:
             if was_checking and not self.is_checking:
                 raise
             terminal.note(f"error: the engine failed, and is rebuilt: {type(error).__name__}: {error}")
-            fault = ApiError(500, f"the engine failed with {type(error).__name__}; see the server's log")
+            failure = ApiError(500, f"the engine failed with {type(error).__name__}; see the server's log")
             for job in {job for sequence, (job, _) in self._running.items() if sequence not in self._batcher}:
-                self._fail(job, fault)
+                self._fail(job, failure)
             return self.check()
         updates: dict[Job, list[Update]] = {}
         for delta in deltas:
             if delta.sequence in self._running:  # or else it is the probe, or another of its job has failed
                 job, choice = self._running[delta.sequence]
-                if delta.error is not None:
-                    constraint = delta.sequence.constraint
-                    self._fail(job, ApiError(400 if constraint and constraint.error else 500, delta.error))
+                try:
+                    if (update := self._follow(job, choice, delta)).parts or update.finish_reason:
+                        updates.setdefault(job, []).append(update)
+                except Exception as fault:
+                    self._fail(job, errors.of(fault))
                     updates.pop(job, None)
-                elif (update := self._follow(job, choice, delta)).parts or update.finish_reason:
-                    updates.setdefault(job, []).append(update)
         for job, own in updates.items():
             job.deliver(own)
 
     def _follow(self, job: Job, choice: Choice, delta: Delta) -> Update:
+        if delta.error is not None:
+            constraint = delta.sequence.constraint
+            raise ApiError(400 if constraint and constraint.error else 500, delta.error)
         reply, completion = choice.reply, choice.reply.completion
         before, parts = completion.tokens, reply.add(delta)
         if delta.tokens:
@@ -174,5 +183,6 @@ class Worker:
     def _free(self, sequence: Sequence) -> None:
         self._batcher.abort(sequence)
         del self._running[sequence]
+        self._metrics.show_load(self._batcher)
         with self._lock:
             self._held -= 1
