@@ -6,21 +6,23 @@ from importlib import metadata
 from typing import Any
 
 from .. import __version__, presets
-from ..config import BACKENDS
+from ..config import BACKENDS, OPTIONS
 from . import terminal
 from .arguments import DTYPES, given
 
 
 def add_parser(subparsers: Any) -> None:
-    about = "print versions and the path that will run, and check it against the reference"
+    about = "print versions and the path that will run, and check each drafter kind and weight format on it"
     parser = subparsers.add_parser("doctor", help=about, description=about)
     parser.add_argument(
         "--target", metavar="NAME", help="check this model instead, without weights, and suggest a drafter"
     )
     parser.add_argument("--draft", metavar="NAME", help="check it with this drafter")
-    parser.add_argument("--dtype", choices=DTYPES, help="of that pair (default: as in `poebridge generate`)")
-    parser.add_argument("--device", help="default: the first GPU, else the CPU")
-    parser.add_argument("--backend", choices=BACKENDS, default="auto")
+    parser.add_argument("--dtype", choices=DTYPES, help="of that pair (default: auto, the checkpoint's)")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    parser.add_argument(
+        "--backend", choices=BACKENDS, default="auto", help=f"{OPTIONS['backend'].help} (default: auto)"
+    )
     parser.set_defaults(run=run)
 
 
@@ -41,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
     from .. import backends, devices
     from ..models.loading import placement
     from ..selfcheck import machine
+    from ..selfcheck.tolerance import Skipped
 
     print(f"{'poebridge_fast':<16}{__version__}\n{'python':<16}{platform.python_version()}")
     for package in ("torch", "triton", "transformers", "flash-attn"):
@@ -79,18 +82,12 @@ def run(args: argparse.Namespace) -> int:
         return int(not fits)
 
     failed = False
-    for name, check, applies in (
-        ("sampling equals the reference", machine.sampling, True),
-        ("trees equal the reference", machine.trees, True),
-        ("greedy output equals generate()'s", machine.greedy, True),
-        ("graphs equal eager", machine.replay, captures),
-        ("native kernels equal PyTorch", machine.native, backend == "native"),
-    ):
+    for name, check in machine.checks(device, backend):
         try:
-            if applies:
-                check(device, backend)
-            print(f"ok       {name}" if applies else f"skipped  {name}: this path has none", flush=True)
+            verdict, detail = "ok", check(device, backend)
+        except Skipped as reason:
+            verdict, detail = "skipped", str(reason)
         except Exception as error:  # a failed compile is a finding too
-            failed = True
-            print(f"FAILED   {name}: {' '.join(str(error).split()) or type(error).__name__}", flush=True)
+            failed, verdict, detail = True, "FAILED", str(error) or type(error).__name__
+        print(f"{verdict:<9}{name}{': ' + ' '.join(detail.split()) if detail else ''}", flush=True)
     return int(failed)

@@ -1,32 +1,60 @@
-"""Checks that this machine computes the right thing, on tiny random models. Each raises if it does not."""
+"""The checks of `poebridge doctor`, on tiny random models. Each raises if this machine computes wrongly."""
 
-import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from ..baselines import autoregressive_generate
-from ..engine import graphs
-from ..hf.engine_cache import kept_engines
 from ..hf.generation import fast_generate
-from ..models import route
 from ..models.drafters.causal import CausalDraftModel
-from ..models.drafters.masked import MaskedDraftModel
-from ..models.formats import INT4, INT8
-from ..models.quantized import quantize
+from ..models.formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, INT4, INT8
 from ..reference import Truncation
-from .tolerance import Disagreement
+from . import rounds, tiny
+from .rounds import Case
+from .tolerance import require
 from .tree import check_tree, check_walk
 from .windows import check_round
 
-_VOCAB = 512
+Check = Callable[[torch.device, str], str | None]  # given the backend's name; it may say what it found
+
+ATTENTION = Case("lookup", tree_size=1, prompts=(600, 6))  # so long that a GPU splits the keys
+CASES = {
+    "lookup": Case("lookup"),
+    "masked drafter, on windows": Case("masked", tree_size=0),
+    "masked drafter, on a tree": Case("masked"),
+    "causal drafter": Case("causal"),
+    "block drafter (DFlash)": Case("block"),
+    "DSpark drafter": Case("dspark"),
+    "DFlash 2 drafter": Case("dflash2"),
+    "EAGLE-3 drafter": Case("eagle3"),
+    "fp8 weights": Case("block", form=FP8),
+    "int8 weights": Case("block", form=INT8),
+    "int4 weights": Case("block", form=INT4),
+    "stored 4-bit weights, groups of 32": Case("block", form=AFFINE4_32),
+    "stored 4-bit weights, groups of 128": Case("block", form=AFFINE4_128),
+    "stored FP8 weights, blocks of 128": Case("block", form=E4M3_128),
+    "constrained round": Case("block", constrained=True),
+}
 _SAMPLING = (
     (torch.bfloat16, Truncation()),
     (torch.bfloat16, Truncation(top_p=0.95)),
     (torch.float32, Truncation(50, 0.9, 0.01)),
 )
+
+
+def checks(device: torch.device, backend: str) -> Iterator[tuple[str, Check]]:
+    """Each by its name, from single kernels up to whole rounds."""
+    half = str(rounds.half_precision(device, backend)).removeprefix("torch.")
+    yield "sampling equals the reference", sampling
+    yield "trees equal the reference", trees
+    yield "greedy output equals generate()'s", greedy
+    for name, case in ({f"{half} attention": ATTENTION} | CASES).items():
+        yield name, partial(rounds.check, case)
+    if backend == "native":
+        yield "a drafter changes no logit", invariance
 
 
 def _logits(device: torch.device, copies: int) -> tuple[Tensor, Tensor, int]:
@@ -56,72 +84,38 @@ def trees(device: torch.device, backend: str) -> None:
         check_walk(d, a, tree, [0.2, 0.7], w=0.3, truncation=truncation, backend=backend)
 
 
-def _pair(device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
-    config = transformers.Qwen2Config(
-        vocab_size=_VOCAB,
-        hidden_size=256,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        initializer_range=0.1,
-    )
-    torch.manual_seed(0)
-    model, body = (transformers.Qwen2ForCausalLM(config).to(device, dtype).eval() for _ in range(2))
-    ids = torch.randint(_VOCAB - 1, (1, 12)).to(device)
-    return model, {
-        "input_ids": ids,
-        "draft_model": MaskedDraftModel(body, None, _VOCAB - 1, 2048, True, True),
-    }
+def _prompt(device: torch.device) -> Tensor:
+    return torch.randint(tiny.VOCAB - 1, (1, 12), generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def greedy(device: torch.device, backend: str) -> None:
-    """The whole loop at w=0 against transformers' generate()."""
-    model, arguments = _pair(device, torch.float32)
-    budget, rows = (32, 64) if device.type == "cuda" else (4, 3)
-    if (reason := route.read(model).route.own_forward) is not None:
-        raise Disagreement(f"a stock model does not get the built-in decoder: {reason}")
-    wanted = model.generate(arguments["input_ids"], max_new_tokens=budget)
-    arguments |= {"mixture_weight": 0, "max_new_tokens": budget, "max_lookahead": 4, "backend": backend}
-    for tree_size in (0, rows):
-        if not torch.equal(fast_generate(model, tree_size=tree_size, **arguments), wanted):
-            raise Disagreement(f"greedy output differs from generate()'s, with tree_size={tree_size}")
+    """The whole loop at w=0 against transformers' generate(), in float32, where nothing ties."""
+    model, ids = tiny.target(device, torch.float32, None), _prompt(device)
+    budget, rows = (32, 16) if device.type == "cuda" else (4, 3)
+    wanted = model.generate(ids, max_new_tokens=budget)
+    draft = CausalDraftModel(model, None)  # it drafts for itself, so its drafts are kept
+    found = fast_generate(
+        model,
+        ids,
+        draft_model=draft,
+        tree_size=rows,
+        verify_window_size=2,
+        max_new_tokens=budget,
+        backend=backend,
+    )
+    require(torch.equal(found, wanted), "greedy output differs from generate()'s")
 
 
-def native(device: torch.device, backend: str) -> None:
-    """In each weight format: logits against PyTorch's, and a tree's against a text's, bit for bit."""
+def invariance(device: torch.device, backend: str) -> None:
+    """The native kernels' promise, in each weight format: a tree's logits are a text's, bit for bit."""
     arguments: dict[str, Any] = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
-    for dtype, form in (
-        (torch.bfloat16, None),
-        (torch.float16, None),
-        *((torch.float32, f) for f in (INT8, INT4)),
-    ):
-        model, given = _pair(device, dtype)
-        if form is not None:
-            quantize(model, form, device)
-        ids, draft, name = given["input_ids"], CausalDraftModel(model, None), form.name if form else dtype
-        ours, theirs = (
-            autoregressive_generate(model, ids, backend=b, **arguments).logits for b in (backend, "torch")
+    arguments |= {"input_ids": _prompt(device), "backend": backend}
+    formats = ((torch.bfloat16, None), (torch.float16, None), (torch.float32, INT8), (torch.float32, INT4))
+    for dtype, form in formats:
+        model = tiny.target(device, dtype, form)
+        alone = autoregressive_generate(model, **arguments).logits
+        on_tree = fast_generate(model, draft_model=CausalDraftModel(model, None), tree_size=12, **arguments)
+        require(
+            torch.equal(torch.stack(alone), torch.stack(on_tree.logits)),
+            f"a row's logits depend on the rest of its pass, in {form.name if form else dtype}",
         )
-        if not (ours[0] - theirs[0]).norm() < 0.1 * theirs[0].norm():
-            raise Disagreement(f"logits differ from PyTorch's, in {name}")
-        on_tree = fast_generate(
-            model, ids, draft_model=draft, tree_size=12, backend=backend, **arguments
-        ).logits
-        if not torch.equal(torch.stack(ours), torch.stack(on_tree)):
-            raise Disagreement(f"a row's logits depend on the rest of its pass, in {name}")
-
-
-def replay(device: torch.device, backend: str) -> None:
-    """CUDA graphs against eager runs of the same steps."""
-    model, arguments = _pair(device, torch.bfloat16)
-    arguments |= {"do_sample": True, "seed": 0, "max_new_tokens": 64, "backend": backend}
-    for tree_size in (0, 64):
-        outputs = []
-        for mode in (graphs.eager(), contextlib.nullcontext(), contextlib.nullcontext()):
-            with mode:
-                outputs.append(fast_generate(model, tree_size=tree_size, **arguments))
-        if not kept_engines(model)[-1].method.graphs:
-            raise Disagreement(f"no graph was captured, with tree_size={tree_size}")
-        if not all(torch.equal(outputs[0], out) for out in outputs):
-            raise Disagreement(f"graph replays differ from the eager run, with tree_size={tree_size}")

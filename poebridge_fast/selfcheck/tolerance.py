@@ -22,6 +22,10 @@ class Disagreement(AssertionError):
     pass
 
 
+class Skipped(Exception):
+    """A check cannot run on this machine. The message says why."""
+
+
 def require(condition: bool | Tensor, what: str) -> None:
     if not condition:
         raise Disagreement(what)

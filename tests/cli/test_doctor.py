@@ -3,54 +3,53 @@ import shutil
 import pytest
 
 from poebridge_fast import backends, toy
-from poebridge_fast.backends import pytorch
 from poebridge_fast.cli.main import main
+from poebridge_fast.models.formats import FP8, FormatError
+from poebridge_fast.selfcheck import machine
 
 from ..checkpoints import edit_json
 from ..factory import MINI
 
 
+def verdicts(out):
+    return [line.split()[0] for line in out.split("\n\n")[1].splitlines()]
+
+
+@pytest.mark.slow
 def test_a_sound_cpu_passes(capsys):
-    assert main(["doctor", "--device", "cpu"]) == 0
-    out = capsys.readouterr().out
-    assert "native kernels for" in out and out.count("\nok ") == 4 and "skipped  graphs" in out
+    code, out = main(["doctor", "--device", "cpu"]), capsys.readouterr().out
+    assert code == 0 and "native kernels for" in out and len(verdicts(out)) == 20, out
+    assert all("stored" in line for line in out.splitlines() if line.startswith("skipped"))
 
 
+@pytest.mark.slow
 def test_without_the_native_kernels_it_says_what_is_lost(capsys, monkeypatch):
     monkeypatch.setattr(backends, "has_native", lambda: False)
     assert main(["doctor", "--device", "cpu"]) == 0
     out = capsys.readouterr().out
-    assert (
-        "PyTorch\n" in out and "several times slower" in out and "OpenMP" in out and out.count("\nok ") == 3
-    )
+    assert "PyTorch\n" in out and "several times slower" in out and "OpenMP" in out
+    assert "skipped  int4 weights: quantize='int4' needs the native CPU kernels" in out
 
 
 @pytest.mark.gpu
 def test_a_sound_gpu_passes(capsys):
-    assert main(["doctor"]) == 0
-    out = capsys.readouterr().out
-    assert "Triton kernels in CUDA graphs" in out and out.count("\nok ") == 4
+    code, out = main(["doctor"]), capsys.readouterr().out
+    assert code == 0 and "Triton kernels in CUDA graphs" in out, out
+    assert out.count("graph replays equal eager") == 16 - verdicts(out).count("skipped") >= 14
 
 
-@pytest.mark.parametrize(
-    ("fault", "finding"),
-    [
-        (("draft", lambda d, *rest, sound=pytorch.draft: sound(d * 1.1, *rest)), "FAILED   sampling"),
-        (("walk", lambda d, a, *rest, sound=pytorch.walk: sound(d, a * 1.1, *rest)), "FAILED   trees"),
-        (("swiglu", lambda gate, up: gate * up), "FAILED   greedy"),
-    ],
-    ids=["sampling", "walk", "decoder"],
-)
-def test_a_mismatch_exits_non_zero(capsys, monkeypatch, fault, finding):
-    monkeypatch.setattr(pytorch, *fault)
+def test_it_goes_on_after_a_failure_and_says_why_it_skips(capsys, monkeypatch):
+    def refuse(device):
+        raise FormatError("this GPU is too old")
+
+    cases = {name: machine.CASES[name] for name in ("fp8 weights", "lookup")}
+    monkeypatch.setattr(machine, "CASES", cases)
+    monkeypatch.setattr(FP8, "check_loads_on", refuse)
+    monkeypatch.setattr(machine, "sampling", lambda *_: 1 / 0)
     assert main(["doctor", "--device", "cpu", "--backend", "torch"]) == 1
-    assert finding in capsys.readouterr().out
-
-
-def test_native_kernels_that_differ_from_pytorch_exit_non_zero(capsys, monkeypatch):
-    monkeypatch.setattr(pytorch, "swiglu", lambda gate, up: gate * up)
-    assert main(["doctor", "--device", "cpu"]) == 1
-    assert "FAILED   native kernels" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert verdicts(out) == ["FAILED", "ok", "ok", "ok", "skipped", "ok"]
+    assert "reference: division by zero\n" in out and "fp8 weights: this GPU is too old\n" in out
 
 
 @pytest.fixture

@@ -1,0 +1,100 @@
+"""Tiny random models, built in memory: a target, a drafter of each kind, and either in each weight format.
+
+All share one layer shape, with the head size of real models, so that a GPU compiles few kernels for them.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+from poebridge_kernels.cpu import packed
+
+from ..models import packing
+from ..models.dflash import DFlashModel
+from ..models.drafters.base import DraftModel
+from ..models.drafters.block import BlockDraftModel
+from ..models.drafters.causal import CausalDraftModel
+from ..models.drafters.dflash2 import DFlash2DraftModel
+from ..models.drafters.dspark import DSparkDraftModel
+from ..models.drafters.eagle import EagleDraftModel
+from ..models.drafters.masked import MaskedDraftModel
+from ..models.eagle import EagleModel
+from ..models.formats import QUANTIZED, Packed, Quantized
+from ..models.quantized import QuantizedLinear, formats_for, quantize
+
+VOCAB, DEPTH = 512, 4
+_LOGIT_SPREAD = 4  # so that a drafter is sure enough of itself for a tree of some depth
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+}
+_BLOCK = {"block_size": DEPTH, "mask_token_id": 0, "target_layer_ids": [0, 1]}
+_SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16}
+# With every token a candidate, rounding cannot change which ones are.
+_SELECTOR |= {"selector_top_k": VOCAB}
+_TRAINED: dict[str, tuple[type[DraftModel], Any, dict[str, Any]]] = {
+    "block": (BlockDraftModel, DFlashModel, {"dflash_config": _BLOCK, "architectures": None}),
+    "dspark": (DSparkDraftModel, DFlashModel, {"dflash_config": _BLOCK, "markov_rank": 16}),
+    "dflash2": (DFlash2DraftModel, DFlashModel, {"dflash_config": _BLOCK | _SELECTOR}),
+    "eagle3": (
+        EagleDraftModel,
+        EagleModel,
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [-1, 0]}, "own_head": True},
+    ),
+}
+
+
+def target(device: torch.device, dtype: torch.dtype, form: Quantized | None) -> Any:
+    return _made(Qwen3ForCausalLM(Qwen3Config(num_hidden_layers=2, **_SIZES)), 0, device, dtype, form)
+
+
+def drafter(kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None) -> DraftModel | None:
+    """None for the lookup."""
+    if kind == "lookup":
+        return None
+    wrap, network, settings = _TRAINED.get(kind, (CausalDraftModel, Qwen3ForCausalLM, {}))
+    config = Qwen3Config(num_hidden_layers=1, **_SIZES | {"architectures": [wrap.__name__]} | settings)
+    model = _made(network(config), 1, device, dtype, form)
+    packing.pack(model)
+    if kind == "masked":
+        return MaskedDraftModel(model, None, VOCAB - 1, 2048, shifted=True, causal_class=True)
+    return wrap(model, None)
+
+
+def _made(model: Any, seed: int, device: torch.device, dtype: torch.dtype, form: Quantized | None) -> Any:
+    """Each map keeps the size of its input, so that every part of a layer shows in the logits."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, p in model.named_parameters():
+        noise = torch.randn(p.shape, generator=generator)
+        if p.ndim == 1 or "base_kernel" in name:
+            p.data = 1 + noise / 8
+        else:
+            spread = _LOGIT_SPREAD if "lm_head" in name else 0.25 if "kernel_projection" in name else 1
+            p.data = noise if "embed_tokens" in name else noise * spread / p.shape[-1] ** 0.5
+    model.to(device, dtype).eval()
+    if form is not None and form.name in QUANTIZED:
+        quantize(model, form, device)
+    elif isinstance(form, Packed):
+        for name in formats_for(model, form):
+            model.set_submodule(name, _stored(model.get_submodule(name).weight, form, generator).eval())
+    return model
+
+
+def _stored(like: torch.Tensor, form: Packed, generator: torch.Generator) -> nn.Module:
+    """A linear map with random levels, scales and zero points, as a quantised checkpoint stores them."""
+    (outputs, inputs), (bits, group, _) = like.shape, packed.PACKINGS[form.form]
+    scales = (0.5 + torch.rand(outputs, inputs // group, generator=generator)) / inputs**0.5
+    if bits == 4:
+        levels = torch.randint(16, like.shape, generator=generator, dtype=torch.uint8)
+        scales, zeros = scales / 5, torch.randint(6, 10, scales.shape, generator=generator)
+    else:
+        levels = torch.randn(like.shape, generator=generator).to(torch.float8_e4m3fn).view(torch.uint8)
+        zeros = None
+    weight = packed.from_levels(levels, scales.half(), zeros, form.form).to(like.device)
+    return QuantizedLinear(form, like.shape, {"weight": nn.Parameter(weight, requires_grad=False)}, None)
