@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_side_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
+
 
 @functools.cache
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@functools.cache
-def _side_stream(device: torch.device, index: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def side_streams(device: torch.device, at_least: int = 0) -> list[torch.cuda.Stream]:
+    """All that `side_by_side` has used on this device."""
+    made = _side_streams.setdefault(device, [])
+    made.extend(torch.cuda.Stream(device) for _ in range(at_least - len(made)))
+    return made
 
 
 @functools.cache
@@ -35,7 +39,7 @@ def side_by_side(device: torch.device, jobs: Sequence[Callable[[], Tensor]]) -> 
     No `record_stream` is needed: a side stream works only between a fork from this stream and the join.
     """
     main = torch.cuda.current_stream(device)
-    sides = [_side_stream(device, i) for i in range(len(jobs) - 1)]
+    sides = side_streams(device, len(jobs) - 1)[: len(jobs) - 1]
     for side in sides:
         side.wait_stream(main)
     try:

@@ -15,10 +15,12 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from .. import backends
-from ..backends.streams import capture_stream
+from ..backends.streams import capture_stream, side_streams
 
 MAX_GRAPHS = 96  # for one engine and device, besides the pinned ones; the least recently used goes first
 MAX_RESERVE = 2**30  # bytes; a large batch of short texts never needs its longest pass
+# Resetting a graph drops its stream's cuBLAS workspace. Before that, PyTorch could only drop every stream's.
+RESET_DROPS_WORKSPACE = torch.__version__ >= "2.12.0a0"
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -68,6 +70,9 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._kept)
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._kept
+
     def run(self, step: Callable[[Key], T], key: Key, capturable: bool) -> T:
         with backends.on(self.device):
             if not (capturable and self.device.type == "cuda" and capturing.get()):
@@ -103,7 +108,7 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for other, _ in self._kept.values()), None)
         try:
-            with _undisturbed(), _recording(graph, pool or torch.cuda.graph_pool_handle()):
+            with _undisturbed(self.device), _recording(graph, pool or torch.cuda.graph_pool_handle()):
                 if pool is None:
                     # Buckets grow with the text. One slab, freed at once, lets them all share their memory.
                     torch.empty(self._reserve, dtype=torch.uint8, device=self.device)
@@ -140,19 +145,42 @@ def _call_private(name: str, *arguments: Any) -> None:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Keep a capture from depending on what other code may free."""
+def _undisturbed(device: torch.device) -> Iterator[None]:
+    """Keep a capture from depending on what other code may free.
+
+    PyTorch keeps a cuBLAS workspace for each stream, and frees it when a graph of that stream dies, or when
+    Inductor captures. Dropped before a capture, it is made anew inside the graph's own pool. Dropped again
+    after it, it is not lent to work outside that pool.
+    """
     collecting = gc.isenabled()
     gc.disable()  # collecting another graph in mid-capture would void this one
-    # PyTorch frees cuBLAS's workspaces when some graph dies, or when Inductor captures. Dropped now, they
-    # are made anew inside the graph's own pool.
-    _call_private("_cuda_clearCublasWorkspaces")
     try:
+        _drop_workspaces(device)
         yield
+        _drop_workspaces(device)
     finally:
-        _call_private("_cuda_clearCublasWorkspaces")
         if collecting:
             gc.enable()
+
+
+def _drop_workspaces(device: torch.device) -> None:
+    """Only those of our own streams, since other code's graphs may hold the addresses of the others."""
+    if not RESET_DROPS_WORKSPACE:
+        return _call_private("_cuda_clearCublasWorkspaces")
+    for stream in (capture_stream(device), *side_streams(device)):
+        with torch.cuda.stream(stream):
+            _capture_and_discard(device)
+
+
+def _capture_and_discard(device: torch.device) -> None:
+    """On the current stream. The graph allocates nothing, and has one kernel, since an empty one warns."""
+    graph, mark = torch.cuda.CUDAGraph(), torch.empty(1, device=device)
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        mark.zero_()
+    finally:
+        graph.capture_end()
+    graph.reset()
 
 
 @contextlib.contextmanager
@@ -169,9 +197,6 @@ def _recording(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
                 for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
                     _call_private(name, torch.cuda.current_device(), pool)
             with contextlib.suppress(RuntimeError):
-                sound = torch.cuda.CUDAGraph()
-                sound.capture_begin(capture_error_mode="thread_local")
-                torch.zeros(1, device="cuda")
-                sound.capture_end()
+                _capture_and_discard(torch.device("cuda"))
         raise
     graph.capture_end()

@@ -34,6 +34,9 @@ def log(monkeypatch):
         def replay(self):
             events.append("replay")
 
+        def reset(self):
+            events.append("reset")
+
     pools = iter(range(1, 9))
     stand_ins = {
         "CUDAGraph": Graph,
@@ -48,9 +51,9 @@ def log(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     for name in ("clearCublasWorkspaces", "endAllocateToPool", "releasePool"):
         monkeypatch.setattr(torch._C, f"_cuda_{name}", lambda *_, n=name: events.append(n), raising=False)
-    for name in ("empty", "zeros"):
-        monkeypatch.setattr(torch, name, lambda *_, n=name, **__: events.append(n))
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: events.append("empty") or mock.Mock())
     monkeypatch.setattr(graphs, "capture_stream", mock.Mock())
+    monkeypatch.setattr(graphs, "RESET_DROPS_WORKSPACE", False)  # which would add captures to the log
     return events
 
 
@@ -138,13 +141,68 @@ def test_a_voided_capture_raises_and_is_cleaned_up(log):
 
     with pytest.raises(RuntimeError, match=r"capture of round failed \(not permitted"):
         kept.run(step, "round", True)
-    assert log[-6:-2] == ["endAllocateToPool", "releasePool", "begin in None", "zeros"]
+    assert log[-6:] == ["endAllocateToPool", "releasePool", "empty", "begin in None", "end", "reset"]
     assert len(kept) == 0 and gc.isenabled()
+
+
+def test_our_graphs_own_their_cublas_workspaces_and_no_other_is_dropped(log, monkeypatch):
+    """As in PyTorch, a stream's first matmul allocates its workspace, and resetting a graph drops that."""
+    device, current, pool = torch.device("cuda:0"), [mock.Mock()], [None]
+    workspaces, used = {"the user's stream": "the user's"}, []
+
+    class Graph(torch.cuda.CUDAGraph):
+        def capture_begin(self, **options):
+            super().capture_begin(**options)
+            self.stream, pool[0] = current[-1], self._pool
+
+        def capture_end(self):
+            pool[0] = None
+
+        def reset(self):
+            workspaces.pop(self.stream, None)
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    def matmul():
+        used.append(workspaces.setdefault(current[-1], pool[0]))
+
+    stand_ins = {"CUDAGraph": Graph, "stream": on_stream, "Stream": lambda _: mock.Mock()}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", workspaces.clear)
+    monkeypatch.setattr(streams, "_side_streams", {})
+    monkeypatch.setattr(graphs, "RESET_DROPS_WORKSPACE", True)
+    for _ in range(2):
+        graphs.Graphs(device).run(lambda _: streams.side_by_side(device, [matmul] * 3), "key", True)
+    assert used == [None] * 3 + [1] * 3 + [None] * 3 + [2] * 3  # each engine's first run, and its capture
+    assert workspaces == {"the user's stream": "the user's"}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not graphs.RESET_DROPS_WORKSPACE, reason="this torch can only drop all workspaces")
+def test_a_capture_frees_no_workspace_of_another_stream(device):
+    x, stream = torch.ones(256, 256, device=device), torch.cuda.Stream(device, priority=-1)
+
+    def allocations_of_a_matmul():
+        before = torch.cuda.memory_stats(device)["allocation.all.allocated"]
+        with torch.cuda.stream(stream):
+            x @ x
+        return torch.cuda.memory_stats(device)["allocation.all.allocated"] - before
+
+    _, warm = allocations_of_a_matmul(), allocations_of_a_matmul()
+    kept = graphs.Graphs(device)
+    kept.run(lambda _: x @ x, "key", True)
+    assert allocations_of_a_matmul() == warm
+    assert (kept.run(lambda _: x @ x, "key", True) == 256).all()
 
 
 def test_side_streams_are_joined_even_after_an_error(log, monkeypatch):
     main, side = torch.cuda.current_stream(), mock.Mock()
-    monkeypatch.setattr(streams, "_side_stream", lambda *_: side)
+    monkeypatch.setattr(streams, "_side_streams", {torch.device("cuda:0"): [side, mock.Mock()]})
     assert streams.side_by_side(torch.device("cuda:0"), [lambda: 1, lambda: 2]) == [1, 2]
     with pytest.raises(ZeroDivisionError):
         streams.side_by_side(torch.device("cuda:0"), [lambda: 1, lambda: 1 / 0])
