@@ -77,11 +77,7 @@ def choose_attention(name: str, backend: Backend, device: torch.device) -> Atten
     if name == "sdpa":
         return Attention(pytorch.attend, pytorch.attend)
     if name == "flash":
-        if not _installed("flash_attn"):
-            raise ValueError(
-                "attention='flash' needs a GPU and the flash-attn package: with torch installed, "
-                "run `pip install flash-attn --no-build-isolation`"
-            )
+        flash.check_installed()
         return Attention(flash.attend, backend.attend)
     if name == "triton" and backend.name != "triton":
         raise ValueError(

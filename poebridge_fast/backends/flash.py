@@ -1,9 +1,36 @@
 """flash-attn as the attention of prefill and of the drafter. It cannot share a prefix among candidates."""
 
+from importlib import metadata
+
 import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import CausalLayout, Layout
+
+REPOSITORY = "https://github.com/Dao-AILab/flash-attention"
+
+
+def check_installed() -> None:
+    """Raise a ValueError that says how to get flash-attn 2, unless it can be imported."""
+    try:
+        from flash_attn import flash_attn_with_kvcache  # noqa: F401
+    except ImportError as error:
+        if _has("flash-attn"):
+            found = f"the installed one does not load ({error}), so uninstall it and build it for this torch"
+        elif _has("flash-attn-4"):  # it fills a folder of the same name
+            found = "flash-attn-4 is another package, which lacks its flash_attn_with_kvcache"
+        else:
+            found = "it is not installed"
+        # Releases up to 2.8.3 are built as C++17, which torch's headers refuse from 2.14 on.
+        source = "flash-attn" if torch.__version__ < "2.14.0a0" else f"git+{REPOSITORY}"
+        raise ValueError(
+            f"attention='flash' needs a GPU and flash-attn 2, but {found}. With torch installed, run "
+            f"`pip install {source} --no-build-isolation`; or use attention='auto', which needs no package"
+        ) from error
+
+
+def _has(distribution: str) -> bool:
+    return any(metadata.distributions(name=distribution))
 
 
 def attend(
