@@ -6,23 +6,23 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .. import presets
 from ..config import FORMATS, OPTIONS, SAMPLING, SETTINGS, Options, check_settings
 from ..presets import NO_DRAFTER, TOY, TOY_BLOCK
-from . import chats
+from . import chats, defaults
 from .cells import parsed
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, has_presets: bool = False) -> None:
     parser.set_defaults(keeps_thinking=False)  # see `Plan`; a resumed run can inherit it
     add = parser.add_argument_group("models").add_argument
+    draft = "the preset's, else " * has_presets + f"the target's known drafter, else {NO_DRAFTER}"
     add(
         "--draft",
         metavar="NAME",
         help=f"the drafter: a hub name, a folder, the bundled '{TOY}' or '{TOY_BLOCK}', or "
-        f"'{NO_DRAFTER}' for the lookup alone (default: the target's known drafter, or else {NO_DRAFTER})",
+        f"'{NO_DRAFTER}' for the lookup alone (default: {draft})",
     )
     add("--target", metavar="NAME", help=f"the target: a hub name, a folder, or '{TOY}' for the bundled one")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
@@ -32,12 +32,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--quantize",
         choices=FORMATS,
-        help="round the target's weights: int8 or int4 on a CPU (default: none)",
+        help="round the target's weights: int8 and int4 run on a CPU or a GPU, and fp8 on a recent "
+        "NVIDIA GPU (default: none)",
     )
     add(
         "--draft-quantize",
         choices=FORMATS,
-        help="the drafter's (default: int4 for a causal or block drafter on a CPU, else none)",
+        help="the drafter's (default: int4 on a CPU, but none for a masked drafter; none on a GPU)",
     )
 
 
@@ -80,14 +81,12 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
-    """The paper's values, in brackets, are a masked drafter's defaults."""
-    paper = vars(Options()) | presets.SAMPLING
-    for title, settings, others in (
-        ("PoE-Bridge", OPTIONS, "The lookup and all other drafters default to an exact tree."),
-        ("sampling", SAMPLING, "With another drafter, `generate` follows the target's generation config."),
+def add_decoding_arguments(parser: argparse.ArgumentParser, stated: defaults.Stated = defaults.LIVE) -> None:
+    for title, settings, about in (
+        ("drafting", OPTIONS, "The flags for candidates apply only above w=0."),
+        ("sampling", SAMPLING, None),
     ):
-        group = parser.add_argument_group(title, f"A masked drafter's defaults are in brackets. {others}")
+        group = parser.add_argument_group(title, about)
         for name, (kind, meaning, _, _, takes_auto) in settings.items():
             form: dict[str, Any] = {
                 "type": size if takes_auto else kind,
@@ -98,9 +97,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
             if name == "top_k":
                 form["type"] = top_k
             if meaning is not None:
-                meaning += "; or 'auto'" * takes_auto + (
-                    "" if paper.get(name) is None else f" [{paper[name]}]"
-                )
+                meaning += "; or 'auto'" * takes_auto + f" (default: {stated[name]})"
                 group.add_argument(f"--{name.replace('_', '-')}", help=meaning, **form)
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from .. import checks, presets
 from ..toy.problems import held_out_problems
-from . import arguments, settings
+from . import arguments, defaults, settings
 from .prompts import Prompt, read_prompts
 
 SWEPT = ("tree_size", "mixture_weight")
-MAX_NEW_TOKENS = 128
+MAX_NEW_TOKENS, WEIGHT = 128, 0.3
 
 
 def add_parser(subparsers: Any) -> None:
@@ -32,16 +32,23 @@ def add_parser(subparsers: Any) -> None:
     add("--output", type=Path, metavar="FILE", help="a new JSON file for the figures and the completions")
     arguments.add_prompting_arguments(parser)
     arguments.add_model_arguments(parser)
-    arguments.add_decoding_arguments(parser)
+    own = {"temperature": 0.0, "max_new_tokens": MAX_NEW_TOKENS, "seed": 0}
+    arguments.add_decoding_arguments(parser, defaults.GENERATE | own)
     add = parser.add_argument_group("settings to compare", "Each takes several values.").add_argument
     add(
         "--tree-size",
         type=arguments.size,
         nargs="+",
         metavar="N",
-        help="rows of one tree, or 'auto'; 0 is windows [the drafter's]",
+        help=f"rows of one tree, or 'auto'; 0 is windows (default: {defaults.GENERATE['tree_size']})",
     )
-    add("--mixture-weight", type=float, nargs="+", metavar="w", help="beside 0, which always runs [0.3]")
+    add(
+        "--mixture-weight",
+        type=float,
+        nargs="+",
+        metavar="w",
+        help=f"beside 0, which always runs (default: {WEIGHT}, if there is a drafter)",
+    )
     parser.set_defaults(run=run, seed=0)
 
 
@@ -49,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     if args.target is None:
         raise ValueError("compare needs --target")
     arguments.check_model_flags(args)
-    weights = list(dict.fromkeys([0.0, *(args.mixture_weight or [0.3])]))
+    weights = list(dict.fromkeys([0.0, *(args.mixture_weight or [WEIGHT])]))
     sizes = list(dict.fromkeys(args.tree_size or [None]))
     fixed = argparse.Namespace(**vars(args) | dict.fromkeys(SWEPT))
     grid = [dict(zip(SWEPT, (size, w), strict=True)) for w, size in itertools.product(weights, sizes)]

@@ -14,6 +14,7 @@ from ..evaluation import report
 from ..evaluation.methods import FIXED_TREE, METHODS, Method, tree_defaults
 from ..presets import NO_DRAFTER, PRESETS, SAMPLING, TOY, TOY_BLOCK, Setup
 from . import arguments, terminal, torchrun
+from .defaults import SCORING
 
 
 def add_parser(subparsers: Any) -> None:
@@ -43,15 +44,20 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--include-path", type=Path, metavar="FOLDER", help="where your own task's YAML is")
     add("--metric", metavar="NAME", help="the metric or filter to show (default: the task's first)")
-    add("--limit", type=int, metavar="N", help="problems from each task")
+    add("--limit", type=int, metavar="N", help="problems from each task (default: the preset's, else all)")
     add("--batch-size", type=int, metavar="N", help="problems in a call (default: 1; 20 for toy)")
-    add("--num-fewshot", type=int, metavar="N", help="worked examples in each prompt")
-    add("--system-prompt", metavar="TEXT", help="goes before each prompt")
+    add(
+        "--num-fewshot",
+        type=int,
+        metavar="N",
+        help="worked examples in each prompt (default: the preset's, else the task's)",
+    )
+    add("--system-prompt", metavar="TEXT", help="goes before each prompt (default: the preset's)")
     add("--chat-template", action=argparse.BooleanOptionalAction, help="use the target's (default: on)")
     add("--tokens-per-step", type=int, default=2, metavar="N", help="of the drafter alone (default: 2)")
     add("--allow-code-execution", action="store_true", help="let the task run the code that models write")
-    arguments.add_model_arguments(parser)
-    arguments.add_decoding_arguments(parser)
+    arguments.add_model_arguments(parser, has_presets=True)
+    arguments.add_decoding_arguments(parser, SCORING)
     parser.set_defaults(seed=0)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import checks
 from ..config import MAX_BATCH
-from . import arguments, settings, torchrun
+from . import arguments, defaults, settings, torchrun
 from .batch.answers import open_answers
 from .batch.work_queue import WorkQueue
 from .prompts import Prompt, read_prompts
@@ -22,7 +22,8 @@ def add_parser(subparsers: Any) -> None:
         help="answer a prompt, or a file of prompts",
         usage="%(prog)s (PROMPT | --input FILE --output FILE) [--target NAME [--draft NAME]] [options]",
         description="Answer a prompt, or a file of prompts. With no models named: the paper's pair "
-        "if the GPUs hold it (a download of about 30 GB), or else SmolLM2-1.7B with SmolLM2-135M (3.7 GB).",
+        "if the GPUs hold it (a download of about 30 GB), or else SmolLM2-1.7B with SmolLM2-135M (3.7 GB). "
+        "The toy target, and RoBERTa with GPT-2, have some defaults of their own.",
     )
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="its answer is streamed to stdout")
     parser.add_argument("--trace", action="store_true", help="show every round's candidates")
@@ -32,7 +33,7 @@ def add_parser(subparsers: Any) -> None:
     add("--output", metavar="FILE", help="JSON Lines; a rerun adds the answers that it lacks; - is stdout")
     add("--batch-size", type=int, metavar="N", help=f"prompts at a time in a process (default: {BATCH_SIZE})")
     arguments.add_model_arguments(parser)
-    arguments.add_decoding_arguments(parser)
+    arguments.add_decoding_arguments(parser, defaults.GENERATE)
     parser.set_defaults(run=run)
 
 

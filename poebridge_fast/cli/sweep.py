@@ -12,6 +12,7 @@ from ..config import MAX_CANDIDATES, OPTIONS, SELECTIONS, Options
 from ..evaluation.methods import BASELINES, LADDERS, Method, grid
 from ..evaluation.report import Result
 from . import arguments, evaluate
+from .defaults import SCORING
 
 WEIGHTS = (0.3, 0.6, 0.9)
 SWEPT = ("mixture_weight", "n_parallel_samples", "verify_window_size", "tree_size", "selection")
@@ -32,26 +33,36 @@ def add_parser(subparsers: Any) -> None:
         metavar="FILE",
         help="a new JSON file for the results; the plot goes beside it as .png (default: %(default)s)",
     )
-    group = parser.add_argument_group(
-        "grid", "Each takes several values. The defaults, for a masked drafter, are in brackets."
-    )
+    group = parser.add_argument_group("grid", "Each takes several values.")
     evaluate.add_shared_arguments(parser)
 
-    def add(flag: str, default: Sequence[Any], meaning: str, **options: Any) -> None:
-        text = f"{meaning} [{' '.join(map(str, default))}]"
-        by_drafter = flag in ("--mixture-weight", "--verify-window-size", "--tree-size", "--baselines")
-        group.add_argument(
-            flag, default=None if by_drafter else default, help=text, **{"nargs": "+", **options}
-        )
+    def add(flag: str, default: list[Any] | str, meaning: str, **options: Any) -> None:
+        """A default that depends on the drafter is given in words."""
+        stated, values = (default, None) if isinstance(default, str) else (_listed(default), default)
+        text = f"{meaning} (default: {stated})"
+        group.add_argument(flag, default=values, help=text, **{"nargs": "+", **options})
 
-    add("--mixture-weight", WEIGHTS, "the drafter's share in the bridge", type=float, metavar="w")
-    add("--n-parallel-samples", (1, 4), "candidates in a round", type=int, metavar="K")
-    add("--verify-window-size", (32,), "positions in a round, or 'auto'", type=arguments.size, metavar="W")
-    add("--tree-size", (0,), "rows of one tree; 0 is K windows", type=int, metavar="N")
-    add("--ladder", ("mixed",), "whether the candidates' temperatures rise", choices=LADDERS)
-    add("--selection", ("resample",), "how the winner is chosen", choices=SELECTIONS)
-    add("--baselines", BASELINES, "run these too, or none", choices=BASELINES, nargs="*", metavar="NAME")
+    weights, depth = f"{_listed(WEIGHTS)}; 0 with no drafter", SCORING["verify_window_size"]
+    add("--mixture-weight", weights, "the drafter's share in the bridge", type=float, metavar="w")
+    add("--n-parallel-samples", [1, 4], "candidates in a round", type=int, metavar="K")
+    add("--verify-window-size", depth, "positions in a round, or 'auto'", type=arguments.size, metavar="W")
+    add("--tree-size", SCORING["tree_size"], "rows of one tree; 0 is K windows", type=int, metavar="N")
+    add("--ladder", ["mixed"], "whether the candidates' temperatures rise", choices=LADDERS)
+    add("--selection", ["resample"], "how the winner is chosen", choices=SELECTIONS)
+    baselines = "target speculative; a masked drafter: all"
+    add(
+        "--baselines",
+        baselines,
+        f"any of {_listed(BASELINES)}, or none",
+        choices=BASELINES,
+        nargs="*",
+        metavar="NAME",
+    )
     parser.set_defaults(run=run)
+
+
+def _listed(values: Sequence[Any]) -> str:
+    return " ".join(map(str, values))
 
 
 def run(args: argparse.Namespace) -> int:
