@@ -4,6 +4,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OLDEST := .venv/oldest
+# The Triton that $(TORCH) brings to a machine with a GPU.
+DEMO_TRITON := 3.7.1
+PINNED := .venv/triton-$(DEMO_TRITON)
 CHECKOUT := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 # Newer releases of huggingface_hub register a pytest plugin that the older one lacks.
 OLD_PYTEST := PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -q -p no:huggingface_hub
@@ -13,7 +16,7 @@ ifneq ($(TOY),)
 export BENCH_RESULTS ?= build/bench
 endif
 
-.PHONY: demo test test-slow test-builds test-oldest lint bench-toy bench bench-cpu gpu-test gpu-bench gpu-tune
+.PHONY: demo test test-slow test-builds test-oldest test-pinned lint bench-toy bench bench-cpu gpu-test gpu-bench gpu-tune
 
 .venv/.base: pyproject.toml $(wildcard setup.py kernels/poebridge_kernels/cpu/src/*)
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "This needs Python 3.11 or later, but $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
@@ -32,6 +35,11 @@ $(OLDEST)/.done: .venv/.dev
 	$(BIN)/pip install --quiet --target $(OLDEST) transformers==5.17.0 triton==3.6.0 "numpy==$$($(BIN)/python -c 'import numpy; print(numpy.__version__)')"
 	touch $@
 
+$(PINNED)/.done: | .venv/.dev
+	rm -rf $(PINNED)
+	$(BIN)/pip install --quiet --no-deps --target $(PINNED) triton==$(DEMO_TRITON)
+	touch $@
+
 demo: .venv/.base
 	@$(BIN)/python -W ignore -c 'from poebridge_fast import devices; cause = devices.why_no_gpu(); print("== Device:", devices.choose(), *["(the GPU is unused: %s)" % cause] if cause else [])'
 	@$(BIN)/python -m bench.demo
@@ -47,10 +55,15 @@ test-slow: .venv/.dev
 test-builds: .venv/.dev
 	$(BIN)/pytest -q -m builds tests/native
 
-# Triton 3.6's interpreter does not work with current numpy, so its kernels are only compiled here.
+# Triton 3.6's interpreter does not work with current numpy, so its kernels are only compiled here: for sm_90,
+# and for the oldest and the newest of NVIDIA's GPUs.
 test-oldest: $(OLDEST)/.done
 	$(OLD_PYTEST) $(SIDE_BY_SIDE) -m "not slow and not kernels and not builds"
-	$(OLD_PYTEST) $(SIDE_BY_SIDE) tests/backends/test_compile.py
+	$(OLD_PYTEST) $(SIDE_BY_SIDE) tests/backends/test_compile.py -k "wgmma or 75 or 120"
+
+# Each release of Triton allots registers in its own way, so spills are sought under the one that users get.
+test-pinned: $(PINNED)/.done
+	PYTHONPATH=$(CURDIR)/$(PINNED) $(BIN)/pytest -q $(SIDE_BY_SIDE) tests/backends/test_compile.py -k no_spills
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

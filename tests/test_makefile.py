@@ -1,6 +1,7 @@
-"""The checks that `make demo` makes for itself."""
+"""The checks that `make demo` makes for itself, and the Triton that it installs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,16 @@ def test_an_old_python_is_refused_before_anything_is_built(tmp_path):
     result = demo(tmp_path, "import sys; sys.version_info = (3, 10, 12)")
     assert result.returncode != 0 and not (tmp_path / ".venv").exists()
     assert f"needs Python 3.11 or later, but {sys.executable} is 3.10" in result.stderr
+
+
+def test_ci_compiles_with_the_triton_that_the_demo_installs(tmp_path):
+    (tmp_path / "pyproject.toml").touch()
+    command = ["make", "--dry-run", "-f", ROOT / "Makefile", "test-pinned"]
+    planned = subprocess.check_output(command, cwd=tmp_path, text=True)
+    folder, triton = re.search(r"--target (\S+) triton==(\S+)", planned).groups()
+    assert (re.search(r'"torch==(\S+)"', planned)[1], triton) == ("2.13.0", "3.7.1"), "move both pins at once"
+    assert re.search(rf"PYTHONPATH=\S+{folder} .*test_compile.py", planned)
+    assert "make test-pinned" in (ROOT / ".ci/run").read_text()
 
 
 @pytest.mark.slow

@@ -166,14 +166,17 @@ def attention_kernel(
         inside = cached < end
         seen = inside[None, :]
         if CAUSAL:
-            cached = tl.where(cached < prefix_len, cached, cached + skipped)
-            new = cached - prefix_len  # as rows of this pass; the prefix is negative
             if ends_ptr is None:
+                cached = tl.where(cached < prefix_len, cached, cached + skipped)
+                new = cached - prefix_len  # as rows of this pass; the prefix is negative
                 on_path = new[None, :] >= (token // window * window)[:, None]
+                seen &= (new < 0)[None, :] | (on_path & (new[None, :] <= token[:, None]))
             else:
+                # Each key is seen by one range of queries: the prefix by all, and a key past the end by none.
+                new = cached - prefix_len
                 ends = tl.load(ends_ptr + b * tokens + new, mask=inside & (new >= 0), other=0).to(tl.int32)
-                on_path = token[:, None] < ends[None, :]
-            seen &= (new < 0)[None, :] | (on_path & (new[None, :] <= token[:, None]))
+                ends = tl.where(inside & (new < 0), tokens, ends)
+                seen = (new[None, :] <= token[:, None]) & (token[:, None] < ends[None, :])
         if SLIDING_WINDOW is not None:
             is_new = inside & (cached >= prefix_len)
             depths = _depths(depths_ptr, b * tokens, cached - prefix_len, is_new, window)
