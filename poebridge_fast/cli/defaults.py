@@ -16,6 +16,7 @@ _FIXED_DEPTH = (
     f"a masked drafter: {Options.verify_window_size}"
 )
 _CONFIG = "the target's generation config"
+_BUDGET = presets.BUDGET["max_new_tokens"]
 _COMMON: Stated = vars(Options()) | {
     "anneal_temp": "on",
     "kv_window": "off",
@@ -31,11 +32,9 @@ LIVE: Stated = {
     "tree_size": "auto, which is a fixed size above w=0; a masked drafter: 0",
     "verify_window_size": f"at most 15 for an auto tree on a CPU; otherwise {_FIXED_DEPTH}",
     "seed": "a new one each time",
-    "max_new_tokens": f"{_CONFIG}, else the rest of the context, as always with a masked drafter",
+    "max_new_tokens": f"{_CONFIG}, else no limit; a masked drafter: no limit",
 }
-GENERATE: Stated = LIVE | {
-    "max_new_tokens": f"{_CONFIG}, else {presets.BUDGET['max_new_tokens']}, as always with a masked drafter"
-}
+GENERATE: Stated = LIVE | {"max_new_tokens": f"{_CONFIG}, else {_BUDGET}; a masked drafter: {_BUDGET}"}
 # Of `eval` and `sweep`, which compare the bridge with exact decoding on one tree, at the paper's settings.
 SCORING: Stated = {
     **_COMMON,

@@ -112,8 +112,8 @@ def test_sampling_follows_the_target_unless_the_drafter_is_masked(command, targe
     for name, value in OWN.items():
         assert own[name] == value and says[name] == f"{CONFIG}; a masked drafter: {masked[name]}"
     budget = own["max_new_tokens"]
-    words = "the rest of the context" if budget == OPEN_BUDGET else budget
-    assert says["max_new_tokens"] == f"{CONFIG}, else {words}, as always with a masked drafter"
+    words = "no limit" if budget == OPEN_BUDGET else budget
+    assert says["max_new_tokens"] == f"{CONFIG}, else {words}; a masked drafter: {words}"
     edit_json(target / "generation_config.json", max_new_tokens=7)
     assert (applied("none")["max_new_tokens"], applied("toy")["max_new_tokens"]) == (7, budget)
 
