@@ -19,7 +19,8 @@ def add_parser(subparsers: Any) -> None:
         help="serve a model through OpenAI's API",
         usage="%(prog)s --target NAME [--draft NAME] [options]",
         description="Serve a model through OpenAI's API. The sampling and prompting flags are defaults, "
-        "which a request can override. Without --max-new-tokens, a chat's answer may fill the context.",
+        "which a request can override. Without --max-new-tokens, a chat's answer may fill the context, "
+        "and /v1/completions makes 16 tokens.",
     )
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="any but loopback needs --api-key (default: %(default)s)")

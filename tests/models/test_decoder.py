@@ -122,10 +122,9 @@ def test_flash_attention_is_called_by_its_contract(monkeypatch):
         "mixture_weight": 0.8,
         "kv_window": 1,
     }
-    monkeypatch.setattr(backends, "_installed", lambda package: False)
-    with pytest.raises(ValueError, match="pip install flash-attn --no-build-isolation"):
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    with pytest.raises(ValueError, match="no-build-isolation"):
         fast_generate(model, attention="flash", **arguments)
-    monkeypatch.setattr(backends, "_installed", lambda package: True)
     monkeypatch.setitem(
         sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_with_kvcache=flash_attn_with_kvcache)
     )
