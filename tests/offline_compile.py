@@ -1,7 +1,7 @@
 """Compiles what the benchmarks' pairs launch, with no GPU: `python -m tests.offline_compile 90`.
 
 The argument is a compute capability, or an AMD architecture such as gfx942. With `--brief`, only the launches
-at batch 1 are compiled.
+at batch 1 are compiled, and with `--packed`, only the kernels of packed weights.
 
 The real engines run on meta tensors of the true shapes, where any read of a value would fail. Triton
 specialises each launch as it would on a GPU, and compiles it in place of running it. One JSON line
@@ -37,10 +37,11 @@ from poebridge_fast.engine.windows import WindowsMethod
 from poebridge_fast.models import packing
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.drafters.lookup import LOOKUP
-from poebridge_fast.models.formats import FP8
+from poebridge_fast.models.formats import FP8, INT4
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.quantized import quantize
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
+from poebridge_kernels.cpu import packed
 
 # The engine, the batch size, the prompts' lengths, and the options that differ from the paper's.
 LAUNCHES = [
@@ -112,6 +113,24 @@ def launch(models, launches, lacking=()):
             engine.launch()
 
 
+def launch_packed(dtypes, rows):
+    """Every format in every tile. No other size makes a variant, as long as it is a multiple of 16."""
+    with torch.device("meta"):
+        for form in packed.PACKINGS:
+            weight = torch.empty(packed.shape(4096, 4096, form), dtype=torch.uint8)
+            triton_backend.embed_packed(torch.empty(1, 16, dtype=torch.int64), weight, form, 4096)
+            for dtype, n in itertools.product(dtypes, rows):
+                triton_backend.matmul_packed(torch.empty(n, 4096, dtype=dtype), weight, form, 4096, None)
+
+
+def quantized_block_pair(form):
+    models = random_qwen3_pair("8b", "block", torch.device("meta"), num_hidden_layers=2)
+    for model in (models[0], models[1].model):
+        quantize(model, form, torch.device("meta"))
+        packing.pack(model)
+    return models
+
+
 def launch_everything(target, brief):
     meta = torch.device("meta")
     papers = random_pair("7b", meta, num_hidden_layers=2)
@@ -124,6 +143,7 @@ def launch_everything(target, brief):
         launch(papers, WITH_LACKING_TOKENS, lacking=(5, 6))
     for family in FAMILIES[: 1 if brief else None]:
         launch(drafting_for_itself(*family), WITH_FAMILIES)
+    launch(quantized_block_pair(INT4), [(TreeMethod, 1, (400,), {"tree_size": 64})])
     if target.arch == 75:  # a T4 has no bfloat16 of its own, so many load their models otherwise
         for dtype in (torch.float16, torch.float32):
             launch((block[0].to(dtype), block[1].to(dtype), block[2]), WITH_QWEN3["block"][:1])
@@ -132,6 +152,7 @@ def launch_everything(target, brief):
             quantize(models[1].model, FP8, meta)
             packing.pack(models[1].model)
             launch(models, launches[:1])
+        launch(quantized_block_pair(FP8), WITH_QWEN3["block"][:1])
         gemma = drafting_for_itself(*FAMILIES[0])
         quantize(gemma[0], FP8, meta)
         launch(gemma, WITH_FAMILIES)
@@ -147,6 +168,12 @@ def describe_amd(kernel):
         "shared_bytes": kernel.metadata.shared,
         "tensor_cores": "mfma" if "v_mfma" in kernel.asm["amdgcn"] else None,
     }
+
+
+def shared_stores_in_loop(ttgir):
+    """Tiles that a loop computes, and then sends through shared memory."""
+    loops = "".join(re.findall(r"scf\.for.*?scf\.yield", ttgir, re.DOTALL))
+    return len(re.findall(r"local_alloc %|local_store", loops))
 
 
 def describe(kernel):
@@ -165,6 +192,7 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "wide_loads": sum(load.endswith((".v4.b32", ".v2.b64")) for load in loads)
         + kernel.asm["ptx"].count("cp.async.cg"),
+        "shared_stores_in_loop": shared_stores_in_loop(kernel.asm["ttgir"]),
         "two_byte_loads": sum(load.endswith("b16") for load in loads),
         "tensor_cores": next(
             (name for name in ("tcgen05", "wgmma", "mma.sync") if name in kernel.asm["ptx"]), None
@@ -172,7 +200,7 @@ def describe(kernel):
     }
 
 
-def main(arch, brief):
+def main(arch, brief, packed):
     target = GPUTarget("cuda", int(arch), 32) if arch.isdigit() else GPUTarget("hip", arch, 64)
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -190,7 +218,11 @@ def main(arch, brief):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
     ):
-        launch_everything(target, brief)
+        if packed:
+            launch_packed([torch.bfloat16], (16, 32, 64, 128))
+            launch_packed([torch.float16, torch.float32], (16, 128))
+        else:
+            launch_everything(target, brief)
     for kernel in compiled.values():
         print(json.dumps(describe(kernel) if target.backend == "cuda" else describe_amd(kernel)))
 
@@ -199,4 +231,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arch")
     parser.add_argument("--brief", action="store_true")
+    parser.add_argument("--packed", action="store_true")
     main(**vars(parser.parse_args()))

@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SWEEPS = {"draft_sweep_kernel", "bridge_sweep_kernel", "residual_kernel", "walk_sweep_kernel"}
 STREAMING = {"rms_norm_kernel", "swiglu_kernel", "keep_path_kernel", "attention_kernel"}
+MATMULS = {"matmul_packed_kernel", "sum_parts_kernel"}
 FP8 = {"quantize_kernel", "swiglu_fp8_kernel"}
 # The shared memory that a program may have, in KB, and attention's instruction. Triton gives a T4 none.
 OTHER_CARDS = {
@@ -34,6 +35,8 @@ def compiled(arch, *flags):
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    if "--packed" in flags:
+        return kernels
 
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/poebridge_kernels/*/*.py"))
     lacking = set() if arch in ("89", "90", "100", "120") else FP8
@@ -52,9 +55,22 @@ def test_kernels_compile_with_wide_loads_and_no_spills(arch, tensor_cores):
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["shared_bytes"] <= 99 * 1024, kernel
-        if kernel["name"] in SWEEPS | STREAMING | FP8:
+        if kernel["name"] in SWEEPS | STREAMING | MATMULS | FP8:
             assert kernel["wide_loads"] > 0 and kernel["two_byte_loads"] == 0, kernel
     assert tensor_cores in attention_instructions(kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "tensor_cores"), [("80", "mma.sync"), ("89", "mma.sync"), ("90", "wgmma")])
+def test_packed_weights_stream_from_wide_loads_through_registers_to_the_tensor_cores(arch, tensor_cores):
+    kernels = compiled(arch, "--packed")
+    for kernel in kernels:
+        assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 99 * 1024, kernel
+    in_16_bits = [kernel for kernel in kernels if kernel["tensor_cores"] == tensor_cores]
+    assert len(in_16_bits) == (30 if arch == "90" else 25)
+    for kernel in in_16_bits:
+        assert kernel["wide_loads"] > 0, kernel
+        assert kernel["two_byte_loads"] == kernel["shared_stores_in_loop"] == 0, kernel
 
 
 @pytest.mark.slow
