@@ -33,7 +33,7 @@ class Plan(NamedTuple):
 
 def plan(pair: Pair, draft: DraftModel | None, workload: Workload, is_traced: bool = False) -> Plan:
     """A tree of the root alone still draws from the bridge. At w=0, only a trace has any use for it."""
-    options = (draft or LOOKUP).options_for(workload, pair.device)
+    options = (draft or LOOKUP).options_for(workload, pair.device, pair.format)
     method: type[Method] = TreeMethod if options.tree_size else WindowsMethod
     if options.tree_size == "auto":
         method = SizedTreeMethod
@@ -57,7 +57,7 @@ def plan_call(
     stepped = why_stepped(pair.target_route, inputs) if method is None or method.uses_target else None
     models = pair if stepped is None else SteppedPair(pair, GenerateSteps(model, inputs))
     if method is not None:
-        fitted = options if draft is None else draft.options_for(workload, pair.device)
+        fitted = options if draft is None else draft.options_for(workload, pair.device, pair.format)
         return Plan(method, models, replace(workload, options=fitted), stepped)
     if stepped is not None and draft is not None and draft.spec.reads_target and options.mixture_weight > 0:
         raise ValueError(

@@ -1,5 +1,8 @@
 """The formats that a linear map's weight can have. Nothing outside this file tells them apart."""
 
+import functools
+import importlib.util
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -63,6 +66,14 @@ class WeightFormat(ABC):
     bits: float  # for each weight, with its share of the scales
     panel = 1  # the outputs in one row of the stored weight
     speed_up = 1  # of a GPU's arithmetic, over bfloat16
+
+    @property
+    def free_rows(self) -> int:
+        """Up to this many rows, a GPU's pass costs little more than reading the weights.
+
+        It is an estimate: 128 in bfloat16. Fewer bytes hide less arithmetic.
+        """
+        return 2 ** int(math.log2(8 * self.bits * self.speed_up))
 
     @abstractmethod
     def multiply(self, x: Any, linear: Linear, backend: Backend) -> Tensor: ...
@@ -177,17 +188,17 @@ class Integers(Packed):
         return INT8  # a head in 4 bits would cost far more accuracy than it saves time
 
     def pack(self, weight: Tensor) -> dict[str, Tensor]:
-        return {"weight": packed.pack(weight, self.form)}
-
-    def check_runs_on(self, device: torch.device) -> None:
-        if device.type != "cpu":
-            raise FormatError(
-                f"quantize={self.name!r} has kernels for a CPU only, not for {device}: "
-                "load the model on the CPU, in 'fp8', or unquantised"
-            )
+        """The host rounds for every device, so all hold the same bytes."""
+        if weight.is_meta:
+            return self.empty(*weight.shape)
+        return {"weight": packed.pack(weight.cpu(), self.form)}
 
     def check_loads_on(self, device: torch.device) -> None:
-        self.check_runs_on(device)
+        if device.type == "cuda" and importlib.util.find_spec("triton") is None:
+            raise FormatError(
+                f"quantize={self.name!r} needs the triton package on a GPU, which exists for Linux only: "
+                "load the model on the CPU, or unquantised"
+            )
         if not backends.has_native():
             raise FormatError(
                 f"quantize={self.name!r} needs the native CPU kernels; {backends.NATIVE_REMEDY}"
@@ -224,15 +235,43 @@ class Fp8(Quantized):
         return weight[ids].float() * scale[ids, None]
 
     def check_runs_on(self, device: torch.device) -> None:
-        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
+        if device.type != "cuda":
+            return
+        capability = torch.cuda.get_device_capability(device)
+        if torch.version.hip or capability < (8, 9):
             raise FormatError(
                 "quantize='fp8' needs an NVIDIA GPU of compute capability 8.9 or later (RTX 4090, L4, "
                 f"H100), but {device} is a {torch.cuda.get_device_name(device)}; load the model without it"
+            )
+        # There PyTorch's matmul ignores the current stream, so it races with our kernels and graphs miss it.
+        if capability == (8, 9) and torch.__version__ < "2.12.0a0":
+            raise FormatError(
+                f"quantize='fp8' needs torch 2.12 or later on a {torch.cuda.get_device_name(device)}, but "
+                f"this is {torch.__version__}: upgrade it, or use quantize='int8'"
+            )
+        if (failure := _fp8_failure(device)) is not None:
+            raise FormatError(
+                f"quantize='fp8' does not work on {device} with torch {torch.__version__} ({failure}): "
+                "load the model without it"
             )
 
     def _viewed(self, linear: Linear) -> tuple[Tensor, Tensor]:
         assert linear.scale is not None
         return linear.weight.view(torch.float8_e4m3fn), linear.scale.view(torch.float32)
+
+
+@functools.cache
+def _fp8_failure(device: torch.device) -> str | None:
+    """Why one small matmul fails. Some builds of PyTorch lack the kernel, such as those for Windows."""
+    try:
+        with backends.on(device):
+            ones = pytorch.quantize(torch.ones(128, 128, device=device))
+            y = pytorch.matmul_fp8(ones, ones.values, ones.scales[:, 0], None, torch.float32)
+            return None if ((y - 128).abs() <= 1).all() else "a trial matmul gave wrong numbers"
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        return str(error).strip().partition("\n")[0]
 
 
 PLAIN, FP8 = Plain(), Fp8()

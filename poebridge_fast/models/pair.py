@@ -11,7 +11,9 @@ from ..engine.interfaces import Drafter, EngineConfig, HiddenStateReader, Target
 from . import route
 from .builders import target_of
 from .drafters.base import DraftModel, Setup
+from .formats import PLAIN, WeightFormat
 from .layers import device_of
+from .quantized import QuantizedLinear
 from .route import Route
 from .vocabulary import Vocabulary
 
@@ -29,6 +31,8 @@ class Pair:
     ) -> None:
         self.device, self.vocab_size = device_of(model), vocabulary.size
         self.draft_device = self.device if draft is None else draft.device
+        formats = (each.format for each in model.modules() if isinstance(each, QuantizedLinear))
+        self.format: WeightFormat = next(formats, PLAIN)  # of the target's layers
         self.target_route = route.read(model).route
         self.drafter_route = Route() if draft is None else draft.reading().route
         self.scores_trees = self.target_route.best_path is None

@@ -54,6 +54,9 @@ class DecoderTarget(Target):
         for start in range(0, min(longest, 3 * PREFILL_TOKENS), step):
             for rows in range(self._grain, min(step, longest - start + self._grain - 1) + 1, self._grain):
                 self._read(state, ALL, zeros + start, rows, zeros, start + rows, self._attention.text)
+        if len(zeros) > 1:  # a slot that is filled again is read alone, and few rows take other matmul tiles
+            for rows in (32, 64, 128):
+                self._read(state, slice(0, 1), zeros[:1], rows, zeros[:1], rows, self._attention.text)
         if resumes:  # few rows after a long text, which attention splits in other ways
             sizes = {min(rows, step) for rows in (32, 64, 128, 256, 512)}
             for rows, end in itertools.product(sizes, (512, 1024, 2048, 4096)):

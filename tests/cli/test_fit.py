@@ -8,10 +8,13 @@ import pytest
 import torch
 import transformers
 
+from bench.models import random_qwen3_pair
 from poebridge_fast import load_draft_model, presets, toy
 from poebridge_fast.cli import placement, sizes
 from poebridge_fast.cli.main import build_parser, main
+from poebridge_fast.models.formats import INT4
 from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.quantized import quantize
 
 from .. import hub, machines
 from ..checkpoints import edit_json
@@ -141,6 +144,28 @@ def test_the_papers_pair_by_name_is_refused_like_any_other(monkeypatch):
     with pytest.raises(ValueError, match=r"30\.4 GB on cuda:0"):
         places(presets.PAPER)
     assert places(presets.PAPER[1:]) == ["cuda:0"]
+
+
+def test_qwen3_8b_in_int4_fits_a_12_gb_gpu_with_its_drafter(monkeypatch, tmp_path):
+    """Such a GPU has 12.9e9 bytes. A desktop and CUDA itself are taken to leave 11.5e9."""
+    meta, names = torch.device("meta"), (str(tmp_path / "draft"), str(tmp_path / "target"))
+    model, draft, _ = random_qwen3_pair("8b", "block", meta)
+    draft.model.config.architectures = ["DFlashDraftModel"]
+    for config, name in zip((draft.model.config, model.config), names, strict=True):
+        config.save_pretrained(name)
+    quantize(model, INT4, meta)
+    weights = sum(p.nbytes for each in (model, draft) for p in each.parameters())
+    reckoned = sizes.measure(names[0], True).weight_bytes("cpu", None, "none")
+    reckoned += sizes.measure(names[1], False).weight_bytes("cpu", None, "int4")
+    assert reckoned == pytest.approx(weights, rel=1e-3)
+    layers = model.config.num_hidden_layers + draft.model.config.num_hidden_layers
+    token = layers * 2 * model.config.num_key_value_heads * model.config.head_dim * 2  # in both caches
+    assert weights + max(presets.WORKING_BYTES, 1e9 + 16384 * token) < 11.5e9
+
+    machines.with_gpus(monkeypatch, [11.5])
+    assert places(names, "--quantize", "int4") == ["cuda:0", "cuda:0"]
+    with pytest.raises(ValueError, match="do not fit"):
+        places(names)
 
 
 def test_eval_passes_on_a_split_but_not_under_accelerate(monkeypatch, capsys, pair):

@@ -13,6 +13,9 @@ from poebridge_fast.engine.diffusion import DiffusionMethod
 from poebridge_fast.engine.plain import PlainMethod
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.engine.windows import WindowsMethod
+from poebridge_fast.models import packing
+from poebridge_fast.models.formats import QUANTIZED
+from poebridge_fast.models.quantized import quantize
 
 from .. import drafters, engines, factory
 
@@ -195,6 +198,28 @@ def test_a_round_with_a_block_drafter_is_one_graph(kind, tree_size):
     assert "commit_kernel" in assert_replayable(kind, draft, keys, tree_size=tree_size, top_k=0, **BRIDGE)
 
 
+def quantised_block_pair(how):
+    model = factory.full_target(layers=1)
+    draft = drafters.tiny_block(model, block_size=2, num_hidden_layers=1, intermediate_size=32)
+    for each in (model, draft.model):
+        quantize(each, QUANTIZED[how], each.device)
+        packing.pack(each)
+    return model, draft
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("how", "wanted"),
+    [
+        ("fp8", {"_scaled_mm", "quantize_kernel", "swiglu_fp8_kernel"}),
+        ("int4", {"matmul_packed_kernel", "embed_packed_kernel"}),
+    ],
+)
+def test_a_round_with_a_quantised_target_and_block_drafter_is_one_graph(how, wanted):
+    model, draft = quantised_block_pair(how)
+    assert wanted <= assert_replayable(TreeMethod, draft, ["TreeKey"], model=model, tree_size=3, top_k=0)
+
+
 def test_a_round_with_a_causal_drafter_is_one_graph():
     draft, options = drafters.tiny_causal(30), BRIDGE | {"n_parallel_samples": 1, "tree_size": 3, "top_k": 0}
     assert "build_tree_kernel" in assert_replayable(TreeMethod, draft, ["TreeKey"], **options)
@@ -311,3 +336,23 @@ def test_warm_up_covers_a_batch_whose_longest_text_has_used_up_its_budget(monkey
         512,
         1024,
     }  # 375 + 90 + 48 > 512
+
+
+@torch.no_grad()
+def test_warm_up_meets_the_matmul_tiles_of_a_slot_that_is_filled_alone(monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def note(kernel, *arguments, **options):
+        if kernel.__name__ == "matmul_packed_kernel":
+            variants.add((options["ROWS"], options["BITS"], arguments[2] is None))
+
+    variants, (model, draft) = set(), quantised_block_pair("int4")
+    arguments = {"draft": draft, "backend": "triton", "max_new_tokens": 9, "reuse_prefix": False}
+    request = engines.request_for(model, **factory.random_prompts(40, 9, 9, 9), **arguments)
+    monkeypatch.setattr(InterpretedFunction, "run", note)
+    engine = engines.engine_for(model, draft, request, graphs=lambda *_: KeysOnly())
+    engine.warm_up(request.sequences)
+    warmed = set(variants)
+    engine.admit(request.sequences[1])
+    engine.prefill()
+    assert variants == warmed and (32, 4, False) in warmed

@@ -15,7 +15,7 @@ from poebridge_fast.engine import method as method_module
 from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.hf import engine_cache
 from poebridge_fast.models import packing
-from poebridge_fast.models.formats import FP8
+from poebridge_fast.models.formats import FP8, QUANTIZED, FormatError
 from poebridge_fast.models.quantized import quantize
 
 from .. import drafters, engines, factory
@@ -68,6 +68,13 @@ def pair(device):
     )
 
 
+def require(form, device):
+    try:
+        form.check_loads_on(device)
+    except FormatError as error:
+        pytest.skip(str(error))
+
+
 def count_graphs(model):
     methods = [engine.method for engine in engine_cache.kept_engines(model)]
     return sum(len(m.graphs) + (len(m.proposer.graphs) if m.proposer else 0) for m in methods)
@@ -107,14 +114,27 @@ def test_graphs_with_a_small_drafter_equal_eager(pair, device, kind, tree_size, 
 
 @pytest.mark.parametrize("kind", ["masked", "block", *drafters.CONDITIONED])
 def test_graphs_with_an_fp8_drafter_equal_eager(pair, device, kind):
-    if torch.cuda.get_device_capability(device) < (8, 9):
-        pytest.skip("this GPU has no FP8")
+    require(FP8, device)
     draft = pair[1] if kind == "masked" else drafters.tiny_block(pair[0], intermediate_size=32)
     draft = drafters.full(kind, pair[0]) if kind in drafters.CONDITIONED else draft
     quantize(draft.to(device, torch.bfloat16).model, FP8, device)
     packing.pack(draft.model)
     arguments = factory.random_prompts(50, 1, device=device) | SAMPLED | {"mixture_weight": 0.5}
     assert_graphs_equal_eager(fast_generate, pair[0], draft_model=draft, **arguments)
+
+
+@pytest.mark.parametrize("merged", [True, False], ids=["merged", "side by side"])
+@pytest.mark.parametrize("how", QUANTIZED)
+def test_graphs_with_a_quantised_target_and_drafter_equal_eager(pair, device, how, merged):
+    require(QUANTIZED[how], device)
+    draft = drafters.tiny_block(pair[0], intermediate_size=32).to(device, torch.bfloat16)
+    for model in (pair[0], draft.model):
+        quantize(model, QUANTIZED[how], device)
+        if merged:
+            packing.pack(model)
+    arguments = factory.random_prompts(450, 1, device=device) | SAMPLED
+    assert_graphs_equal_eager(fast_generate, pair[0], draft_model=draft, **arguments)
+    assert not any(len(engine.method.proposer.graphs) for engine in engine_cache.kept_engines(pair[0]))
 
 
 @pytest.mark.parametrize("kind", ["masked", "block", "causal", *drafters.CONDITIONED])

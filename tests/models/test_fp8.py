@@ -1,5 +1,6 @@
 """`quantize="fp8"`: the kernels that quantise, the scaled matmul, and drafters that use them."""
 
+import contextlib
 import copy
 import math
 
@@ -7,10 +8,10 @@ import pytest
 import torch
 
 from poebridge_fast import backends, fast_generate, load_draft_model, toy
-from poebridge_fast.models import layers, packing, route
+from poebridge_fast.models import formats, layers, packing, route
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.formats import FP8
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.loading import format_named, load_with_tokenizer
 from poebridge_fast.models.quantized import quantize
 from poebridge_fast.toy.checkpoints import chat_prompt
 
@@ -21,8 +22,10 @@ HALF_STEP = 2**-4  # of a value, with three bits of mantissa
 
 @pytest.fixture
 def run(backend, device):
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        pytest.skip("this GPU has no FP8")
+    try:
+        FP8.check_runs_on(device)
+    except formats.FormatError as error:
+        pytest.skip(str(error))
     return backends.choose(backend, device)
 
 
@@ -158,3 +161,35 @@ def test_refusals_name_their_cause(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     with pytest.raises(ValueError, match=r"8\.9 or later .* but cuda is a NVIDIA A100"):
         load_draft_model("no/such-model", quantize="fp8")
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "matmul", "cause"),
+    [
+        ((8, 9), "2.11.0+cu128", None, "needs torch 2.12 or later on a NVIDIA GPU"),
+        ((8, 9), "2.12.0+cu130", None, None),
+        ((9, 0), "2.11.0", None, None),
+        ((8, 9), "2.13.0", "raises", r"does not work on cuda:0 .*\(Rowwise scaling is not built\)"),
+        ((9, 0), "2.13.0", "zeros", "a trial matmul gave wrong numbers"),
+    ],
+)
+def test_the_torch_version_and_one_trial_matmul_decide_at_load(
+    monkeypatch, capability, version, matmul, cause
+):
+    """The trial runs on the CPU here."""
+    calls, true, trial = [], torch._scaled_mm, formats._fp8_failure.__wrapped__
+
+    def scaled_mm(*arguments, **options):
+        calls.append(arguments)
+        if matmul == "raises":
+            raise RuntimeError("Rowwise scaling is not built\nand more")
+        return true(*arguments, **options) * (matmul != "zeros")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA GPU")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(formats, "_fp8_failure", lambda _: trial(torch.device("cpu")))
+    with pytest.raises(formats.FormatError, match=cause) if cause else contextlib.nullcontext():
+        format_named("fp8", torch.device("cuda:0"))
+    assert len(calls) == (cause is None or matmul is not None)

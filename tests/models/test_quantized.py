@@ -1,6 +1,7 @@
 """`load_target(quantize=...)`, and the drafters' default on a CPU."""
 
 import copy
+import importlib.util
 import itertools
 import json
 import shutil
@@ -11,13 +12,16 @@ from safetensors.torch import load_file, save_file
 
 from poebridge_fast import backends, fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.models import layers, quantized, route
+from poebridge_fast.engine.sequence import Workload
+from poebridge_fast.hf.planning import plan
+from poebridge_fast.models import layers, packing, quantized, route
 from poebridge_fast.models.formats import QUANTIZED
 from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.models.native_decoder import decoder_for
+from poebridge_fast.models.pair import Pair
+from poebridge_fast.models.vocabulary import Vocabulary
 from poebridge_fast.toy.checkpoints import chat_prompt
 
-from .. import factory
+from .. import drafters, engines, factory, machines
 from ..checkpoints import edit_json, saved_with_tokenizer
 
 pytestmark = pytest.mark.skipif(not backends.has_native(), reason="needs the native kernels")
@@ -68,17 +72,59 @@ def test_its_own_generate_is_the_oracle(how, dtype):
     assert all("\\boxed{8}" in tokenizer.decode(each[0]) for each in (wanted, found.sequences, unrounded))
 
 
-def test_off_the_cpu_a_drafter_is_widened_and_a_target_is_refused():
-    for name in (toy.BLOCK_DRAFT, toy.TARGET):
-        moved, plain = (
-            load_draft_model(name, "cpu").to("meta"),
-            load_draft_model(name, "cpu", quantize="none"),
-        )
-        shapes = [{n: (p.shape, p.dtype) for n, p in each.named_parameters()} for each in (moved, plain)]
-        assert not formats_of(moved) and shapes[0] == shapes[1]
-    weights = layers.borrow(load_target(toy.TARGET, "cpu", quantize="int8").to("meta"))
-    with pytest.raises(ValueError, match="has kernels for a CPU only"):
-        decoder_for(weights, backends.pytorch, 1, 8, persistent=True)
+def test_off_the_cpu_a_drafter_stays_quantised_and_merged():
+    moved = load_draft_model(toy.BLOCK_DRAFT, "cpu").to("meta")
+    assert formats_of(moved) == {"int4", "int8"}
+    assert len(layers.borrow_body(moved.model, None).layers[0].qkv.linears) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["int8", "int4"])
+@pytest.mark.parametrize(("load", "name"), [(load_target, toy.TARGET), (load_draft_model, toy.BLOCK_DRAFT)])
+def test_a_gpu_gets_the_same_bytes_as_the_cpu(device, load, name, how):
+    here, there = (load(name, each, quantize=how).parameters() for each in ("cpu", device))
+    assert all(b.is_cuda and torch.equal(a, b.cpu()) for a, b in zip(here, there, strict=True))
+
+
+@pytest.mark.kernels
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["int8", "int4"])
+@torch.no_grad()
+def test_a_round_on_the_triton_kernels_gives_the_logits_of_the_rounded_weights(device, how):
+    target = factory.full_target(device=device, layers=1)
+    draft, prompt = drafters.tiny_block(target).to(device), factory.random_prompts(7, device=device)
+    plain_target, plain_draft = copy.deepcopy(target), copy.deepcopy(draft)
+    for model, plain in ((target, plain_target), (draft.model, plain_draft.model)):
+        quantized.quantize(model, QUANTIZED[how], device)
+        packing.pack(model)
+        for name, weight in quantized.float_weights(model):
+            plain.get_parameter(name).copy_(weight)
+    options = {"backend": "triton", "tree_size": 2, "max_new_tokens": 2, "verify_window_size": 1}
+    request = engines.request_for(target, draft=draft, **prompt, **options)
+    engine, seen = engines.watched_engine(target, draft, request)
+    next(engines.steps(engine, request))
+    ids, close = prompt["input_ids"], {"atol": 1e-4, "rtol": 1e-4}
+    found = fast_generate(
+        target, **prompt, backend="triton", max_new_tokens=1, output_logits=True, return_dict_in_generate=True
+    )
+    torch.testing.assert_close(found.logits[0], plain_target(ids).logits[:, -1], **close)
+    torch.testing.assert_close(
+        seen.d[0, 0], drafters.block_logits(plain_target, plain_draft, ids[0])[0], **close
+    )
+
+
+@pytest.mark.parametrize(("how", "rows"), [(None, 64), ("fp8", 64), ("int8", 64), ("int4", 32)])
+def test_the_default_tree_on_a_gpu_follows_the_targets_format(how, rows):
+    target, gpu = factory.full_target(), torch.device("cuda")
+    draft = drafters.tiny_block(target)
+    if how:
+        quantized.quantize(target, QUANTIZED[how], target.device)
+    pair = Pair(target, draft, Vocabulary.of(target, None), frozenset())
+    pair.device = gpu
+    alone, four = (
+        plan(pair, draft, Workload(draft.options(gpu), slots, 1, 1, 1)).workload.options for slots in (1, 4)
+    )
+    assert (alone.tree_size, four.tree_size) == (rows, {"int8": 16, "int4": 8}.get(how, 32))
 
 
 def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypatch):
@@ -109,9 +155,9 @@ def test_refusals_name_their_cause(tmp_path, monkeypatch):
     monkeypatch.setattr(backends, "has_native", lambda: False)
     with pytest.raises(ValueError, match="needs the native CPU kernels; install this package again"):
         load_target("no/such-model", "cpu", quantize="int8")
-    for name, value in {"is_available": True, "device_count": 1}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    with pytest.raises(ValueError, match="quantize='int4' has kernels for a CPU only"):
+    machines.with_gpus(monkeypatch, [12])
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(ValueError, match="quantize='int4' needs the triton package on a GPU"):
         load_target("no/such-model", quantize="int4")
 
 

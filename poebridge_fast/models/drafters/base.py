@@ -13,19 +13,16 @@ from ...config import Options
 from ...engine.interfaces import Drafter, EngineConfig
 from ...engine.sequence import Workload
 from .. import packing
-from ..formats import Quantized
+from ..formats import PLAIN, Quantized, WeightFormat
 from ..integrity import Checkpoint
 from ..loading import Dtype
-from ..quantized import widen_off_cpu
 from ..route import Reading, Route, places
 from ..vocabulary import Aligner, Vocabulary
 
 BY_DRAFTER = ("mixture_weight", "verify_window_size", "tree_size")  # None leaves these to the drafter's kind
 SIZED_DEPTH = 15  # the greatest of a tree that sizes itself
 LOOKUP_DEPTH = 31  # the default of prompt_lookup_num_tokens
-# An estimate for recent GPUs: up to this many rows, a pass costs little more than reading the weights. Fixed
-# trees share them out over the slots. A smaller tree than the least would not repay the drafter's passes.
-FREE_ROWS, LEAST_TREE = 128, 4
+LEAST_TREE = 4  # a smaller one would not repay the drafter's passes
 
 
 class Shape(NamedTuple):
@@ -165,13 +162,16 @@ class DraftModel(nn.Module):
             )
         return options
 
-    def options_for(self, workload: Workload, device: torch.device) -> Options:
-        """Its options, settled for its size. tree_size stays "auto" only where the host can size trees."""
+    def options_for(self, workload: Workload, device: torch.device, form: WeightFormat = PLAIN) -> Options:
+        """Its options, settled for its size. tree_size stays "auto" only where the host can size trees.
+
+        Elsewhere the slots share the rows that are nearly free in `form`, the format of the target's layers.
+        """
         options, trees = workload.options, self.spec.trees
         if options.tree_size != "auto" or _is_on_host((self.device.type, device.type), options.backend):
             return options
         assert trees is not None
-        rows = min(trees[device.type == "cuda"].rows, FREE_ROWS // workload.slots)
+        rows = min(trees[device.type == "cuda"].rows, form.free_rows // workload.slots)
         return replace(options, tree_size=rows if rows >= LEAST_TREE else 1)
 
     def _fitted(self, options: Options) -> Options:
@@ -181,7 +181,6 @@ class DraftModel(nn.Module):
         """Behind `to()`, `half()` and the like, which convert each tensor on its own."""
         was_packed = packing.is_packed(self)
         super()._apply(fn, recurse)
-        widen_off_cpu(self, self.dtype)
         if was_packed:
             packing.pack(self)
         return self

@@ -23,6 +23,7 @@ from ...engine.state import Array, DeviceState, Snapshot, State
 from .. import route
 from ..builders import decoder_of
 from ..decoder import Decoder
+from ..formats import PLAIN, WeightFormat
 from ..vocabulary import Aligner, Vocabulary, end_ids
 from . import masked_loading
 from .base import DrafterSpec, DraftModel, Setup, logits_dtype
@@ -81,7 +82,7 @@ class MaskedDraftModel(DraftModel):
     def aligner(self, vocabulary: Vocabulary, target_ends: frozenset[int]) -> Aligner:
         return Aligner(vocabulary, target_ends, self.model, self.tokenizer, self.device, self.mask_id)
 
-    def options_for(self, workload: Workload, device: torch.device) -> Options:
+    def options_for(self, workload: Workload, device: torch.device, form: WeightFormat = PLAIN) -> Options:
         """If the masks would leave no room for text, they get half of the context."""
         options = workload.options
         fits = min(options.max_lookahead, workload.max_new_tokens) < self.context
