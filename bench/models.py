@@ -67,7 +67,7 @@ def _dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
-def _random_model(shape: dict[str, int], device: torch.device, family: str = "qwen2") -> Any:
+def random_model(shape: dict[str, int], device: torch.device, family: str = "qwen2") -> Any:
     config = transformers.AutoConfig.for_model(
         family, **shape, max_position_embeddings=32768, tie_word_embeddings=False
     )
@@ -83,10 +83,10 @@ def random_pair(
     """Target, drafter and the target's tokenizer. As in Dream, the drafter has two more tokens."""
     shape = SHAPES[size] | overrides
     tokens = shape["vocab_size"] - PADDING
-    body = _random_model(shape, device)
+    body = random_model(shape, device)
     packing.pack(body.model)
     draft = MaskedDraftModel(body, NumberTokenizer(tokens + 2, tokens - 22), tokens + 1, 2048, True, True)
-    return _random_model(shape, device), draft, NumberTokenizer(tokens, tokens - 20)
+    return random_model(shape, device), draft, NumberTokenizer(tokens, tokens - 20)
 
 
 def random_qwen3_pair(
@@ -94,13 +94,23 @@ def random_qwen3_pair(
 ) -> tuple[Any, DraftModel, NumberTokenizer]:
     """The same for Qwen3-8B, with a trained drafter of this kind, or for "causal" with Qwen3-0.6B."""
     shape = QWEN3_SHAPES[size] | overrides
-    tokens, depth = shape["vocab_size"] - QWEN3_PADDING, shape["num_hidden_layers"]
-    model, tokenizer = _random_model(shape, device, "qwen3"), NumberTokenizer(tokens, tokens - 24)
+    model, tokenizer = random_model(shape, device, "qwen3"), qwen3_tokenizer(shape)
     if kind == "causal":
-        small = _random_model(QWEN3_SHAPES["toy" if size == "toy" else "0.6b"] | overrides, device, "qwen3")
+        small = random_model(QWEN3_SHAPES["toy" if size == "toy" else "0.6b"] | overrides, device, "qwen3")
         packing.pack(small.model)
         return model, CausalDraftModel(small, tokenizer), tokenizer
-    wrapper, network_class, settings = _trained(kind, depth, tokens)
+    return model, random_trained(kind, shape, device), tokenizer
+
+
+def qwen3_tokenizer(shape: dict[str, int]) -> NumberTokenizer:
+    tokens = shape["vocab_size"] - QWEN3_PADDING
+    return NumberTokenizer(tokens, tokens - 24)
+
+
+def random_trained(kind: str, shape: dict[str, int], device: torch.device) -> DraftModel:
+    """A drafter for a Qwen3 of this shape."""
+    tokens = shape["vocab_size"] - QWEN3_PADDING
+    wrapper, network_class, settings = _trained(kind, shape["num_hidden_layers"], tokens)
     config = transformers.AutoConfig.for_model("llama" if kind == "eagle3" else "qwen3", **shape | settings)
     with device:
         network = compat.from_config(network_class, config, _dtype(device)).eval()
@@ -109,7 +119,7 @@ def random_qwen3_pair(
     if network.is_reduced:
         network.token_ids = torch.randperm(tokens)[: network.vocab_size].sort().values
     packing.pack(network)
-    return model, wrapper(network, None), tokenizer
+    return wrapper(network, None)
 
 
 def _trained(kind: str, depth: int, tokens: int) -> tuple[type[DraftModel], Any, dict[str, Any]]:

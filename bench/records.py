@@ -68,8 +68,8 @@ class Records:
             yield
         except torch.OutOfMemoryError:
             self.add(**row, skipped="it does not fit this GPU's memory")
-        except FormatError:
-            self.add(**row, skipped="this GPU has no FP8")
+        except FormatError as error:
+            self.add(**row, skipped=str(error))
         except Exception as error:
             traceback.print_exc()
             self.add(**row, skipped=f"it failed with {type(error).__name__}: {str(error)[:300]}")

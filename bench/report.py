@@ -34,6 +34,7 @@ def _setting(row: dict[str, Any]) -> str:
     method = f"tree of {row['tree_size']}" if row.get("tree_size") else "windows"
     words = [row.get("peer") or ("plain decoding" if row["plain"] else method)]
     words += ["the lookup in its place"] * row.get("lookup", False)
+    words += [f"{row.get('quantize')} target"] * bool(row.get("quantize"))
     words += ["FP8 drafter"] * row.get("fp8", False)
     words += [f"prefix {row['prefix']:,}"] * (row["prefix"] != 400)
     words += [f"batch {row.get('batch')}"] * (row.get("batch", 1) > 1)
@@ -77,6 +78,22 @@ def sampling_table(rows: Rows) -> str:
 def layers_table(rows: Rows) -> str:
     lines = [[row["case"], f"{row['microseconds']:,.0f}"] for row in rows]
     return _table(["128 rows after 400 tokens, in all of Qwen2.5-7B's layers", "us"], lines)
+
+
+def matmuls_table(rows: Rows) -> str:
+    lines = [
+        [
+            r["weight"],
+            r["format"],
+            str(r["rows"]),
+            f"{r['microseconds']:,.1f}",
+            f"{r['cublas_microseconds']:,.1f}",
+            f"{r['share_of_copy_bandwidth']:.0%}",
+        ]
+        for r in rows
+    ]
+    header = ["Qwen3-8B's weight", "format", "rows", "us", "cuBLAS on floats, us", "share of copy bandwidth"]
+    return _table(header, lines)
 
 
 def rounds_table(rows: Rows) -> str:
@@ -161,7 +178,7 @@ def _skipped(row: dict[str, Any]) -> str:
 
 def main() -> None:
     tables = {"rounds": rounds_table, "sampling": sampling_table, "layers": layers_table}
-    tables |= {"memory": memory_table, "tune": tune_table}
+    tables |= {"matmuls": matmuls_table, "memory": memory_table, "tune": tune_table}
     sections = [
         "# Benchmark results\n\nWritten by `python -m bench.report` from the JSON files here.",
         "![The main figures below](speed.png)",

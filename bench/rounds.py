@@ -25,7 +25,17 @@ from poebridge_fast.models.loading import load_with_tokenizer
 from . import timing
 from .probes import SamplingTap, TimedGraphs
 from .records import Records
-from .workloads import PAIRS, SAMPLED, Models, Setting, begin, engine_for, floor_ms, random_models
+from .workloads import (
+    PAIRS,
+    SAMPLED,
+    Models,
+    Setting,
+    begin,
+    engine_for,
+    floor_ms,
+    quantized_models,
+    random_models,
+)
 
 # By kind of drafter. The first have targets, and the others follow with --more.
 FIRST = {
@@ -36,6 +46,12 @@ FIRST = {
         Setting(tree_size=32, lookup=True),
     ),
     "masked": (Setting(), Setting(fp8=True), Setting(plain=True)),
+}
+# Qwen3-8B and its DFlash drafter, by the target's format. They follow the first.
+QUANTIZED = {
+    "fp8": (Setting(tree_size=64), Setting(tree_size=64, fp8=True), Setting(plain=True)),
+    "int4": (Setting(tree_size=32), Setting(tree_size=16), Setting(plain=True)),
+    "int8": (Setting(tree_size=64), Setting(plain=True)),
 }
 MORE = {
     "causal": (Setting(tree_size=64), Setting(tree_size=16)),
@@ -204,6 +220,10 @@ def measure_shapes(more: bool, toy: bool) -> Records:
     for kind, settings in (MORE if more else FIRST).items():
         with records.unless_refused(pair=PAIRS[kind]):
             measure_all(random_models(kind, toy, timing.DEVICE), PAIRS[kind], settings, records, toy)
+    for how, given in () if more else QUANTIZED.items():
+        settings = tuple(replace(setting, quantize=how) for setting in given)
+        with records.unless_refused(pair=PAIRS["block"], quantize=how):
+            measure_all(quantized_models(how, toy, timing.DEVICE), PAIRS["block"], settings, records, toy)
     return records
 
 

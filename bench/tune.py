@@ -19,14 +19,15 @@ import torch
 
 from poebridge_fast import backends, ops
 from poebridge_fast.engine.method import Runtime
+from poebridge_fast.models.formats import PLAIN, QUANTIZED, WeightFormat
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
-from . import timing
+from . import matmuls, timing
 from .records import Records
 from .report import listed
 from .rounds import at_toy_size, round_ms
 from .sampling_cases import Case, make_inputs, our_round
-from .workloads import TOKENS_A_ROUND, Setting, engine_for, random_models
+from .workloads import TOKENS_A_ROUND, Setting, engine_for, quantized_models, random_models
 
 Calls = Sequence[Callable[[], Any]]
 SECONDS = 280  # no timing begins after these
@@ -62,6 +63,13 @@ KNOBS = (
     Knob("layers.attention.KEYS", (32, 64), "attention"),
     Knob("layers.attention.STAGES", (1, 2, 3), "attention"),
     Knob("layers.attention.SPLIT_KEYS", (64, 128, 256, 512), "attention"),
+    Knob("layers.matmul_packed.OUTPUTS", (64, 128), "16 packed rows"),
+    Knob("layers.matmul_packed.INPUTS", (128, 256), "16 packed rows"),
+    Knob("layers.matmul_packed.STAGES", (3, 4, 5, 6), "16 packed rows"),
+    Knob("layers.matmul_packed.PROGRAMS", (128, 256, 384, 528, 768), "16 packed rows"),
+    Knob("layers.matmul_packed.LEAST_SHARE", (256, 512, 1024), "16 packed rows"),
+    Knob("layers.matmul_packed.WIDE_INPUTS", (64, 128), "64 packed rows"),
+    Knob("layers.matmul_packed.WIDE_STAGES", (2, 3, 4), "64 packed rows"),
     Knob("layers.swiglu.BLOCK", (512, 1024, 2048), "swiglu"),
     Knob("sampling.rows.SWEEP_BLOCK", (2048, 4096, 8192), "windows"),
     Knob("sampling.rows.PLAIN_TILE", (512, 1024, 2048), "windows"),
@@ -105,6 +113,8 @@ def calls_of(work: str, toy: bool, attention: str = "triton") -> Calls:
         return [
             partial(our_round, make_inputs(case), case.sampling(), "triton") for _ in range(1 if toy else 4)
         ] * (1 if toy else 4)
+    if work.endswith("packed rows"):
+        return matmuls.layer_calls(backend, int(work.split()[0]), toy)
     if work == "swiglu":
         return [partial(backend.swiglu, *_random(2, 1, n, 12 * heads * size)) for n in (1, rows)] * layers
     if work == "keep_path":
@@ -152,10 +162,11 @@ def tokens_a_round(size: int) -> float:
 
 
 @torch.no_grad()
-def tree_costs(toy: bool) -> dict[Any, float | None]:
+def tree_costs(toy: bool, form: WeightFormat = PLAIN) -> dict[Any, float | None]:
     """Microseconds a token, which is a projection: the round's time over `tokens_a_round`."""
-    models, costs = random_models("block", toy, timing.DEVICE), {}
-    for size in dict.fromkeys([models.draft.spec.trees[1].rows, *TREE_SIZES]):
+    make = partial(random_models, "block") if form is PLAIN else partial(quantized_models, form.name)
+    models, costs = make(toy, timing.DEVICE), {}
+    for size in dict.fromkeys([min(models.draft.spec.trees[1].rows, form.free_rows), *TREE_SIZES]):
         setting = at_toy_size(Setting(tree_size=size)) if toy else Setting(tree_size=size)
         engine, sequences = engine_for(models, setting, Runtime())
         costs[size] = (
@@ -198,6 +209,8 @@ def main() -> None:
         trials[knob.name] = partial(
             lambda k: {value: microseconds(k, value, toy) for value in k.values}, knob
         )
+    for form in () if toy else QUANTIZED.values():
+        trials[f"tree_size in {form.name} (a projection, a token)"] = partial(tree_costs, toy, form)
 
     records, lines = Records("tune", toy), []
     for name, trial in trials.items():

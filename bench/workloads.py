@@ -1,5 +1,6 @@
 """The rounds that the benchmarks time, count and tune, and the floor of each."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +15,19 @@ from poebridge_fast.engine.tree_builder import step_sizes
 from poebridge_fast.hf.planning import plan
 from poebridge_fast.models import packing
 from poebridge_fast.models.drafters.lookup import LOOKUP
-from poebridge_fast.models.formats import FP8, Linear
+from poebridge_fast.models.formats import FP8, QUANTIZED, Linear, Quantized
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.quantized import linear_of, quantize
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 
-from .models import random_pair, random_qwen3_pair
+from .models import (
+    QWEN3_SHAPES,
+    qwen3_tokenizer,
+    random_model,
+    random_pair,
+    random_qwen3_pair,
+    random_trained,
+)
 
 SAMPLED: dict[str, Any] = {
     "do_sample": True,
@@ -55,6 +63,32 @@ class Setting:
     plain: bool = False  # the target alone
     lookup: bool = False  # the target and the lookup, with no drafter
     fp8: bool = False  # the drafter, which stays so: such settings come last
+    quantize: str | None = None  # the target, as `quantized_models` made it
+
+
+def _quantize(model: Any, form: Quantized) -> None:
+    form.check_loads_on(model.device)
+    quantize(model, form, model.device)
+    packing.pack(model)
+
+
+def quantized_models(how: str, toy: bool, device: torch.device) -> Models:
+    """Qwen3-8B in this format, with its DFlash drafter as it is.
+
+    Only two layers are ever floats, and the others are copies. So it is quick, and fits a 12 GB GPU.
+    """
+    size = "toy" if toy else "8b"
+    shape = QWEN3_SHAPES[size]
+    model = random_model(shape | {"num_hidden_layers": 2}, device, "qwen3")
+    _quantize(model, QUANTIZED[how])
+    layers, depth = model.model.layers, shape["num_hidden_layers"]
+    while len(layers) < depth:
+        layers.insert(1, copy.deepcopy(layers[0]))
+        packing.pack(layers[1])
+    for index, layer in enumerate(layers):
+        layer.self_attn.layer_idx = index
+    model.config.num_hidden_layers, model.config.layer_types = depth, ["full_attention"] * depth
+    return Models(model, random_trained("block", shape, device), qwen3_tokenizer(shape))
 
 
 def random_models(kind: str, toy: bool, device: torch.device, **overrides: int) -> Models:
@@ -67,9 +101,7 @@ def random_models(kind: str, toy: bool, device: torch.device, **overrides: int) 
 def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engine, list[Sequence]]:
     model, draft, tokenizer = models._replace(draft=None) if setting.lookup else models
     if setting.fp8:
-        FP8.check_loads_on(draft.device)
-        quantize(draft.model, FP8, draft.device)
-        packing.pack(draft.model)
+        _quantize(draft.model, FP8)
     gpu = torch.device("cuda")  # for its defaults, wherever this runs
     given = {
         "max_lookahead": setting.lookahead,
