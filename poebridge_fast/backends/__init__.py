@@ -42,7 +42,11 @@ def has_native() -> bool:
 
 
 def eager(device: torch.device) -> Backend:
-    """The best backend that compiles nothing."""
+    """The backend of a model's own forward."""
+    if device.type == "cuda" and _installed("triton"):
+        from . import pytorch_gpu
+
+        return pytorch_gpu
     return native if device.type == "cpu" and has_native() else pytorch
 
 

@@ -171,6 +171,7 @@ class Packed(Quantized):
         raise NotImplementedError(f"{self.name} holds a checkpoint's own levels; see `packed.from_levels`")
 
     def multiply(self, x: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        backend = pytorch if backend.name == "native" and self.native(linear.weight) is None else backend
         return backend.matmul_packed(x, linear.weight, self.form, linear.outputs, linear.bias)
 
     def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:

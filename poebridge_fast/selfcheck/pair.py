@@ -61,7 +61,7 @@ def _describe_alone(
     elif size * LEAST_RATIO <= parameter_count(model):
         advice = f"try its small relative: poebridge compare --target {name} --draft {relative}"
     else:
-        advice = "no drafter is known to pay for it; docs/models.md says where to look"
+        advice = "no drafter is known to pay for it; docs/drafters.md says where to look"
     memory, fits = _memory(model, LOOKUP, device)
     lines = _target_lines(model, read(model).route, captures)
     return [
