@@ -12,6 +12,7 @@ from poebridge_kernels.cpu.program import Format, Op, Program, rows_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PACKED = [Format.INT8, Format.INT4]
+AFFINE = [Format.AFFINE4_32, Format.AFFINE4_128]
 SHAPES = [
     (1, 1),
     (7, 24),
@@ -23,6 +24,15 @@ TOKENS = [*range(1, 10), 13, 17]
 
 def unpacked(weight, shape, form):
     return packed.unpack(weight, torch.arange(shape[0]), shape[1], form)
+
+
+def random_packed(shape, form):
+    sizes = torch.logspace(-2, 2, shape[0])[:, None]
+    if form in PACKED:
+        return packed.pack(torch.randn(shape) * sizes, form)
+    groups = (shape[0], -(-shape[1] // packed.PACKINGS[form].group))
+    levels, zeros = (torch.randint(16, each, dtype=torch.uint8) for each in (shape, groups))
+    return packed.from_levels(levels, (torch.randn(groups) * sizes).half(), zeros, form)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -44,11 +54,11 @@ def test_a_float_matmul_errs_only_by_float32s_rounding(instruction_set, dtype):
     assert (ops.matmul(x, weight) - read.double() @ weight.double().T).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("form", PACKED, ids=lambda form: form.name)
+@pytest.mark.parametrize("form", [*PACKED, *AFFINE], ids=lambda form: form.name)
 def test_a_packed_matmul_is_that_of_the_rounded_input_and_weight(instruction_set, form):
-    limit = 32767 if form == Format.INT8 else 127
+    limit = 127 if form == Format.INT4 else 32767
     for shape in SHAPES:
-        weight = packed.pack(torch.randn(shape) * torch.logspace(-2, 2, shape[0])[:, None], form)
+        weight = random_packed(shape, form)
         exact = unpacked(weight, shape, form).double()
         for tokens in (*TOKENS, 300):
             # Whole levels, with the highest in each group, so that rounding the input changes nothing.
@@ -69,15 +79,32 @@ def test_the_greatest_sums_do_not_overflow(instruction_set, form, sign):
     torch.testing.assert_close(ops.matmul_packed(x, stored, form, 16, None), wanted)
 
 
-@pytest.mark.parametrize("kind", [*DTYPES, *PACKED], ids=str)
+@pytest.mark.parametrize("form", AFFINE, ids=lambda form: form.name)
+def test_every_level_meets_every_zero_point_exactly(instruction_set, form):
+    levels, zeros = torch.cartesian_prod(*[torch.arange(16, dtype=torch.uint8)] * 2).T[..., None]
+    groups = 256 // packed.PACKINGS[form].group
+    stored = packed.from_levels(levels.repeat(1, 256), torch.ones(256, groups), zeros.repeat(1, groups), form)
+    x = torch.tensor([[32767.0], [-32767.0]]).repeat(1, 256)  # the greatest sums
+    assert torch.equal(
+        ops.matmul_packed(x, stored, form, 256, None), x[:, :1] * 256 * (levels.float() - zeros).T
+    )
+
+
+@pytest.mark.parametrize("form", AFFINE, ids=lambda form: form.name)
+def test_affine_rows_are_read_back(instruction_set, form):
+    stored, ids = random_packed((37, 300), form), torch.tensor([[36, 0, 17]])
+    assert torch.equal(ops.embed_packed(ids, stored, form, 300), unpacked(stored, (37, 300), form)[ids])
+
+
+@pytest.mark.parametrize("kind", [*DTYPES, *PACKED, *AFFINE], ids=str)
 def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set, kind):
     weight, x = torch.randn(131, 1100), torch.randn(270, 1100)
     x[3, 5], x[4, 1099] = math.nan, math.inf
-    stored = packed.pack(weight, kind) if kind in PACKED else weight.to(kind)
+    stored = weight.to(kind) if kind in DTYPES else random_packed(weight.shape, kind)
 
     def multiply(rows):
         return (
-            ops.matmul_packed(rows, stored, kind, 131, None) if kind in PACKED else ops.matmul(rows, stored)
+            ops.matmul(rows, stored) if kind in DTYPES else ops.matmul_packed(rows, stored, kind, 131, None)
         )
 
     whole = multiply(x)

@@ -18,6 +18,7 @@ static void prepare(const Worker *w, const Step *step, int64_t token) {
     Input *inputs = (Input *)w->prepared + token * pieces(step->width, GROUP);
     if (format == INT8) prepare_ints(inputs, x, step->width, INT8);
     else if (format == INT4) prepare_ints(inputs, x, step->width, INT4);
+    else if (is_affine(format)) prepare_ints(inputs, x, step->width, AFFINE4_32);
     else prepare_floats((float *)w->prepared, token, w->pass->row_count, x, step->width, format);
 }
 
@@ -31,15 +32,17 @@ static void matmul(Worker *w, const Step *step) {
     Product p = {.weight = weight, .outputs = step->count, .width = step->width, .all_tokens = tokens, .out = out};
     p.run = pieces(p.outputs, packed ? STREAMS * PANEL : UNIT_ROWS);
     const int64_t jobs = pieces(p.run, units), height = units * unit_height(weight.format);
+    /* A bundle's scales lie behind its levels, but its first group needs them. */
+    const int64_t near = NEAR + (weight.format == AFFINE4_128 ? bundle_bytes(AFFINE4_128) : 0);
 
     for (int64_t job; (job = next_job(w, batches * jobs)) >= 0;) {
         const int64_t start = tokens * (job / jobs) / batches, count = tokens * (job / jobs + 1) / batches - start;
         const int64_t tiles = pieces(count, packed ? INT_TOKENS : FLOAT_TOKENS);
-        aim(&p, job % jobs * units, units, tiles, tiles == 1 && height == 1 ? NEAR : height * weight.stride);
+        aim(&p, job % jobs * units, units, tiles, tiles == 1 && height == 1 ? near : height * weight.stride);
         for (int64_t tile = 0, first = start, end; tile < tiles; tile++, first = end) {
             end = start + count * (tile + 1) / tiles;
             p.x = w->prepared + first * token_bytes, p.out.data = row_of(out, first);
-            (packed ? multiply_ints : multiply_floats)(&p, end - first);
+            (is_affine(weight.format) ? multiply_affine : packed ? multiply_ints : multiply_floats)(&p, end - first);
         }
     }
 }

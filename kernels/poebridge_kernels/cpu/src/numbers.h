@@ -22,7 +22,8 @@ INLINE void store(void *p, floats v) { memcpy(p, &v, sizeof v); }
 static const union {
     uint32_t each[16];
     words vector;
-} HIGH_HALVES = {EVERY_LANE(0xFFFF0000)}, EVEN_BYTES = {EVERY_LANE(0x00FF00FF)}, LOW_NIBBLES = {EVERY_LANE(0x0F0F0F0F)};
+} HIGH_HALVES = {EVERY_LANE(0xFFFF0000)}, EVEN_BYTES = {EVERY_LANE(0x00FF00FF)}, LOW_NIBBLES = {EVERY_LANE(0x0F0F0F0F)},
+  LOWEST_NIBBLES = {EVERY_LANE(0x000F000F)};
 
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 

@@ -48,7 +48,7 @@ static void pack_panel(const Pass *pass, const Step *step, int64_t panel) {
     const Matrix weight = matrix(pass, step->x), packed = matrix(pass, step->out);
     const int lines = group_lines(packed.format);
     char *out = row_of(packed, panel);
-    for (int64_t column = 0; column < step->width; column += GROUP, out += group_bytes(packed.format))
+    for (int64_t column = 0; column < step->width; column += GROUP, out += bundle_bytes(packed.format))
         for (int v = 0; v < VECTORS; v++) {
             const int64_t first = panel * PANEL + v * LANES;
             floats x[GROUP] = {0};
@@ -71,10 +71,13 @@ static void pack_panel(const Pass *pass, const Step *step, int64_t panel) {
 static void unpack_row(float *out, Matrix packed, int64_t row, int64_t width) {
     const Format format = packed.format;
     for (int64_t column = 0; column < width; column++) {
-        const char *group = (char *)row_of(packed, row / PANEL) + column / GROUP * group_bytes(format);
+        const char *group = (char *)row_of(packed, row / PANEL) + levels_at(column / GROUP, format);
+        const void *scales = group + levels_to_scales(column / GROUP, format);
         const uint32_t word = ((const uint32_t *)(group + line_of(column % GROUP, format) * LINE))[row % PANEL];
-        const uint32_t scale = ((const uint16_t *)(group + group_lines(format) * LINE))[row % PANEL];
+        const uint32_t scale = is_affine(format) ? ((const uint32_t *)scales)[row % PANEL]
+                                                 : (uint32_t)((const uint16_t *)scales)[row % PANEL] << 16;
+        const int zero = is_affine(format) ? (int)(scale & 15) : zero_point(format);
         const int level = word >> bit_of(column % GROUP, format) & (2 * zero_point(format) - 1);
-        out[column] = (level - zero_point(format)) * float_of(scale << 16);
+        out[column] = (level - zero) * float_of(scale & ~15u);
     }
 }

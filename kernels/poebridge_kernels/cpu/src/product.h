@@ -22,7 +22,7 @@ typedef struct {
 /* Into the L1 cache, unless several streams would crowd it. */
 INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, STREAMS == 1 ? 3 : 2); }
 
-INLINE int is_packed(Format format) { return format == INT8 || format == INT4; }
+INLINE int is_packed(Format format) { return format >= INT8; }
 
 /* The rows, or panels, that a unit takes from each stream. */
 INLINE int64_t unit_height(Format format) { return is_packed(format) ? 1 : UNIT_ROWS / STREAMS; }

@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 } Format;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, AFFINE4_32, AFFINE4_128 } Format;
 typedef enum { EMBED, COPY, NORM, ROTATE, STORE, SWIGLU, PREPARE, TOP, PACK, MATMUL, ATTEND, BIAS, GEGLU } Op;
 
 typedef struct {
