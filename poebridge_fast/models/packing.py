@@ -27,7 +27,8 @@ def _groups(model: nn.Module) -> Iterator[list[Any]]:
     for module in model.modules():
         for names in GROUPS:
             group = [getattr(module, name, None) for name in names]
-            if all(type(each) in (nn.Linear, QuantizedLinear) for each in group):
+            is_one_format = len({getattr(each, "format", None) for each in group}) == 1
+            if is_one_format and all(type(each) in (nn.Linear, QuantizedLinear) for each in group):
                 yield group
 
 
