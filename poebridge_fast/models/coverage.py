@@ -16,6 +16,7 @@ from .. import compat
 from .architectures import BY_MODEL_TYPE, FAMILIES, NAMES, body_of, family_of
 from .architectures.family import LINEAR, Family
 from .families import STATIC_ROPES, comes_from, is_stock_class
+from .quantization_config import READABLE
 from .quantized import QuantizedModule, linear_of
 
 OTHER_ARCHITECTURE = f"it is not a {NAMES}, and only those have a faster path"
@@ -61,7 +62,7 @@ def unsupported_reason(model: Any, causal: bool = True) -> str | None:
     if hasattr(model, "peft_config"):
         return "it has PEFT adapters; merge them with merge_and_unload()"
     if getattr(model, "hf_quantizer", None) or getattr(model.config, "quantization_config", None):
-        return "it is quantised; load it in bfloat16 or float16, or with load_target(quantize=...)"
+        return f"it is quantised; use load_target, which reads {READABLE}, and rounds others with quantize="
     if len({p.device for p in model.parameters()}) > 1 or compat.has_device_map_hook(model):
         return "a device_map splits or offloads it; put it on one device"
     if (family := family_of(model)) is None or not is_stock_class(type(model)):

@@ -81,6 +81,22 @@ class Checkpoint:
     def names_dtype(self) -> bool:
         return bool(self.settings.get("dtype") or self.settings.get("torch_dtype"))
 
+    @property
+    def quantization(self) -> Any:
+        """Its `quantization_config`, if it has one."""
+        parts = (self.settings, self.settings.get("text_config"))
+        found = (part.get("quantization_config") for part in parts if isinstance(part, dict))
+        return next(filter(None, found), None)
+
+    def spellings(self, name: str, prefix: str) -> list[str]:
+        """The names that a module or weight can be stored under. `prefix` is the base model's."""
+        inner = name.removeprefix(f"{prefix}.")
+        # The text model of an image-text checkpoint.
+        nested = [f"language_model.{name}", f"model.language_model.{inner}"] * (
+            "text_config" in self.settings
+        )
+        return list(dict.fromkeys([name, inner, *nested]))
+
     def damaged(self, file: str, cause: str | Exception) -> ValueError:
         reason = cause if isinstance(cause, str) else first_line(cause)
         return ValueError(f"the {file} of {self.name} is damaged: {reason}")
@@ -143,8 +159,15 @@ class Checkpoint:
     def tensor(self, name: str, stored: Stored) -> torch.Tensor:
         """One that the model has no place for."""
         self.read_apart.add(name)
+        return self.read(name, stored)
+
+    def read(self, name: str, stored: Stored, *part: slice) -> torch.Tensor:
+        """The file is opened anew each time: its pages count as this process's memory until it is closed."""
         with safe_open(self.folder / stored.file, "pt") as weights:
-            return weights.get_tensor(name)
+            if not part:
+                return weights.get_tensor(name)
+            within = (slice(*each.indices(size)[:2]) for each, size in zip(part, stored.shape, strict=False))
+            return weights.get_slice(name)[tuple(within)]
 
     def _weight_files(self) -> list[str]:
         # `use_safetensors` is not enough: an adapter, the config or an index can each point to a pickle.
@@ -177,7 +200,7 @@ class Checkpoint:
                 f"the {file} of {self.name} is missing or truncated: {first_line(error)}"
             ) from error
         whole = {key for key, each in found.items() if key.endswith(".weight") and "F" not in each.kind}
-        if whole and "quantization_config" not in self.settings:
+        if whole and not self.quantization:
             raise self.damaged(
                 file, f"it stores {_some(whole)} as integers, but the config has no quantisation"
             )

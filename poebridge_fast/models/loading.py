@@ -13,9 +13,12 @@ from huggingface_hub import snapshot_download
 
 from .. import checks, compat, devices
 from ..config import FORMATS
+from . import stored_weights
 from .architectures import BY_MODEL_TYPE, NAMES
 from .formats import QUANTIZED, Quantized
-from .integrity import Checkpoint, Stored, first_line
+from .integrity import Checkpoint, first_line
+from .quantization_config import READABLE, Layout, OtherLayoutError, layout_of
+from .quantized import replace_modules
 from .quantized_loading import fill
 
 # model_type -> the stock architecture that it is, and whether output i-1 predicts position i
@@ -45,6 +48,9 @@ def load_target(
     `quantize` is "int8" or "int4" on a CPU, or "fp8". It rounds the weights as they are read, so the full
     model is never in memory, and `dtype` is then that of the norms and the cache. The result is a
     transformers model whose own `generate()` works too. `revision` is a branch, tag or commit of a hub model.
+
+    A checkpoint that is stored in 4-bit AWQ, compressed-tensors W4A16 or FP8 keeps its own levels and scales,
+    and takes no `quantize`. Any other that is quantised is left to transformers, and to its maker's library.
 
     Its generation config gains the end ids that it lacks: the chat's, and config.json's if it names none.
     """
@@ -100,7 +106,7 @@ def has_our_layers(checkpoint: Checkpoint) -> bool:
 def why_not_quantizable(checkpoint: Checkpoint) -> str | None:
     if not has_our_layers(checkpoint):
         return f"a {checkpoint.settings['model_type']}"
-    return "quantised already" if "quantization_config" in checkpoint.settings else None
+    return "quantised already" if checkpoint.quantization else None
 
 
 def check_quantizable(checkpoint: Checkpoint, form: Quantized | None) -> None:
@@ -218,11 +224,36 @@ def load_model(
     **options: Any,
 ) -> Any:
     """On the meta device it has only the model's modules and sizes, and no weight is read."""
+    if checkpoint.quantization:
+        return _load_stored(loader, checkpoint, device, dtype, **options)
+    if form is not None and device.type != "meta":
+        return _load_quantized(loader, checkpoint, device, dtype, form, **options)
+    return _load_stock(loader, checkpoint, device, dtype, **options)
+
+
+def _load_stored(
+    loader: Any, checkpoint: Checkpoint, device: torch.device, dtype: Dtype, **options: Any
+) -> Any:
+    """A checkpoint that is quantised already. What our formats cannot hold is left to transformers."""
+    try:
+        return _load_quantized(loader, checkpoint, device, dtype, layout_of(checkpoint), **options)
+    except OtherLayoutError as error:
+        how = str(error)
+    try:
+        return _load_stock(loader, checkpoint, device, dtype, **options)
+    except ValueError as error:
+        raise ValueError(
+            f"{checkpoint.name} is quantised {how}. Only {READABLE} are read here, so it was left to "
+            f"transformers, which failed: {error}"
+        ) from error
+
+
+def _load_stock(
+    loader: Any, checkpoint: Checkpoint, device: torch.device, dtype: Dtype, **options: Any
+) -> Any:
     if device.type == "meta":
         return _unloaded(loader, checkpoint, dtype, options.get("config"))
     stored = checkpoint.stored_tensors()
-    if form is not None:
-        return _load_quantized(loader, checkpoint, stored, device, dtype, form, **options)
     try:
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(
@@ -245,24 +276,29 @@ def load_model(
 def _load_quantized(
     loader: Any,
     checkpoint: Checkpoint,
-    stored: dict[str, Stored],
     device: torch.device,
     dtype: Dtype,
-    form: Quantized,
+    form: Quantized | Layout,
     config: Any = None,
     generation_config: Any = None,
 ) -> Any:
-    if not stored:
+    stored = {} if device.type == "meta" else checkpoint.stored_tensors()
+    if not stored and device.type != "meta":
         raise ValueError(f"{checkpoint.name} has no model.safetensors, and only safetensors are read")
     if dtype == "auto" and not checkpoint.names_dtype:
-        dtype = next((_STORED_DTYPES[x.kind] for x in stored.values() if x.kind in _STORED_DTYPES), None)
+        kinds = (x.kind for name, x in stored.items() if name.endswith(".weight"))  # a scale's may differ
+        dtype = next((_STORED_DTYPES[kind] for kind in kinds if kind in _STORED_DTYPES), None)
     try:
         model = _unloaded(loader, checkpoint, dtype, config or _text_config(checkpoint))
-    except Exception as error:  # as in `load_model`
+    except Exception as error:  # as in `_load_stock`
         raise _does_not_load(checkpoint, error) from error
     if generation_config is None and model.can_generate() and checkpoint.has("generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.name)
-    fill(model, checkpoint, stored, form, device)
+    if isinstance(form, Layout) and device.type == "meta":
+        schemes = stored_weights.declared(model, checkpoint, form)
+        replace_modules(model, stored_weights.formats_of(model, schemes), device, lambda _: ())
+    else:
+        fill(model, checkpoint, stored, form, device)
     return model.eval()
 
 
@@ -273,6 +309,7 @@ def _text_config(checkpoint: Checkpoint) -> Any:
     for name in ("name_or_path", "dtype", "tie_word_embeddings", "eos_token_id"):
         if (value := getattr(whole, name, None)) is not None:
             setattr(text, name, value)
+    vars(text).pop("quantization_config", None)  # the modules are ours, and no library's
     return text
 
 

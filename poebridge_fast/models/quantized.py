@@ -2,18 +2,21 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from poebridge_kernels.cpu.packed import PANEL
+
 from .. import backends
-from .formats import PLAIN, Linear, Quantized
+from .formats import PLAIN, Integers, Linear, Quantized
 
 PIECE_WEIGHTS = 2**22  # that are rounded at a time, so that no whole float matrix need be in memory
 
 Read = Callable[[str, slice], Tensor]  # some rows of the parameter with this name
+Pieces = Callable[[str], Iterable[dict[str, Tensor]]]  # a module's tensors in its format, some rows at a time
 
 
 class QuantizedModule(nn.Module):
@@ -97,7 +100,7 @@ def widen_off_cpu(model: nn.Module, dtype: torch.dtype) -> None:
     """After a move off the CPU: the modules that only its native kernels serve become stock ones again."""
     widened: dict[Tensor, nn.Parameter] = {}
     for name, old in list(model.named_modules()):
-        if isinstance(old, QuantizedModule) and old.format.native(old.weight) and not old.weight.is_cpu:
+        if isinstance(old, QuantizedModule) and isinstance(old.format, Integers) and not old.weight.is_cpu:
             if old.weight not in widened:
                 widened[old.weight] = nn.Parameter(_rows(old).to(dtype).contiguous())
             if isinstance(old, QuantizedEmbedding):
@@ -127,7 +130,27 @@ def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:
 
 def quantize(model: Any, form: Quantized, device: torch.device, read: Read | None = None) -> None:
     """Round a model's own weights, or else those that `read` gives for a model on the meta device."""
-    formats, modules = formats_for(model, form), dict(model.named_modules())
+    formats = formats_for(model, form)
+
+    def rounded(name: str) -> Iterator[dict[str, Tensor]]:
+        weight = model.get_submodule(name).weight.detach()
+        for rows in pieces_of(*weight.shape):
+            yield formats[name].pack(
+                (weight[rows] if read is None else read(f"{name}.weight", rows)).to(device)
+            )
+
+    replace_modules(model, formats, device, rounded)
+
+
+def pieces_of(outputs: int, inputs: int) -> list[slice]:
+    """A weight's rows, in whole panels."""
+    step = max(1, PIECE_WEIGHTS // inputs // PANEL) * PANEL
+    return [slice(first, min(first + step, outputs)) for first in range(0, outputs, step)]
+
+
+def replace_modules(model: Any, formats: dict[str, Quantized], device: torch.device, pieces: Pieces) -> None:
+    """Put a quantised module in the place of each that `formats` names."""
+    modules = dict(model.named_modules())
     plans = {}  # by the weight, since an embedding and a head may share theirs
     for name, each in formats.items():
         outputs, inputs = modules[name].weight.shape
@@ -142,12 +165,11 @@ def quantize(model: Any, form: Quantized, device: torch.device, read: Read | Non
         old = modules.pop(name)
         if id(old.weight) not in made:
             tensors = {key: allocate(t) for key, t in plans[id(old.weight)].items()}
-            step = max(1, PIECE_WEIGHTS // old.weight.shape[1] // each.panel) * each.panel
-            for first in range(0, len(old.weight), step):
-                rows = slice(first, first + step)
-                piece = old.weight.detach()[rows] if read is None else read(f"{name}.weight", rows)
-                for key, part in each.pack(piece.to(device)).items():
-                    tensors[key][first // each.panel :][: len(part)] = part
+            first = 0
+            for piece in pieces(name):
+                for key, part in piece.items():
+                    tensors[key][first:][: len(part)] = part
+                first += len(piece["weight"])
             made[id(old.weight)] = {key: nn.Parameter(t, requires_grad=False) for key, t in tensors.items()}
         parts = (each, old.weight.shape, made[id(old.weight)])
         if isinstance(old, nn.Embedding):

@@ -1,4 +1,4 @@
-"""Filling a model from its checkpoint a piece at a time, quantising on the way.
+"""Filling a model from its checkpoint a piece at a time, rounding it or keeping its own levels.
 
 `from_pretrained` would hold all the float weights at once, or keep their file's pages mapped.
 """
@@ -6,25 +6,35 @@
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from poebridge_kernels.cpu.program import FLOAT_FORMATS
 
-from . import packing
+from . import packing, stored_weights
 from .architectures import BY_MODEL_TYPE
 from .formats import Quantized
 from .integrity import Checkpoint, Stored, matrices
-from .quantized import quantize
+from .quantization_config import Layout
+from .quantized import quantize, replace_modules
+from .schemes import FLOATS
+from .stored_weights import StoredWeight
 
 COMPARED_ROWS = 1024  # of tied weights, at a time
 
 
 def fill(
-    model: Any, checkpoint: Checkpoint, stored: dict[str, Stored], form: Quantized, device: torch.device
+    model: Any,
+    checkpoint: Checkpoint,
+    stored: dict[str, Stored],
+    form: Quantized | Layout,
+    device: torch.device,
 ) -> None:
-    """`model` is on the meta device, and has the layers of one of the decoder's families."""
-    sources = _sources(model, checkpoint, stored)
+    """`model` is on the meta device, and has the layers of one of the decoder's families.
+
+    `form` is the format to round it to, or the layout that it is stored in.
+    """
+    kept = stored_weights.find(model, checkpoint, stored, form) if isinstance(form, Layout) else {}
+    sources = _sources(model, checkpoint, stored, kept)
     extremes: dict[str, Tensor] = {}
 
     def read(name: str, rows: slice) -> Tensor:
@@ -35,9 +45,12 @@ def fill(
             checkpoint.check_extremes(dtype, extremes, ())
         return piece
 
-    dtype, large = model.dtype, matrices(dict(model.named_parameters()))
+    dtype, large = model.dtype, matrices({name: p for name, p in model.named_parameters() if name in sources})
     BY_MODEL_TYPE[model.config.model_type].make_buffers(model.base_model, device)
-    quantize(model, form, device, read)
+    if isinstance(form, Layout):
+        extremes |= _keep(model, kept, device)
+    else:
+        quantize(model, form, device, read)
     made: dict[str, nn.Parameter] = {}  # by the stored name, so that tied weights stay tied
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         if parameter.is_meta:
@@ -49,29 +62,43 @@ def fill(
     packing.pack(model)
 
 
+def _keep(model: Any, kept: dict[str, StoredWeight], device: torch.device) -> dict[str, Tensor]:
+    """Returns the extremes of those that it widens, which can overflow the model's dtype."""
+    formats = stored_weights.formats_of(model, {name: each.scheme for name, each in kept.items()})
+    held = {name: form for name, form in formats.items() if not stored_weights.is_widened(form, device)}
+    replace_modules(model, held, device, lambda name: kept[name].held(held[name], device))
+    extremes = {}
+    for name in (name for name in kept if name not in held):
+        weight = kept[name].widened(model.dtype, device)
+        model.get_submodule(name).weight = nn.Parameter(weight)
+        extremes[f"{name}.weight"] = torch.stack(weight.aminmax())
+    return extremes
+
+
 def _read(checkpoint: Checkpoint, stored: dict[str, Stored], name: str, rows: slice) -> Tensor:
-    """The file is opened anew for each piece: its pages count as this process's memory until it is closed."""
-    with safe_open(checkpoint.folder / stored[name].file, "pt") as weights:
-        piece = weights.get_slice(name)[rows.start : min(rows.stop or 2**62, stored[name].shape[0])]
+    piece = checkpoint.read(name, stored[name], rows)
     return piece if piece.dtype in FLOAT_FORMATS else piece.float()
 
 
-def _sources(model: Any, checkpoint: Checkpoint, stored: dict[str, Stored]) -> dict[str, str]:
-    """The stored tensor for each parameter, after the checks that a checkpoint gets from any loader."""
+def _sources(
+    model: Any, checkpoint: Checkpoint, stored: dict[str, Stored], kept: dict[str, StoredWeight]
+) -> dict[str, str]:
+    """The stored tensor for each plain parameter, after the checks that a checkpoint gets from any loader."""
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(parameter, []).append(name)
+        if name.removesuffix(".weight") not in kept:
+            aliases.setdefault(parameter, []).append(name)
     sources: dict[str, str] = {}
-    unusable, unused, untied = set(), set(stored), []
+    unusable = {name for each in kept.values() for name in each.unusable}
+    unused = stored.keys() - {name for each in kept.values() for name in (*each.needed, *each.spare)}
+    untied = []
     for parameter, names in aliases.items():
-        inner = [name.removeprefix(f"{model.base_model_prefix}.") for name in names]
-        spellings = [*names, *inner]
-        if "text_config" in checkpoint.settings:  # the text model of an image-text checkpoint
-            spellings += [f"language_model.{name}" for name in names]
-            spellings += [f"model.language_model.{name}" for name in inner]
+        spellings = (each for name in names for each in checkpoint.spellings(name, model.base_model_prefix))
         found = [name for name in dict.fromkeys(spellings) if name in stored]
         unused -= set(found)
-        if not found or any(stored[name].shape != parameter.shape for name in found):
+        # Beside quantised weights, anything but a wide float must be levels that have lost their scales.
+        is_levels = checkpoint.quantization and any(stored[name].kind not in FLOATS for name in found)
+        if not found or is_levels or any(stored[name].shape != parameter.shape for name in found):
             unusable.add(names[0])
             continue
         sources |= dict.fromkeys(names, found[0])
