@@ -13,6 +13,8 @@ from ..models.drafters.loading import drafter_from, spec_named, spec_of
 from ..models.formats import QUANTIZED
 from ..models.integrity import Checkpoint
 from ..models.loading import load_model, placement, why_not_quantizable
+from ..models.quantized import parameter_count
+from ..models.stored_weights import loaded_bytes
 
 _META = torch.device("meta")
 
@@ -25,10 +27,13 @@ class Size:
     spec: DrafterSpec | None = None  # a drafter's
     is_quantizable: bool = True
     in_last: int = 0  # of `in_layers`, those of the last matmul, which gets the head's format if that has one
+    stored: Any = None  # the model on the meta device, if its checkpoint is quantised
 
     def weight_bytes(self, device: str, dtype: str | None, quantize: str | None) -> int:
-        _, loaded = placement(device, dtype)
+        place, loaded = placement(device, dtype)
         width = loaded.itemsize if isinstance(loaded, torch.dtype) else self.stored_width
+        if self.stored is not None:
+            return loaded_bytes(self.stored, place, width)
         if quantize is None and self.spec is not None and self.is_quantizable:
             quantize = self.spec.default_format(device)
         layers = QUANTIZED.get(quantize or "none")
@@ -39,7 +44,7 @@ class Size:
 
 
 def measure(name: str, is_drafter: bool) -> Size | None:
-    """From its config. None for a quantised checkpoint, and for one whose config does not load."""
+    """From its config. None if that does not load, or if another library is to hold the weights."""
     if name in presets.LAYER_PARAMETERS:
         counts = presets.WEIGHT_BYTES[name] // 2, presets.LAYER_PARAMETERS[name]
         kind = presets.DRAFTER_KINDS.get(name) if is_drafter else None
@@ -53,18 +58,19 @@ def measure(name: str, is_drafter: bool) -> Size | None:
 
 
 def _size(checkpoint: Checkpoint, is_drafter: bool) -> Size | None:
-    settings = checkpoint.settings
-    if any(part.get("quantization_config") for part in (settings, settings.get("text_config") or {})):
-        return None
     model: Any = (
         drafter_from(checkpoint, _META, "auto").model
         if is_drafter
         else load_model(transformers.AutoModelForCausalLM, checkpoint, _META, "auto")
     )
+    if any(
+        getattr(part, "quantization_config", None) for part in (model.config, model.config.get_text_config())
+    ):
+        return None
     head = model.get_output_embeddings()
     ends = {id(m.weight) for m in model.modules() if m is head or isinstance(m, torch.nn.Embedding)}
     return Size(
-        parameters=sum(p.numel() for p in model.parameters()),
+        parameters=parameter_count(model),
         in_layers=sum(p.numel() for p in model.parameters() if p.ndim > 1 and id(p) not in ends),
         # Where the config names no dtype only the weights tell, so the smaller is assumed.
         stored_width=model.dtype.itemsize if checkpoint.names_dtype else 2,
@@ -73,4 +79,5 @@ def _size(checkpoint: Checkpoint, is_drafter: bool) -> Size | None:
             (p.numel() for name, p in [*model.named_parameters()][::-1] if "down_proj.w" in name), 0
         ),
         is_quantizable=why_not_quantizable(checkpoint) is None,
+        stored=model if checkpoint.quantization else None,
     )
