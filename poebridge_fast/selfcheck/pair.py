@@ -12,8 +12,9 @@ from ..models.drafters.lookup import LOOKUP
 from ..models.integrity import Checkpoint
 from ..models.loading import Dtype, target_from
 from ..models.pair import Pair
-from ..models.quantized import parameter_count
+from ..models.quantized import QuantizedModule, parameter_count
 from ..models.route import Route, read
+from ..models.stored_weights import is_widened, loaded_bytes
 from ..models.vocabulary import Vocabulary, end_ids
 
 LEAST_RATIO = 6  # of the parameters, at which a causal drafter is worth suggesting
@@ -31,7 +32,7 @@ def describe(
     draft.check(model)
     vocabulary = Vocabulary.of(model, tokenizer)
     pair = Pair(model, draft, vocabulary, end_ids(model, tokenizer))
-    sizes = [sum(p.numel() for p in each.parameters()) for each in (model, draft)]
+    sizes = [parameter_count(each) for each in (model, draft)]
 
     drafter_captures = captures and (not draft.spec.reads_target or pair.target_route.own_forward is None)
     lines = [
@@ -94,9 +95,12 @@ def _way(route: Route, captures: bool) -> str:
 
 def _memory(model: Any, draft: Any, device: torch.device) -> tuple[str, bool]:
     if any(getattr(each.config, "quantization_config", None) for each in (model, draft.model) if each):
-        return "not known for a quantised checkpoint", True
-    weights = sum(p.nbytes for each in (model, draft) for p in each.parameters())
-    needs = f"{weights / 1e9:.1f} GB of weights in {str(model.dtype).removeprefix('torch.')}"
+        return "not known for a checkpoint that another library quantised", True
+    weights = sum(loaded_bytes(each, device, each.dtype.itemsize) for each in (model, draft))
+    stored = (m.format for m in model.modules() if isinstance(m, QuantizedModule))
+    held = dict.fromkeys(form.name for form in stored if not is_widened(form, device))
+    forms = " and ".join([*held, str(model.dtype).removeprefix("torch.")])
+    needs = f"{weights / 1e9:.1f} GB of weights in {forms}"
     room, kind = devices.room(device), "free" if device.type == "cuda" else "of memory and swap"
     if device.type == "cuda":
         needs, weights = (

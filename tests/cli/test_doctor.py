@@ -82,7 +82,7 @@ def test_a_pair_is_judged_without_its_weights(pair_report, draft, kind):
     [
         (toy.BLOCK_DRAFT, {"num_hidden_layers": 4}, 1, "made for another target"),
         (toy.DRAFT, {"hidden_act": "gelu"}, 0, "its own forward: model.layers.0.mlp.act_fn"),
-        (toy.DRAFT, {"quantization_config": {"quant_method": "awq"}}, 0, "it is quantised"),
+        (toy.DRAFT, {"quantization_config": {"quant_method": "gptq"}}, 0, "it is quantised"),
         (toy.DRAFT, {"intermediate_size": 10**10}, 1, "17280.0 GB of weights in bfloat16"),
         (toy.TARGET, {"num_hidden_layers": 1}, 0, "are they swapped"),
         (MINI / "draft", {}, 0, "the drafter lacks 1"),

@@ -102,7 +102,7 @@ def test_a_block_drafter_stays_with_its_target(monkeypatch, pair):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"quantization_config": {"quant_method": "awq"}}, {"model_type": "unheard-of"}], ids=str
+    "changes", [{"quantization_config": {"quant_method": "gptq"}}, {"model_type": "unheard-of"}], ids=str
 )
 def test_a_pair_of_unknown_size_is_not_refused(monkeypatch, pair, changes):
     machines.with_gpus(monkeypatch, [1, 1])
