@@ -23,6 +23,8 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def matmul_packed(x: Tensor, weight: Tensor, form: Format, outputs: int, bias: Tensor | None) -> Tensor:
     if weight.shape != packed.shape(outputs, x.shape[-1], form):
         raise ValueError(f"this packed weight does not take {x.shape[-1]} inputs")
+    if form == Format.E4M3_128:  # a model was moved here from a GPU; the library cannot read it
+        return matmul(x, packed.unpack(weight, torch.arange(outputs), x.shape[-1], form), bias)
     return _multiply(x, weight, form, outputs, bias)
 
 
@@ -40,6 +42,8 @@ def embed_packed(ids: Tensor, weight: Tensor, form: Format, inputs: int) -> Tens
     program, rows = Program(), rows_of(token=ids.flatten().numpy())
     if len(rows) and not 0 <= rows["token"].min() <= rows["token"].max() < len(weight) * packed.PANEL:
         raise IndexError("a token id lies outside the embedding")
+    if form == Format.E4M3_128:
+        return packed.unpack(weight, ids.flatten(), inputs, form).view(*ids.shape, inputs)
     out = weight.new_empty(len(rows), inputs, dtype=torch.float32)
     program.add(Op.EMBED, inputs, weight=program.operand(weight, form), out=program.operand(out))
     program.run(rows)

@@ -59,7 +59,8 @@ INLINE void prepare_ints(Input *restrict out, const float *restrict x, int64_t w
         const float factor = limit / float_of(peak);
         ROLLED for (int j = 0; j < GROUP; j++)
             sum += levels[j] = bits_of(group[j] * factor + ROUNDER) - bits_of(ROUNDER);
-        out->scale = float_of(peak) / limit, out->offset = (int32_t)(sum * -(is_affine(format) ? 1 : zero_point(format)));
+        out->scale = float_of(peak) / limit;
+        out->offset = (int32_t)(sum * -(is_affine(format) ? 1 : zero_point(format)));
         if (format == INT4) {
             ROLLED for (int j = 0; j < GROUP; j++) out->bytes[j] = (int8_t)levels[j];
         } else {
