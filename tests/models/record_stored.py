@@ -7,6 +7,8 @@ The logits are transformers', in float32, from the weights that the maker's code
 import importlib.util
 import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers
@@ -89,9 +91,12 @@ def in_blocks(model, folder):
 
 
 def _unpacked(folder, config):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=config
-    )
+    """From a copy with its scales in float32, since transformers rounds each weight to its scale's dtype."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(folder, Path(scratch, "copy"))
+        edit_weights(copy, lambda all_: {n: x.float() if "_scale" in n else x for n, x in all_.items()})
+        loader = transformers.AutoModelForCausalLM
+        return loader.from_pretrained(copy, dtype=torch.float32, quantization_config=config)
 
 
 def awq(model, folder, group, plain=()):

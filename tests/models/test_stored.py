@@ -22,6 +22,7 @@ from ..factory import FULL_VOCAB, tiny_target
 from .record_stored import IDS, RECIPES, STORED
 
 LOGITS = load_file(STORED / "logits.safetensors")
+TOKENIZER = transformers.AutoTokenizer.from_pretrained(toy.TARGET)
 CPU = torch.device("cpu")
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
 
@@ -32,8 +33,7 @@ def stored(tmp_path):
 
     def copy(name, weights=None, **changes):
         folder = shutil.copytree(STORED / name, tmp_path / name, copy_function=shutil.copyfile)
-        for file in ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer_config.json"):
-            shutil.copyfile(toy.TARGET / file, folder / file)
+        TOKENIZER.save_pretrained(folder)
         config = json.loads((folder / "config.json").read_text())["quantization_config"]
         for group in config.get("config_groups", {}).values():
             group["weights"] |= weights or {}
@@ -121,6 +121,8 @@ def test_fp8_is_held_as_it_is_stored(stored, keeps_fp8, monkeypatch, name, chang
     model = load_target(folder, "cpu", "float32")
     assert formats(model) == {wanted} and route.read(model).route.own_forward is None
     assert_holds(model, name)
+    if wanted is E4M3_128:  # it rounds no input
+        torch.testing.assert_close(model(IDS).logits[0], LOGITS[name], rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("name", ["awq", "w4a16-channel-partly"])
