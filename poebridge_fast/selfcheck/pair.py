@@ -96,7 +96,7 @@ def _way(route: Route, captures: bool) -> str:
 def _memory(model: Any, draft: Any, device: torch.device) -> tuple[str, bool]:
     if any(getattr(each.config, "quantization_config", None) for each in (model, draft.model) if each):
         return "not known for a checkpoint that another library quantised", True
-    weights = sum(loaded_bytes(each, device, each.dtype.itemsize) for each in (model, draft))
+    weights: float = sum(loaded_bytes(each, device, each.dtype.itemsize) for each in (model, draft))
     stored = (m.format for m in model.modules() if isinstance(m, QuantizedModule))
     held = dict.fromkeys(form.name for form in stored if not is_widened(form, device))
     forms = " and ".join([*held, str(model.dtype).removeprefix("torch.")])
