@@ -137,13 +137,14 @@ INLINE void int_tiles(Product *p, int tokens, Format format) {
             for (int t = 0; t < tokens; t++) store_at(row_of(p->out, t), row, p->outputs, totals[s][t * VECTORS + v]);
 }
 
-/* Both are for at most INT_TOKENS tokens. */
+/* For at most INT_TOKENS tokens. With both affine formats in one function, GCC keeps a tile's sums on the stack. */
 OUTLINE void multiply_ints(Product *p, int tokens) {
     if (p->weight.format == INT8) WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, INT8))
     else WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, INT4))
 }
 
-OUTLINE void multiply_affine(Product *p, int tokens) {
-    if (p->weight.format == AFFINE4_32) WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, AFFINE4_32))
-    else WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, AFFINE4_128))
+OUTLINE void multiply_affine_32(Product *p, int tokens) { WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, AFFINE4_32)) }
+
+OUTLINE void multiply_affine_128(Product *p, int tokens) {
+    WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, AFFINE4_128))
 }

@@ -42,7 +42,9 @@ static void matmul(Worker *w, const Step *step) {
         for (int64_t tile = 0, first = start, end; tile < tiles; tile++, first = end) {
             end = start + count * (tile + 1) / tiles;
             p.x = w->prepared + first * token_bytes, p.out.data = row_of(out, first);
-            (is_affine(weight.format) ? multiply_affine : packed ? multiply_ints : multiply_floats)(&p, end - first);
+            if (weight.format == AFFINE4_32) multiply_affine_32(&p, end - first);
+            else if (weight.format == AFFINE4_128) multiply_affine_128(&p, end - first);
+            else (packed ? multiply_ints : multiply_floats)(&p, end - first);
         }
     }
 }
