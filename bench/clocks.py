@@ -1,4 +1,8 @@
-"""A GPU's clocks, by nvidia-smi. Timings from a throttled GPU say nothing about the code."""
+"""A GPU's clocks, by nvidia-smi. Timings from a throttled GPU say nothing about the code.
+
+A run is marked throttled if the GPU reports a thermal or hardware slowdown, or never reaches three quarters
+of its highest clocks.
+"""
 
 import shutil
 import subprocess

@@ -1,6 +1,11 @@
 """Launches, host reads and bytes moved in each kind of round: `python -m bench.counts`. It needs no GPU.
 
 The real engines run on meta tensors of the true shapes, with Triton's launches noted in place of being run.
+
+It counts one round at batch 1, with top-p, after 400 tokens, in bfloat16 and with an H100's tiles. The
+bytes are the matmuls' operands and results, the keys and values that attention reads, and the logits that
+the sweeps read, each once. They leave out the small operators and top-p's rereading. cuBLAS may take two
+kernels for one matmul.
 """
 
 import contextlib

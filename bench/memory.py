@@ -1,4 +1,7 @@
-"""Memory beyond weights and caches, by prompt and batch, and over many calls: `python -m bench.memory`."""
+"""Memory beyond weights and caches, by prompt and batch, and over many calls: `python -m bench.memory`.
+
+The aims are under 1.5 GB beyond weights and caches, and the paper's pair at batch 64 in 80 GB.
+"""
 
 import argparse
 import random

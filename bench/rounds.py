@@ -2,6 +2,14 @@
 
 By default the models have the true shapes and random weights, which say nothing about acceptance. With
 --draft and --target it runs real checkpoints, and also measures tokens a round and a second on a few prompts.
+
+A round is timed over `Engine.step()`, with top_p 0.95, after 400 tokens, and includes a drafter pass. In a
+second run the device never waits for the host, and CUDA events give its busy time; the difference is the
+host gap. The drafter and the sampling are timed alone, and the target's share is the rest.
+
+Beside the aims in docs/performance.md, these hold on an H100: 8.2 ms for DFlash on a tree of 128, a host
+gap under 1%, a third of the time of transformers' DFlash decoding, and 14.5 ms (floor 10.7) for the paper's
+pair with an FP8 drafter.
 """
 
 import argparse

@@ -1,6 +1,12 @@
 """Microbenchmarks of a round's sampling: `pytest bench`. BENCH_TOY=1 shrinks them to a smoke test.
 
 On a GPU each is timed as graph replays over rotated inputs, which together are several times the L2 cache.
+
+A figure is the median of nine replays over 400 MB of inputs. Logits follow Zipf's law over shuffled tokens,
+with exponents from 1.2 to 3. "Flat" logits are standard normal, where top-p keeps much of the vocabulary.
+On an H100, the aims for windows are 60 us with no truncation, 150 us with top-p or top-k, and 300 us with
+top-p on flat rows. `build_tree` and `walk` aim for 200 us at 128 rows, K=4 and top-p. All aim to beat
+torch.compile and the samplers of vLLM and SGLang; the last two are not measured.
 """
 
 import os

@@ -134,7 +134,7 @@ def _refusal(choice: Choice, measured: Sequence[sizes.Size], room: Room) -> str:
     ]
     fits_cpu = all(size <= room(d) for d, size in needs.items() if d == "cpu")
     ways = ["--device cpu"] * fits_cpu
-    ways += ["--quantize int4"] * (choice[-1].quantize != "int4")
+    ways += ["--quantize int4"] * (measured[-1].is_quantizable and choice[-1].quantize != "int4")
     ways += ["--dtype bfloat16 if they are in float32"] * any(m.dtype in (None, "float32") for m in choice)
     return (
         f"the weights of {' and '.join(model.name for model in choice)} do not fit: they need "

@@ -1,6 +1,9 @@
 """All CUDA-graph capture. A step is a function of fixed shapes that reads nothing back to the host.
 
 Its only argument is its key: a frozen value with everything on the host that its launches depend on.
+
+A step runs eagerly the first time that its key comes up, and is captured right after. An engine's first
+capture empties PyTorch's cache of free memory, which a capture cannot do for itself.
 """
 
 import contextlib

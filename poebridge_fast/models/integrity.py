@@ -1,4 +1,11 @@
-"""Refusing a damaged checkpoint. transformers skips many a bad file or tensor with a log line at most."""
+"""Refusing a damaged checkpoint. transformers skips many a bad file or tensor with a log line at most.
+
+It refuses a JSON file, shard, merges.txt or chat template that is truncated or invalid; a tensor that is
+missing, misshapen, not finite, stored as integers that its config does not explain, stored twice or without
+a place in the model; and a stored head that differs from the embedding that it is tied to. It skips only
+tensors that no logit depends on: pooler and next-sentence heads, stored masks and rotary frequencies, other
+modalities, DSpark's confidence head, and what the model's class declares unused.
+"""
 
 import hashlib
 import json

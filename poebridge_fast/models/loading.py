@@ -45,7 +45,7 @@ def load_target(
 ) -> Any:
     """Load a causal LM, by default in the checkpoint's dtype, and on a GPU if there is one.
 
-    `quantize` is "int8" or "int4" on a CPU, or "fp8". It rounds the weights as they are read, so the full
+    `quantize` is "int8", "int4" or "fp8". It rounds the weights as they are read, so the full
     model is never in memory, and `dtype` is then that of the norms and the cache. The result is a
     transformers model whose own `generate()` works too. `revision` is a branch, tag or commit of a hub model.
 

@@ -2,6 +2,11 @@
 
 Activations are float32 throughout; only the cache has the model's dtype. A row's result is the same, bit for
 bit, whatever else is in its pass.
+
+The C holds no model logic, and runs on PyTorch's own OpenMP threads. Float weights stay as transformers
+lays them out, so they need no copy. The cache keeps each head's positions together, and links each to the
+one before it on its path. So attention streams through memory with no mask, and a drafter's new node can
+see the nodes of earlier steps.
 """
 
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from poebridge_kernels.cpu.packed import PANEL
 
 from .. import backends
-from .formats import PLAIN, Integers, Linear, Quantized
+from .formats import PLAIN, Linear, Quantized
 
 PIECE_WEIGHTS = 2**22  # that are rounded at a time, so that no whole float matrix need be in memory
 
@@ -94,25 +94,6 @@ def float_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             tensors["weight"] = _rows(module)
             tensors.pop("scale", None)
         yield from ((f"{prefix}.{name}", tensor) for name, tensor in tensors.items())
-
-
-def widen_off_cpu(model: nn.Module, dtype: torch.dtype) -> None:
-    """After a move off the CPU: the modules that only its native kernels serve become stock ones again."""
-    widened: dict[Tensor, nn.Parameter] = {}
-    for name, old in list(model.named_modules()):
-        if isinstance(old, QuantizedModule) and isinstance(old.format, Integers) and not old.weight.is_cpu:
-            if old.weight not in widened:
-                widened[old.weight] = nn.Parameter(_rows(old).to(dtype).contiguous())
-            if isinstance(old, QuantizedEmbedding):
-                with torch.device("meta"):
-                    new: nn.Module = old.stock_class(old.out_features, old.in_features, None)
-                if (scale := embedding_scale(old)) is not None:
-                    new.embed_scale = scale
-            else:
-                new = nn.Linear(old.in_features, old.out_features, bias=False, device="meta")
-                new.bias = old.bias
-            new.weight = widened[old.weight]
-            model.set_submodule(name, new.train(old.training))
 
 
 def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:

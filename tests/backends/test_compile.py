@@ -1,4 +1,9 @@
-"""With no GPU: every kernel, as 7B and 8B pairs launch it, compiles for each GPU and fits it."""
+"""With no GPU: every kernel, as 7B and 8B pairs launch it, compiles for each GPU and fits it.
+
+`python -m tests.offline_compile 90` prints each kernel's registers, shared memory and load widths. For
+sm_80 and sm_90, the tests also require no spills, and 16-byte loads in the sweeps, attention, RMSNorm and
+SwiGLU.
+"""
 
 import json
 import os

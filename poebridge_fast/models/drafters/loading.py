@@ -42,7 +42,8 @@ def load_draft_model(
     By default it keeps the checkpoint's dtype, and goes to a GPU if there is one. `revision` is a branch, tag
     or commit of a hub model. `quantize` is as for `load_target`; on a CPU, any but a masked drafter defaults
     to "int4", and "none" turns that off. It changes only the drafts: at mixture_weight=0 the output still
-    follows the target exactly.
+    follows the target exactly. A drafter of a family that our decoder lacks is not quantised by default. One
+    that is moved to a GPU later stays quantised. A trained drafter's `tokenizer` is None.
     """
     device, dtype = placement(device, dtype)
     form = format_named(quantize, device)

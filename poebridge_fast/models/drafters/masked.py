@@ -1,4 +1,7 @@
-"""Masked diffusion models as drafters: one pass over the text and some masks gives all positions' logits."""
+"""Masked diffusion models as drafters: one pass over the text and some masks gives all positions' logits.
+
+A pass takes 4,096 tokens at a time, in whole sequences. Its last layer runs only on the masks' rows.
+"""
 
 import weakref
 from abc import abstractmethod

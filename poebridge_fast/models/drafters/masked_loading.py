@@ -1,4 +1,8 @@
-"""Reading a masked drafter's checkpoint: a diffusion LM on a stock decoder, or any masked LM."""
+"""Reading a masked drafter's checkpoint: a diffusion LM on a stock decoder, or any masked LM.
+
+Dream, Dream-Coder and DiffuCoder (`model_type` "Dream") and dllm-hub's a2d-qwen2, a2d-qwen3 and a2d-llama
+run on our decoder. Any other masked LM runs through its own `forward`.
+"""
 
 import re
 from typing import Any
