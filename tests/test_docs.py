@@ -120,6 +120,7 @@ def test_commands_with_stand_ins(capsys):
     assert "\\boxed{8}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_server_examples_with_stand_ins(tmp_path):
     pytest.importorskip("openai")
     (serve,), (ask,) = commands("poebridge serve"), commands("curl")

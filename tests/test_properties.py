@@ -116,6 +116,7 @@ def test_greedy_with_a_small_drafter_equals_generate(kind):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
 @pytest.mark.parametrize("tree_sizes", [st.just(0), st.integers(8, 14)], ids=["windows", "trees"])

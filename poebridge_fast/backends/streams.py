@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -28,9 +27,14 @@ def _urgent_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def overtaking(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def overtaking(device: torch.device) -> Iterator[None]:
     """Work in here, and a wait for it, need not wait for what is queued already."""
-    return torch.cuda.stream(_urgent_stream(device)) if device.type == "cuda" else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":  # a new thread's current device is the first GPU, which may be another's
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(_urgent_stream(device)))
+        yield
 
 
 def side_by_side(device: torch.device, jobs: Sequence[Callable[[], Tensor]]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import presets
+from ..config import Options
 from ..engine.sequence import Workload
 from ..hf import call, engine_cache
 from ..hf.batcher import Batcher, Sizes
@@ -66,11 +67,13 @@ class LoadedPair:
         """The lengths past which the target takes a slower way."""
         return [each.length for each in route.read(self.model).route.switches]
 
+    def options(self, given: settings.Settings) -> Options:
+        return call.take_options(self.model, self.draft, settings.decoding(given))
+
     @contextlib.contextmanager
     def batching(self, defaults: settings.Settings, sizes: Sizes) -> Iterator[Batcher]:
         """For this thread alone."""
-        options = call.take_options(self.model, self.draft, settings.decoding(defaults))
-        workload = Workload(options, sizes.slots, 1, 1, sizes.max_new_tokens)
+        workload = Workload(self.options(defaults), sizes.slots, 1, 1, sizes.max_new_tokens)
         with (
             call.explaining_memory(self.model, workload),
             engine_cache.opened(self.model, self.draft, self.tokenizer, workload) as cache,

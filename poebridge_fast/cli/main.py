@@ -27,9 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="poebridge", description="Speculative decoding with a diffusion or a small causal drafter."
-    )
+    parser = _Parser(prog="poebridge", description="Speculative decoding for transformers models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:

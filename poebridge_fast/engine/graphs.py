@@ -160,6 +160,11 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
     try:
         _drop_workspaces(device)
         yield
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # or a workspace would keep the dead pool alive
+            _drop_workspaces(device)
+        raise
+    else:
         _drop_workspaces(device)
     finally:
         if collecting:

@@ -60,7 +60,10 @@ class Batcher:
         return sum(len(x.inputs) - x.scheduler.waiting for x in self._turns if x.scheduler)
 
     def warm_up(self, calls: list[Inputs], length: int) -> None:
-        """Give such calls an engine with room for texts of this length, and on a GPU capture their graphs."""
+        """Give such calls an engine with room for texts of this length, and on a GPU capture their graphs.
+
+        That engine may take most of the memory, so any later one gets a quarter of the slots.
+        """
         if (lane := self._lane_for(calls[0])).is_shared and lane.scheduler is None:
             options = replace(lane.plan.workload.options, reuse_prefix=True)
             workload = replace(
@@ -72,6 +75,7 @@ class Batcher:
                 for inputs in calls if engine.method.device.type == "cuda" else ():
                     engine.warm_up(inputs.sequences)
             lane.scheduler = Scheduler(engine)
+            self._sizes = self._sizes._replace(slots=max(1, self._sizes.slots // 4))
 
     def submit(self, inputs: Inputs) -> Sequence:
         """For a call with one prompt."""

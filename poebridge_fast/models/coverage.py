@@ -62,7 +62,9 @@ def unsupported_reason(model: Any, causal: bool = True) -> str | None:
     if hasattr(model, "peft_config"):
         return "it has PEFT adapters; merge them with merge_and_unload()"
     if getattr(model, "hf_quantizer", None) or getattr(model.config, "quantization_config", None):
-        return f"it is quantised; use load_target, which reads {READABLE}, and rounds others with quantize="
+        return (
+            f"it is quantised by another library; load_target reads {READABLE}, or can quantise the original"
+        )
     if len({p.device for p in model.parameters()}) > 1 or compat.has_device_map_hook(model):
         return "a device_map splits or offloads it; put it on one device"
     if (family := family_of(model)) is None or not is_stock_class(type(model)):

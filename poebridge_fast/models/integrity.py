@@ -206,12 +206,26 @@ class Checkpoint:
             raise ValueError(
                 f"the {file} of {self.name} is missing or truncated: {first_line(error)}"
             ) from error
-        whole = {key for key, each in found.items() if key.endswith(".weight") and "F" not in each.kind}
+        kinds = {key: each.kind for key, each in found.items() if key.endswith(".weight")}
+        whole = {key for key, kind in kinds.items() if "F" not in kind or kind.startswith("F8")}
         if whole and not self.quantization:
             raise self.damaged(
-                file, f"it stores {_some(whole)} as integers, but the config has no quantisation"
+                file, f"it stores {_some(whole)} as integers or FP8, but the config has no quantisation"
             )
         return found
+
+    def check_fp8_scales(self, stored: Mapping[str, Stored]) -> None:
+        """transformers takes levels with no scale for weights, and infers a block's size from the shapes."""
+        scaled = {key.rpartition(".")[0] for key in stored if "scale" in key.rpartition(".")[2]}
+        levels = {key: x.shape for key, x in stored.items() if key.endswith(".weight") and x.kind[:2] == "F8"}
+        if bare := {key for key in levels if key.removesuffix(".weight") not in scaled}:
+            raise ValueError(f"{self.name} is incomplete: missing are the scales of {_some(bare)}")
+        block = (self.quantization or {}).get("weight_block_size") or ()
+        for key, shape in levels.items():
+            if any(size > step and size % step for size, step in zip(shape[-2:], block, strict=False)):
+                raise ValueError(
+                    f"{key} is {list(shape)}, and it would misread blocks of {block} that end unevenly"
+                )
 
     def check_loaded(self, model: Any, report: Mapping[str, Any], stored: Collection[str]) -> None:
         """After `from_pretrained`, with its report."""

@@ -110,6 +110,8 @@ def why_not_quantizable(checkpoint: Checkpoint) -> str | None:
 
 
 def check_quantizable(checkpoint: Checkpoint, form: Quantized | None) -> None:
+    if form is not None and checkpoint.quantization:
+        raise ValueError(f"{checkpoint.name} is quantised already, so leave out quantize={form.name!r}")
     if form is not None and (reason := why_not_quantizable(checkpoint)):
         raise ValueError(
             f"quantize={form.name!r} needs plain {NAMES} layers, as in Dream and DFlash, but "
@@ -253,7 +255,7 @@ def _load_stock(
 ) -> Any:
     if device.type == "meta":
         return _unloaded(loader, checkpoint, dtype, options.get("config"))
-    stored = checkpoint.stored_tensors()
+    checkpoint.check_fp8_scales(stored := checkpoint.stored_tensors())
     try:
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(

@@ -48,7 +48,7 @@ class QuantizedEmbedding(QuantizedModule):
         self, form: Quantized, shape: torch.Size, tensors: dict[str, nn.Parameter], stock: nn.Embedding
     ) -> None:
         super().__init__(form, shape, tensors, None)
-        self.stock_class, like = type(stock), stock.weight.new_empty(0, device=self.weight.device)
+        like = stock.weight.new_empty(0, device=self.weight.device)
         self.like = nn.Buffer(like, persistent=False)  # empty; it follows the model's dtype
         self.register_buffer("embed_scale", embedding_scale(stock), persistent=False)
 

@@ -121,16 +121,17 @@ class Float8(Scheme):
 
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
         grid = (_pieces(outputs, self.height), _pieces(inputs, self.group))
+        flat = (grid[:1], ()) if grid == (1, 1) else (grid[:1],) if self.group is None else ()
         return {
             "weight": Expected(((outputs, inputs),), ("F8_E4M3",)),
-            self.scale_name: Expected((grid, (1,), ()) if grid == (1, 1) else (grid,), FLOATS),
+            self.scale_name: Expected((grid, *flat), FLOATS),
         }
 
     def levels(self, read: Read, rows: slice) -> Tensor:
         return read("weight", rows).view(torch.uint8)
 
     def scales(self, read: Read, outputs: int) -> Tensor:
-        grid = torch.atleast_2d(read(self.scale_name))
+        grid = read(self.scale_name).reshape(_pieces(outputs, self.height), -1)
         return grid[torch.arange(outputs, device=grid.device) // (self.height or outputs)]
 
     @property

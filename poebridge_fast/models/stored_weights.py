@@ -86,6 +86,8 @@ class StoredWeight:
         scales = self.scheme.scales(self._read, self.outputs).to(device, torch.float32).contiguous()
         zeros = self.scheme.zeros(self._read, self.outputs)
         self._check(self.needed[1], torch.stack(scales.aminmax()))
+        if zeros is not None and len(self.needed) > 2:
+            self._check(self.needed[2], torch.stack(zeros.float().aminmax()))
         peaks = []
         for rows in pieces_of(self.outputs, self.inputs):
             levels = self.scheme.levels(self._read, rows)[:, : self.inputs].to(device)

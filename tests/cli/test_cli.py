@@ -318,6 +318,7 @@ def test_the_small_pair_has_its_own_settings(names):
     assert (settings["max_lookahead"], settings["temperature"]) == (8, 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_roberta_drafts_what_gpt2_says(generate):
     draft, target = map(hub.require, presets.SMALL)

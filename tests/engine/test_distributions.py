@@ -244,6 +244,7 @@ def test_the_autoregressive_baseline_follows_the_target(planted, where):
     judge(sample((pair[0], None), case, where, bias=bias, kind=PlainMethod), exact, planted)
 
 
+@pytest.mark.slow
 def test_several_candidates_on_a_tree_need_new_uniforms_in_every_round():
     pair, case = make_pair(), Case(0.9, 3, 2, 3, 3, 0.7, 1.5, tree_size=4)
     by_position = engines.backend_with(

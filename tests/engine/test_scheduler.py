@@ -108,6 +108,7 @@ def test_a_sequence_among_others_equals_itself_alone(monkeypatch, queueing, meth
     assert run(bench.scheduler(2), sequences[::-1]) == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.parametrize("method", ["block, torch", "masked, windows"])
 def test_the_kernels_give_each_slot_its_own_settings(device, method):

@@ -14,6 +14,7 @@ from ..factory import assert_same_as_generate, mini_pair, tiny_drafter
 PROMPTS = ["The capital of France is", "One, two, three, four, five, six, seven,"]
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_gpt2_drafted_by_roberta():
     target, tokenizer = load_with_tokenizer(hub.require("openai-community/gpt2"), "cpu")

@@ -71,6 +71,7 @@ def test_a_block_drafter_after_a_turn_that_left_it_out_has_the_target_read_again
     assert turn(pair, [text + words(2)], mixture_weight=0.9)[1] == 0
 
 
+@pytest.mark.slow
 def test_each_row_of_a_batch_takes_its_own_longest_prefix(backend, device):
     pair = full_target(device=device, layers=1), full_drafter(device=device, layers=1)
     options = {"backend": backend, "max_new_tokens": 2, "tree_size": 3}

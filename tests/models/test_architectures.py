@@ -123,7 +123,7 @@ def test_a_quantised_gemma_keeps_its_embeddings_scale(tmp_path):
     draft = load_draft_model(saved_with_tokenizer(tmp_path, text), "cpu", quantize="int8")
     wanted = text.model.embed_tokens(ids)
     assert (draft.model.model.embed_tokens(ids) - wanted).norm() < 0.01 * wanted.norm()
-    assert type(draft.to("meta").model.model.embed_tokens) is type(text.model.embed_tokens)
+    assert draft.to("meta").model.model.embed_tokens.embed_scale.is_meta
 
 
 @pytest.mark.parametrize(

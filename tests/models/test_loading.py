@@ -182,7 +182,10 @@ DAMAGE = {
     "a tied head that differs": (configured(tie_word_embeddings=True), "lm_head.weight to model.embed_"),
     "a NaN": (stored("model.norm.weight", torch.arange(-1.0, 111).sqrt()), "infinity in model.norm.weight"),
     "an infinity": (stored("model.norm.weight", torch.arange(112.0).log()), "infinity in model.norm.weight"),
-    "integers": (stored("model.norm.weight", torch.ones(112, dtype=torch.int8)), "norm.weight as integers"),
+    "integers": (
+        stored("model.norm.weight", torch.ones(112, dtype=torch.int8)),
+        "norm.weight as integers or FP8",
+    ),
     "a shard lost": (sharded(lambda f: (f / SECOND).unlink()), SECOND),
     "a shard cut short": (sharded(cut(SECOND, -1)), SECOND),
     "an unlisted tensor": (sharded(add_to_shard("extra", FIRST)), "no place for extra"),

@@ -226,6 +226,30 @@ def test_another_family_still_loads_through_transformers(tmp_path):
     torch.testing.assert_close(load_target(folder, "cpu")(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize(
+    ("rows", "scales", "config", "error"),
+    [
+        (32, False, {"quant_method": "fp8"}, "missing are the scales of .*q_proj.weight"),
+        (32, False, None, "q_proj.weight as integers or FP8"),
+        (192, True, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "end unevenly"),
+    ],
+)
+def test_fp8_that_transformers_would_misread_is_refused(tmp_path, rows, scales, config, error):
+    folder = saved_with_tokenizer(tmp_path, tiny_target(FULL_VOCAB, "granite"), "1MB")
+    tensors = {f"{Q}.weight": torch.ones(rows, 32).to(torch.float8_e4m3fn)}
+    edit_weights(
+        folder, lambda x: x | tensors | ({f"{Q}.weight_scale_inv": torch.ones(2, 1)} if scales else {})
+    )
+    edit_json(folder / "config.json", **({"quantization_config": config} if config else {}))
+    with pytest.raises(ValueError, match=error):
+        load_target(folder, "cpu")
+
+
+def test_a_rows_scales_may_be_stored_flat(stored):
+    edit_weights(folder := stored("fp8-channel"), changed(f"{Q}.weight_scale", torch.flatten))
+    assert_holds(load_target(folder, "cpu", "float32"), "fp8-channel")
+
+
 def test_float32_scales_that_lose_nothing_are_kept(stored):
     edit_weights(folder := stored("awq"), changed(f"{Q}.scales", torch.Tensor.float))
     assert_holds(load_target(folder, "cpu", "float32"), "awq")
@@ -256,7 +280,7 @@ def test_damage_is_named(stored, name, edit, error):
         load_target(folder, "cpu", "float16")
 
 
-@pytest.mark.parametrize("tensor", ["qweight", "scales"])
+@pytest.mark.parametrize("tensor", ["qweight", "scales", "qzeros"])
 def test_a_tensor_of_zeros_brings_a_warning(stored, tensor):
     edit_weights(folder := stored("awq"), changed(f"{Q}.{tensor}", torch.zeros_like))
     with pytest.warns(UserWarning, match=f"only zeros in {Q}.{tensor}"):

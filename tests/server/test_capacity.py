@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from poebridge_fast.cli.server import capacity
+from poebridge_fast.config import Options
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,7 @@ from poebridge_fast.cli.server import capacity
         ("cpu", 5000, 4, None, (4, 1250)),
         ("cpu", 10_000, None, 2048, (4, 2048)),
         ("cuda", 10_000, None, 2048, (2, 2048)),
-        ("cuda", 10_000, 4, None, (4, 2048 - capacity.ROUND_ROWS)),
+        ("cuda", 10_000, 4, None, (4, 2048 - 129)),
         ("cuda", 10_000, 4, 2048, None),
     ],
 )
@@ -26,6 +27,6 @@ def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wa
     pair = SimpleNamespace(model=SimpleNamespace(device=torch.device(device)))
     if wanted is None:
         with pytest.raises(ValueError, match="lower --batch-size"):
-            capacity.choose(pair, 40_000, slots, context)
+            capacity.choose(pair, Options(), 40_000, slots, context)
     else:
-        assert capacity.choose(pair, 40_000, slots, context) == wanted
+        assert capacity.choose(pair, Options(), 40_000, slots, context) == wanted

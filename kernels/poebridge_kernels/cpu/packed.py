@@ -52,6 +52,8 @@ def shape(outputs: int, inputs: int, form: Format) -> tuple[int, int]:
 
 def pack(weight: Tensor, form: Format) -> Tensor:
     """Round a finite float weight [N, K] on the CPU, to int8 or int4."""
+    if form not in (Format.INT8, Format.INT4):
+        raise ValueError(f"{form.name} holds a checkpoint's own levels, so nothing is rounded to it")
     out, program = (
         torch.empty(shape(len(weight), weight.shape[1], form), dtype=torch.uint8, device="cpu"),
         Program(),

@@ -8,14 +8,15 @@ import psutil
 import torch
 
 from ... import devices, presets
-from ...engine import buckets
+from ...config import Options
+from ...engine import auto_window, buckets
+from ...models.formats import PLAIN
 from ...models.layers import device_of
 from ..loaded_pair import LoadedPair
 
 MOST_SLOTS = 8  # by default
 WANTED_CONTEXT = 16384  # by default it has fewer slots, rather than less than this
 UNKNOWN_CONTEXT = 32768  # for a target that names no limit
-ROUND_ROWS = 129  # the most that a default round writes after a text
 CACHE_SHARE = 0.8  # of the memory that the weights and a round leave
 
 
@@ -24,15 +25,24 @@ class Capacity(NamedTuple):
     context: int  # tokens of a prompt and its answer
 
 
-def choose(pair: LoadedPair, positions: int | None, slots: int | None, context: int | None) -> Capacity:
+def choose(
+    pair: LoadedPair, options: Options, positions: int | None, slots: int | None, context: int | None
+) -> Capacity:
     """Fill in what the flags leave open. `positions` is the target's own limit."""
     if context is not None and positions is not None and context > positions:
         raise ValueError(f"--max-context {context} passes the target's {positions} positions")
     tokens, longest = cached_tokens(pair), context or positions or UNKNOWN_CONTEXT
 
+    window = (
+        max(auto_window.SIZES) if isinstance(options.verify_window_size, str) else options.verify_window_size
+    )
+    rows = max(
+        PLAIN.free_rows, options.tree_rows or options.n_parallel_samples * window
+    )  # that a round writes
+
     def cached(length: int) -> int:
         """The positions in a slot for such texts. A GPU rounds them up."""
-        return buckets.kv_length(length + ROUND_ROWS) if pair.model.device.type == "cuda" else length
+        return buckets.kv_length(length + rows + 1) if pair.model.device.type == "cuda" else length
 
     slots = slots or min(max(1, tokens // cached(context or min(longest, WANTED_CONTEXT))), MOST_SLOTS)
     fitting = bisect.bisect(range(1, longest + 1), tokens // slots, key=cached)
@@ -66,4 +76,5 @@ def _bytes_a_token(model: Any) -> int:
     heads = getattr(config, "num_attention_heads", 0)
     size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // max(heads, 1)
     width = (getattr(config, "num_key_value_heads", None) or heads) * size
-    return 2 * getattr(config, "num_hidden_layers", 0) * width * model.dtype.itemsize
+    states = getattr(config, "hidden_size", 0)  # EAGLE-3 keeps one for each token
+    return (2 * getattr(config, "num_hidden_layers", 0) * width + states) * model.dtype.itemsize

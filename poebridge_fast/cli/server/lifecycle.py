@@ -35,7 +35,9 @@ def serve(args: argparse.Namespace, key: str | None) -> int:
     with _bound(args.host, args.port) as listener:
         plan = Plan(args, budget={"max_new_tokens": OPEN_BUDGET})
         own, pair = plan.encoder, plan.load()
-        slots, context = capacity.choose(pair, own.positions, args.batch_size, args.max_context)
+        slots, context = capacity.choose(
+            pair, pair.options(plan.settings), own.positions, args.batch_size, args.max_context
+        )
         encoder, metrics = own.live(context, pair.switches), Metrics()
         has_budget = args.max_new_tokens is not None
         reader = Reader(encoder, arguments.given(args, settings.PROMPTING), _names(args, plan), has_budget)
