@@ -14,7 +14,12 @@ MOST_RESTARTS = 8
 
 def vocabulary(tokenizer: Any, size: int, end_ids: Sequence[int]) -> LLTokenizer:
     """Each token's bytes. It takes a second or so."""
-    return from_tokenizer(tokenizer, max(size, len(tokenizer)), list(end_ids) or None)
+    try:
+        return from_tokenizer(tokenizer, max(size, len(tokenizer)), list(end_ids) or None)
+    except ValueError as error:
+        raise ValueError(
+            f"schemas and logprobs need a tokenizer that llguidance can read: {error}"
+        ) from error
 
 
 def check(grammar: str) -> None:

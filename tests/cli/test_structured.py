@@ -189,6 +189,12 @@ def test_a_matcher_gives_each_path_the_mask_of_that_text(dialects):
         text += chunk
 
 
+def test_a_tokenizer_that_llguidance_cannot_read_is_named():
+    words = transformers.BertTokenizer({word: i for i, word in enumerate(["[UNK]", "[CLS]", "[SEP]", "a"])})
+    with pytest.raises(ValueError, match="need a tokenizer that llguidance can read"):
+        matcher.vocabulary(words, 9, [2])
+
+
 def test_only_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(dialects):
     schema = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
     with pytest.raises(ValueError, match=r"cannot be enforced.*uniqueItems"):

@@ -141,7 +141,8 @@ def test_a_voided_capture_raises_and_is_cleaned_up(log):
 
     with pytest.raises(RuntimeError, match=r"capture of round failed \(not permitted"):
         kept.run(step, "round", True)
-    assert log[-6:] == ["endAllocateToPool", "releasePool", "empty", "begin in None", "end", "reset"]
+    assert log[-7:-1] == ["endAllocateToPool", "releasePool", "empty", "begin in None", "end", "reset"]
+    assert log[-1] == "clearCublasWorkspaces"
     assert len(kept) == 0 and gc.isenabled()
 
 

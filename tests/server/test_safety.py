@@ -145,7 +145,8 @@ def test_a_full_queue_answers_503_and_a_disconnect_frees_its_slots(server, strea
         response = server.ask(SHORT)
         assert (response.status, response.getheader("Retry-After")) == (503, "1")
     server.wait_for(running=0)
-    assert server.metric("abandoned_sequences_total") == abandoned + 16 and server.ask(SHORT).status == 200
+    eventually(lambda: server.metric("abandoned_sequences_total") == abandoned + 16)
+    assert server.ask(SHORT).status == 200
 
 
 @pytest.mark.parametrize(
@@ -183,10 +184,10 @@ def test_a_key_an_allowed_origin_and_sigterm():
         assert server.ask(method="OPTIONS", **preflight).status == 200
         assert server.ask(SHORT, Origin="http://localhost:3001").status == 403
 
-        running = server.open(ENDLESS | message(SECRET) | {"max_tokens": 400})
+        running = server.open(ENDLESS | message(SECRET) | {"max_tokens": 1000})
         server.wait_for(running=1)
         server.process.terminate()
-        assert json.loads(running.getresponse().read())["usage"]["completion_tokens"] == 400
+        assert json.loads(running.getresponse().read())["usage"]["completion_tokens"] == 1000
         assert server.process.wait(PATIENCE) == 0 and SECRET not in server.log
 
 

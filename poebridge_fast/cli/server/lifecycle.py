@@ -41,7 +41,8 @@ def serve(args: argparse.Namespace, key: str | None) -> int:
         encoder, metrics = own.live(context, pair.switches), Metrics()
         has_budget = args.max_new_tokens is not None
         reader = Reader(encoder, arguments.given(args, settings.PROMPTING), _names(args, plan), has_budget)
-        _ = pair.vocabulary  # now, and not while a request waits
+        with contextlib.suppress(ValueError):  # such a tokenizer is refused only schemas and logprobs
+            _ = pair.vocabulary  # now, and not while a request waits
 
         def probe(**given: float) -> Inputs:
             own = {"max_new_tokens": 2, "min_new_tokens": 0} | given

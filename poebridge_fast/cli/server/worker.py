@@ -52,6 +52,8 @@ def choices_of(request: Request, pair: LoadedPair) -> list[Choice]:
     """As with `num_return_sequences`, each answer to a prompt draws from a stream of its own."""
     choices: list[Choice] = []
     try:
+        if request.top_logprobs is not None:
+            _ = pair.vocabulary  # which names the tokens
         for prompt in request.prompts:
             with overtaking(pair.model.device):  # generate() reads back many small tensors
                 calls = list(pair.read_many(prompt, request.n))
