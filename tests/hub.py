@@ -3,17 +3,14 @@
 import functools
 
 import pytest
-from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-_FILES = ["*.json", "*.txt", "*.jinja", "model.safetensors"]
+from huggingface_hub import hf_hub_download
 
 
 @functools.cache
 def _obstacle(name):
-    if all(isinstance(try_to_load_from_cache(name, f), str) for f in ("config.json", "model.safetensors")):
-        return None
     try:
-        snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"])
+        for file in ("config.json", "model.safetensors"):
+            hf_hub_download(name, file)
     except Exception as error:  # each HTTP client has errors of its own
         return type(error).__name__
     return None
