@@ -62,6 +62,11 @@ class LlamaCpp:
             _run(sys.executable, "-m", "pip", *download, f"llama-cpp-python=={RELEASE}")
             with tarfile.open(folder / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
                 archive.extractall(folder, filter="data")
+            # GCC 12 takes this intrinsic to read 8 bytes of the 64, and so llama.cpp's AMX kernels crash.
+            amx = self._source / "ggml/src/ggml-cpu/amx/mmq.cpp"
+            amx.write_bytes(
+                amx.read_bytes().replace(b"_tile_loadconfig(&tc)", b'asm volatile("ldtilecfg %0" :: "m"(tc))')
+            )
         if not all((self._build / "bin" / tool).exists() for tool in TOOLS):
             print("building llama.cpp, which takes about ten minutes on two cores", flush=True)
             off = (
