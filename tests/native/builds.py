@@ -28,11 +28,11 @@ class Build(NamedTuple):
 
 
 BUILDS = {
-    # Its AVX-512 is emulated, so that any x86 machine checks those kernels too.
+    # Its AVX-512 and AMX are emulated, so that any x86 machine checks those kernels too.
     "sanitised": Build(
         "gcc",
         ("-O1", "-fsanitize=address", "-DEMULATES_AVX512"),
-        ("avx512_bf16", "avx512", "avx2", "portable"),
+        ("amx", "avx512_bf16", "avx512", "avx2", "portable"),
     ),
     "arm": Build(
         "aarch64-linux-gnu-gcc", ("-O3",), ("portable",), ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
@@ -48,7 +48,7 @@ def compiled(build, folder):
         pytest.skip("needs SIMDe, on x86")
 
     def compile_one(source):
-        own = EMULATING if emulates and source.stem.startswith("avx512") else []
+        own = EMULATING if emulates and source.stem.startswith(("avx512", "amx")) else []
         command = [
             build.compiler,
             *FLAGS,

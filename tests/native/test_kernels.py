@@ -35,6 +35,13 @@ def random_packed(shape, form):
     return packed.from_levels(levels, (torch.randn(groups) * sizes).half(), zeros, form)
 
 
+def multiplier(weight, kind):
+    if kind in DTYPES:
+        return lambda x: ops.matmul(x, weight.to(kind))
+    stored = random_packed(weight.shape, kind)
+    return lambda x: ops.matmul_packed(x, stored, kind, len(weight), None)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_small_integers_multiply_exactly(instruction_set, dtype):
     for outputs, inputs in SHAPES:
@@ -50,7 +57,7 @@ def test_small_integers_multiply_exactly(instruction_set, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_float_matmul_errs_only_by_float32s_rounding(instruction_set, dtype):
     weight, x = torch.randn(50, 700).to(dtype), torch.randn(5, 700)
-    read = x.bfloat16() if instruction_set == "avx512_bf16" and dtype == torch.bfloat16 else x
+    read = x.bfloat16() if instruction_set in ("amx", "avx512_bf16") and dtype == torch.bfloat16 else x
     assert (ops.matmul(x, weight) - read.double() @ weight.double().T).abs().max() < 1e-4
 
 
@@ -74,9 +81,10 @@ def test_a_packed_matmul_is_that_of_the_rounded_input_and_weight(instruction_set
 def test_the_greatest_sums_do_not_overflow(instruction_set, form, sign):
     weight = torch.ones(16, 64)
     weight[:, ::32] = -1.02  # takes the lowest level, and leaves the highest to all the others
-    stored, x = packed.pack(weight, form), torch.full((2, 64), 3.0 * sign)
-    wanted = x @ unpacked(stored, weight.shape, form).T
-    torch.testing.assert_close(ops.matmul_packed(x, stored, form, 16, None), wanted)
+    stored, x = packed.pack(weight, form), torch.full((8, 64), 3.0 * sign)
+    for rows in (x[:2], x):  # vectors take the few, and AMX the many
+        wanted = rows @ unpacked(stored, weight.shape, form).T
+        torch.testing.assert_close(ops.matmul_packed(rows, stored, form, 16, None), wanted)
 
 
 @pytest.mark.parametrize("form", AFFINE, ids=lambda form: form.name)
@@ -84,10 +92,10 @@ def test_every_level_meets_every_zero_point_exactly(instruction_set, form):
     levels, zeros = torch.cartesian_prod(*[torch.arange(16, dtype=torch.uint8)] * 2).T[..., None]
     groups = 256 // packed.PACKINGS[form].group
     stored = packed.from_levels(levels.repeat(1, 256), torch.ones(256, groups), zeros.repeat(1, groups), form)
-    x = torch.tensor([[32767.0], [-32767.0]]).repeat(1, 256)  # the greatest sums
-    assert torch.equal(
-        ops.matmul_packed(x, stored, form, 256, None), x[:, :1] * 256 * (levels.float() - zeros).T
-    )
+    for pairs in (1, 4):
+        x = torch.tensor([[32767.0], [-32767.0]]).repeat(pairs, 256)  # the greatest sums
+        wanted = x[:, :1] * 256 * (levels.float() - zeros).T
+        assert torch.equal(ops.matmul_packed(x, stored, form, 256, None), wanted)
 
 
 @pytest.mark.parametrize("form", AFFINE, ids=lambda form: form.name)
@@ -100,18 +108,20 @@ def test_affine_rows_are_read_back(instruction_set, form):
 def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set, kind):
     weight, x = torch.randn(131, 1100), torch.randn(270, 1100)
     x[3, 5], x[4, 1099] = math.nan, math.inf
-    stored = weight.to(kind) if kind in DTYPES else random_packed(weight.shape, kind)
-
-    def multiply(rows):
-        return (
-            ops.matmul(rows, stored) if kind in DTYPES else ops.matmul_packed(rows, stored, kind, 131, None)
-        )
-
+    multiply = multiplier(weight, kind)
     whole = multiply(x)
     assert not whole[3:5].isfinite().any() and whole[:3].isfinite().all() and whole[5:].isfinite().all()
     for tokens in TOKENS:
         torch.set_num_threads(1 + tokens % 3)
         assert torch.equal(multiply(x[-tokens:]), whole[-tokens:])
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, *PACKED, *AFFINE], ids=str)
+def test_wide_rows_give_the_same_in_any_batch(instruction_set, kind):
+    """AMX takes only 32 tokens at a time of rows so wide."""
+    weight, x = torch.randn(40, 8300), torch.randn(50, 8300)
+    multiply = multiplier(weight, kind)
+    assert torch.equal(multiply(x), torch.cat([multiply(rows) for rows in x.split([1, 6, 7, 16, 20])]))
 
 
 @pytest.mark.parametrize("form", PACKED, ids=lambda form: form.name)

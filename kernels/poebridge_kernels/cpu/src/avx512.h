@@ -1,4 +1,4 @@
-/* The kernels on AVX-512 with VNNI. The including file names their FEATURES. */
+/* The kernels on AVX-512 with VNNI. The including file names their FEATURES and STREAMS. */
 
 #define LANES 16
 #include "base.h"
@@ -9,7 +9,7 @@
 #endif
 BEGIN_TARGET(FEATURES)
 
-enum { TALL_TOKENS = 6, INT_TOKENS = 8, STREAMS = 1 };
+enum { TALL_TOKENS = 6, INT_TOKENS = 8 };
 
 INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -13,6 +13,7 @@
  *   dot_bytes(sums, w, x)    the same for four bytes: w's from 0 to 15, x's signed. At most 8 calls may add up,
  *   settle_bytes(sums)       and then this turns the sums into int32
  *   dot_bfloat16(sums, w, x) only with HAS_BFLOAT16_DOT: adds each lane's dot product of two bfloat16
+ *   amx_*                    only with HAS_AMX: see `amx.c`
  *   TALL_TOKENS              the most tokens with which a float tile of four rows fits in the registers
  *   INT_TOKENS               the most tokens in an integer tile
  *   STREAMS                  how many far-apart places in a matrix are read at once: 1 or 4
@@ -22,6 +23,7 @@
 #include <math.h>
 #include <omp.h>
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 

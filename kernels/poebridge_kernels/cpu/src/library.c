@@ -4,11 +4,12 @@
 
 #include <stddef.h>
 
-int run_portable(const Pass *), run_avx2(const Pass *), run_avx512(const Pass *), run_avx512_bf16(const Pass *);
+typedef int Run(const Pass *);
+Run run_portable, run_avx2, run_avx512, run_avx512_bf16, run_amx;
 
 typedef struct {
     const char *name;
-    int (*run)(const Pass *);
+    Run *run;
     int is_supported;
 } InstructionSet;
 
@@ -16,6 +17,26 @@ typedef struct {
 #define HAS_AVX512(feature) 1
 #else
 #define HAS_AVX512(feature) __builtin_cpu_supports("avx512" feature)
+#endif
+
+#ifdef EMULATES_AVX512
+#define has_amx 1
+#elif defined __x86_64__ && defined __linux__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static int has_amx;
+
+/* Linux lets a process use the tile registers only once it has asked. */
+__attribute__((constructor)) static void ask_for_amx(void) {
+    enum { BF16_TILE_INT8 = 1 << 22 | 1 << 24 | 1 << 25, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned a, b, c, d;
+    has_amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & BF16_TILE_INT8) == BF16_TILE_INT8 &&
+              syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA) == 0;
+}
+#else
+#define has_amx 0
 #endif
 
 static InstructionSet supported(int i) {
@@ -26,6 +47,7 @@ static InstructionSet supported(int i) {
 #endif
     const InstructionSet best_first[] = {
 #ifdef __x86_64__
+        {"amx", run_amx, avx512 && HAS_AVX512("bf16") && has_amx},
         {"avx512_bf16", run_avx512_bf16, avx512 && HAS_AVX512("bf16")},
         {"avx512", run_avx512, avx512},
         {"avx2", run_avx2, avx2},

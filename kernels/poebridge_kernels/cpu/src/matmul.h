@@ -22,7 +22,7 @@ static void prepare(const Worker *w, const Step *step, int64_t token) {
     else prepare_floats((float *)w->prepared, token, w->pass->row_count, x, step->width, format);
 }
 
-static void matmul(Worker *w, const Step *step) {
+static void vector_matmul(Worker *w, const Step *step) {
     const Matrix weight = matrix(w->pass, step->weight), out = matrix(w->pass, step->out);
     const int packed = is_packed(weight.format);
     const int64_t tokens = w->pass->row_count, batches = pieces(tokens, BATCH_TOKENS);
@@ -47,4 +47,15 @@ static void matmul(Worker *w, const Step *step) {
             else (packed ? multiply_ints : multiply_floats)(&p, end - first);
         }
     }
+}
+
+static void matmul(Worker *w, const Step *step) {
+#ifdef HAS_AMX
+    const Format format = matrix(w->pass, step->weight).format;
+    if (format == BFLOAT16) amx_float_matmul(w, step);
+    else if (is_packed(format) && w->pass->row_count >= AMX_LEAST_TOKENS) amx_int_matmul(w, step);
+    else vector_matmul(w, step);
+#else
+    vector_matmul(w, step);
+#endif
 }

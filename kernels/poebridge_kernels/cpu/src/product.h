@@ -2,8 +2,9 @@
 #pragma once
 
 /* A matrix is cut into units, which are UNIT_ROWS rows, or a panel if it is packed. How a core reads memory fastest
- * depends on its make: Zen 3 is half again as fast in four far-apart streams as in one, and Zen 5 the other way round.
- * With four STREAMS, a float unit has a row in each quarter of the matrix, and a call takes a panel from each. */
+ * depends on its make: Zen 3 is half again as fast in four far-apart streams as in one, Sapphire Rapids a quarter, and
+ * Zen 5 the other way round. With four STREAMS, a float unit has a row in each quarter of the matrix, and a call
+ * takes a panel from each. */
 enum { UNIT_ROWS = 4 };
 _Static_assert(STREAMS == 1 || STREAMS == 4, "a unit's rows are adjacent, or one in each stream");
 

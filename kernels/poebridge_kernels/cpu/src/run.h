@@ -8,6 +8,12 @@
 #include "float_tiles.h"
 #include "int_tiles.h"
 
+#ifdef HAS_AMX
+#include "amx.h"
+#include "amx_floats.h"
+#include "amx_ints.h"
+#endif
+
 #include "attention.h"
 #include "matmul.h"
 #include "pack.h"
@@ -50,15 +56,18 @@ OUTLINE void work(Worker w) {
 }
 
 int RUN(const Pass *pass) {
-    int64_t widest = 0, attends = 0, by_row = 1;
+    int64_t widest = 0, attends = 0, by_row = 1, scratch = 0;
     for (const Step *step = pass->steps; step < pass->steps + pass->step_count; step++) {
         widest = most(widest, step->op == PREPARE ? step->width : 0);
         attends |= step->op == ATTEND, by_row &= works_by_row(step);
+#ifdef HAS_AMX
+        if (step->op == MATMUL) scratch = most(scratch, amx_scratch_bytes(pass->row_count, step->width));
+#endif
     }
     /* One thread or all: for any team in between, libgomp would end the others, and then start them again. */
     const int threads = by_row && pass->row_count == 1 ? 1 : pass->threads;
     const int64_t counters = threads * sizeof(Counter), prepared = pass->row_count * prepared_bytes(widest);
-    const int64_t scratch = attends ? attention_bytes(pass) : 0;
+    if (attends) scratch = most(scratch, attention_bytes(pass));
     char *memory = aligned_alloc(LINE, counters + prepared + threads * scratch);
     if (!memory) return 1;
     memset(memory, 0, counters);

@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
     const Pass *pass;
     char *prepared; /* the input of the next matmuls, in the form that their kernel takes */
-    char *scratch;  /* this thread's own, for attention */
+    char *scratch;  /* this thread's own, for attention and for AMX */
     Counter *counters;
     int thread, threads, turn, helped;
 } Worker;
