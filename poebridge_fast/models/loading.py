@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 
 from .. import checks, compat, devices
 from ..config import FORMATS
-from . import stored_weights
+from . import huge_pages, stored_weights
 from .architectures import BY_MODEL_TYPE, NAMES
 from .formats import QUANTIZED, Quantized
 from .integrity import Checkpoint, first_line
@@ -230,7 +230,9 @@ def load_model(
         return _load_stored(loader, checkpoint, device, dtype, **options)
     if form is not None and device.type != "meta":
         return _load_quantized(loader, checkpoint, device, dtype, form, **options)
-    return _load_stock(loader, checkpoint, device, dtype, **options)
+    model = _load_stock(loader, checkpoint, device, dtype, **options)
+    huge_pages.copy_weights(model)
+    return model
 
 
 def _load_stored(

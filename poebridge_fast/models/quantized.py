@@ -1,7 +1,5 @@
 """The modules of a quantised model, and putting them in the place of its own."""
 
-import contextlib
-import mmap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,6 +10,7 @@ from poebridge_kernels.cpu.packed import PANEL
 
 from .. import backends
 from .formats import PLAIN, Linear, Quantized
+from .huge_pages import allocator
 
 PIECE_WEIGHTS = 2**22  # that are rounded at a time, so that no whole float matrix need be in memory
 
@@ -139,7 +138,7 @@ def replace_modules(model: Any, formats: dict[str, Quantized], device: torch.dev
             plans[id(modules[name].weight)] = each.empty(outputs, inputs)
         except ValueError as error:
             raise ValueError(f"{error}, but {name} is {outputs} by {inputs}") from error
-    allocate = _allocator(sum(t.nbytes for plan in plans.values() for t in plan.values()), device)
+    allocate = allocator(sum(t.nbytes for plan in plans.values() for t in plan.values()), device)
 
     made: dict[int, dict[str, nn.Parameter]] = {}
     for name, each in formats.items():
@@ -158,20 +157,3 @@ def replace_modules(model: Any, formats: dict[str, Quantized], device: torch.dev
         else:
             new = QuantizedLinear(*parts, old.bias)
         model.set_submodule(name, new.train(old.training))
-
-
-def _allocator(size: int, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """On a CPU under Linux, tensors follow each other in huge pages, which spares a pass its TLB misses."""
-    if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE") or not size:
-        return lambda like: torch.empty_like(like, device=device)
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel can be built without them
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    free = torch.frombuffer(pages, dtype=torch.uint8)
-
-    def allocate(like: Tensor) -> Tensor:
-        nonlocal free
-        taken, free = free[: like.nbytes], free[like.nbytes :]
-        return taken.view(like.dtype).view(like.shape)
-
-    return allocate
