@@ -19,15 +19,23 @@ from . import interpreter
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None:
     interpreter.patch_language_once_a_launch()
     interpreter.round_to_fp8_properly()
+    interpreter.skip_unread_overflow_checks()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all that the libraries hold
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("kernels"):
+            if item.path.parent.name in ("engine", "hf", "models"):  # whole models, in the interpreter
+                item.add_marker(pytest.mark.slow)
             # The interpreter computes masked-out lanes too, and numpy remarks on them.
             item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning"))
             if importlib.util.find_spec("triton") is None:

@@ -35,3 +35,10 @@ def round_to_fp8_properly():
         return torch.tensor(x).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     interpreter._convert_float = proper
+
+
+def skip_unread_overflow_checks():
+    """The interpreter repeats each integer operation in 64 bits, for an assertion that it then drops."""
+    from triton.runtime import interpreter
+
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)

@@ -32,7 +32,7 @@ def copy_weights(model: nn.Module) -> None:
     A pass over those has taken 1.7 times as long. A model that needs most of the free memory stays mapped,
     since the system can drop such pages rather than run out.
     """
-    weights = [weight for weight in model.parameters() if weight.is_cpu]
+    weights = list(model.parameters())
     if 2 * sum(weight.nbytes for weight in weights) <= psutil.virtual_memory().available:
         for weight in weights:  # each in a storage of its own, so that the model saves as before
             weight.data = allocator(weight.nbytes, weight.device)(weight).copy_(weight.data)

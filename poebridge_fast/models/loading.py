@@ -231,7 +231,8 @@ def load_model(
     if form is not None and device.type != "meta":
         return _load_quantized(loader, checkpoint, device, dtype, form, **options)
     model = _load_stock(loader, checkpoint, device, dtype, **options)
-    huge_pages.copy_weights(model)
+    if device.type == "cpu":
+        huge_pages.copy_weights(model)
     return model
 
 
