@@ -1,11 +1,21 @@
-"""The choice of device, for the loaders and every command, and why a GPU goes unused."""
+"""The choice of device, for the loaders and every command, its memory, and why a GPU goes unused."""
 
 import os
 import re
 import shutil
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
+
+# A container's limit, in the second and the first version of cgroups.
+_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+class HostMemory(NamedTuple):
+    total: int
+    available: int  # with the pages that are mapped from files, which the system can drop
 
 
 def gpus() -> list[str]:
@@ -55,6 +65,14 @@ def _explain(failure: str) -> str:
         )
     first_line = failure.strip().partition("\n")[0]
     return f"CUDA does not start: {first_line}"
+
+
+def host_memory() -> HostMemory:
+    """In bytes, and within a container's limit."""
+    limits = [path.read_text().strip() for path in _MEMORY_LIMITS if path.exists()]
+    host, own = psutil.virtual_memory(), psutil.Process().memory_info()
+    total = min([host.total, *(int(limit) for limit in limits if limit.isdigit())])
+    return HostMemory(total, min(host.available, total - own.rss + getattr(own, "shared", 0)))
 
 
 def room(device: torch.device | str) -> float:

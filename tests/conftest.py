@@ -28,6 +28,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all that the libraries hold
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

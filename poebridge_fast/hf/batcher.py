@@ -34,6 +34,11 @@ class _Lane:
     inputs: dict[Sequence, Inputs] = field(default_factory=dict)
 
 
+def later_slots(slots: int) -> int:
+    """The engine that was warmed up may take most of the memory, so any later one gets few slots."""
+    return max(1, slots // 4)
+
+
 class Batcher:
     """Each call gets the engine that `fast_generate` would plan for it, and so the same tokens.
 
@@ -60,10 +65,7 @@ class Batcher:
         return sum(len(x.inputs) - x.scheduler.waiting for x in self._turns if x.scheduler)
 
     def warm_up(self, calls: list[Inputs], length: int) -> None:
-        """Give such calls an engine with room for texts of this length, and on a GPU capture their graphs.
-
-        That engine may take most of the memory, so any later one gets a quarter of the slots.
-        """
+        """Give such calls an engine with room for texts of this length, and on a GPU capture their graphs."""
         if (lane := self._lane_for(calls[0])).is_shared and lane.scheduler is None:
             options = replace(lane.plan.workload.options, reuse_prefix=True)
             workload = replace(
@@ -75,7 +77,7 @@ class Batcher:
                 for inputs in calls if engine.method.device.type == "cuda" else ():
                     engine.warm_up(inputs.sequences)
             lane.scheduler = Scheduler(engine)
-            self._sizes = self._sizes._replace(slots=max(1, self._sizes.slots // 4))
+            self._sizes = self._sizes._replace(slots=later_slots(self._sizes.slots))
 
     def submit(self, inputs: Inputs) -> Sequence:
         """For a call with one prompt."""

@@ -4,9 +4,10 @@ import contextlib
 import mmap
 from collections.abc import Callable
 
-import psutil
 import torch
 from torch import Tensor, nn
+
+from .. import devices
 
 
 def allocator(size: int, device: torch.device) -> Callable[[Tensor], Tensor]:
@@ -26,13 +27,18 @@ def allocator(size: int, device: torch.device) -> Callable[[Tensor], Tensor]:
     return allocate
 
 
+@torch.inference_mode(False)
 def copy_weights(model: nn.Module) -> None:
     """`from_pretrained` leaves weights mapped from their file, in small pages and off the cache lines.
 
     A pass over those has taken 1.7 times as long. A model that needs most of the free memory stays mapped,
     since the system can drop such pages rather than run out.
     """
-    weights = list(model.parameters())
-    if 2 * sum(weight.nbytes for weight in weights) <= psutil.virtual_memory().available:
-        for weight in weights:  # each in a storage of its own, so that the model saves as before
-            weight.data = allocator(weight.nbytes, weight.device)(weight).copy_(weight.data)
+    mapped = [weight for weight in model.parameters() if not weight.untyped_storage().resizable()]
+    if 2 * sum(weight.nbytes for weight in mapped) > devices.host_memory().available:
+        return
+    # Each has its own storage, so that the model saves as before. None is written until all are there,
+    # since only then can a huge page span two of them.
+    copies = [allocator(weight.nbytes, weight.device)(weight) for weight in mapped]
+    for weight, copy in zip(mapped, copies, strict=True):
+        weight.data = copy.copy_(weight.data)

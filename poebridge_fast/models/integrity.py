@@ -214,13 +214,18 @@ class Checkpoint:
             )
         return found
 
-    def check_fp8_scales(self, stored: Mapping[str, Stored]) -> None:
-        """transformers takes levels with no scale for weights, and infers a block's size from the shapes."""
+    def check_fp8_scales(self, stored: Mapping[str, Stored], device: torch.device) -> None:
+        """transformers takes levels with no scale for weights.
+
+        Where it widens FP8, for want of a GPU that multiplies it, it infers a block's size from the shapes.
+        """
         scaled = {key.rpartition(".")[0] for key in stored if "scale" in key.rpartition(".")[2]}
         levels = {key: x.shape for key, x in stored.items() if key.endswith(".weight") and x.kind[:2] == "F8"}
         if bare := {key for key in levels if key.removesuffix(".weight") not in scaled}:
             raise ValueError(f"{self.name} is incomplete: missing are the scales of {_some(bare)}")
         block = (self.quantization or {}).get("weight_block_size") or ()
+        if block and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
+            return
         for key, shape in levels.items():
             if any(size > step and size % step for size, step in zip(shape[-2:], block, strict=False)):
                 raise ValueError(

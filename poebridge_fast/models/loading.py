@@ -258,7 +258,7 @@ def _load_stock(
 ) -> Any:
     if device.type == "meta":
         return _unloaded(loader, checkpoint, dtype, options.get("config"))
-    checkpoint.check_fp8_scales(stored := checkpoint.stored_tensors())
+    checkpoint.check_fp8_scales(stored := checkpoint.stored_tensors(), device)
     try:
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(

@@ -3,7 +3,6 @@
 import json
 import shutil
 import warnings
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from poebridge_fast import fast_generate, load_draft_model, load_target, toy
+from poebridge_fast import devices, fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.cli.main import main
 from poebridge_fast.models.loading import load_with_tokenizer
 
@@ -39,10 +38,12 @@ def first_draft(target, draft, prompt, masks):
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the mappings as Linux lists them")
 @pytest.mark.parametrize("has_room", [True, False])
 def test_weights_leave_their_file_if_there_is_room(tmp_path, monkeypatch, has_room):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=has_room * 2**40))
+    monkeypatch.setattr(devices, "host_memory", lambda: devices.HostMemory(2**40, has_room * 2**40))
     folder = shutil.copytree(MINI / "target", tmp_path / "target")
     stock = AutoModelForCausalLM.from_pretrained(MINI / "target").state_dict()
-    model = load_target(folder, "cpu")
+    with torch.inference_mode():
+        model = load_target(folder, "cpu")
+    model(torch.tensor([[5, 6]])).logits.sum().backward()
     torch.testing.assert_close(model.state_dict(), stock, rtol=0, atol=0)
     mapped = [each.path for each in psutil.Process().memory_maps()]
     assert (str(folder / "model.safetensors") in mapped) != has_room

@@ -111,6 +111,7 @@ def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set,
     multiply = multiplier(weight, kind)
     whole = multiply(x)
     assert not whole[3:5].isfinite().any() and whole[:3].isfinite().all() and whole[5:].isfinite().all()
+    torch.testing.assert_close(multiply(x[3:5]), whole[3:5], rtol=0, atol=0, equal_nan=True)
     for tokens in TOKENS:
         torch.set_num_threads(1 + tokens % 3)
         assert torch.equal(multiply(x[-tokens:]), whole[-tokens:])

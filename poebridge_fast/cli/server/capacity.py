@@ -4,12 +4,12 @@ import bisect
 from collections import Counter
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 
 from ... import devices, presets
 from ...config import Options
 from ...engine import auto_window, buckets
+from ...hf.batcher import later_slots
 from ...models.formats import PLAIN
 from ...models.layers import device_of
 from ..loaded_pair import LoadedPair
@@ -45,7 +45,10 @@ def choose(
         return buckets.kv_length(length + rows + 1) if pair.model.device.type == "cuda" else length
 
     slots = slots or min(max(1, tokens // cached(context or min(longest, WANTED_CONTEXT))), MOST_SLOTS)
-    fitting = bisect.bisect(range(1, longest + 1), tokens // slots, key=cached)
+    share = tokens // slots
+    if context is None and pair.draft is not None:  # another mixture weight brings a second engine
+        share = min(share, int(tokens / CACHE_SHARE) // (slots + later_slots(slots)))
+    fitting = bisect.bisect(range(1, longest + 1), share, key=cached)
     if fitting < (context or min(longest, 256)):
         raise ValueError(
             f"the free memory holds caches for {tokens} tokens, which is too few: "
@@ -66,7 +69,7 @@ def cached_tokens(pair: LoadedPair) -> int:
 def _room(device: torch.device, weights: int) -> float:
     free = devices.room(device)
     if device.type == "cpu":  # weights that are mapped from their file count as available
-        memory = psutil.virtual_memory()
+        memory = devices.host_memory()
         free = min(memory.available, memory.total - weights)
     return CACHE_SHARE * max(free - presets.WORKING_BYTES, free / 2)
 

@@ -4,6 +4,9 @@
  * intrinsics do not tell it which memory they read.
  */
 
+#include "program.h"
+
+#ifdef BUILDS_AMX
 #ifndef FEATURES
 #define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16"
 #endif
@@ -24,3 +27,4 @@
 #define STREAMS 4
 #define RUN run_amx
 #include "avx512.h"
+#endif

@@ -44,7 +44,7 @@ typedef struct {
     };
 } Input;
 
-/* The prepared input is [tokens, groups]. A NaN or an infinity becomes the scale, and so spoils the row. */
+/* The prepared input is [tokens, groups]. A NaN or an infinity makes the scale NaN, and so the whole row. */
 INLINE void prepare_ints(Input *restrict out, const float *restrict x, int64_t width, Format format) {
     const float limit = format == INT4 ? 127 : 32767;
     for (int64_t i = 0; i < width; i += GROUP, out++) {
@@ -59,7 +59,7 @@ INLINE void prepare_ints(Input *restrict out, const float *restrict x, int64_t w
         const float factor = limit / float_of(peak);
         ROLLED for (int j = 0; j < GROUP; j++)
             sum += levels[j] = bits_of(group[j] * factor + ROUNDER) - bits_of(ROUNDER);
-        out->scale = float_of(peak) / limit;
+        out->scale = isfinite(float_of(peak)) ? float_of(peak) / limit : NAN;
         out->offset = (int32_t)(sum * -(is_affine(format) ? 1 : zero_point(format)));
         if (format == INT4) {
             ROLLED for (int j = 0; j < GROUP; j++) out->bytes[j] = (int8_t)levels[j];

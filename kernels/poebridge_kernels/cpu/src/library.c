@@ -21,7 +21,7 @@ typedef struct {
 
 #ifdef EMULATES_AVX512
 #define has_amx 1
-#elif defined __x86_64__ && defined __linux__
+#elif defined BUILDS_AMX
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -35,8 +35,6 @@ __attribute__((constructor)) static void ask_for_amx(void) {
     has_amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & BF16_TILE_INT8) == BF16_TILE_INT8 &&
               syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA) == 0;
 }
-#else
-#define has_amx 0
 #endif
 
 static InstructionSet supported(int i) {
@@ -46,8 +44,10 @@ static InstructionSet supported(int i) {
     const int avx512 = avx2 && HAS_AVX512("bw") && HAS_AVX512("dq") && HAS_AVX512("vl") && HAS_AVX512("vnni");
 #endif
     const InstructionSet best_first[] = {
-#ifdef __x86_64__
+#ifdef BUILDS_AMX
         {"amx", run_amx, avx512 && HAS_AVX512("bf16") && has_amx},
+#endif
+#ifdef __x86_64__
         {"avx512_bf16", run_avx512_bf16, avx512 && HAS_AVX512("bf16")},
         {"avx512", run_avx512, avx512},
         {"avx2", run_avx2, avx2},

@@ -8,6 +8,11 @@
 
 #include <stdint.h>
 
+/* The assemblers that come with older compilers know no AMX, and only Linux is asked for its use. */
+#if defined __x86_64__ && defined __linux__ && (__GNUC__ >= 11 || __clang_major__ >= 11)
+#define BUILDS_AMX
+#endif
+
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, AFFINE4_32, AFFINE4_128 } Format;
 typedef enum { EMBED, COPY, NORM, ROTATE, STORE, SWIGLU, PREPARE, TOP, PACK, MATMUL, ATTEND, BIAS, GEGLU } Op;
 
