@@ -50,8 +50,8 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m slow
 
-# The native kernels under the address sanitiser, with AVX-512 emulated, and for Arm under qemu. A build whose
-# tools are missing is skipped. On Debian they are libsimde-dev, gcc-aarch64-linux-gnu and qemu-user.
+# The native kernels under the address sanitiser, with AMX and any missing AVX-512 emulated, and for Arm under
+# qemu. A build whose tools are missing is skipped. On Debian they are libsimde-dev, gcc-aarch64-linux-gnu and qemu-user.
 test-builds: .venv/.dev
 	$(BIN)/pytest -q -m builds tests/native
 

@@ -50,9 +50,9 @@ def test_ci_compiles_with_the_triton_that_the_demo_installs(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_begins_with_why_the_gpu_is_unused(tmp_path):
-    (tmp_path / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    (tmp_path / "python").write_text(f'#!/bin/sh\n[ "$1" = -m ] || exec "{sys.executable}" "$@"\n')
     (tmp_path / "python").chmod(0o755)
     old_driver = "import pytest, tests.machines as m; m.with_failing_cuda(pytest.MonkeyPatch())"
-    # This BIN has no `poebridge`, so the demo stops before it runs a model.
+    # This python runs no module, so the demo stops before it loads a model.
     result = demo(tmp_path, old_driver, "--old-file=.venv/.base", f"BIN={tmp_path}")
     assert result.stdout.startswith("== Device: cpu (the GPU is unused: the NVIDIA driver is too old")

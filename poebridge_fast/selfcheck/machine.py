@@ -30,7 +30,7 @@ CASES = {
     "DSpark drafter": Case("dspark"),
     "DFlash 2 drafter": Case("dflash2"),
     "EAGLE-3 drafter": Case("eagle3"),
-    "fp8 weights": Case("block", form=FP8),
+    "fp8 weights": Case("block", form=FP8, rounds=8),  # a fault needs longer to pass its tolerance
     "int8 weights": Case("block", form=INT8),
     "int4 weights": Case("block", form=INT4),
     "stored 4-bit weights, groups of 32": Case("block", form=AFFINE4_32),

@@ -17,7 +17,10 @@ from poebridge_kernels.cpu import program
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "kernels/poebridge_kernels/cpu/src"
 FLAGS = ["-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
-EMULATING = ["-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", str(HERE / "emulated_avx512.h")]
+# SIMDe takes minutes to compile, so a CPU that has AVX-512 uses its own. The sanitiser cannot see real AMX.
+NEEDS_SIMDE = "avx512_bf16" not in program.INSTRUCTION_SETS
+SIMDE = ["-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", HERE / "emulated_avx512.h"]
+EMULATING = [*(SIMDE if NEEDS_SIMDE else ["-include", "immintrin.h"]), "-include", HERE / "emulated_amx.h"]
 
 
 class Build(NamedTuple):
@@ -28,7 +31,7 @@ class Build(NamedTuple):
 
 
 BUILDS = {
-    # Its AVX-512 and AMX are emulated, so that any x86 machine checks those kernels too.
+    # With emulation, any x86 machine checks every x86 kernel.
     "sanitised": Build(
         "gcc",
         ("-O1", "-fsanitize=address", "-DEMULATES_AVX512"),
@@ -44,7 +47,11 @@ def compiled(build, folder):
     if missing := [tool for tool in (build.compiler, *build.runner[:1]) if shutil.which(tool) is None]:
         pytest.skip(f"needs {missing[0]}")
     emulates = "-DEMULATES_AVX512" in build.flags
-    if emulates and not (platform.machine() == "x86_64" and Path("/usr/include/simde").exists()):
+    if (
+        emulates
+        and NEEDS_SIMDE
+        and not (platform.machine() == "x86_64" and Path("/usr/include/simde").exists())
+    ):
         pytest.skip("needs SIMDe, on x86")
 
     def compile_one(source):

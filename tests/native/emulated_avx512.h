@@ -19,5 +19,3 @@
               _mm256_shuffle_ps(HALF(a, 1), HALF(b, 1), order))
 #define __m512i simde__m512i
 #define __m512bh simde__m512bh
-
-#include "emulated_amx.h"
