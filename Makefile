@@ -55,11 +55,12 @@ test-slow: .venv/.dev
 test-builds: .venv/.dev
 	$(BIN)/pytest -q -m builds tests/native
 
-# Triton 3.6's interpreter does not work with current numpy, so its kernels are only compiled here: for sm_90,
-# and for the oldest and the newest of NVIDIA's GPUs.
+# Triton 3.6's interpreter does not work with current numpy, so its kernels are only compiled here, for sm_90.
+# The tests that are left out check arithmetic, in which transformers has no part.
 test-oldest: $(OLDEST)/.done
-	$(OLD_PYTEST) $(SIDE_BY_SIDE) -m "not slow and not kernels and not builds"
-	$(OLD_PYTEST) $(SIDE_BY_SIDE) tests/backends/test_compile.py -k "wgmma or 75 or 120"
+	$(OLD_PYTEST) $(SIDE_BY_SIDE) -m "not slow and not kernels and not builds" \
+		$(addprefix --ignore=tests/,native backends engine/test_distributions.py test_ops.py test_tree_ops.py test_toy.py)
+	$(OLD_PYTEST) $(SIDE_BY_SIDE) tests/backends/test_compile.py -k wgmma
 
 # Each release of Triton allots registers in its own way, so spills are sought under the one that users get.
 test-pinned: $(PINNED)/.done

@@ -16,6 +16,7 @@ from huggingface_hub import snapshot_download
 RELEASE = "0.3.38"
 TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize", "llama-server")
 TYPES = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}  # its counterpart of each of our formats
+_UNMAPPED = ("--load-mode", "none")  # it copies its weights, as we do, since mapped ones can be much slower
 _AVX2 = [
     "-DGGML_NATIVE=OFF",
     *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")),
@@ -104,7 +105,7 @@ class LlamaCpp:
     def server(self, weights: Path, slots: int, context: int) -> tuple[Any, ...]:
         """The command, without its port."""
         sizes = ("-t", self._threads, "-np", slots, "-c", slots * context)
-        return (self._build / "bin/llama-server", "-m", weights, *sizes, "--offline", "--no-ui")
+        return (self._build / "bin/llama-server", "-m", weights, *_UNMAPPED, *sizes, "--offline", "--no-ui")
 
     def rates(
         self, weights: Path, flash: str, prompts: list[int], tokens: int, depth: int = 0
@@ -114,7 +115,7 @@ class LlamaCpp:
         tool = (self._build / "bin/llama-bench", "-m", weights, "-t", self._threads, "-fa", flash)
         # Its warm-up would repeat each test. A first, short one serves, and is dropped.
         warm = [] if depth else ["-p", 4]
-        out = _run(*tool, "-r", 1, "--no-warmup", *warm, *sizes, "-o", "jsonl")
+        out = _run(*tool, *_UNMAPPED, "-r", 1, "--no-warmup", *warm, *sizes, "-o", "jsonl")
         return [json.loads(line)["avg_ts"] for line in out.splitlines() if line.startswith("{")][bool(warm) :]
 
     def drafted(
@@ -127,7 +128,7 @@ class LlamaCpp:
         sampling: dict[str, Any],
     ) -> tuple[int, float, int]:
         """With these `drafting` flags: the tokens made, their seconds after the prefill, and the rounds."""
-        model = ("-m", weights, "-t", self._threads, "-fa", flash, "-c", 8192, "-b", 8192)
+        model = ("-m", weights, *_UNMAPPED, "-t", self._threads, "-fa", flash, "-c", 8192, "-b", 8192)
         temperature, top_p = sampling.get("temperature", 0), sampling.get("top_p", 1)
         truncation = ("--temp", temperature, "--top-p", top_p, "--top-k", 0, "--min-p", 0)
         text = ("--no-escape", "-p", prompt, "-n", tokens, "--seed", 0)

@@ -1,6 +1,7 @@
 """`poebridge serve` beside `llama-server`, at 1, 4 and 8 clients: `python -m bench.cpu.serving OUTPUT`.
 
 Each client sends its next request as soon as its last has ended. The servers take turns, on the same prompts.
+llama.cpp's drafting settings are those that `speed.py` found best, in its committed results.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import json
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,7 @@ class Ask(NamedTuple):
     budget: int
 
 
+WARM_UP = Ask("Say hello.", 16)
 Client = Callable[[Ask], tuple[int, float]]  # gives the new tokens, and the seconds to the first
 
 
@@ -71,6 +73,15 @@ def streamed(api: openai.OpenAI, ask: Ask) -> tuple[int, float]:
     return tokens, first
 
 
+@contextlib.contextmanager
+def connected(*command: Any) -> Iterator[Client]:
+    """A client of a new server, which has answered once."""
+    with serving(*command) as server:
+        client = partial(streamed, openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0))
+        client(WARM_UP)
+        yield client
+
+
 def called(model: Any, tokenizer: Any, draft: Any, ask: Ask) -> tuple[int, float]:
     chat = [{"role": "user", "content": ask.prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
@@ -97,11 +108,16 @@ def contest(kind: str, peer: LlamaCpp, record: dict[str, Any]) -> None:
     drafting, weights = Drafting(**tuned["drafting"]), peer.weights(TARGET, TYPES[kind])
     theirs = (*peer.server(weights, SLOTS, CONTEXT), "-fa")
     flash = tuned["flash_attention"]
+
+    def trial(attention: str) -> float:
+        with connected(*theirs, attention) as client:
+            asks = [Ask(f"Write {n} lines about the sea.", 12) for n in range(SLOTS)]
+            return timed(client, asks, SLOTS)["seconds"]
+
     commands = {
         "ours": (*POEBRIDGE, "--target", TARGET, "--quantize", quantize or "none", "--max-context", CONTEXT),
         "theirs, drafting": (*theirs, flash, *drafting.flags(peer.weights(DRAFTER, drafting.drafter))),
-        "theirs, flash attention": (*theirs, "on"),
-        "theirs": (*theirs, "off"),
+        "theirs": (*theirs, min(("on", "off"), key=trial)),
     }
     model, tokenizer = load_with_tokenizer(TARGET, "cpu", quantize=quantize)
     record["environment"] = environment(model)
@@ -109,16 +125,8 @@ def contest(kind: str, peer: LlamaCpp, record: dict[str, Any]) -> None:
         "fast_generate": partial(called, model, tokenizer, load_draft_model(DRAFTER, "cpu"))
     }
     with contextlib.ExitStack() as stack:
-        for name, command in commands.items():
-            url = stack.enter_context(serving(*command)).url
-            sides[name] = partial(
-                streamed, openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-            )
-        for client in sides.values():
-            client(Ask("Say hello.", 16))
-        trial = [Ask(f"Write {n} lines about the sea.", 12) for n in range(SLOTS)]
-        plain = ("theirs", "theirs, flash attention")
-        del sides[max(plain, key=lambda name: timed(sides[name], trial, SLOTS)["seconds"])]
+        sides["fast_generate"](WARM_UP)
+        sides |= {name: stack.enter_context(connected(*command)) for name, command in commands.items()}
         for clients in (1, 4, SLOTS):
             names = [name for name in sides if clients == 1 or name != "fast_generate"]
             for asks in turns(clients):
