@@ -76,8 +76,8 @@ OUTLINE void amx_float_tiles(const Product *p, int64_t row, int64_t tokens) {
 
 static void amx_float_matmul(Worker *w, const Step *step) {
     static const AmxShapes shapes = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-    const Matrix out = matrix(w->pass, step->out);
-    Product p = {.weight = matrix(w->pass, step->weight), .outputs = step->count, .width = step->width, .out = out};
+    Product p = product_of(w->pass, step);
+    const Matrix out = p.out;
     const int64_t side = 2 * AMX_ROWS, tokens = w->pass->row_count, batch = amx_batch(p.width);
     const int64_t jobs = pieces(p.outputs, side), tiles_bytes = pieces(p.width, SPAN) * AMX_BYTES;
 

@@ -42,7 +42,7 @@ static void tile_int_input(char *out, const Input *x, int64_t tokens, int64_t gr
 INLINE void centre_levels(signed_bytes *out, const char *panel, uint64_t group, Format format) {
     const char *w = panel + levels_at(group, format);
     words zeros = zero_point(format) + (words){0};
-    if (is_affine(format)) zeros = (words)load(w + levels_to_scales(group, format)) & 15;
+    if (is_affine(format)) zeros = affine_zeros_of(w + levels_to_scales(group, format), 0);
     zeros *= 0x01010101;
     UNROLLED for (int line = 0; line < group_lines(format); line++) {
         const words both = (words)load(w + line * LINE);
@@ -101,7 +101,7 @@ INLINE void amx_int_tiles(Product *p, int tokens, Format format) {
         if (--group < groups) {
             const AmxInput *input = (const AmxInput *)(x + group * input_bytes(format));
             const char *stored = panel + levels_at(group, format) + levels_to_scales(group, format);
-            const floats scales = is_affine(format) ? (floats)((words)load(stored) & ~15u) : widen_bfloat16(stored);
+            const floats scales = scales_of(stored, 0, format);
             const ints *high = sums[group % 2][0], *low = sums[group % 2][1];
             UNROLLED for (int t = 0; t < AMX_ROWS; t++) {
                 if (t % 4 == 0 && t >= tokens) break;
@@ -124,8 +124,8 @@ OUTLINE void amx_multiply_ints(Product *p, int tokens) {
 
 /* A job is a panel. Meanwhile the next one is fetched, with a part of it in each stream. */
 static void amx_int_matmul(Worker *w, const Step *step) {
-    const Matrix out = matrix(w->pass, step->out);
-    Product p = {.weight = matrix(w->pass, step->weight), .outputs = step->count, .width = step->width, .out = out};
+    Product p = product_of(w->pass, step);
+    const Matrix out = p.out;
     const int64_t tokens = w->pass->row_count, batch = least(tokens, amx_batch(p.width));
     const int64_t jobs = pieces(p.outputs, PANEL), groups = pieces(p.width, GROUP);
     const int64_t tiles_bytes = groups * input_bytes(p.weight.format);

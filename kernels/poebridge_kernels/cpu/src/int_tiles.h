@@ -13,7 +13,6 @@ enum {
     VECTORS = PANEL / LANES,
 };
 
-/* An affine format's scale is a float32, whose lowest 4 bits are the zero point. */
 INLINE int is_affine(Format format) { return format == AFFINE4_32 || format == AFFINE4_128; }
 INLINE int group_lines(Format format) { return format == INT8 ? 8 : 4; }
 INLINE int zero_point(Format format) { return format == INT8 ? 128 : 8; }
@@ -32,6 +31,14 @@ INLINE int64_t levels_at(uint64_t group, Format format) {
 INLINE int64_t levels_to_scales(uint64_t group, Format format) {
     return level_bytes(format) - group % bundle_groups(format) * group_lines(format) * LINE;
 }
+
+/* Vector v of a bundle's scales. An affine format's scale is a float32, whose lowest 4 bits are the zero point. */
+INLINE floats scales_of(const char *stored, int v, Format format) {
+    if (is_affine(format)) return (floats)((words)load(stored + v * sizeof(words)) & ~15u);
+    return widen_bfloat16(stored + v * 2 * LANES);
+}
+
+INLINE words affine_zeros_of(const char *stored, int v) { return (words)load(stored + v * sizeof(words)) & 15; }
 
 /* One group of one token's input. int4 takes half of its room. */
 typedef struct {
@@ -97,14 +104,9 @@ INLINE void dot_group(floats *totals, const char *w, int64_t to_scales, const In
     }
     prefetch(ahead + lines * gap);
     UNROLLED for (int v = 0; v < VECTORS; v++) {
-        floats scales;
+        const floats scales = scales_of(w + to_scales, v, format);
         words zeros = 1 + (words){0}; /* in units of the input's offset */
-        if (is_affine(format)) {
-            const words both = (words)load(w + to_scales + v * sizeof(words));
-            scales = (floats)(both & ~15u), zeros = both & 15;
-        } else {
-            scales = widen_bfloat16(w + to_scales + v * 2 * LANES);
-        }
+        if (is_affine(format)) zeros = affine_zeros_of(w + to_scales, v);
         UNROLLED for (int t = 0, i = v; t < tokens; t++, i += VECTORS) {
             const words sum = (words)(format == INT4 ? settle_bytes(sums[i]) : sums[i]);
             const words exact = sum + zeros * (uint32_t)x[t * groups].offset;

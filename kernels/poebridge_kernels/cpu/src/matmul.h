@@ -23,13 +23,13 @@ static void prepare(const Worker *w, const Step *step, int64_t token) {
 }
 
 static void vector_matmul(Worker *w, const Step *step) {
-    const Matrix weight = matrix(w->pass, step->weight), out = matrix(w->pass, step->out);
+    Product p = product_of(w->pass, step);
+    const Matrix weight = p.weight, out = p.out;
     const int packed = is_packed(weight.format);
     const int64_t tokens = w->pass->row_count, batches = pieces(tokens, BATCH_TOKENS);
     const int64_t token_bytes = packed ? pieces(step->width, GROUP) * sizeof(Input) : BLOCK * sizeof(float);
     /* With more tokens a job has more rows, so that each block of input is used more often from the L1 cache. */
     const int64_t units = packed || tokens <= 3 ? 1 : tokens <= 16 ? 2 : MOST_UNITS;
-    Product p = {.weight = weight, .outputs = step->count, .width = step->width, .all_tokens = tokens, .out = out};
     p.run = pieces(p.outputs, packed ? STREAMS * PANEL : UNIT_ROWS);
     const int64_t jobs = pieces(p.run, units), height = units * unit_height(weight.format);
     /* A bundle's scales lie behind its levels, but its first group needs them. */

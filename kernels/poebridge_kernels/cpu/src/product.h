@@ -20,6 +20,11 @@ typedef struct {
     int64_t ratio;
 } Product;
 
+INLINE Product product_of(const Pass *pass, const Step *step) {
+    return (Product){.weight = matrix(pass, step->weight), .outputs = step->count, .width = step->width,
+                     .all_tokens = pass->row_count, .out = matrix(pass, step->out)};
+}
+
 /* Into the L1 cache, unless several streams would crowd it. */
 INLINE void prefetch(const char *p) { __builtin_prefetch(p, 0, STREAMS == 1 ? 3 : 2); }
 
