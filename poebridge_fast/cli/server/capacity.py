@@ -67,10 +67,11 @@ def cached_tokens(pair: LoadedPair) -> int:
 
 
 def _room(device: torch.device, weights: int) -> float:
-    free = devices.room(device)
     if device.type == "cpu":  # weights that are mapped from their file count as available
         memory = devices.host_memory()
-        free = min(memory.available, memory.total - weights)
+        free: float = min(memory.available, memory.total - weights)
+    else:
+        free = devices.room(device)
     return CACHE_SHARE * max(free - presets.WORKING_BYTES, free / 2)
 
 
