@@ -23,11 +23,11 @@ from typing import Any
 import torch
 
 from poebridge_fast import presets
-from poebridge_fast.cli.batch.answering import Answerer, Chat, Outcome
-from poebridge_fast.cli.encoder import Encoder
-from poebridge_fast.cli.loaded_pair import LoadedPair
+from poebridge_fast.answering.encoder import Encoder
+from poebridge_fast.answering.loaded_pair import LoadedPair
+from poebridge_fast.batch.answering import Answerer, Chat, Outcome
+from poebridge_fast.batch.prompts import Prompt
 from poebridge_fast.cli.placement import Placed
-from poebridge_fast.cli.prompts import Prompt
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
 from poebridge_fast.hf import call

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ..batch.cells import parsed
+from ..chat import chats
 from ..config import FORMATS, OPTIONS, SAMPLING, SETTINGS, Options, check_settings
 from ..presets import NO_DRAFTER, TOY, TOY_BLOCK
-from . import chats, defaults
-from .cells import parsed
+from . import defaults
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import checks, presets
+from ..answering import settings
+from ..batch.prompts import Prompt, read_prompts
 from ..toy.problems import held_out_problems
-from . import arguments, defaults, settings
-from .prompts import Prompt, read_prompts
+from . import arguments, defaults
 
 SWEPT = ("tree_size", "mixture_weight")
 MAX_NEW_TOKENS, WEIGHT = 128, 0.3

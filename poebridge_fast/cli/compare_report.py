@@ -6,17 +6,18 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..answering import extras
+from ..answering.loaded_pair import LoadedPair
+from ..answering.settings import from_flags
+from ..batch.prompts import Prompt
 from ..config import OPTIONS, SAMPLING
 from ..evaluation import report
 from ..evaluation.comparison import Comparison
 from ..evaluation.contenders import contenders
 from ..evaluation.environment import environment
 from ..models.drafters.lookup import LOOKUP
-from . import arguments, extras, terminal
-from .loaded_pair import LoadedPair
+from . import arguments, terminal
 from .plan import Plan
-from .prompts import Prompt
-from .settings import from_flags
 
 
 def compare(

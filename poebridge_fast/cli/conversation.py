@@ -9,15 +9,16 @@ from collections.abc import Iterator
 
 import rich.console
 
+from ..answering import settings
+from ..answering.encoder import OPEN_BUDGET, Encoded, Encoder, TooLongError
+from ..answering.loaded_pair import LoadedPair, Tally
+from ..batch.prompts import Prompt
+from ..chat.chats import Message
+from ..chat.reply import Parts
 from ..checks import naming
 from ..hf.batcher import Batcher, Sizes
-from . import settings, terminal
-from .chats import Message
-from .encoder import OPEN_BUDGET, Encoded, Encoder, TooLongError
-from .loaded_pair import LoadedPair, Tally
+from . import terminal
 from .plan import Plan
-from .prompts import Prompt
-from .reply import Parts
 
 HELP = (
     "Ctrl-C ends an answer, and Ctrl-D or /exit the chat. /clear forgets it. A line that ends in \\ goes on"

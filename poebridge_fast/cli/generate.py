@@ -6,12 +6,13 @@ import os
 from typing import Any
 
 from .. import checks
+from ..answering import settings
+from ..batch.answers import open_answers
+from ..batch.prompts import Prompt, read_prompts
+from ..batch.records import STANDARD_STREAM
+from ..batch.work_queue import WorkQueue
 from ..config import MAX_BATCH
-from . import arguments, defaults, settings, torchrun
-from .batch.answers import open_answers
-from .batch.work_queue import WorkQueue
-from .prompts import Prompt, read_prompts
-from .records import STANDARD_STREAM
+from . import arguments, defaults, torchrun
 
 BATCH_SIZE = 8
 
@@ -70,7 +71,7 @@ def _check(args: argparse.Namespace) -> None:
 def _run_file(args: argparse.Namespace) -> None:
     queue = WorkQueue() if torchrun.launched() else None
     if queue is not None and queue.rank > 0:
-        from .batch.job import follow
+        from ..batch.job import follow
 
         follow(args, queue)
         return
@@ -81,6 +82,6 @@ def _run_file(args: argparse.Namespace) -> None:
         if both_files and os.path.samefile(args.input, args.output):
             raise ValueError(f"--output {args.output} is the input file")
         with open_answers(args.output, prompts) as answers:
-            from .batch.job import lead
+            from ..batch.job import lead
 
             lead(args, prompts, answers, queue)

@@ -4,10 +4,10 @@ import argparse
 import sys
 import time
 
+from ..batch.prompts import Prompt
 from ..hf.call import ending
 from . import terminal
 from .plan import Plan
-from .prompts import Prompt
 from .streaming import PlainStreamer
 from .trace_view import TraceView
 

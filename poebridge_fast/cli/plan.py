@@ -7,12 +7,12 @@ from dataclasses import asdict
 from functools import cached_property
 
 from .. import compat, presets
+from ..answering.encoder import Encoder
+from ..answering.loaded_pair import LoadedPair
+from ..answering.settings import Settings
 from ..config import Options
 from ..models.integrity import Checkpoint
 from . import arguments, downloads, drafter_choice, placement, terminal, torchrun
-from .encoder import Encoder
-from .loaded_pair import LoadedPair
-from .settings import Settings
 
 
 class Plan:

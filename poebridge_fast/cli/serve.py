@@ -82,6 +82,6 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--api-key or ${KEY_VARIABLE} is empty, or has spaces or letters outside ASCII")
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise ImportError("poebridge serve needs the extra 'serve': in a clone, pip install \".[serve]\"")
-    from .server.lifecycle import serve
+    from ..server.lifecycle import serve
 
     return serve(args, key)

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
+from ..chat.completion import Completion
 from ..checks import naming
-from .completion import Completion
 from .terminal import printable
 
 

@@ -16,8 +16,8 @@ import torch
 import transformers
 
 from poebridge_fast import fast_generate, load_draft_model, presets
+from poebridge_fast.chat.completion import Completion
 from poebridge_fast.cli import downloads, placement
-from poebridge_fast.cli.completion import Completion
 from poebridge_fast.cli.main import build_parser, main
 from poebridge_fast.cli.streaming import PlainStreamer
 from poebridge_fast.cli.terminal import printable

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from poebridge_fast import load_draft_model
-from poebridge_fast.cli import loaded_pair
+from poebridge_fast.answering import loaded_pair
 from poebridge_fast.cli.main import main
 
 TOY = ["--draft", "toy", "--target", "toy", "--device", "cpu", "--seed", "0", "--max-new-tokens", "4"]

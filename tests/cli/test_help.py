@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from poebridge_fast import toy
+from poebridge_fast.answering.encoder import OPEN_BUDGET
 from poebridge_fast.cli import compare_report, evaluate, sweep
-from poebridge_fast.cli.encoder import OPEN_BUDGET
 from poebridge_fast.cli.main import build_parser
 from poebridge_fast.cli.plan import Plan
 from poebridge_fast.config import OPTIONS, SAMPLING

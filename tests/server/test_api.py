@@ -10,7 +10,7 @@ import torch
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.models.loading import load_with_tokenizer
 
-from ..cli.test_structured import FORMAT, SCHEMA, TOOL, jsonschema
+from ..chat.test_structured import FORMAT, SCHEMA, TOOL, jsonschema
 from .process import CHAT, openai
 
 SAMPLED = {"seed": 7, "temperature": 1.3, "top_p": 0.9, "max_tokens": 40}

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from poebridge_fast import devices
-from poebridge_fast.cli.server import capacity
 from poebridge_fast.config import Options
+from poebridge_fast.server import capacity
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from poebridge_fast.cli.main import main
 
-from ..cli.test_structured import FORMAT, TOOL
+from ..chat.test_structured import FORMAT, TOOL
 from .process import CHAT, ENDLESS, PATIENCE, eventually, openai, serving
 
 SHORT = CHAT | {"max_tokens": 2}
@@ -221,7 +221,7 @@ Batcher.step = lambda self, step=Batcher.step: time.sleep(1) or step(self)
 
 
 FAULTY = """
-from poebridge_fast.cli.server import app
+from poebridge_fast.server import app
 from poebridge_fast.engine.engine import Engine
 app.BODY_SECONDS, app.KEEP_ALIVE_SECONDS = 0.5, 0.001
 step, broken = Engine.step, []
@@ -251,7 +251,7 @@ def test_a_stalled_body_keep_alives_and_faults_of_the_engine():
 @pytest.mark.slow
 def test_a_target_that_needs_its_own_steps_is_served_a_request_at_a_time():
     hook = """
-from poebridge_fast.cli.loaded_pair import LoadedPair
+from poebridge_fast.answering.loaded_pair import LoadedPair
 load = LoadedPair.__init__
 def hooked(pair, *places):
     load(pair, *places)

@@ -1,0 +1,124 @@
+"""A chat as the text of the target's template. Nothing that the template would leave out goes unnoticed.
+
+A message, tools or documents that it leaves out are an error. Any other field or argument brings a warning.
+"""
+
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from . import chats
+from .chats import Chat, Message
+from .dialect import HERMES, Dialect, Form
+
+# A template may serve these without naming them.
+_PLAIN_FIELDS = ("role", "content", "weight", "tool_call_id")
+_NEEDED = ("tools", "documents", "tool_calls")  # without these, the target would answer another question
+_MARK = "mark {} to look for"
+_MOST_BETWEEN = 4096  # characters from one message to the next, in which it is looked for
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, thinks: bool, is_live: bool = False) -> None:
+        """Unless it `thinks`, `enable_thinking` is off by default. For `is_live`, see `Encoder.live`."""
+        self._tokenizer, self._dialect = tokenizer, Dialect(tokenizer)
+        self.thinks, self._is_live = thinks, is_live
+        self._losses: dict[str, str] = {}  # what the template has no use for, and the first prompt with it
+
+    def __call__(self, chat: Chat, continues: bool) -> tuple[str, Form]:
+        """Without a schema or a call, a record gets the template's own prompt, and the model's own text."""
+        arguments = chat.template_arguments
+        has_form = self._is_live or chat.response_format is not None or chat.tool_choice != "auto"
+        form = self._tool_form(chat) if has_form else Form()
+        template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+        messages = chats.for_template(chat.messages, chat.system_prompt, template)
+        if not has_form:
+            return self._text(messages, arguments, continues, chat.origin), form
+        others = {name: value for name, value in arguments.items() if name != "tools"}
+        for rewritten, tools in self._dialect.rewrites(messages, arguments["tools"] if form.calls else []):
+            try:
+                text = self._text(
+                    rewritten, others | ({"tools": tools} if tools else {}), continues, chat.origin
+                )
+            except ValueError as error:
+                refusal = str(error)
+                continue
+            thought, in_thought = (None, False) if continues else self._dialect.thought(template, text)
+            return text, replace(form, thought=thought, in_thought=in_thought)
+        raise ValueError(refusal)
+
+    def warn_of_losses(self) -> None:
+        for loss, origin in self._losses.items():
+            warnings.warn(f"the target's chat template {loss} (first in {origin})", stacklevel=1)
+
+    def _text(self, messages: list[Message], arguments: dict[str, Any], continues: bool, origin: str) -> str:
+        try:
+            template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+            arguments = self._with_thinking(arguments, template)
+            ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
+            render = partial(
+                self._tokenizer.apply_chat_template,
+                chat_template=template,
+                tokenize=False,
+                **ending,
+                **arguments,
+            )
+            lost = _lost(messages, text := render(messages), render)
+        except Exception as error:  # a template raises what it likes
+            raise ValueError(f"{origin} does not suit the target's chat template: {error}") from error
+        fields = [name for m in messages for name, value in m.items() if value and name not in _PLAIN_FIELDS]
+        named, needed = set(re.findall(r"\w+", template)), _NEEDED + ("reasoning_effort",) * self._is_live
+        unused = [name for name in dict.fromkeys((*arguments, *fields)) if name not in named]
+        if lost := lost + [f'"{name}"' for name in unused if name in needed]:
+            raise ValueError(f"{origin} has {lost[0]}, which the target's chat template would leave out")
+        for name in () if self._is_live else unused:
+            self._losses.setdefault(f'has no use for "{name}"', origin)
+        return text
+
+    def _tool_form(self, chat: Chat) -> Form:
+        choice = chat.tool_choice
+        try:
+            functions = chats.functions(chat.template_arguments.get("tools") or [])
+        except ValueError as error:
+            raise ValueError(f"{chat.origin}: {error}") from error
+        if isinstance(choice, dict):
+            functions = {name: x for name, x in functions.items() if name == choice["function"]["name"]}
+        if not functions and choice not in ("auto", "none"):
+            raise ValueError(f'{chat.origin}: "tool_choice" needs a function that is not among its "tools"')
+        if not functions or choice == "none":
+            return Form()
+        one_call = isinstance(choice, dict) or not chat.parallel_tool_calls
+        return Form(calls=self._dialect.own_calls or HERMES, functions=functions, one_call=one_call)
+
+    def _with_thinking(self, arguments: dict[str, Any], template: str) -> dict[str, Any]:
+        """A request's `reasoning_effort` turns thinking on or off, unless the template reads it."""
+        has_switch = "enable_thinking" in template
+        if self._is_live and "reasoning_effort" in arguments and "reasoning_effort" not in template:
+            thinks = arguments["reasoning_effort"] not in ("none", "minimal")
+            if has_switch or thinks == (self._dialect.thought(template, "")[0] is not None):
+                arguments = {"enable_thinking": thinks} | arguments
+                del arguments["reasoning_effort"]
+        return {"enable_thinking": False} | arguments if has_switch and not self.thinks else arguments
+
+
+def _lost(messages: list[Message], text: str, render: Callable[[list[Message]], str]) -> list[str]:
+    """A template passes over what it does not know, in silence. It may also rewrite what it does know.
+
+    Each message is looked for just after the one before, so a long chat takes one pass. Those that are not
+    there are rendered again as marks.
+    """
+    marks, place = {}, 0
+    for i, message in enumerate(messages):
+        content = message["content"].strip()
+        if (found := text.find(content, place, place + len(content) + _MOST_BETWEEN)) < 0:
+            marks[i] = _MARK.format(i)
+        else:
+            place = found + len(content)
+    if not marks:
+        return []
+    marked = render([m | {"content": marks.get(i, m["content"])} for i, m in enumerate(messages)])
+    seen = set(re.findall(_MARK.format(r"\d+"), marked))
+    return [f'a "{messages[i]["role"]}" message' for i, mark in marks.items() if mark not in seen]

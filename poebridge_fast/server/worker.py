@@ -1,0 +1,190 @@
+"""The engine's thread: it takes the HTTP thread's jobs, steps the batcher, and sends back the text."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ..answering.loaded_pair import LoadedPair
+from ..backends.streams import overtaking
+from ..chat.reply import Parts, Reply
+from ..cli import terminal
+from ..engine.sequence import Delta, Sequence
+from ..hf.batcher import Batcher
+from ..hf.inputs import Inputs
+from . import errors
+from .errors import ApiError
+from .metrics import Metrics
+from .request import Request
+
+IDLE_SECONDS = 0.2  # the longest that `turn` waits for work
+
+
+class Choice(NamedTuple):
+    """One of a request's answers."""
+
+    number: int
+    inputs: Inputs
+    reply: Reply
+
+
+class Update(NamedTuple):
+    number: int  # the choice's
+    parts: Parts
+    finish_reason: str | None
+    tokens: int  # so far
+    reused: int  # of its prompt
+
+
+@dataclass(eq=False)
+class Job:
+    """One request. The worker calls `deliver` with each round's updates, or once with an error."""
+
+    choices: list[Choice]
+    deliver: Callable[[list[Update] | ApiError], object]
+    began: float = field(default_factory=time.perf_counter)
+
+
+def choices_of(request: Request, pair: LoadedPair) -> list[Choice]:
+    """As with `num_return_sequences`, each answer to a prompt draws from a stream of its own."""
+    choices: list[Choice] = []
+    try:
+        if request.top_logprobs is not None:
+            _ = pair.vocabulary  # which names the tokens
+        for prompt in request.prompts:
+            with overtaking(pair.model.device):  # generate() reads back many small tensors
+                calls = list(pair.read_many(prompt, request.n))
+            for inputs in calls:
+                sequence = replace(inputs.sequences[0], top_logprobs=request.top_logprobs)
+                choices.append(
+                    Choice(len(choices), replace(inputs, sequences=[sequence]), pair.reply(prompt))
+                )
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ApiError(400, str(error)) from error
+    return choices
+
+
+class Worker:
+    """Any thread may `submit` and `cancel`. All else is for the thread that has the batcher."""
+
+    def __init__(
+        self, batcher: Batcher, metrics: Metrics, most_held: int, probe: Callable[[], Inputs]
+    ) -> None:
+        """`probe` makes a small call, which shows whether the engine still works."""
+        self._batcher, self._metrics, self._most_held, self._probe = batcher, metrics, most_held, probe
+        # Each job, and if it is new. In Python 3.11, a SimpleQueue's timed wait can last for ever.
+        self._inbox: queue.Queue[tuple[Job, bool]] = queue.Queue()
+        self._running: dict[Sequence, tuple[Job, Choice]] = {}
+        self._held, self._lock = 0, threading.Lock()  # the choices that run or wait
+        self._probed: Sequence | None = None
+        self.is_closed = False  # it ends every job with an error
+
+    def submit(self, job: Job) -> None:
+        if len(job.choices) > self._most_held:
+            raise ApiError(
+                400, f"the request has more answers than the queue holds, which is {self._most_held}"
+            )
+        with self._lock:
+            if self._held + len(job.choices) > self._most_held:
+                raise errors.busy()
+            self._held += len(job.choices)
+        self._inbox.put((job, True))
+
+    def cancel(self, job: Job) -> None:
+        """Its slots are free before the next step. One that has ended is ignored."""
+        self._inbox.put((job, False))
+
+    def check(self) -> None:
+        """Add a small call to the work. If the engine fails before that ends, `turn` raises."""
+        self._probed = self._batcher.submit(self._probe())
+
+    @property
+    def is_checking(self) -> bool:
+        return self._probed is not None and self._probed in self._batcher
+
+    def turn(self) -> None:
+        """Take in what has come, or wait a little for something. Then run one step."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                job, is_new = self._inbox.get(block=not self._batcher, timeout=IDLE_SECONDS)
+                (self._begin if is_new else self._abandon)(job)
+                self._metrics.show_load(self._batcher)
+        if self.is_closed:
+            for job in {job for job, _ in self._running.values()}:
+                self._fail(job, errors.stopping())
+        if self._batcher:
+            self._step()
+        self._metrics.show_load(self._batcher)
+
+    def _begin(self, job: Job) -> None:
+        self._running |= {choice.inputs.sequences[0]: (job, choice) for choice in job.choices}
+        try:
+            for choice in job.choices:
+                self._batcher.submit(choice.inputs)
+        except ValueError as error:  # no method can serve it
+            self._fail(job, ApiError(400, str(error)))
+        except Exception as fault:
+            self._fail(job, errors.of(fault))
+
+    def _abandon(self, job: Job) -> None:
+        self._metrics.abandoned.inc(self._drop(job))
+
+    def _step(self) -> None:
+        was_checking = self.is_checking
+        try:
+            deltas = self._batcher.step()
+        except Exception as error:
+            if was_checking and not self.is_checking:
+                raise
+            terminal.note(f"error: the engine failed, and is rebuilt: {type(error).__name__}: {error}")
+            failure = ApiError(500, f"the engine failed with {type(error).__name__}; see the server's log")
+            for job in {job for sequence, (job, _) in self._running.items() if sequence not in self._batcher}:
+                self._fail(job, failure)
+            return self.check()
+        updates: dict[Job, list[Update]] = {}
+        for delta in deltas:
+            if delta.sequence in self._running:  # or else it is the probe, or another of its job has failed
+                job, choice = self._running[delta.sequence]
+                try:
+                    if (update := self._follow(job, choice, delta)).parts or update.finish_reason:
+                        updates.setdefault(job, []).append(update)
+                except Exception as fault:
+                    self._fail(job, errors.of(fault))
+                    updates.pop(job, None)
+        for job, own in updates.items():
+            job.deliver(own)
+
+    def _follow(self, job: Job, choice: Choice, delta: Delta) -> Update:
+        if delta.error is not None:
+            constraint = delta.sequence.constraint
+            raise ApiError(400 if constraint and constraint.error else 500, delta.error)
+        reply, completion = choice.reply, choice.reply.completion
+        before, parts = completion.tokens, reply.add(delta)
+        if delta.tokens:
+            self._metrics.count_round(completion.tokens - before)
+            if not before:
+                self._metrics.count_start(len(delta.sequence.prompt), delta.reused, job.began)
+        if reply.finish_reason is not None:
+            self._free(delta.sequence)
+        return Update(choice.number, parts, reply.finish_reason, completion.tokens, delta.reused)
+
+    def _fail(self, job: Job, error: ApiError) -> None:
+        self._drop(job)
+        job.deliver(error)
+
+    def _drop(self, job: Job) -> int:
+        """Return how many of its choices had not ended."""
+        left = [each for choice in job.choices if (each := choice.inputs.sequences[0]) in self._running]
+        for sequence in left:
+            self._free(sequence)
+        return len(left)
+
+    def _free(self, sequence: Sequence) -> None:
+        self._batcher.abort(sequence)
+        del self._running[sequence]
+        self._metrics.show_load(self._batcher)
+        with self._lock:
+            self._held -= 1

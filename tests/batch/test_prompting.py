@@ -1,0 +1,253 @@
+"""What reaches the target from a record and the flags, and what an answer says of itself."""
+
+import io
+import json
+import sys
+
+import pytest
+import transformers
+
+from poebridge_fast.answering.encoder import Encoder, TooLongError
+from poebridge_fast.batch.prompts import Prompt, read_prompts
+from poebridge_fast.cli.terminal import printable
+
+from ..cli import test_cli
+from ..cli.test_cli import (
+    DRAFT,
+    GREEDY,
+    MINI,
+    TARGET,
+    assert_refused,
+    chat_ids,
+    edited_target,
+    force,
+    greedy_answers,
+)
+from .test_reading import BATCH, QUESTIONS, SYSTEM, TUNING, assistant, lines, user
+
+generate, calls = test_cli.generate, test_cli.calls
+
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
+    "[{{ m.role }}]{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %};{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% if enable_thinking is false %}!{% endif %}{% endif %}"
+)
+PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"x": 1}'}}]}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(TARGET)
+
+
+@pytest.fixture
+def answer(generate, tmp_path):
+    """Runs the command on these records, and gives its exit code, the answers, and its warnings."""
+
+    def run(records, *argv):
+        (tmp_path / "in.jsonl").write_text(lines(*records))
+        files = ["--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl"]
+        code, _, err = generate(*files, *MINI, *argv)
+        answers = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+        return code, answers, [line.split("warning: ")[1] for line in err.splitlines() if "warning: " in line]
+
+    return run
+
+
+@pytest.fixture
+def rendered(tmp_path, tokenizer):
+    target = edited_target(tmp_path, "tokenizer_config.json", chat_template=TEMPLATE)
+
+    def run(record, chat=True, **flags):
+        (tmp_path / "in.jsonl").write_text(lines(record))
+        (prompt,) = read_prompts(tmp_path / "in.jsonl", last_assistant="continue", flags=flags)
+        encoder = Encoder(str(target), {"max_new_tokens": 6}, chat)
+        ids = encoder(prompt).ids
+        encoder.warn_of_losses()
+        return tokenizer.decode(ids)
+
+    return run
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("record", "flags", "want"),
+    [
+        ({"messages": [user(PARTS)]}, {}, "[user]a\nb;[assistant]"),
+        ({"prompt": "a", "system": "s"}, {}, "[system]s;[user]a;[assistant]"),
+        ({"messages": [SYSTEM, user("a")]}, {"system_prompt": "s"}, "[system]s;[user]a;[assistant]"),
+        ({"messages": [SYSTEM, user("a")]}, {"system_prompt": ""}, "[user]a;[assistant]"),
+        ({"prompt": "a", "tools": [{"name": "f"}]}, {}, '[{"name": "f"}][user]a;[assistant]'),
+        ({"prompt": "a", "chat_template_kwargs": {"enable_thinking": False}}, {}, "[user]a;[assistant]!"),
+        ({"messages": [CALL, user("a")]}, {}, '[assistant]{"x": 1};[user]a;[assistant]'),
+        (TUNING, {}, "[system]Be brief.;[user]Hi;[assistant]Hello"),
+        (
+            {"messages": [{"role": "developer", "content": "s"}, user("a")]},
+            {},
+            "[system]s;[user]a;[assistant]",
+        ),
+    ],
+    ids=[
+        "parts",
+        "system",
+        "system-flag",
+        "no-system",
+        "tools",
+        "arguments",
+        "tool-call",
+        "continued",
+        "developer",
+    ],
+)
+def test_a_record_reaches_the_chat_template_whole(rendered, record, flags, want):
+    assert rendered(record, **flags) == want
+
+
+@pytest.mark.parametrize(
+    ("record", "fault"),
+    [
+        ({"prompt": "a", "chat_template_kwargs": {"thinking": False}}, 'no use for "thinking"'),
+        ({"messages": [user("a") | {"name": "Ann"}]}, 'no use for "name"'),
+    ],
+    ids=["argument", "field"],
+)
+def test_what_the_template_passes_over_is_named(rendered, record, fault):
+    with pytest.warns(UserWarning, match=fault):
+        assert rendered(record) == "[user]a;[assistant]"
+
+
+def test_a_message_that_the_template_would_leave_out_is_refused(rendered):
+    with pytest.raises(ValueError, match='line 1 has a "Player" message'):
+        rendered({"messages": [{"role": "Player", "content": "Quiet"}, user("a")]})
+
+
+@pytest.mark.parametrize(
+    "record", [{"turns": ["a", "b"]}, {"prompt": "a", "system": "s"}, {"prompt": "a", "tools": [{"a": 1}]}]
+)
+def test_what_needs_a_template_is_refused_without_one(rendered, record):
+    with pytest.raises(ValueError, match="no chat template is in use"):
+        rendered(record, chat=False)
+
+
+def test_the_prompting_flags_reach_one_prompt(generate, calls, tmp_path, tokenizer):
+    target = edited_target(tmp_path, "tokenizer_config.json", chat_template=TEMPLATE)
+    flags = ["--system-prompt", "s", "--chat-template-kwargs", '{"enable_thinking": false}']
+    assert generate("a", *MINI, *GREEDY, "--target", target, *flags)[0] == 0
+    assert tokenizer.decode(calls[0]["input_ids"][0]) == "[system]s;[user]a;[assistant]!"
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"tools": [{"name": "f"}]},
+        {"num_beams": 2},
+        {"guided_regex": "a+"},
+    ],
+    ids=str,
+)
+def test_a_field_that_would_be_ignored_is_refused_by_line(generate, tmp_path, field):
+    neutral = {"response_format": {"type": "text"}, "frequency_penalty": 0, "logit_bias": {}, "tools": []}
+    (tmp_path / "in.jsonl").write_text(lines({"prompt": "a"} | neutral, {"prompt": "a"} | field))
+    result = generate("--input", tmp_path / "in.jsonl", "--output", "-", *MINI)
+    assert_refused(result, f'line 2 has "{next(iter(field))}"')
+
+
+def test_a_default_that_every_record_replaces_is_not_checked(answer, tmp_path):
+    target = edited_target(tmp_path, "config.json", max_position_embeddings=128)
+    assert answer([{"prompt": "a", "max_tokens": 2}], "--target", target)[0] == 0
+
+
+def test_an_answer_says_what_made_it(answer, tokenizer):
+    code, (found,), warned = answer(QUESTIONS[:1], *GREEDY, "--prompt-field", "question")
+    assert found.pop("flags") == {"max_new_tokens": 6, "temperature": 0}
+    assert {role: len(digest) for role, digest in found.pop("digests").items()} == {"draft": 64, "target": 64}
+    settings, question = found.pop("settings"), QUESTIONS[0]["question"]
+    assert (code, warned) == (0, ["these fields of the input are not used: answer"])
+    assert found == {
+        "index": 0,
+        "prompt": question,
+        "completion": greedy_answers([question])[0],
+        "id": "a7",
+        "finish_reason": "length",
+        "prompt_tokens": chat_ids(tokenizer, question).shape[1],
+        "completion_tokens": 6,
+        "models": {"draft": DRAFT, "target": TARGET},
+    }
+    want = {"mixture_weight": 0, "n_parallel_samples": 4, "max_new_tokens": 6, "top_p": 0.95}
+    assert (want | {"dtype": "float32", "chat_template": True}).items() <= settings.items()
+
+
+def test_an_end_token_finishes_its_own_row(answer, monkeypatch, tokenizer):
+    force(monkeypatch, tokenizer("x<|im_end|>").input_ids, tokenizer("xxxxx<|im_end|>").input_ids)
+    found = answer([{"prompt": "a"}, {"prompt": "b"}], *GREEDY)[1]
+    told = [(a["completion"], a["finish_reason"], a["completion_tokens"]) for a in found]
+    assert told == [("x", "stop", 2), ("xxxxx", "stop", 6)]
+
+
+def test_a_records_own_settings_are_honoured_unless_a_flag_is_given(answer, calls):
+    records = [BATCH, {"prompt": "a", "max_tokens": 2, "temperature": 0.9, "top_p": 0.5}, BATCH]
+    code, found, warned = answer(records, "--top-p", 0.8, "--seed", 0)
+    used = [(c["max_new_tokens"], c["temperature"], c["top_p"]) for c in calls]
+    assert (code, used) == (0, [(3, 0.2, 0.8), (2, 0.9, 0.8), (3, 0.2, 0.8)])
+    told = {a["index"]: (a.get("id"), a["completion_tokens"], a["settings"]["temperature"]) for a in found}
+    assert told == {0: ("r1", 3, 0.2), 1: (None, 2, 0.9), 2: ("r1", 3, 0.2)}
+    assert [warning.split(": ")[1] for warning in warned] == ["model", "top_p"]
+
+
+def test_each_turn_is_answered_after_the_one_before(answer, tokenizer):
+    records = [{"turns": ["A", "B"]}, {"turns": ["C"]}, {"turns": ["D", "x " * 4000]}]
+    code, (two, one), _ = answer(records, *GREEDY)
+    first, single = greedy_answers(["A", "C"])
+    chat = [user("A"), assistant(first), user("B")]
+    assert (code, two["completion"], one["completion"], "later_turns" in one) == (1, first, single, False)
+    assert two["later_turns"] == [
+        {
+            "prompt": "B",
+            "completion": greedy_answers([chat])[0],
+            "finish_reason": "length",
+            "prompt_tokens": chat_ids(tokenizer, chat).shape[1],
+            "completion_tokens": 6,
+        }
+    ]
+    assert answer(records[:2], *GREEDY) == (0, [two, one], [])
+    assert answer([{"turns": ["A", "Other"]}, records[1]], *GREEDY)[0] == 1
+
+
+def test_a_stop_string_ends_its_own_row_and_the_stream(answer, generate):
+    (whole,) = greedy_answers(["Hello"])
+    stop = next(character for character in whole[1:] if character not in (whole[0], "\ufffd"))
+    want = whole[: whole.index(stop)]
+    stopped, free = answer([{"prompt": "Hello", "stop": stop}, {"prompt": "Hello"}], *GREEDY)[1]
+    assert (stopped["completion"], stopped["finish_reason"]) == (want, "stop")
+    assert (free["completion"], free["finish_reason"]) == (whole, "length")
+    _, out, err = generate("Hello", *MINI, *GREEDY, f"--stop={stop}", "--stop", "never")
+    assert out == printable(want) + "\n"
+    assert stopped["completion_tokens"] < 6 and f" {stopped['completion_tokens']} tokens in" in err
+
+
+def test_a_dash_is_standard_input_and_output(generate, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    argv = ["--input", "-", "--output", "-", *MINI, *GREEDY]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
+    code, out, _ = generate(*argv)
+    assert (code, json.loads(out)["completion"]) == (0, greedy_answers(["Hi"])[0])
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines(*QUESTIONS).encode())))
+    assert_refused(generate(*argv), "--prompt-field question")
+
+
+def test_a_huge_prompt_is_not_tokenised_whole(monkeypatch, tokenizer):
+    real = type(tokenizer).__call__
+
+    def bounded(self, text, **options):
+        assert len(text) < 100_000
+        return real(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", bounded)
+    encoder = Encoder(TARGET, {"max_new_tokens": 6}, chat_template=False)
+    with pytest.raises(TooLongError, match="line 2 is too long: its 50000000 characters"):
+        encoder(Prompt("word " * 10_000_000, "line 2"))
+    assert len(encoder(Prompt("<|endoftext|>" * 4000, "many characters, but few tokens")).ids) == 4000
