@@ -7,8 +7,6 @@ from typing import Any
 from . import schemas
 from .dialect import CallFormat, Form, Tags
 
-MAX_BYTES = 2**18  # of a reply's schemas
-
 
 def of_reply(form: Form, wanted: Any, tool_choice: Any, added: Mapping[str, int]) -> str | None:
     """For the `wanted` response_format; None if any text will do.
@@ -29,8 +27,6 @@ def of_reply(form: Form, wanted: Any, tool_choice: Any, added: Mapping[str, int]
         body = f"TEXT | {rules.text_until(calls.tags.open)} {rules.calls(form, calls)}"
     else:
         body = rf"/[^{{\s](?s:.)*/ | {rules.calls(form, calls)}"
-    if rules.schema_bytes > MAX_BYTES:
-        raise ValueError(f"the schemas to enforce have {rules.schema_bytes} bytes; the limit is {MAX_BYTES}")
     thought = "" if form.thought is None else rules.thought(form.thought, form.in_thought)
     return "\n".join([f"start: {thought} ({body})", "TEXT: /(?s:.)*/", *rules.lines])
 
@@ -39,7 +35,7 @@ class _Rules:
     """Each method returns an expression, and adds the rules that it names to `lines`."""
 
     def __init__(self, added: Mapping[str, int]) -> None:
-        self._added, self.lines, self.schema_bytes = added, list[str](), 0
+        self._added, self.lines, self._budget = added, list[str](), schemas.Budget()
 
     def tag(self, tag: str) -> str:
         return f"<[{self._added[tag]}]>" if tag in self._added else _literal(tag)
@@ -79,9 +75,7 @@ class _Rules:
         return f'{head} {self._json(schema, bool(function.get("strict")))} "}}"'
 
     def _json(self, schema: dict[str, Any], is_strict: bool) -> str:
-        text = schemas.expression(schema, is_strict)
-        self.schema_bytes += len(text)
-        return self._rule(text)
+        return self._rule(schemas.expression(schema, is_strict, self._budget))
 
     def _rule(self, expression: str, attributes: str = "") -> str:
         self.lines.append(f"{(name := f'rule{len(self.lines)}')}{attributes}: {expression}")
