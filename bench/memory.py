@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from poebridge_fast import fast_generate, release
-from poebridge_fast.hf.engine_cache import kept_engines
+from poebridge_fast.host.engine_cache import kept_engines
 
 from . import timing
 from .records import Records

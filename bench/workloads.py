@@ -18,7 +18,7 @@ from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.sequence import Sequence, Workload
 from poebridge_fast.engine.tree_builder import step_sizes
-from poebridge_fast.hf.planning import plan
+from poebridge_fast.host.planning import plan
 from poebridge_fast.models import packing
 from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.models.formats import FP8, QUANTIZED, Linear, Quantized

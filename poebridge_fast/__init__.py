@@ -7,8 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .hf.engine_cache import release
-    from .hf.generation import fast_generate, poe_bridge, warm_up
+    from .hf.generation import fast_generate, poe_bridge, release, warm_up
     from .models.drafters.loading import load_draft_model
     from .models.loading import load_target
     from .results import Candidate, Round, Stats
@@ -31,7 +30,7 @@ _HOMES = {
     "fast_generate": "hf.generation",
     "poe_bridge": "hf.generation",
     "warm_up": "hf.generation",
-    "release": "hf.engine_cache",
+    "release": "hf.generation",
     "load_draft_model": "models.drafters.loading",
     "load_target": "models.loading",
     "Candidate": "results",

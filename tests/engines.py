@@ -10,7 +10,7 @@ from poebridge_fast.config import OPTIONS, Options
 from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.method import Runtime
 from poebridge_fast.hf.inputs import read_call
-from poebridge_fast.hf.planning import plan
+from poebridge_fast.host.planning import plan
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 

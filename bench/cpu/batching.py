@@ -31,7 +31,7 @@ from poebridge_fast.cli.placement import Placed
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
 from poebridge_fast.hf import call
-from poebridge_fast.hf.batcher import Sizes
+from poebridge_fast.host.batcher import Sizes
 
 SHORTEST, LONGEST = 10, 300
 GREEDY = presets.SAMPLING | {"temperature": 0.0}

@@ -14,11 +14,11 @@ from ..chat.completion import Completion
 from ..chat.reply import Reply
 from ..cli.placement import Placed
 from ..config import Options
-from ..engine.sequence import Workload
-from ..hf import call, engine_cache
-from ..hf.batcher import Batcher, Sizes
+from ..hf import call
+from ..hf.batching import batching
 from ..hf.delivery import HostCriterion
 from ..hf.inputs import Inputs
+from ..host.batcher import Batcher, Sizes
 from ..models import route
 from ..models.drafters.loading import load_draft_model
 from ..models.loading import load_with_tokenizer
@@ -70,16 +70,11 @@ class LoadedPair:
     def options(self, given: settings.Settings) -> Options:
         return call.take_options(self.model, self.draft, settings.decoding(given))
 
-    @contextlib.contextmanager
-    def batching(self, defaults: settings.Settings, sizes: Sizes) -> Iterator[Batcher]:
+    def batching(
+        self, defaults: settings.Settings, sizes: Sizes
+    ) -> contextlib.AbstractContextManager[Batcher]:
         """For this thread alone."""
-        workload = Workload(self.options(defaults), sizes.slots, 1, 1, sizes.max_new_tokens)
-        with (
-            call.explaining_memory(self.model, workload),
-            engine_cache.opened(self.model, self.draft, self.tokenizer, workload) as cache,
-        ):
-            yield (batcher := Batcher(self.model, self.draft, cache, sizes))
-            batcher.close()
+        return batching(self.model, self.draft, self.tokenizer, self.options(defaults), sizes)
 
     def completion(self, prompt: Encoded) -> Completion:
         context, stops = prompt.ids if prompt.continues else (), prompt.settings.get("stop", ())

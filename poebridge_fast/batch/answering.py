@@ -13,7 +13,7 @@ from ..answering.loaded_pair import LoadedPair, Tally
 from ..answering.settings import Settings
 from ..chat.reply import Parts, Reply
 from ..engine.sequence import Sequence
-from ..hf.batcher import Batcher, Sizes
+from ..host.batcher import Batcher, Sizes
 from .prompts import Prompt
 
 
@@ -110,7 +110,9 @@ class Answerer:
             if encoded.grammar is None:
                 raise
             return self._fail(chat, str(error))
-        running[batcher.submit(inputs)] = _Turn(chat, encoded, self._pair.reply(encoded))
+        running[batcher.submit(inputs.sequences[0], inputs.workload.options)] = _Turn(
+            chat, encoded, self._pair.reply(encoded)
+        )
 
     def _end_turn(self, turn: _Turn) -> None:
         chat, parts, completion = turn.chat, turn.parts, turn.reply.completion

@@ -16,7 +16,7 @@ from ..answering.encoder import Encoder, TooLongError
 from ..answering.loaded_pair import LoadedPair, Tally
 from ..cli import arguments, terminal
 from ..cli.plan import Plan
-from ..hf.batcher import Sizes
+from ..host.batcher import Sizes
 from . import provenance
 from .answering import Answerer, Chat, Outcome
 from .answers import Answers

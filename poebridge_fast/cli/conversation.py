@@ -16,7 +16,7 @@ from ..batch.prompts import Prompt
 from ..chat.chats import Message
 from ..chat.reply import Parts
 from ..checks import naming
-from ..hf.batcher import Batcher, Sizes
+from ..host.batcher import Batcher, Sizes
 from . import terminal
 from .plan import Plan
 
@@ -87,7 +87,8 @@ class Conversation:
     def _streamed(self, encoded: Encoded, turn: int) -> str:
         reply, said, rounds, began = self._pair.reply(encoded), Parts(), 0, time.perf_counter()
         with _interrupts() as interrupted:
-            sequence = self._batcher.submit(self._pair.read(encoded, stream=turn << 32))
+            inputs = self._pair.read(encoded, stream=turn << 32)
+            sequence = self._batcher.submit(inputs.sequences[0], inputs.workload.options)
             while reply.finish_reason is None and not interrupted:
                 for delta in self._batcher.step():
                     self._show(parts := reply.add(delta), said)

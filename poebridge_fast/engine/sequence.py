@@ -51,6 +51,7 @@ class Sequence:
     penalties: Penalties = Penalties()
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # with a number, its deltas have `Logprobs`, with so many alternatives
+    salt: str = ""  # it shares cached prefixes only with sequences that have the same one
 
 
 class Logprobs(NamedTuple):

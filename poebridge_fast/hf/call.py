@@ -9,15 +9,15 @@ import torch
 from ..config import OPTIONS, Options
 from ..engine.method import Method
 from ..engine.sequence import Workload
+from ..host import engine_cache
 from ..models.drafters.base import DraftModel
 from ..models.drafters.lookup import LOOKUP
 from ..models.layers import device_of
 from ..results import Round
-from . import engine_cache
 from .arguments import lookup
 from .decode import decode
+from .fallbacks import plan_call
 from .inputs import Inputs, read_call, unwrap
-from .planning import plan_call
 
 
 def take_options(model: Any, draft: DraftModel | None, arguments: dict[str, Any]) -> Options:

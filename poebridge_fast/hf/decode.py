@@ -10,11 +10,11 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..engine import trace as tracing
 from ..engine.scheduler import Scheduler
+from ..host.engine_cache import EngineCache
+from ..host.planning import Plan
 from ..results import Round, Stats
 from .delivery import Delivery
-from .engine_cache import EngineCache
 from .inputs import Inputs
-from .planning import Plan
 
 
 class BrokenLogitsError(RuntimeError):

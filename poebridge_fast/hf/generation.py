@@ -26,14 +26,15 @@ from torch import Tensor
 
 from .. import compat
 from ..config import OPTIONS
+from ..host import engine_cache
 from ..models.drafters.base import DraftModel
 from ..models.drafters.lookup import LOOKUP
 from ..results import Round
-from . import call, engine_cache
+from . import assistant, call
 from .arguments import check_arguments
 from .assistant import drafter_of
+from .fallbacks import plan_call
 from .inputs import read_prepared, with_stop_strings
-from .planning import plan_call
 
 
 def fast_generate(
@@ -129,6 +130,16 @@ def warm_up(
         cache.devices(),
     ):
         engine.warm_up(inputs.sequences, captures=engine.method.device.type == "cuda")
+
+
+def release(model: Any = None) -> None:
+    """Free the graphs and buffers kept for `model` (a target or a drafter), or for all models."""
+    model = compat.uncompiled(model)
+    if model is None:
+        assistant.drafters.clear()
+    elif model in assistant.drafters:
+        engine_cache.release(assistant.drafters.pop(model))
+    engine_cache.release(model)
 
 
 def poe_bridge(

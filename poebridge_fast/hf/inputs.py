@@ -4,7 +4,7 @@ transformers itself resolves settings, infers the mask and builds processors and
 `generate()` with a decoding method that only takes notes. So the contract is that of the installed version.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -168,21 +168,26 @@ def read_prepared(
     if penalties is None:
         listed = transformers.LogitsProcessorList(processors)
         uncaptured = PaddedProcessors(listed, input_ids.long(), pad_id or 0, stop_ids, criteria)
-    seed, ladder, budget = options.seed, options.temperatures(temperature), limit - width
-    if seed is None:  # like generate(), greedy decoding leaves the global generator alone
-        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if temperature > 0 else 0
+    seed, ladder, budget = seed_of(options, temperature), options.temperatures(temperature), limit - width
     sampling = Sampling(ladder, options.mixture_weight, temperature, top_k, top_p, min_p or 0.0)
     sequences = [
         Sequence(text[width - length :], budget, sampling, seed, row, stop_ids, penalties or Penalties())
         for row, (text, length) in enumerate(zip(ids.tolist(), lengths.tolist(), strict=True))
     ]
-    workload = Workload(
-        options, len(ids), len(ladder), int(lengths.max()), budget, uncaptured, outputs is not None
+    workload = replace(
+        Workload.of(sequences, options), processors=uncaptured, keeps_logits=outputs is not None
     )
     return_dict = bool(config.return_dict_in_generate)
     return Inputs(
         sequences, workload, ids, input_ids.device, criteria, pad_id, return_dict, outputs, model_kwargs
     )
+
+
+def seed_of(options: Options, temperature: float) -> int:
+    """Like generate(), greedy decoding leaves the global generator alone."""
+    if options.seed is not None:
+        return options.seed
+    return int(torch.randint(2**63 - 1, (), device="cpu")) if temperature > 0 else 0
 
 
 def _check_batch(size: int) -> None:

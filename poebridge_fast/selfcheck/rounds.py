@@ -15,7 +15,7 @@ from ..engine import graphs
 from ..engine.engine import Engine
 from ..engine.method import Runtime
 from ..engine.sequence import Logprobs, Penalties, Sequence, Workload
-from ..hf.planning import plan
+from ..host.planning import plan
 from ..models.drafters.base import DraftModel
 from ..models.drafters.lookup import LOOKUP
 from ..models.formats import FP8, FormatError, Quantized

@@ -10,7 +10,7 @@ from .. import devices, presets
 from ..answering.loaded_pair import LoadedPair
 from ..config import Options
 from ..engine import auto_window, buckets
-from ..hf.batcher import later_slots
+from ..host.batcher import later_slots
 from ..models.formats import PLAIN
 from ..models.layers import device_of
 

@@ -17,8 +17,9 @@ from ..answering import settings
 from ..answering.encoder import OPEN_BUDGET
 from ..cli import arguments, terminal
 from ..cli.plan import Plan
-from ..hf.batcher import Sizes
-from ..hf.inputs import Inputs
+from ..config import Options
+from ..engine.sequence import Sequence
+from ..host.batcher import Sizes
 from . import app, capacity
 from .guard import is_loopback
 from .metrics import Metrics
@@ -45,12 +46,14 @@ def serve(args: argparse.Namespace, key: str | None) -> int:
         with contextlib.suppress(ValueError):  # such a tokenizer is refused only schemas and logprobs
             _ = pair.vocabulary  # now, and not while a request waits
 
-        def probe(**given: float) -> Inputs:
+        def probe(**given: float) -> tuple[Sequence, Options]:
             own = {"max_new_tokens": 2, "min_new_tokens": 0} | given
-            return pair.read(encoder.plain([0, 0], own, "the probe"))
+            inputs = pair.read(encoder.plain([0, 0], own, "the probe"))
+            return inputs.sequences[0], inputs.workload.options
 
         with pair.batching(plan.settings, Sizes(slots, context, temperature=1)) as batcher:
-            batcher.warm_up([probe(), probe(temperature=0), probe(temperature=1, top_p=0.9)], context)
+            probes = [probe(), probe(temperature=0), probe(temperature=1, top_p=0.9)]
+            batcher.warm_up([sequence for sequence, _ in probes], probes[0][1], context)
             worker = Worker(batcher, metrics, held := slots + args.max_queue, probe)
             worker.check()
             while worker.is_checking:

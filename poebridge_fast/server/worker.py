@@ -12,9 +12,9 @@ from ..answering.loaded_pair import LoadedPair
 from ..backends.streams import overtaking
 from ..chat.reply import Parts, Reply
 from ..cli import terminal
+from ..config import Options
 from ..engine.sequence import Delta, Sequence
-from ..hf.batcher import Batcher
-from ..hf.inputs import Inputs
+from ..host.batcher import Batcher
 from . import errors
 from .errors import ApiError
 from .metrics import Metrics
@@ -27,7 +27,8 @@ class Choice(NamedTuple):
     """One of a request's answers."""
 
     number: int
-    inputs: Inputs
+    sequence: Sequence
+    options: Options
     reply: Reply
 
 
@@ -59,9 +60,7 @@ def choices_of(request: Request, pair: LoadedPair) -> list[Choice]:
                 calls = list(pair.read_many(prompt, request.n))
             for inputs in calls:
                 sequence = replace(inputs.sequences[0], top_logprobs=request.top_logprobs)
-                choices.append(
-                    Choice(len(choices), replace(inputs, sequences=[sequence]), pair.reply(prompt))
-                )
+                choices.append(Choice(len(choices), sequence, inputs.workload.options, pair.reply(prompt)))
     except (ValueError, TypeError, OverflowError) as error:
         raise ApiError(400, str(error)) from error
     return choices
@@ -71,7 +70,11 @@ class Worker:
     """Any thread may `submit` and `cancel`. All else is for the thread that has the batcher."""
 
     def __init__(
-        self, batcher: Batcher, metrics: Metrics, most_held: int, probe: Callable[[], Inputs]
+        self,
+        batcher: Batcher,
+        metrics: Metrics,
+        most_held: int,
+        probe: Callable[[], tuple[Sequence, Options]],
     ) -> None:
         """`probe` makes a small call, which shows whether the engine still works."""
         self._batcher, self._metrics, self._most_held, self._probe = batcher, metrics, most_held, probe
@@ -99,7 +102,7 @@ class Worker:
 
     def check(self) -> None:
         """Add a small call to the work. If the engine fails before that ends, `turn` raises."""
-        self._probed = self._batcher.submit(self._probe())
+        self._probed = self._batcher.submit(*self._probe())
 
     @property
     def is_checking(self) -> bool:
@@ -120,10 +123,10 @@ class Worker:
         self._metrics.show_load(self._batcher)
 
     def _begin(self, job: Job) -> None:
-        self._running |= {choice.inputs.sequences[0]: (job, choice) for choice in job.choices}
+        self._running |= {choice.sequence: (job, choice) for choice in job.choices}
         try:
             for choice in job.choices:
-                self._batcher.submit(choice.inputs)
+                self._batcher.submit(choice.sequence, choice.options)
         except ValueError as error:  # no method can serve it
             self._fail(job, ApiError(400, str(error)))
         except Exception as fault:
@@ -177,7 +180,7 @@ class Worker:
 
     def _drop(self, job: Job) -> int:
         """Return how many of its choices had not ended."""
-        left = [each for choice in job.choices if (each := choice.inputs.sequences[0]) in self._running]
+        left = [each for choice in job.choices if (each := choice.sequence) in self._running]
         for sequence in left:
             self._free(sequence)
         return len(left)

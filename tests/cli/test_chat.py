@@ -7,7 +7,7 @@ import pytest
 
 from poebridge_fast.cli.main import main
 from poebridge_fast.cli.terminal import printable
-from poebridge_fast.hf.batcher import Batcher
+from poebridge_fast.host.batcher import Batcher
 
 from ..batch.test_reading import assistant, user
 from .test_cli import GREEDY, MINI, edited_target, greedy_answers

@@ -12,7 +12,7 @@ from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.scheduler import Scheduler
 from poebridge_fast.engine.sequence import Penalties, Workload
-from poebridge_fast.hf.planning import plan
+from poebridge_fast.host.planning import plan
 
 from .. import factory
 from . import test_capture_safety, test_scheduler

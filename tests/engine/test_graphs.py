@@ -13,7 +13,7 @@ from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 from poebridge_fast.engine import graphs
 from poebridge_fast.engine import method as method_module
 from poebridge_fast.engine.state import DeviceState
-from poebridge_fast.hf import engine_cache
+from poebridge_fast.host import engine_cache
 from poebridge_fast.models import packing
 from poebridge_fast.models.formats import FP8, QUANTIZED, FormatError
 from poebridge_fast.models.quantized import quantize

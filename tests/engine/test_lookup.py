@@ -14,7 +14,7 @@ from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine.lookup import Lookup
 from poebridge_fast.engine.paths import paths_of, tree_of
 from poebridge_fast.engine.sizing import Source
-from poebridge_fast.hf.engine_cache import kept_engines
+from poebridge_fast.host.engine_cache import kept_engines
 from poebridge_kernels.lookup.tables import Match
 from poebridge_kernels.outputs import Expanded
 

@@ -11,7 +11,7 @@ from poebridge_fast.config import Options
 from poebridge_fast.engine import auto_window
 from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.engine.windows import WindowsMethod
-from poebridge_fast.hf.engine_cache import kept_engines
+from poebridge_fast.host.engine_cache import kept_engines
 
 from ..backends.test_layer_kernels import check_attention
 from ..factory import padded, tiny_drafter, tiny_target

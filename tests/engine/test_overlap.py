@@ -9,7 +9,7 @@ from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine import method as method_module
 from poebridge_fast.engine.plain import PlainMethod
 from poebridge_fast.engine.state import DeviceState, Reading
-from poebridge_fast.hf import engine_cache
+from poebridge_fast.host import engine_cache
 from poebridge_fast.models.drafters import masked
 
 from .. import drafters, engines, factory

@@ -16,7 +16,7 @@ from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.prefixes import PrefixIndex
 from poebridge_fast.engine.scheduler import Scheduler
 from poebridge_fast.engine.sequence import Penalties, Sequence, Workload
-from poebridge_fast.hf.planning import plan
+from poebridge_fast.host.planning import plan
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary
 

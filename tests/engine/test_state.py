@@ -5,7 +5,7 @@ import torch
 
 from poebridge_fast import fast_generate
 from poebridge_fast.engine import auto_window
-from poebridge_fast.hf.engine_cache import kept_engines
+from poebridge_fast.host.engine_cache import kept_engines
 
 from .. import factory
 from ..engines import engine_for, request_for, steps, watched_engine

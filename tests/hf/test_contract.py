@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig, TextIteratorStreamer, TextStreamer, set_seed
 
 from poebridge_fast import fast_generate, warm_up
-from poebridge_fast.hf.engine_cache import kept_engines
+from poebridge_fast.host.engine_cache import kept_engines
 
 from ..factory import (
     Recorder,

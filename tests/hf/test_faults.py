@@ -10,7 +10,7 @@ import torch
 
 from poebridge_fast import fast_generate, release
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
-from poebridge_fast.hf.engine_cache import MAX_ENGINES, kept_engines
+from poebridge_fast.host.engine_cache import MAX_ENGINES, kept_engines
 
 from ..factory import (
     Recorder,

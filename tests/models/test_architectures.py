@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import save_file
 
 from poebridge_fast import backends, fast_generate, load_draft_model, load_target
-from poebridge_fast.hf.engine_cache import kept_engines
+from poebridge_fast.host.engine_cache import kept_engines
 from poebridge_fast.models import architectures, route
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from poebridge_fast import backends, fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine.sequence import Workload
-from poebridge_fast.hf.planning import plan
+from poebridge_fast.host.planning import plan
 from poebridge_fast.models import layers, packing, quantized, route
 from poebridge_fast.models.formats import QUANTIZED
 from poebridge_fast.models.loading import load_with_tokenizer

@@ -209,7 +209,7 @@ def test_what_outlasts_the_grace_ends_with_an_error(number, code):
 def test_a_client_may_leave_in_a_long_round_after_sigterm():
     slow = """
 import time
-from poebridge_fast.hf.batcher import Batcher
+from poebridge_fast.host.batcher import Batcher
 Batcher.step = lambda self, step=Batcher.step: time.sleep(1) or step(self)
 """
     with serving(prelude=slow) as server:

@@ -37,7 +37,7 @@ from typing import Any
 
 import torch
 
-from .. import backends, compat
+from .. import backends
 from ..engine.engine import Engine
 from ..engine.interfaces import EngineConfig
 from ..engine.method import Method
@@ -50,7 +50,6 @@ from ..models.loading import find_tokenizer
 from ..models.pair import Pair
 from ..models.quantized import parameter_count
 from ..models.vocabulary import Vocabulary, end_ids
-from . import assistant
 from .planning import Plan
 
 MAX_ENGINES = 4  # for one pair, besides those that were warmed up; the least recently used goes first
@@ -165,12 +164,7 @@ def _holding(devices: set[torch.device]) -> Iterator[None]:
 
 
 def release(model: Any = None) -> None:
-    """Free the graphs and buffers kept for `model` (a target or a drafter), or for all models."""
-    model = compat.uncompiled(model)
-    if model is None:
-        assistant.drafters.clear()
-    elif model in assistant.drafters:
-        release(assistant.drafters.pop(model))
+    """Of a target or a drafter, or of all models."""
     for target, kept in list(_kept.items()):
         if model is None or model is target:
             kept.caches.clear()

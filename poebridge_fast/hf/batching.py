@@ -1,0 +1,75 @@
+"""A batcher for a transformers model. A sequence goes through generate() only if it needs something there."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..compat import GENERATION_DEFAULTS
+from ..config import Options
+from ..engine.sequence import Penalties, Sequence, Workload
+from ..host import engine_cache
+from ..host.batcher import Batcher, Prepared, Sizes
+from ..models.drafters.base import DraftModel
+from ..models.layers import device_of
+from ..models.pair import Pair
+from . import arguments, call
+from .fallbacks import plan_call
+from .inputs import read_call
+
+
+@contextlib.contextmanager
+def batching(
+    model: Any, draft: DraftModel | None, tokenizer: Any, options: Options, sizes: Sizes
+) -> Iterator[Batcher]:
+    """For this thread alone. `options` are those that most sequences will have."""
+    workload = Workload(options, sizes.slots, 1, 1, sizes.max_new_tokens)
+    with (
+        call.explaining_memory(model, workload),
+        engine_cache.opened(model, draft, tokenizer, workload) as cache,
+    ):
+        yield (batcher := Batcher(draft, cache, sizes, _Preparer(model, draft, tokenizer, cache.pair)))
+        batcher.close()
+
+
+class _Preparer:
+    """It adds generate()'s own steps, and the config's uncaptured processors and stopping criteria."""
+
+    def __init__(self, model: Any, draft: DraftModel | None, tokenizer: Any, pair: Pair) -> None:
+        self._model, self._draft, self._tokenizer, self._pair = model, draft, tokenizer, pair
+        value, names = arguments.lookup(model, {}), (*arguments.UNCAPTURED, "max_time", "stop_strings")
+        self._config_asks = any(value(name) not in (None, GENERATION_DEFAULTS.get(name)) for name in names)
+
+    def __call__(self, sequence: Sequence, options: Options, is_traced: bool) -> Prepared | None:
+        route, end = self._pair.target_route, len(sequence.prompt) + sequence.max_new_tokens
+        crosses = any(end > switch.length for switch in route.switches)
+        if not (self._config_asks or route.one_token or crosses):
+            return None
+        ids, own = torch.tensor([sequence.prompt], device=device_of(self._model)), sequence.penalties
+        given = {
+            "attention_mask": torch.ones_like(ids),
+            "max_new_tokens": sequence.max_new_tokens,
+            "min_new_tokens": own.min_new_tokens,
+            "repetition_penalty": own.repetition,
+            "num_return_sequences": 1,
+            "return_dict_in_generate": False,
+            "do_sample": False,  # the sequence has its own sampling settings
+        }
+        inputs = read_call(self._model, ids, self._tokenizer, options, given)
+        if (processors := inputs.workload.processors) is not None:  # they include generate()'s penalties
+            ours = Penalties(biases=own.biases, presence=own.presence, frequency=own.frequency)
+            sequence, processors = (
+                replace(sequence, penalties=ours),
+                replace(processors, stop_ids=sequence.stop_ids),
+            )
+        workload = replace(Workload.of([sequence], options), processors=processors)
+        inputs = replace(inputs, sequences=[sequence], workload=workload)
+        plan = plan_call(self._model, self._pair, self._draft, inputs, is_traced=is_traced)
+
+        def stops(made: list[int]) -> bool:
+            return bool(inputs.criteria(torch.tensor([sequence.prompt + made]), None).any())
+
+        is_alone = crosses or processors is not None or plan.why_slow is not None
+        return Prepared(sequence, plan if is_alone else None, stops if inputs.criteria else None)
