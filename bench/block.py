@@ -9,19 +9,14 @@ phrasing at random, and a position's row of `d` cannot depend on that pick. So a
 two, but seldom saves a round.
 """
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from poebridge_fast import load_draft_model, presets, toy
-from poebridge_fast.evaluation import report
+from poebridge_fast import load_draft_model, toy
 from poebridge_fast.evaluation.contenders import Contender, Sampling, contenders
-from poebridge_fast.evaluation.environment import environment
-from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.toy.checkpoints import chat_prompt
-from poebridge_fast.toy.problems import held_out_problems
+
+from .toy import study
 
 TREE_SIZES = (0, 16, 64, 256)
 
@@ -31,35 +26,20 @@ def tokens_per_round(contender: Contender, prompts: list[torch.Tensor], sampling
     return sum(answer.decoded for answer in answers) / sum(answer.rounds for answer in answers)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--limit", type=int, default=100, help="problems (default: %(default)s)")
-    args = parser.parse_args()
-    model, tokenizer = load_with_tokenizer(toy.TARGET, dtype="float32")
+def measure(model: Any, tokenizer: Any, prompts: list[torch.Tensor]) -> study.Rows:
     draft = load_draft_model(toy.BLOCK_DRAFT, dtype="float32", quantize="none")
-    problems = held_out_problems()[: args.limit]
-    prompts = [
-        torch.tensor([tokenizer.encode(chat_prompt(p.question))], device=model.device) for p in problems
-    ]
     grid = [{"mixture_weight": 0, "tree_size": size, "prompt_lookup_num_tokens": 0} for size in TREE_SIZES]
     plain, *others = contenders(model, tokenizer, draft, grid)
-    rows: list[dict[str, Any]] = []
-    for temperature in (0, presets.SAMPLING["temperature"]):
-        sampling = presets.settings(presets.TOY_BLOCK, presets.TOY) | {"temperature": temperature}
+    for sampling in study.SAMPLINGS:
         firsts = (plain.answer(x, sampling | {"max_new_tokens": 1}, seed) for seed, x in enumerate(prompts))
         begun = [torch.cat([x, x.new_tensor([a.tokens])], 1) for x, a in zip(prompts, firsts, strict=True)]
         for contender in (each for each in others if each.arguments or not each.is_ours):
-            row: dict[str, Any] = {"temperature": temperature, "method": contender.label}
+            row: dict[str, Any] = {"temperature": sampling["temperature"], "method": contender.label}
             row["tokens_per_round"] = tokens_per_round(contender, prompts, sampling)
             if contender.is_ours:
                 row["after_first_token"] = tokens_per_round(contender, begun, sampling)
-            rows.append(row)
-            print(row, flush=True)
-    report.write_json(
-        args.output, {"problems": len(prompts), "environment": environment(model), "rows": rows}
-    )
+            yield row
 
 
 if __name__ == "__main__":
-    main()
+    study.run(__doc__, measure)

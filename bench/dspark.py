@@ -8,21 +8,16 @@ At 16 rows it gains nothing, since one path through the block fills the tree. It
 so its rounds cost more.
 """
 
-import argparse
 import itertools
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from poebridge_fast import load_draft_model, presets, toy
-from poebridge_fast.evaluation import report
+from poebridge_fast import load_draft_model, toy
 from poebridge_fast.evaluation.contenders import contenders
-from poebridge_fast.evaluation.environment import environment
-from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.toy.checkpoints import chat_prompt
-from poebridge_fast.toy.problems import held_out_problems
+
+from .toy import study
 
 TREES = {"marginal": toy.BLOCK_DRAFT, "conditioned": toy.DSPARK_DRAFT}
 TREE_SIZES = (16, 32, 64)
@@ -36,18 +31,10 @@ def ratio(above: np.ndarray, below: np.ndarray) -> dict[str, Any]:
     return {"value": float(above.sum() / below.sum()), "interval": ends.tolist()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--limit", type=int, default=100, help="problems (default: %(default)s)")
-    args = parser.parse_args()
-    model, tokenizer = load_with_tokenizer(toy.TARGET, dtype="float32")
+def measure(model: Any, tokenizer: Any, prompts: list[torch.Tensor]) -> study.Rows:
     drafts = {tree: load_draft_model(name, dtype="float32", quantize="none") for tree, name in TREES.items()}
-    texts = [tokenizer.encode(chat_prompt(p.question)) for p in held_out_problems()[: args.limit]]
-    prompts, rows = [torch.tensor([text], device=model.device) for text in texts], []
-    for temperature, size in itertools.product((0, presets.SAMPLING["temperature"]), TREE_SIZES):
-        sampling = presets.settings(presets.TOY_BLOCK, presets.TOY) | {"temperature": temperature}
-        row: dict[str, Any] = {"temperature": temperature, "tree_size": size}
+    for sampling, size in itertools.product(study.SAMPLINGS, TREE_SIZES):
+        row: dict[str, Any] = {"temperature": sampling["temperature"], "tree_size": size}
         answers, rounds = {}, {}
         for tree, draft in drafts.items():
             options = {"mixture_weight": 0, "tree_size": size, "prompt_lookup_num_tokens": 0}
@@ -57,12 +44,8 @@ def main() -> None:
             row[tree] = ratio(tokens, rounds[tree])
         row["gain"] = ratio(rounds["marginal"], rounds["conditioned"])
         row["same_text"] = sum(a.tokens == b.tokens for a, b in zip(*answers.values(), strict=True))
-        rows.append(row)
-        print(row, flush=True)
-    report.write_json(
-        args.output, {"problems": len(prompts), "environment": environment(model), "rows": rows}
-    )
+        yield row
 
 
 if __name__ == "__main__":
-    main()
+    study.run(__doc__, measure)

@@ -24,8 +24,7 @@ from matplotlib.figure import Figure
 from poebridge_fast import fast_generate, load_draft_model, presets, toy
 from poebridge_fast.evaluation.scoring import last_boxed
 from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.toy.checkpoints import chat_prompt
-from poebridge_fast.toy.problems import held_out_problems
+from poebridge_fast.toy.problems import chat_prompt, held_out_problems
 
 OPENINGS = (
     "The history of the city begins",

@@ -10,13 +10,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from bench.toy import checkpoints, train
+from bench.toy.muon import orthogonalise
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 from poebridge_fast.evaluation.contenders import dflash_assistant
 from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.toy import checkpoints, train
-from poebridge_fast.toy.muon import orthogonalise
-from poebridge_fast.toy.problems import held_out_problems, training_problem
+from poebridge_fast.toy.problems import chat_prompt, held_out_problems, training_problem
 
 from .factory import Recorder
 
@@ -43,7 +43,7 @@ def solve(pair, generate, count, **arguments):
     """The share of the first `count` held-out problems that come out right, and the tokens per round."""
     model, tokenizer, _ = pair
     problems = PROBLEMS[:count]
-    prompts = [checkpoints.chat_prompt(p.question) for p in problems]
+    prompts = [chat_prompt(p.question) for p in problems]
     inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
     out = generate(model, **inputs, seed=0, return_dict_in_generate=True, **arguments)
     texts = tokenizer.batch_decode(out.sequences)
@@ -80,7 +80,7 @@ def test_training_prompts_are_those_of_the_chat_template(pair):
     _, tokenizer, draft = pair
     for loaded in (tokenizer, draft.tokenizer):
         prompt = loaded.apply_chat_template(chat(toy.EXAMPLE), add_generation_prompt=True, tokenize=False)
-        assert prompt == checkpoints.chat_prompt(toy.EXAMPLE)
+        assert prompt == chat_prompt(toy.EXAMPLE)
 
 
 def test_only_the_drafter_has_the_mask(pair):
@@ -202,7 +202,7 @@ def test_a_window_gives_the_chunks_of_transformers_own_dflash_decoding(pair):
     draft = load_draft_model(toy.BLOCK_DRAFT, "cpu", "float32", quantize="none")
     assisted = {"assistant_model": dflash_assistant(draft), "speculation_type": "dflash"}
     for problem in PROBLEMS[:8]:
-        ids = tokenizer(checkpoints.chat_prompt(problem.question), return_tensors="pt").input_ids
+        ids = tokenizer(chat_prompt(problem.question), return_tensors="pt").input_ids
         text = model.generate(ids, do_sample=False, streamer=(theirs := Recorder()), **assisted)
         rounds, begun = [], text[:, : ids.shape[1] + 1]  # its prefill makes the first token
         fast_generate(model, begun, draft_model=draft, do_sample=False, tree_size=0, trace=rounds.append)

@@ -1,7 +1,7 @@
 """A toy target and its drafters, which solve small word problems, for use with no network.
 
 They know the few dozen words of `problems.py` and nothing else.
-`python -m poebridge_fast.toy.train` makes them.
+In a clone, `python -m bench.toy.train` makes them.
 
 `TARGET` is the folder of a Qwen2 checkpoint, and `DRAFT` that of a Dream checkpoint. Each has 330,000
 parameters in three layers. `BLOCK_DRAFT` is a DFlash drafter with two layers and blocks of 16, and

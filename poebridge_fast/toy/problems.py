@@ -108,3 +108,8 @@ def held_out_problems() -> list[Problem]:
         if (problem := _any_problem(rng)).held_out:
             problems.setdefault((problem.start, problem.changes), problem)
     return list(problems.values())
+
+
+def chat_prompt(question: str) -> str:
+    """What the toy target's chat template makes of one question."""
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"

@@ -24,7 +24,7 @@ from poebridge_fast.evaluation.methods import Method
 from poebridge_fast.evaluation.report import Result
 from poebridge_fast.evaluation.scoring import is_correct, last_boxed
 from poebridge_fast.presets import PRESETS
-from poebridge_fast.toy.checkpoints import chat_prompt
+from poebridge_fast.toy.problems import chat_prompt
 
 TOY_PAIR = ["--draft", "toy", "--target", "toy", "--device", "cpu"]
 

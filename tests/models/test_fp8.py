@@ -13,7 +13,7 @@ from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.formats import FP8
 from poebridge_fast.models.loading import format_named, load_with_tokenizer
 from poebridge_fast.models.quantized import quantize
-from poebridge_fast.toy.checkpoints import chat_prompt
+from poebridge_fast.toy.problems import chat_prompt
 
 from .. import drafters, engines, factory
 

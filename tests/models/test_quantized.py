@@ -19,7 +19,7 @@ from poebridge_fast.models.formats import QUANTIZED
 from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary
-from poebridge_fast.toy.checkpoints import chat_prompt
+from poebridge_fast.toy.problems import chat_prompt
 
 from .. import drafters, engines, factory, machines
 from ..checkpoints import edit_json, saved_with_tokenizer

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, Qwen3Config, Qwen3Model
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
-from poebridge_fast.toy import checkpoints
+from . import checkpoints
 
 BLOCK_SIZE = 16
 TARGET_LAYERS = [0, 1]

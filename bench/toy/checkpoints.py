@@ -35,11 +35,6 @@ ARCHITECTURE = {
 }
 
 
-def chat_prompt(question: str) -> str:
-    """What `CHAT_TEMPLATE` makes of one question."""
-    return f"{TURN_START}user\n{question}{TURN_END}\n{TURN_START}assistant\n"
-
-
 def train_tokenizer(texts: Iterable[str]) -> Tokenizer:
     """A byte BPE with every word of `texts` as one token, and the special tokens at the end."""
     # transformers gives every qwen2 folder Qwen2's own splitting rules, so the merges are learnt under them.

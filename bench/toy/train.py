@@ -1,4 +1,4 @@
-"""Train the toy models on one core: `python -m poebridge_fast.toy.train OUTPUT`.
+"""Train the toy models on one core: `python -m bench.toy.train OUTPUT`.
 
 The target learns next-token prediction. The drafter starts from the target's weights, as Dream starts from
 Qwen2.5's, and learns to fill in masks with bidirectional attention. The block drafter learns the frozen
@@ -20,10 +20,12 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, Qwen2ForCausalLM, get_wsd_schedule
 
-from poebridge_fast.toy import BLOCK_DRAFT, MAX_NEW_TOKENS, TARGET, checkpoints
-from poebridge_fast.toy.block_network import BlockNetwork
-from poebridge_fast.toy.muon import Muon
-from poebridge_fast.toy.problems import training_problem
+from poebridge_fast.toy import BLOCK_DRAFT, MAX_NEW_TOKENS, TARGET
+from poebridge_fast.toy.problems import chat_prompt, training_problem
+
+from . import checkpoints
+from .block_network import BlockNetwork
+from .muon import Muon
 
 BATCH_SIZE = 16
 TARGET_STEPS = 3000
@@ -42,7 +44,7 @@ def examples(tokenizer: Tokenizer, rng: random.Random) -> list[tuple[list[int], 
     """The prompt ids and answer ids of a batch of fresh training problems."""
     problems = [training_problem(rng) for _ in range(BATCH_SIZE)]
     return [
-        (tokenizer.encode(checkpoints.chat_prompt(p.question)).ids, tokenizer.encode(p.solution(rng)).ids)
+        (tokenizer.encode(chat_prompt(p.question)).ids, tokenizer.encode(p.solution(rng)).ids)
         for p in problems
     ]
 
@@ -94,7 +96,7 @@ def answers_of(target: Any, tokenizer: Any, rng: random.Random, count: int) -> l
     """Fresh problems as the target answers them: each whole text, and the length of its prompt."""
     found = []
     for _ in range(0, count, 256):
-        prompts = [checkpoints.chat_prompt(training_problem(rng).question) for _ in range(256)]
+        prompts = [chat_prompt(training_problem(rng).question) for _ in range(256)]
         inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
         for text, real in zip(target.generate(**inputs), inputs.attention_mask, strict=True):
             found.append((text[text != tokenizer.pad_token_id].tolist(), int(real.sum())))
@@ -164,7 +166,7 @@ def train_block(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m poebridge_fast.toy.train", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.toy.train", description=__doc__)
     parser.add_argument(
         "output",
         type=Path,

@@ -1,0 +1,1 @@
+"""Training the bundled toy models: `python -m bench.toy.train OUTPUT`."""
