@@ -98,10 +98,14 @@ def next_model_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) ->
     return model._update_model_kwargs_for_generation(outputs, arguments, is_encoder_decoder=False)
 
 
-def optional_file(name: str, file: str) -> str | None:
+def optional_file(name: str, file: str, **hub: Any) -> str | None:
     """The path of a checkpoint's file, or None if it has none or the hub does not answer."""
     return cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        name,
+        file,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub,
     )
 
 

@@ -1,4 +1,4 @@
-"""Tiny drafters of each kind but the masked, and a block drafter's pass in plain PyTorch."""
+"""Tiny drafters of each kind but the masked, and a block drafter's and EAGLE-3's passes in plain PyTorch."""
 
 import torch
 import transformers
@@ -114,3 +114,25 @@ def block_logits(target, draft, text):
         x = x + attention.o_proj(torch.einsum("hqk,khd->qhd", weights, v).flatten(1))
         x = x + layer.mlp(layer.post_attention_layernorm(x))
     return target.get_output_embeddings()(network.norm(x))[1:]
+
+
+@torch.no_grad()
+def eagle_logits(target, draft, text, path, window):
+    """Its head's logits after the text and a path, for a Llama's layer with both of speculators' norms."""
+    network, ids = draft.model, torch.tensor([*text, *path])
+    (layer,), states = network.layers, target(ids[None, : len(text)], output_hidden_states=True).hidden_states
+    joined = torch.cat([states[i + 1][0, :-1] for i in network.shape.target_layers], -1)
+    features, attention = network.fc(network.input_norm(joined)), layer.self_attn
+    embedding = network.embed_tokens or target.get_input_embeddings()
+    for _ in range(len(path) + 1):
+        x = layer.hidden_norm(features)
+        both = torch.cat([layer.input_layernorm(embedding(ids[1 : len(x) + 1])), x], -1)
+        projections = (attention.q_proj, attention.k_proj, attention.v_proj)
+        q, k, v = (p(both).unflatten(-1, (-1, attention.head_dim)) for p in projections)
+        entries = torch.stack([_rotated(network, k, 0), v])[:, -(window or len(x)) :]
+        k, v = entries.repeat_interleave(attention.num_key_value_groups, 2)
+        weights = (torch.einsum("hd,khd->hk", _rotated(network, q, 0)[-1], k) * attention.scaling).softmax(-1)
+        x = x[-1] + attention.o_proj(torch.einsum("hk,khd->hd", weights, v).flatten())
+        x = x + layer.mlp(layer.post_attention_layernorm(x))
+        features = torch.cat([features, x[None]])
+    return network.lm_head(network.norm(x))

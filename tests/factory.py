@@ -59,6 +59,7 @@ FAMILIES = {
     },
     "smollm3": {"no_rope_layer_interval": 2},
     "mistral": {"sliding_window": 5, "head_dim": 32},
+    "ministral": {"sliding_window": 5, "head_dim": 16},
     "phi3": {
         "sliding_window": 6,
         "original_max_position_embeddings": 1024,

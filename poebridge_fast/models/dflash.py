@@ -132,8 +132,6 @@ def shape_of(checkpoint: Checkpoint) -> BlockShape | None:
 def _departures(settings: Settings) -> Iterator[str]:
     if (architecture := _architecture(settings)) not in _KNOWN:
         yield f"the architecture {architecture}"
-    for kind in sorted(set(settings.get("layer_types") or ()) - {"full_attention", "sliding_attention"}):
-        yield f"{kind} in its layer_types"
     yield from trained.departures(settings, settings["dflash_config"], _KNOWN.get(architecture, _COMMON))
 
 

@@ -1,7 +1,8 @@
 """EAGLE-3's format (arXiv 2503.01840): what its config must say, and the modules of its weights.
 
 Its authors and SpecForge save a Llama's config with a `draft_vocab_size`, DeepSpec saves a Qwen3's, and
-speculators wraps either.
+speculators wraps either. A sliding layer sees keys less than W positions before each row, whereas
+speculators' training counts W from the root of the drafts.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -23,8 +24,8 @@ _LAYER_CLASSES = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}
 _NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 # The entries that it knows, and their values; None allows any.
 _KNOWN: dict[str, Collection[Any] | None] = {_LAYERS: None, "num_hidden_layers": [1]}
-_KNOWN |= dict.fromkeys(_NORMS, (None, False, True))
-_KNOWN |= {"use_sliding_window": [None, False], "mlp_bias": [None, False]}
+_KNOWN |= dict.fromkeys((*_NORMS, "use_sliding_window"), (None, False, True))
+_KNOWN |= {"mlp_bias": [None, False]}
 _KNOWN |= dict.fromkeys(
     ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"), (True,)
 )
@@ -33,6 +34,7 @@ _KNOWN |= dict.fromkeys(
 @dataclass(frozen=True)
 class EagleShape:
     target_layers: tuple[int, ...] | None  # None: an early, the middle and a late one
+    window: int | None  # as in `Layer`
     norm_before_fc: bool  # of the joined states
     fc_norm: bool  # of each layer's states
     norm_before_residual: bool  # the residual begins as the normalised feature
@@ -43,7 +45,11 @@ class EagleShape:
         """Raises a ValueError that names the field."""
         own = settings["eagle_config"]
         layers = None if own.get(_LAYERS) is None else trained.layer_numbers(_LAYERS, own[_LAYERS])
-        return cls(layers, *(bool(own.get(name, settings.get(name))) for name in _NORMS))
+        kinds = settings.get("layer_types")
+        slides = "sliding_attention" in kinds if kinds else settings.get("use_sliding_window")
+        has_window = slides and settings.get("sliding_window") is not None
+        window = trained.count(settings, "sliding_window") if has_window else None
+        return cls(layers, window, *(bool(own.get(name, settings.get(name))) for name in _NORMS))
 
 
 def settings_of(checkpoint: Checkpoint) -> Settings | None:

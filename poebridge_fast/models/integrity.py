@@ -23,6 +23,7 @@ from transformers.utils import cached_file
 from .. import compat
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLE = "pytorch_model.bin"
 # Beside the weights, all that can change an answer.
 _FILES = (
     "config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "tokenizer.model",
@@ -36,6 +37,7 @@ _SPARE = re.compile(
     r"|\.(inv_freq|position_ids|token_type_ids)$"  # buffers that follow from the config
 )
 _OTHER_MODALITY = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector)\.")
+_KINDS = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _DRAFTER_FIELDS = ("dflash_config", "speculators_model_type", "draft_vocab_size", "target_layer_ids")
 
 
@@ -48,11 +50,14 @@ class Stored(NamedTuple):
 class Checkpoint:
     """The files of a folder or hub model. It checks only what transformers would let through."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, **hub: Any) -> None:
+        """`hub` holds `HubArguments`."""
         if (name.startswith(".") or os.path.isabs(name)) and not os.path.isdir(name):
             raise ValueError(f"{name} is no checkpoint folder: there is no such folder")
         try:
-            config = Path(cached_file(name, "config.json") or Path(name, "config.json"))
+            config = Path(
+                cached_file(name, "config.json", **hub) or Path(name, hub.get("subfolder", ""), "config.json")
+            )
             settings = json.loads(config.read_text(encoding="utf-8"))
         except OSError as error:
             raise ValueError(
@@ -67,6 +72,10 @@ class Checkpoint:
             hint = f", and its architectures, {named}, are unknown" if named else ""
             raise ValueError(f"{name} is not a checkpoint: its config.json names no model_type{hint}")
         self.name, self.folder, self.settings = name, config.parent, settings
+        # What transformers loads, and what the model then calls itself. With hub arguments that is the local
+        # folder, so the model's tokenizer can be found later without them, and the model keeps no token.
+        self.source = str(self.folder) if hub else name
+        self.hub, self._fetched = hub, {"config.json"}
         self.read_apart: set[str] = set()  # stored tensors that are no weights of the model
         self.architectures = names = settings.get("architectures") or []
         if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
@@ -110,7 +119,9 @@ class Checkpoint:
 
     def has(self, file: str) -> bool:
         """Downloads the file if need be. A broken link counts: it is a lost file, not an absent one."""
-        compat.optional_file(self.name, file)
+        if file not in self._fetched:
+            compat.optional_file(self.name, file, **self.hub)
+            self._fetched.add(file)
         return os.path.lexists(self.folder / file)
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -170,11 +181,32 @@ class Checkpoint:
 
     def read(self, name: str, stored: Stored, *part: slice) -> torch.Tensor:
         """The file is opened anew each time: its pages count as this process's memory until it is closed."""
+        if stored.file == _PICKLE:
+            return self._unpickled()[name][part].clone()
         with safe_open(self.folder / stored.file, "pt") as weights:
             if not part:
                 return weights.get_tensor(name)
             within = (slice(*each.indices(size)[:2]) for each, size in zip(part, stored.shape, strict=False))
             return weights.get_slice(name)[tuple(within)]
+
+    @property
+    def is_pickled(self) -> bool:
+        """EAGLE-3's authors publish no safetensors, so a trained drafter's weights may be a pickle."""
+        return self.is_trained_drafter and self._entry() is None and self.has(_PICKLE)
+
+    def _entry(self) -> Any:
+        return self.settings.get("transformers_weights") or next(filter(self.has, (_WEIGHTS, _INDEX)), None)
+
+    def _unpickled(self) -> dict[str, torch.Tensor]:
+        try:
+            tensors = torch.load(self.folder / _PICKLE, "cpu", weights_only=True, mmap=True)
+        except Exception:  # torch's message would advise loading it unsafely
+            tensors = None
+        if not isinstance(tensors, dict) or not all(
+            isinstance(key, str) and torch.is_tensor(x) for key, x in tensors.items()
+        ):
+            raise self.damaged(_PICKLE, "it is truncated, or holds something other than named tensors")
+        return tensors
 
     def _weight_files(self) -> list[str]:
         # `use_safetensors` is not enough: an adapter, the config or an index can each point to a pickle.
@@ -182,9 +214,8 @@ class Checkpoint:
             raise ValueError(
                 f"{self.name} holds a PEFT adapter, but only plain safetensors weights are read: merge it"
             )
-        entry = self.settings.get("transformers_weights") or next(filter(self.has, (_WEIGHTS, _INDEX)), None)
-        if entry is None:  # transformers says so, unless the hub has converted this model's pickle
-            return []
+        if (entry := self._entry()) is None:  # transformers says so, unless the hub has converted the pickle
+            return [_PICKLE] if self.is_pickled else []
         files = [str(entry)]
         if files[0].endswith(".safetensors.index.json"):
             if not isinstance(
@@ -196,16 +227,24 @@ class Checkpoint:
             raise ValueError(f"{self.name} names {_some(others)} as weights, but only safetensors are read")
         return files
 
-    def _tensors_in(self, file: str) -> dict[str, Stored]:
+    def _header(self, file: str) -> dict[str, Stored]:
+        if file == _PICKLE:
+            tensors = self._unpickled().items()
+            return {
+                key: Stored(file, tuple(x.shape), _KINDS.get(x.dtype, str(x.dtype))) for key, x in tensors
+            }
         try:
-            compat.optional_file(self.name, file)
+            self.has(file)
             with safe_open(self.folder / file, "pt") as weights:
                 slices = {key: weights.get_slice(key) for key in weights.keys()}  # noqa: SIM118
-                found = {key: Stored(file, tuple(s.get_shape()), s.get_dtype()) for key, s in slices.items()}
+                return {key: Stored(file, tuple(s.get_shape()), s.get_dtype()) for key, s in slices.items()}
         except (OSError, SafetensorError) as error:
             raise ValueError(
                 f"the {file} of {self.name} is missing or truncated: {first_line(error)}"
             ) from error
+
+    def _tensors_in(self, file: str) -> dict[str, Stored]:
+        found = self._header(file)
         kinds = {key: each.kind for key, each in found.items() if key.endswith(".weight")}
         whole = {key for key, kind in kinds.items() if "F" not in kind or kind.startswith("F8")}
         if whole and not self.quantization:

@@ -1,21 +1,23 @@
 """Loading a target, and the steps that drafters share.
 
-Only safetensors are read, and no code from a checkpoint ever runs.
+No code from a checkpoint ever runs. Only safetensors are read, but for a trained drafter that has none, whose
+`pytorch_model.bin` is read with `weights_only=True`.
 """
 
 import os
-from typing import Any
+from typing import Any, Unpack
 
 import jinja2
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from .. import checks, compat, devices
 from ..config import FORMATS
 from . import huge_pages, stored_weights
 from .architectures import BY_MODEL_TYPE, NAMES
 from .formats import QUANTIZED, Quantized
+from .hub import HubArguments, checked
 from .integrity import Checkpoint, first_line
 from .quantization_config import READABLE, Layout, OtherLayoutError, layout_of
 from .quantized import replace_modules
@@ -40,21 +42,24 @@ def load_target(
     device: Device = None,
     dtype: Dtype = None,
     *,
-    revision: str | None = None,
     quantize: str | None = None,
+    **hub: Unpack[HubArguments],
 ) -> Any:
     """Load a causal LM, by default in the checkpoint's dtype, and on a GPU if there is one.
 
     `quantize` is "int8", "int4" or "fp8". It rounds the weights as they are read, so the full
     model is never in memory, and `dtype` is then that of the norms and the cache. The result is a
-    transformers model whose own `generate()` works too. `revision` is a branch, tag or commit of a hub model.
+    transformers model whose own `generate()` works too.
+
+    `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only`, `force_download` and `proxies` are as
+    in `from_pretrained`. With any of them, the model's `name_or_path` is the local folder of its files.
 
     A checkpoint that is stored in 4-bit AWQ, compressed-tensors W4A16 or FP8 keeps its own levels and scales,
     and takes no `quantize`. Any other that is quantised is left to transformers, and to its maker's library.
 
     Its generation config gains the end ids that it lacks: the chat's, and config.json's if it names none.
     """
-    return load_with_tokenizer(name_or_path, device, dtype, revision=revision, quantize=quantize)[0]
+    return load_with_tokenizer(name_or_path, device, dtype, quantize=quantize, **hub)[0]
 
 
 def load_with_tokenizer(
@@ -62,12 +67,12 @@ def load_with_tokenizer(
     device: Device = None,
     dtype: Dtype = None,
     *,
-    revision: str | None = None,
     quantize: str | None = None,
+    **hub: Unpack[HubArguments],
 ) -> tuple[Any, Any]:
     device, dtype = placement(device, dtype)
     form = format_named(quantize, device)
-    return target_from(checkpoint_at(name_or_path, revision), device, dtype, form)
+    return target_from(checkpoint_at(name_or_path, hub), device, dtype, form)
 
 
 def format_named(quantize: str | None, device: torch.device) -> Quantized | None:
@@ -77,23 +82,14 @@ def format_named(quantize: str | None, device: torch.device) -> Quantized | None
     return form
 
 
-def checkpoint_at(name_or_path: Name, revision: str | None) -> Checkpoint:
+def checkpoint_at(name_or_path: Name, hub: HubArguments) -> Checkpoint:
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(
             f"name_or_path must be a hub name or a folder, not a {type(name_or_path).__name__}: "
             "the loaders read a checkpoint, and take no model that is loaded already"
         )
     name = os.fspath(name_or_path)
-    if revision is None:
-        return Checkpoint(name)
-    if os.path.isdir(name):
-        raise ValueError(f"revision={revision!r} is for a hub model, but {name} is a folder")
-    files = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
-    try:
-        folder = snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{name} has no reachable revision {revision!r}: {first_line(error)}") from error
-    return Checkpoint(folder)
+    return Checkpoint(name, **checked(hub, name))
 
 
 def has_our_layers(checkpoint: Checkpoint) -> bool:
@@ -197,21 +193,28 @@ def _as_list(ids: Any) -> list[int]:
 
 def stock_tokenizer(checkpoint: Checkpoint) -> Any:
     try:  # AutoTokenizer reads the config too, and would take the blame for it
-        transformers.AutoConfig.from_pretrained(checkpoint.name, trust_remote_code=False)
+        transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
     except Exception as error:  # its validation errors share no narrower class
         raise checkpoint.damaged("config.json", error) from error
-    tokenizer = load_tokenizer(transformers.AutoTokenizer, checkpoint.name)
+    tokenizer = load_tokenizer(transformers.AutoTokenizer, checkpoint.name, **checkpoint.hub)
     checkpoint.check_merges(tokenizer.get_added_vocab())
     return tokenizer
 
 
 def load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
+    if loader is transformers.AutoTokenizer:
+        # Or else a tekken.json brings mistral-common's class, which has no added tokens and no template.
+        options["mistral_format"] = False
     try:
         tokenizer = loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise ValueError(
             f"the tokenizer of {name} is missing or does not load: {first_line(error)}"
         ) from error
+    file = getattr(tokenizer, "vocab_file", None) or ""
+    if os.path.basename(file) == "tekken.json" and tokenizer.bos_token is None:  # no other tokenizer file
+        tokenizer = convert_tekken_tokenizer(file)
+        tokenizer.add_bos_token = True
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one from no files
         raise ValueError(f"{name} has no tokenizer files")
     return tokenizer
@@ -262,9 +265,10 @@ def _load_stock(
     try:
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(
-            checkpoint.name,
+            checkpoint.source,
             dtype=dtype,
-            use_safetensors=True,
+            use_safetensors=not checkpoint.is_pickled,
+            weights_only=True,
             trust_remote_code=False,
             attn_implementation=None,
             output_loading_info=True,
@@ -298,7 +302,7 @@ def _load_quantized(
     except Exception as error:  # as in `_load_stock`
         raise _does_not_load(checkpoint, error) from error
     if generation_config is None and model.can_generate() and checkpoint.has("generation_config.json"):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.name)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.source)
     if isinstance(form, Layout) and device.type == "meta":
         schemes = stored_weights.declared(model, checkpoint, form)
         replace_modules(model, stored_weights.formats_of(model, schemes), device, lambda _: ())
@@ -309,7 +313,7 @@ def _load_quantized(
 
 def _text_config(checkpoint: Checkpoint) -> Any:
     """Of an image-text checkpoint, only the text model is quantised and loaded."""
-    whole = transformers.AutoConfig.from_pretrained(checkpoint.name, trust_remote_code=False)
+    whole = transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
     text = whole.get_text_config()
     for name in ("name_or_path", "dtype", "tie_word_embeddings", "eos_token_id"):
         if (value := getattr(whole, name, None)) is not None:
@@ -319,7 +323,7 @@ def _text_config(checkpoint: Checkpoint) -> Any:
 
 
 def _unloaded(loader: Any, checkpoint: Checkpoint, dtype: Dtype, config: Any) -> Any:
-    config = config or transformers.AutoConfig.from_pretrained(checkpoint.name, trust_remote_code=False)
+    config = config or transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
     with torch.device("meta"):
         return compat.from_config(loader, config, config.dtype if dtype == "auto" else dtype).eval()
 

@@ -90,7 +90,7 @@ def _sources(
             aliases.setdefault(parameter, []).append(name)
     sources: dict[str, str] = {}
     unusable = {name for each in kept.values() for name in each.unusable}
-    unused = stored.keys() - {name for each in kept.values() for name in (*each.needed, *each.spare)}
+    unused = stored.keys() - {name for each in kept.values() for name in each.needed}
     untied = []
     for parameter, names in aliases.items():
         spellings = (each for name in names for each in checkpoint.spellings(name, model.base_model_prefix))

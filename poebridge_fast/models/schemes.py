@@ -53,6 +53,11 @@ class Scheme(ABC):
         """Tensors that may be stored beside those, and that we have no use for."""
         return ()
 
+    @property
+    def implied_zeros(self) -> dict[torch.dtype, int]:
+        """If it is symmetric: by dtype, the value of each zero point that may be stored all the same."""
+        return {}
+
 
 class Awq(Scheme):
     """AWQ's GEMM layout. All is transposed, and a word holds eight outputs."""
@@ -110,6 +115,11 @@ class PackedInt4(Scheme):
     def spare(self) -> tuple[str, ...]:
         return ("weight_shape",)
 
+    @property
+    def implied_zeros(self) -> dict[torch.dtype, int]:
+        """Packed, a zero point of 0 is the nibble 8."""
+        return {torch.int8: 0, torch.int32: 0x88888888 - 2**32} if self.is_symmetric else {}
+
 
 @dataclass(frozen=True)
 class Float8(Scheme):
@@ -137,4 +147,10 @@ class Float8(Scheme):
     @property
     def spare(self) -> tuple[str, ...]:
         """Where we round an input at all, each row gets a scale of its own."""
-        return ("input_scale", "activation_scale", "input_scale_ub")
+        return ("input_scale", "activation_scale", "input_scale_ub", "input_zero_point", "weight_shape")
+
+    @property
+    def implied_zeros(self) -> dict[torch.dtype, int]:
+        return dict.fromkeys(
+            (torch.float8_e4m3fn, torch.int8, torch.float16, torch.bfloat16, torch.float32), 0
+        )

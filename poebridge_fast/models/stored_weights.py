@@ -1,5 +1,6 @@
 """The weights of a checkpoint that is stored quantised, and holding them in our formats with no rounding."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,10 @@ from .formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, FormatError, Packed
 from .integrity import Checkpoint, Stored
 from .quantization_config import Layout, OtherLayoutError
 from .quantized import QuantizedModule, pieces_of
-from .schemes import Float8, Scheme
+from .schemes import FLOATS, Float8, Scheme
+
+_ORDERS = ("g_idx", "weight_g_idx")
+_CACHE_SCALES = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob)_scale$")  # our cache is not quantised
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,18 @@ class StoredWeight:
 
     @property
     def spare(self) -> list[str]:
-        return [f"{self.module}.{name}" for name in self.scheme.spare]
+        """The tensors that may be stored beside those, and that would change no weight."""
+        names = [*self.scheme.spare, *filter(self._is_in_order, _ORDERS)]
+        if self._has("weight_zero_point"):
+            zeros = self._read("weight_zero_point")
+            if (implied := self.scheme.implied_zeros.get(zeros.dtype)) is not None:
+                names += ["weight_zero_point"] * bool((zeros.double() == implied).all())
+        return [f"{self.module}.{name}" for name in names]
+
+    @property
+    def has_levels(self) -> bool:
+        levels = self.stored.get(self.needed[0])
+        return levels is not None and levels.kind not in FLOATS
 
     @property
     def is_there(self) -> bool:
@@ -77,6 +92,16 @@ class StoredWeight:
         """The stored group of every `step`-th input."""
         return torch.arange(0, self.inputs, step, device=device) // (self.scheme.group or self.inputs)
 
+    def _is_in_order(self, name: str) -> bool:
+        """Whether this list of each input's group leaves the inputs in their order. -1 stands for unset."""
+        if not self._has(name):
+            return False
+        groups = self._read(name).long()
+        return torch.equal(groups, self._groups(1, groups.device)) or bool((groups == -1).all())
+
+    def _has(self, name: str) -> bool:
+        return f"{self.module}.{name}" in self.stored
+
     def _read(self, name: str, *part: slice) -> Tensor:
         name = f"{self.module}.{name}"
         return self.checkpoint.read(name, self.stored[name], *part)
@@ -103,10 +128,11 @@ class StoredWeight:
 def find(
     model: Any, checkpoint: Checkpoint, stored: Mapping[str, Stored], layout: Layout
 ) -> dict[str, StoredWeight]:
-    """By the model's own names. The tensors decide, since configs often leave out what was not quantised."""
-    if ordered := next((name for name in stored if name.endswith("g_idx")), None):
-        raise OtherLayoutError(f"in activation order ({ordered})")
-    found, own = {}, _own_linears(model)
+    """By the model's own names. The tensors decide, since configs often leave out what was not quantised.
+
+    The checkpoint is told of the redundant tensors that were seen on the way.
+    """
+    found, spare = {}, set(filter(_CACHE_SCALES.search, stored))
     for name, module in model.named_modules():
         if not isinstance(module, nn.Linear | nn.Embedding):
             continue
@@ -115,10 +141,18 @@ def find(
             [*names, type(module).__name__] if isinstance(module, nn.Embedding) else names
         )
         ways = (StoredWeight(checkpoint, stored, n, each, outputs, inputs) for n in names for each in schemes)
-        if there := [each for each in ways if each.is_there]:
-            if name not in own:
-                raise OtherLayoutError(f"even in {name}, which is an embedding or is tied to one")
+        if not (there := [each for each in ways if each.is_there]):
+            continue
+        if layout.ignores(names) and not any(each.has_levels for each in there):  # scales of a plain weight
+            spare.update(key for each in there for key in (*each.needed[1:], *each.spare))
+        elif isinstance(module, nn.Embedding):
+            raise OtherLayoutError(f"even in {name}, which is an embedding")
+        else:
             found[name] = min(there, key=lambda each: len(each.unusable))
+            spare.update(found[name].spare)
+    if ordered := next((name for name in stored if name.endswith("g_idx") and name not in spare), None):
+        raise OtherLayoutError(f"in activation order ({ordered})")
+    checkpoint.read_apart |= spare
     return found
 
 

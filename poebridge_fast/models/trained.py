@@ -20,7 +20,7 @@ Relatives that need other arithmetic are refused by name:
 - scales, caps, partial or multimodal rotary embeddings, and a width that is not the target's;
 - unknown tensors, and unknown entries in `dflash_config`, `eagle_config` or the wrapper;
 - DSpark with a "gated" or "rnn" Markov head;
-- EAGLE-3 with several layers, a sliding window, or `norm_output` outside speculators' wrapper.
+- EAGLE-3 with several layers, or `norm_output` outside speculators' wrapper.
 """
 
 import re
@@ -66,6 +66,8 @@ def departures(
     rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
     if (kind := rope.get("rope_type") or rope.get("type") or "default") not in STATIC_ROPES:
         yield f"rope_type={kind!r}"
+    for kind in sorted(set(settings.get("layer_types") or ()) - {"full_attention", "sliding_attention"}):
+        yield f"{kind} in its layer_types"
     if any(isinstance(each, dict) for each in rope.values()):
         yield "rope_parameters for each type of layer"
     known = {"hidden_act": ["silu"], "target_hidden_size": [None, settings.get("hidden_size")], **known}

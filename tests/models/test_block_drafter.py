@@ -11,7 +11,7 @@ from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.baselines import diffusion_generate
 from poebridge_fast.engine import graphs
 from poebridge_fast.evaluation.contenders import dflash_assistant
-from poebridge_fast.models import forward_target, loading
+from poebridge_fast.models import forward_target
 from poebridge_fast.models import target as decoder_target
 from poebridge_fast.models.loading import load_with_tokenizer
 
@@ -295,11 +295,3 @@ def test_a_target_that_takes_generates_steps_is_exact_or_refused():
     factory.assert_same_as_generate(target, draft, {"trace": lambda _: None}, **inputs)
     with pytest.raises(ValueError, match="no hidden states, so mixture_weight must be 0"):
         fast_generate(target, draft_model=draft, mixture_weight=0.3, **inputs)
-
-
-def test_a_revision_picks_the_snapshot(monkeypatch):
-    snapshots = {("lab/drafter", "v1"): str(MINI_DFLASH / "draft")}
-    monkeypatch.setattr(loading, "snapshot_download", lambda name, revision, **_: snapshots[name, revision])
-    assert load_draft_model("lab/drafter", revision="v1").kind == "block"
-    with pytest.raises(ValueError, match="is for a hub model"):
-        load_draft_model(MINI_DFLASH / "draft", revision="v1")

@@ -1,5 +1,6 @@
 """Loading drafters and targets: every supported layout, and clear errors for the rest."""
 
+import base64
 import json
 import shutil
 import warnings
@@ -9,13 +10,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from transformers.models.auto import tokenization_auto
 
 from poebridge_fast import devices, fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.cli.main import main
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models import layers, route
+from poebridge_fast.models.loading import find_tokenizer, load_with_tokenizer
 
 from .. import hub
-from ..checkpoints import copied, dllm_hub, edit_json, edit_weights, masked_lm, shard
+from ..checkpoints import copied, dllm_hub, edit_json, edit_weights, masked_lm, saved_with_tokenizer, shard
 from ..factory import MINI, assert_same_as_generate, padded, shared_mini_pair, tiny_target
 
 LOADERS = {"draft": load_draft_model, "target": load_with_tokenizer}
@@ -157,6 +160,47 @@ def test_a_sharded_checkpoint_loads_and_a_lost_shard_is_an_error(tmp_path):
     next(tmp_path.glob("model-00002*")).unlink()
     with pytest.raises(ValueError, match="missing or truncated"):
         load_with_tokenizer(tmp_path, "cpu")
+
+
+def mistral_folder(folder, **settings):
+    return saved_with_tokenizer(folder, tiny_target(416, "mistral", head_dim=16, **settings), "1MB")
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_mistral_config_with_layer_types_takes_the_fast_path(tmp_path, quantize):
+    folder = mistral_folder(tmp_path, num_hidden_layers=2, sliding_window=3)
+    edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    model = load_target(folder, "cpu", quantize=quantize)
+    assert route.read(model).route.own_forward is None
+    assert [layer.window for layer in layers.borrow(model).layers] == [None, 3]
+    assert_same_as_generate(model, None, **padded([list(range(5, 14))]), max_new_tokens=8)
+
+
+def test_a_tekken_file_does_not_bring_mistral_commons_tokenizer(tmp_path, monkeypatch):
+    """These patches are what installing mistral-common changes in transformers."""
+    monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    monkeypatch.setattr(
+        "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
+    )
+    (mistral_folder(tmp_path) / "tekken.json").write_text("{}")
+    model, tokenizer = load_with_tokenizer(tmp_path, "cpu")
+    for each in (tokenizer, find_tokenizer(model), load_draft_model(tmp_path, "cpu").tokenizer):
+        assert each.chat_template and "<|im_end|>" in each.get_added_vocab()
+
+
+def test_a_tekken_file_alone_gives_mistrals_first_and_last_tokens(tmp_path):
+    tiny_target(416, "mistral").save_pretrained(tmp_path)
+    pieces = [*(bytes([i]) for i in range(256)), b"hi"]
+    specials = ["<unk>", "<s>", "</s>", "<pad>"]
+    sizes = {"default_vocab_size": 261, "default_num_special_tokens": 4, "num_vocab_tokens": 257}
+    tekken = {
+        "config": {"pattern": r"\S+|\s+", "version": "v7", **sizes},
+        "vocab": [{"rank": i, "token_bytes": base64.b64encode(x).decode()} for i, x in enumerate(pieces)],
+        "special_tokens": [{"rank": i, "token_str": x, "is_control": True} for i, x in enumerate(specials)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    tokenizer = load_with_tokenizer(tmp_path, "cpu")[1]
+    assert (tokenizer.encode("hi"), tokenizer.eos_token_id) == ([1, 260], 2)
 
 
 def cut(name, size):

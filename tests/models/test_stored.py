@@ -245,6 +245,43 @@ def test_fp8_that_transformers_would_misread_is_refused(tmp_path, rows, scales, 
         load_target(folder, "cpu")
 
 
+def added(name, tensor):
+    return lambda tensors: tensors | {name: tensor}
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("awq", added(f"{DOWN}.g_idx", torch.arange(64, dtype=torch.int32) // 32)),
+        ("w4a16", added(f"{Q}.weight_g_idx", torch.full((32,), -1, dtype=torch.int32))),
+        ("w4a16", added(f"{Q}.weight_zero_point", torch.zeros(32, 1, dtype=torch.int8))),
+        ("w4a16", added(f"{Q}.weight_zero_point", torch.full((4, 1), 0x88888888).int())),
+        ("fp8-channel", added(f"{Q}.weight_zero_point", torch.zeros(32, 1).to(torch.float8_e4m3fn))),
+        ("fp8-tensor", added(f"{Q}.input_zero_point", torch.zeros(1))),
+        ("fp8-tensor", added("model.layers.0.self_attn.k_scale", torch.ones(1))),
+        ("fp8-channel", added("lm_head.weight_scale", torch.ones(48, 1))),
+        ("w4a16", added("lm_head.weight_scale", torch.ones(48, 1))),
+    ],
+)
+def test_a_redundant_tensor_leaves_it_on_the_fast_path(stored, name, edit):
+    edit_weights(folder := stored(name), edit)
+    model = load_target(folder, "cpu", "float32")
+    assert route.read(model).route.own_forward is None
+    assert_holds(model, name)
+
+
+def test_a_quantised_copy_of_a_tied_embedding_is_the_head(stored):
+    edit_json((folder := stored("fp8-channel", ignore=[])) / "config.json", tie_word_embeddings=True)
+    embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].float()
+    levels = (8 * embedding).to(torch.float8_e4m3fn)
+    head = {"lm_head.weight": levels, "lm_head.weight_scale": torch.full((len(levels), 1), 1 / 8)}
+    edit_weights(folder, lambda tensors: tensors | head)
+    model = load_target(folder, "cpu", "float32")
+    assert route.read(model).route.own_forward is None
+    assert torch.equal(model.lm_head.weight, levels.float() / 8)
+    assert torch.equal(model.model.embed_tokens.weight, embedding)
+
+
 def test_a_rows_scales_may_be_stored_flat(stored):
     edit_weights(folder := stored("fp8-channel"), changed(f"{Q}.weight_scale", torch.flatten))
     assert_holds(load_target(folder, "cpu", "float32"), "fp8-channel")

@@ -22,6 +22,7 @@ DFlash 2's are its candidates.
 
 import json
 import math
+import os
 import shutil
 import warnings
 
@@ -31,14 +32,16 @@ from safetensors.torch import load_file
 
 from poebridge_fast import backends, fast_generate, load_draft_model
 from poebridge_fast.evaluation.contenders import contenders
+from poebridge_fast.models import dflash
 from poebridge_fast.models.drafters import eagle
+from poebridge_fast.models.integrity import Checkpoint
 from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.models.quantized import QuantizedLinear
 from poebridge_fast.selfcheck.pair import describe
 
 from .. import factory
 from ..checkpoints import edit_json, edit_weights
-from ..drafters import MINI_DFLASH, MINI_TRAINED
+from ..drafters import MINI_DFLASH, MINI_TRAINED, eagle_logits
 from ..engines import Uncaptured, backend_with, engine_for, request_for, steps, watched_engine
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -295,6 +298,69 @@ def test_speculators_drafters_read_gemmas_embedding_without_its_scale(tmp_path):
     torch.testing.assert_close(*(next(forced_rounds(gemma, each, "torch")) for each in drafts), **CLOSE)
 
 
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("speculators-dflash", (8, False, None, 0, None)),
+        ("speculators-dspark", (8, False, None, 256, None)),
+        ("speculators-dflash2", (8, False, False, 0, (2, 16, 256, 16))),
+    ],
+)
+def test_entries_that_speculators_config_leaves_out_get_its_defaults(tmp_path, name, wanted):
+    path = changed(tmp_path, name, {"sliding_window": 64}) / "config.json"
+    optional = ("block_size", "sample_from_anchor", "sliding_window_non_causal", "markov", "conv", "selector")
+    kept = {key: x for key, x in json.loads(path.read_text()).items() if not key.startswith(optional)}
+    path.write_text(json.dumps(kept))
+    shape = dflash.shape_of(Checkpoint(str(path.parent)))
+    assert (shape.block_size, shape.from_anchor, shape.causal, shape.markov_rank, shape.selector) == wanted
+
+
+@pytest.mark.parametrize("window", [None, 1, 3, 7])
+def test_eagle_with_a_sliding_window(tmp_path, target, backend, window):
+    """With no window, these are the recorded logits too, which checks `eagle_logits`."""
+    sliding = {"layer_types": ["sliding_attention"], "sliding_window": window}
+    draft = load_draft_model(
+        changed(tmp_path, "speculators-eagle3", sliding), "cpu", "float32", quantize="none"
+    )
+    for each, rows in zip(ROUNDS, forced_rounds(target, draft, backend), strict=True):
+        for path, row in rows.items():
+            expected = eagle_logits(target, draft, each["text"], path, window)
+            torch.testing.assert_close(row[draft.model.token_ids], expected, **CLOSE)
+
+
+def pickled(folder, change=dict, name="eagle3"):
+    weights = changed(folder, name) / "model.safetensors"
+    torch.save(change(load_file(weights)), weights.with_name("pytorch_model.bin"))
+    weights.unlink()
+    return weights.parent
+
+
+@pytest.mark.parametrize("quantize", ["none", pytest.param("int4", marks=native)])
+@pytest.mark.parametrize("name", ["eagle3", "dspark"])
+def test_one_with_only_a_pickle_loads(tmp_path, name, quantize):
+    drafts = (
+        drafter(name, quantize=quantize),
+        load_draft_model(pickled(tmp_path, name=name), "cpu", "float32", quantize=quantize),
+    )
+    tensors = ({**dict(each.named_parameters()), **dict(each.named_buffers())} for each in drafts)
+    torch.testing.assert_close(*tensors, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("fault", ["code", "nested", "truncated"])
+def test_a_pickle_must_hold_only_tensors_and_none_of_it_runs(tmp_path, fault):
+    class Sign:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    extra = {"code": {"x": Sign()}, "nested": {"optimiser": {}}, "truncated": {}}[fault]
+    file = pickled(tmp_path, lambda tensors: tensors | extra) / "pytorch_model.bin"
+    if fault == "truncated":
+        file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin of .* is damaged"):
+        load_draft_model(file.parent, "cpu")
+    assert not (tmp_path / "ran").exists()
+
+
 def test_eagles_layers_are_counted_as_each_layout_counts_them(tmp_path):
     name = "eagle_aux_hidden_state_layer_ids"
     assert drafter("eagle3").model.target_layers(36) == (1, 17, 32)  # hidden_states 2, 18 and 33
@@ -323,7 +389,8 @@ def test_eagles_layers_are_counted_as_each_layout_counts_them(tmp_path):
         ("speculators-dflash", {"gated_attention": True}, "gated_attention=True"),
         ("speculators-eagle3", {"own": {"num_hidden_layers": 2}}, "num_hidden_layers=2"),
         ("speculators-eagle3", {"own": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
-        ("speculators-eagle3", {"own": {"layer_types": ["sliding_attention"]}}, "sliding_window"),
+        ("speculators-eagle3", {"own": {"layer_types": ["linear_attention"]}}, "linear_attention"),
+        ("eagle3", {"use_sliding_window": True, "sliding_window": 0}, "sliding_window must be"),
         ("speculators-eagle3", {"norm_before_fc": False}, "no place for input_norm.weight"),
         ("eagle3", {"architectures": ["PEagleDraftModel"]}, "architecture PEagleDraftModel"),
         ("eagle3", {"norm_output": True}, "norm_output=True"),

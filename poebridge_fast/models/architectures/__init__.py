@@ -5,13 +5,23 @@ from typing import Any
 from .family import Family
 from .gemma3 import Gemma3, Gemma3WithVision
 from .llama import Llama
-from .mistral import Mistral
+from .mistral import Ministral, Mistral
 from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .smollm3 import SmolLM3
 
-FAMILIES = (Llama(), Qwen2(), Qwen3(), SmolLM3(), Mistral(), Phi3(), Gemma3(), Gemma3WithVision())
+FAMILIES = (
+    Llama(),
+    Qwen2(),
+    Qwen3(),
+    SmolLM3(),
+    Mistral(),
+    Ministral(),
+    Phi3(),
+    Gemma3(),
+    Gemma3WithVision(),
+)
 BY_MODEL_TYPE = {family.model_type: family for family in FAMILIES}
 _NAMES = list(dict.fromkeys(family.name for family in FAMILIES))
 NAMES = f"{', '.join(_NAMES[:-1])} or {_NAMES[-1]}"  # for messages

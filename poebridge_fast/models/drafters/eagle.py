@@ -125,7 +125,7 @@ class EagleDecoder(Decoder):
     ) -> tuple[Tensor, Tensor]:
         """For all rows, or those at the index `keep`: the final states, and their children's features."""
         w, run, feed, (layer,) = self.weights, self.backend, self._inputs, self.weights.layers
-        x = attend(q, self.cache.layer(0), layout, None, None).flatten(2)
+        x = attend(q, self.cache.layer(0), layout, self._shape.window, None).flatten(2)
         if keep is not None:
             x, residual = x[keep], residual[keep]
         normed = feed.norm(layer.out(feed.cast(x), run), residual, layer.mlp_norm, w.eps, False, None)

@@ -1,9 +1,12 @@
 """Telling a drafter's kind from its config, and loading it."""
 
+from typing import Unpack
+
 import torch
 
 from .. import packing
 from ..formats import Quantized
+from ..hub import HubArguments
 from ..integrity import Checkpoint
 from ..loading import (
     Device,
@@ -34,20 +37,20 @@ def load_draft_model(
     device: Device = None,
     dtype: Dtype = None,
     *,
-    revision: str | None = None,
     quantize: str | None = None,
+    **hub: Unpack[HubArguments],
 ) -> DraftModel:
     """Load a drafter: DFlash, DFlash 2, DSpark, EAGLE-3, a small causal LM, or a masked one such as Dream.
 
-    By default it keeps the checkpoint's dtype, and goes to a GPU if there is one. `revision` is a branch, tag
-    or commit of a hub model. `quantize` is as for `load_target`; on a CPU, any but a masked drafter defaults
+    By default it keeps the checkpoint's dtype, and goes to a GPU if there is one. `quantize` and the hub's
+    arguments, such as `token`, are as for `load_target`. On a CPU, any but a masked drafter defaults
     to "int4", and "none" turns that off. It changes only the drafts: at mixture_weight=0 the output still
     follows the target exactly. A drafter of a family that our decoder lacks is not quantised by default. One
     that is moved to a GPU later stays quantised. A trained drafter's `tokenizer` is None.
     """
     device, dtype = placement(device, dtype)
     form = format_named(quantize, device)
-    checkpoint = checkpoint_at(name_or_path, revision)
+    checkpoint = checkpoint_at(name_or_path, hub)
     if quantize is None and not why_not_quantizable(checkpoint):
         form = format_named(spec_of(checkpoint).default_format(device.type), device)
     return drafter_from(checkpoint, device, dtype, form)

@@ -69,7 +69,7 @@ def _load_diffusion(
     loader = (
         transformers.Qwen2Tokenizer if architecture.startswith("qwen") else transformers.TokenizersBackend
     )
-    tokenizer = load_tokenizer(loader, name, config=config)
+    tokenizer = load_tokenizer(loader, name, config=config, **checkpoint.hub)
     tokenizer.init_kwargs.pop("config", None)  # or it could not be saved
     checkpoint.check_merges(tokenizer.get_added_vocab())
     mask_id = _mask_id(checkpoint, tokenizer)
