@@ -24,17 +24,17 @@ import torch
 
 from poebridge_fast import presets
 from poebridge_fast.answering.encoder import Encoder
-from poebridge_fast.answering.loaded_pair import LoadedPair
+from poebridge_fast.answering.loaded_pair import LoadedPair, Placed
+from poebridge_fast.answering.settings import Settings
 from poebridge_fast.batch.answering import Answerer, Chat, Outcome
-from poebridge_fast.batch.prompts import Prompt
-from poebridge_fast.cli.placement import Placed
+from poebridge_fast.batch.prompts import FilePrompt
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
 from poebridge_fast.hf import call
 from poebridge_fast.host.batcher import Sizes
 
 SHORTEST, LONGEST = 10, 300
-GREEDY = presets.SAMPLING | {"temperature": 0.0}
+GREEDY = Settings(**presets.SAMPLING | {"temperature": 0.0})
 ASKS = (
     "Write a Python function that {}.",
     "Explain how a program {}.",
@@ -50,25 +50,25 @@ TASKS = (
 )  # fmt: skip
 
 
-def workload() -> list[Prompt]:
+def workload() -> list[FilePrompt]:
     """As in a real file, short answers are common and long ones rare: lengths are even in their logarithm."""
     texts = [ask.format(task) for task, ask in itertools.product(TASKS, ASKS)]
     lengths = [round(SHORTEST * (LONGEST / SHORTEST) ** (i / (len(texts) - 1))) for i in range(len(texts))]
     random.Random(0).shuffle(lengths)
-    budgets = ({"max_new_tokens": n, "min_new_tokens": n} for n in lengths)
-    return [Prompt(text, "a prompt", budget) for text, budget in zip(texts, budgets, strict=True)]
+    budgets = (Settings(max_new_tokens=n, min_new_tokens=n) for n in lengths)
+    return [FilePrompt(text, "a prompt", budget) for text, budget in zip(texts, budgets, strict=True)]
 
 
 def scheduled(
-    pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int, **options: Any
+    pair: LoadedPair, encoder: Encoder, prompts: list[FilePrompt], slots: int, **options: Any
 ) -> list[str]:
     done: list[Outcome] = []
-    chats = (Chat(i, replace(each, settings=each.settings | options)) for i, each in enumerate(prompts))
-    Answerer(pair, encoder, options, done.append).answer(chats, Sizes(slots, LONGEST, 0))
+    chats = (Chat(i, each) for i, each in enumerate(prompts))
+    Answerer(pair, encoder, pair.options(options), done.append).answer(chats, Sizes(slots, LONGEST, 0))
     return [each.answer["completion"] for each in sorted(done, key=lambda each: each.number)]
 
 
-def fixed(pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int) -> list[str]:
+def fixed(pair: LoadedPair, encoder: Encoder, prompts: list[FilePrompt], slots: int) -> list[str]:
     """A row that has ended costs nothing here either, but waits for the rest of its batch."""
     texts = []
     for first in range(0, len(prompts), slots):
@@ -78,7 +78,7 @@ def fixed(pair: LoadedPair, encoder: Encoder, prompts: list[Prompt], slots: int)
         )
         width, lengths = (
             inputs.input_ids.shape[1],
-            torch.tensor([each.settings["max_new_tokens"] for each in batch]),
+            torch.tensor([each.budget for each in batch]),
         )
         out = _to_lengths(pair, inputs, lengths)
         texts += pair.tokenizer.batch_decode(out[:, width:], skip_special_tokens=True)
@@ -118,14 +118,16 @@ def main() -> None:
         ("scheduler, no drafts", partial(scheduled, pair, encoder, prompts, args.slots, tree_size=1)),
         ("fixed batches", partial(fixed, pair, encoder, prompts[half:], args.slots)),
     ]
-    scheduled(pair, encoder, [replace(prompts[0], settings={"max_new_tokens": 4})], 1)  # checks the model
+    scheduled(
+        pair, encoder, [replace(prompts[0], settings=Settings(max_new_tokens=4))], 1
+    )  # checks the model
     seconds, texts = defaultdict[str, float](float), defaultdict[str, list[str]](list)
     for name, way in turns:
         began = time.perf_counter()
         texts[name] += way()
         seconds[name] += time.perf_counter() - began
         print(dict(seconds), flush=True)
-    tokens = sum(each.settings["max_new_tokens"] for each in prompts)
+    tokens = sum(each.settings.max_new_tokens or 0 for each in prompts)
     record = {
         "quantize": args.quantize,
         "slots": args.slots,

@@ -3,168 +3,184 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import transformers
 
-from ..batch.prompts import Prompt
 from ..chat import chats, grammar
 from ..chat.dialect import Form
 from ..chat.rendering import Renderer
 from ..models.families import position_limit
 from ..models.loading import find_tokenizer, load_with_tokenizer
-from .settings import Settings
+from .prompt import Prompt
+from .settings import OPEN_BUDGET, Settings
 
-OPEN_BUDGET = 2**31  # as `max_new_tokens` of a `live` encoder: the rest of the context
-_MOST_TOKENS = 2**20  # in a prompt, for a target that names no limit
-_LEAST_OPEN_BUDGET = 512
+_MOST_TOKENS = 2**20  # in a text, for a target that names no limit
+_PIECE = 8192  # characters of a huge text that are tokenised at a time
 
 
 class TooLongError(ValueError):
     pass
 
 
+class SchemaError(ValueError):
+    """A prompt's schemas cannot be enforced."""
+
+
 @dataclass(frozen=True)
 class Encoded:
-    ids: list[int]
-    settings: Settings  # the pair's defaults included
+    ids: Sequence[int]
+    origin: str  # how an error names it
+    settings: Settings  # the defaults included
+    budget: int  # `max_new_tokens`, within the context
     continues: bool  # whether the answer goes on with the prompt's text, rather than begin a message
     form: Form = field(default_factory=Form)
     grammar: str | None = None
 
+    @property
+    def has_schemas(self) -> bool:
+        """Whether `Encoder.shaped` has any to compile, which can be slow."""
+        own, functions = self.settings, self.form.functions.values()
+        return own.response_format is not None or any(own.tool_choice or x.get("strict") for x in functions)
+
 
 class Encoder:
-    def __init__(self, target: str, settings: Settings, chat_template: bool, thinks: bool = True) -> None:
+    def __init__(
+        self,
+        target: str,
+        defaults: Settings,
+        chat_template: bool,
+        thinks: bool = True,
+        flags: Settings | None = None,  # over a prompt's own settings
+    ) -> None:
         """Unless it `thinks`, a template's `enable_thinking` is off by default."""
         # Where this fails, the loader names the cause, and does so before it reads any weights.
         unloaded, self._tokenizer = _without_weights(target) or load_with_tokenizer(target, "cpu")
-        self.positions, self._settings = position_limit(unloaded), settings
+        self.positions, self._defaults, self.flags = position_limit(unloaded), defaults, flags or Settings()
         self._vocab_size = unloaded.config.get_text_config().vocab_size
-        self._added = self._tokenizer.get_added_vocab()
-        self._is_live, self._switches = False, list[int]()
+        self._added, self._is_live = self._tokenizer.get_added_vocab(), False
         self.chats = chat_template and self._tokenizer.chat_template is not None
         self._render = Renderer(self._tokenizer, thinks)
 
-    def live(self, context: int | None, switches: Sequence[int]) -> "Encoder":
-        """For a server or a chat. It fits budgets into the context, and every reply has a `Form`.
-
-        Past its `switches` the target is slow, so an open budget ends at the next one.
-        """
+    def live(self, context: int | None) -> "Encoder":
+        """For a server or a chat. The flags are only defaults, budgets are cut, and a reply has a `Form`."""
         live = copy.copy(self)
-        live.positions, live._switches, live._is_live = context or _MOST_TOKENS, list(switches), True
+        live.positions, live._is_live = context or _MOST_TOKENS, True
+        live._defaults, live.flags = self._defaults | self.flags, Settings()
         live._render = Renderer(self._tokenizer, self._render.thinks, is_live=True)
         return live
 
-    def __call__(self, prompt: Prompt, continues: bool | None = None) -> Encoded:
-        """By default it `continues` a chat that ends on the assistant's message."""
-        if prompt.unsupported:
-            raise ValueError(
-                f'{prompt.origin} has "{prompt.unsupported[0]}", which is not implemented. '
-                "Remove that field to get an answer without it"
-            )
-        prompt = replace(prompt, settings=self._settings | prompt.settings)
+    def __call__(self, prompt: Prompt) -> Encoded:
+        return self.shaped(self.read(prompt))
+
+    def read(self, prompt: Prompt, continues: bool | None = None) -> Encoded:
+        """With no grammar yet. By default it `continues` a chat that ends on the assistant's message."""
+        settings = self._settings(prompt.settings)
         if not self.chats:
-            return self.plain(_plain(prompt), prompt.settings, prompt.origin)
+            return self.read_plain(_plain(prompt, settings), prompt.settings, prompt.origin)
+        if self._is_live and chats.own_system(prompt.messages) is not None:  # which a default yields to
+            settings = replace(settings, system_prompt=prompt.settings.system_prompt)
         if continues is None:
             continues = chats.role_of(prompt.messages[-1]) == "assistant"
-        text, form = self._render(_chat(prompt), continues)
+        text, form = self._render(_chat(prompt, settings), continues)
         ids = self._ids(text, prompt.origin, is_chat=True)
-        encoded = self._finished(Encoded(ids, prompt.settings, continues, form), prompt.origin)
-        if continues and encoded.grammar is not None:
+        encoded = replace(self._checked(ids, prompt.origin, settings, continues), form=form)
+        if continues and encoded.has_schemas:
             raise ValueError(f"{prompt.origin} continues a message, but a schema can only shape a whole one")
         return encoded
 
-    def plain(self, text: str | list[int], settings: Settings, origin: str) -> Encoded:
+    def read_plain(self, text: str | list[int], own: Settings, origin: str) -> Encoded:
         """A text, or its ids, with no chat template. A text that starts with BOS gets no second one."""
-        if settings.get("tool_choice", "none") not in ("auto", "none"):
+        if (settings := self._settings(own)).tool_choice not in (None, "none"):
             raise ValueError(f'{origin} has "tool_choice", but no chat template is in use: leave it out')
         ids = self._ids(text, origin, is_chat=False) if isinstance(text, str) else text
-        return self._finished(Encoded(ids, self._settings | settings, continues=True), origin)
+        return self._checked(ids, origin, settings, continues=True)
 
-    def warn_of_losses(self) -> None:
-        """Of the arguments and fields that the chat template has passed over so far."""
-        self._render.warn_of_losses()
-
-    def _ids(self, text: str, origin: str, is_chat: bool) -> list[int]:
-        """Tokenising takes some 75 bytes a character, so ever longer beginnings of a huge text go first."""
-        tokenise = partial(self._tokenizer, add_special_tokens=not is_chat, return_special_tokens_mask=True)
-        limit = self.positions or _MOST_TOKENS
-        size = 8 * limit
-        while size < len(text):
-            if len(tokenise(text[:size]).input_ids) > 1.5 * limit:  # well over, since a cut word takes more
-                raise TooLongError(f"{origin} is too long: its {len(text)} characters pass {limit} tokens")
-            size *= 2
-        encoding = tokenise(text)
-        ids, added = encoding.input_ids, encoding.special_tokens_mask
-        second_bos = ids[:2] == [self._tokenizer.bos_token_id] * 2 and added[0]
-        return ids[1:] if second_bos else ids
-
-    def _finished(self, encoded: Encoded, origin: str) -> Encoded:
-        """Checked, and with its budget and its grammar."""
-        if not encoded.ids:
-            raise ValueError(f"{origin} has nothing that the target's tokenizer can read")
-        settings = self._fitted(encoded.settings, len(encoded.ids), origin)
-        if unknown := [token for token in settings.get("logit_bias", ()) if int(token) >= self._vocab_size]:
-            raise ValueError(
-                f'{origin}: "logit_bias" has {unknown[0]}, but the last id is {self._vocab_size - 1}'
-            )
+    def shaped(self, encoded: Encoded) -> Encoded:
+        """With the grammar that its schemas ask for."""
+        own, origin = encoded.settings, encoded.origin
         try:
-            wanted, choice = settings.get("response_format"), settings.get("tool_choice", "auto")
+            wanted, choice = own.response_format, own.tool_choice or "auto"
             if (rules := grammar.of_reply(encoded.form, wanted, choice, self._added)) is not None:
                 from ..chat import matcher
 
                 matcher.check(rules)
         except ValueError as error:
-            raise ValueError(f"{origin}: {error}") from error
-        if rules is not None and (settings.get("min_new_tokens") or settings.get("ignore_eos")):
+            raise SchemaError(f"{origin}: {error}") from error
+        if rules is not None and (own.min_new_tokens or own.ignore_eos):
             raise ValueError(
                 f'{origin}: a schema says where an answer ends, so leave out "min_tokens" and "ignore_eos"'
             )
-        return replace(encoded, settings=settings, grammar=rules)
+        return replace(encoded, grammar=rules)
 
-    def _fitted(self, settings: Settings, length: int, origin: str) -> Settings:
-        budget, room = settings["max_new_tokens"], (self.positions or 2**63) - length
-        if not self._is_live:
-            if budget > room:
+    def warn_of_losses(self) -> None:
+        """Of the arguments and fields that the chat template has passed over so far."""
+        self._render.warn_of_losses()
+
+    def _settings(self, own: Settings) -> Settings:
+        return (self._defaults | own | self.flags).settled()
+
+    def _ids(self, text: str, origin: str, is_chat: bool) -> list[int]:
+        """A huge text is first counted in pieces. Whole, it would take 75 bytes a character, and seconds."""
+        limit, count = self.positions or _MOST_TOKENS, 0
+        for start in range(0, len(text), _PIECE) if len(text) > 8 * limit else ():
+            count += len(self._tokenizer(text[start : start + _PIECE], add_special_tokens=False).input_ids)
+            if count > 1.25 * limit:  # well over, since a cut word takes more
+                raise TooLongError(f"{origin} is too long: its {len(text)} characters pass {limit} tokens")
+        encoding = self._tokenizer(text, add_special_tokens=not is_chat, return_special_tokens_mask=True)
+        ids, added = encoding.input_ids, encoding.special_tokens_mask
+        second_bos = ids[:2] == [self._tokenizer.bos_token_id] * 2 and added[0]
+        return ids[1:] if second_bos else ids
+
+    def _checked(self, ids: list[int], origin: str, settings: Settings, continues: bool) -> Encoded:
+        if not ids:
+            raise ValueError(f"{origin} has nothing that the target's tokenizer can read")
+        budget, size = (
+            self._budget(settings.max_new_tokens or OPEN_BUDGET, len(ids), origin),
+            self._vocab_size,
+        )
+        if max(ids) >= size:
+            raise ValueError(f"{origin} has the token {max(ids)}, but the last id is {size - 1}")
+        for name in ("logit_bias", "stop_token_ids"):
+            if unknown := [token for token in getattr(settings, name) or () if int(token) >= size]:
+                raise ValueError(f'{origin}: "{name}" has {unknown[0]}, but the last id is {size - 1}')
+        return Encoded(ids, origin, settings, budget, continues)
+
+    def _budget(self, wanted: int, length: int, origin: str) -> int:
+        if self._is_live or wanted == OPEN_BUDGET:
+            if (context := self.positions or _MOST_TOKENS) <= length:
                 raise TooLongError(
-                    f"{origin} is too long: its {length} tokens and a budget of {budget} new ones "
-                    f"pass the target's {self.positions} positions"
+                    f"{origin} is too long: it has {length} tokens, but the maximum context length is "
+                    f"{context} tokens, with the answer"
                 )
-            return settings
-        if room < 1:
+            return min(wanted, context - length)
+        if length + wanted > (self.positions or 2**63):
             raise TooLongError(
-                f"{origin} is too long: it has {length} tokens, but the maximum context length is "
-                f"{self.positions} tokens, with the answer"
+                f"{origin} is too long: its {length} tokens and a budget of {wanted} new ones "
+                f"pass the target's {self.positions} positions"
             )
-        if budget == OPEN_BUDGET:
-            budget = min([room, *(x - length for x in self._switches if x - length >= _LEAST_OPEN_BUDGET)])
-        budgets = {name: settings[name] for name in ("max_new_tokens", "min_new_tokens") if name in settings}
-        return settings | {name: min(value, budget, room) for name, value in budgets.items()}
+        return wanted
 
 
-def _chat(prompt: Prompt) -> chats.Chat:
-    own = prompt.settings
+def _chat(prompt: Prompt, settings: Settings) -> chats.Chat:
     return chats.Chat(
         prompt.messages,
         prompt.origin,
-        own.get("system_prompt"),
-        own.get("chat_template_kwargs", {}),
-        own.get("response_format"),
-        own.get("tool_choice", "auto"),
-        own.get("parallel_tool_calls", True),
+        settings.system_prompt,
+        settings.chat_template_kwargs or {},
+        settings.response_format,
+        settings.tool_choice or "auto",
+        settings.parallel_tool_calls is not False,
     )
 
 
-def _plain(prompt: Prompt) -> str:
+def _plain(prompt: Prompt, settings: Settings) -> str:
     if not isinstance(prompt.content, str):
         need, remedy = '"messages"', 'give a "prompt"'
-    elif prompt.later_turns:
-        need, remedy = "several turns", "give one"
-    elif prompt.settings.get("system_prompt"):
+    elif settings.system_prompt:
         need, remedy = "a system prompt", "make it part of the prompt, or pass --system-prompt ''"
-    elif arguments := prompt.settings.get("chat_template_kwargs"):
+    elif arguments := settings.chat_template_kwargs:
         need, remedy = f'"{next(iter(arguments))}"', "leave it out"
     else:
         return prompt.content

@@ -1,29 +1,35 @@
-"""A loaded pair, and a prompt's call on it."""
+"""A loaded pair, and a prompt's `Sequence` and `Reply` on it."""
 
 import contextlib
-import copy
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from .. import presets
 from ..chat.completion import Completion
 from ..chat.reply import Reply
-from ..cli.placement import Placed
 from ..config import Options
+from ..engine.sequence import Constraint, Sequence
 from ..hf import call
 from ..hf.batching import batching
-from ..hf.delivery import HostCriterion
-from ..hf.inputs import Inputs
+from ..hf.defaults import Defaults
 from ..host.batcher import Batcher, Sizes
-from ..models import route
 from ..models.drafters.loading import load_draft_model
 from ..models.loading import load_with_tokenizer
-from . import settings
-from .encoder import Encoded
+from .encoder import Encoded, SchemaError
+
+# The settings that a generation config can hold too.
+_OF_CONFIGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens")
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A model, and where and how to load it."""
+
+    name: str
+    device: str
+    dtype: str | None
+    quantize: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,96 +56,68 @@ class LoadedPair:
         self.model, self.tokenizer = load_with_tokenizer(
             presets.target_path(target.name), target.device, target.dtype, quantize=target.quantize
         )
-        ends = self.model.generation_config.eos_token_id
-        self._end_ids: list[int] = [] if ends is None else torch.tensor(ends).flatten().tolist()
+        self._config = Defaults.of(self.model, top_k=0)  # a plan has read the config's, which may be -1
 
     @cached_property
     def vocabulary(self) -> Any:
         """llguidance's, which has each token's bytes."""
         from ..chat import matcher
 
-        return matcher.vocabulary(
-            self.tokenizer, self.model.config.get_text_config().vocab_size, self._end_ids
-        )
+        size = self.model.config.get_text_config().vocab_size
+        return matcher.vocabulary(self.tokenizer, size, self._config.stop_ids)
 
-    @property
-    def switches(self) -> list[int]:
-        """The lengths past which the target takes a slower way."""
-        return [each.length for each in route.read(self.model).route.switches]
+    def options(self, given: dict[str, Any]) -> Options:
+        """Those given, over the drafter's defaults."""
+        return call.take_options(self.model, self.draft, dict(given))
 
-    def options(self, given: settings.Settings) -> Options:
-        return call.take_options(self.model, self.draft, settings.decoding(given))
-
-    def batching(
-        self, defaults: settings.Settings, sizes: Sizes
-    ) -> contextlib.AbstractContextManager[Batcher]:
+    def batching(self, options: Options, sizes: Sizes) -> contextlib.AbstractContextManager[Batcher]:
         """For this thread alone."""
-        return batching(self.model, self.draft, self.tokenizer, self.options(defaults), sizes)
+        return batching(self.model, self.draft, self.tokenizer, options, sizes)
 
-    def completion(self, prompt: Encoded) -> Completion:
-        context, stops = prompt.ids if prompt.continues else (), prompt.settings.get("stop", ())
-        end_ids = () if prompt.settings.get("ignore_eos") else self._end_ids
-        return Completion(self.tokenizer, end_ids, stops, context, prompt.form.tags)
-
-    def reply(self, prompt: Encoded) -> Reply:
-        return Reply(self.completion(prompt), prompt.form, prompt.settings["max_new_tokens"])
-
-    def read(self, prompt: Encoded, stream: int = 0) -> Inputs:
-        """As `fast_generate` would read it, so the target's generation config fills in the rest."""
-        own, ids = prompt.settings, torch.tensor([prompt.ids], device=self.model.device)
-        arguments = settings.decoding(own)
-        options = call.take_options(self.model, self.draft, arguments)
-        arguments |= {"attention_mask": torch.ones_like(ids), "num_return_sequences": 1, "do_sample": True}
-        *_, inputs = call.read(self.model, ids, self.tokenizer, options, arguments)
-        (sequence,) = inputs.sequences
+    def sequence(self, prompt: Encoded, options: Options, stream: int = 0) -> Sequence:
+        """The one that `fast_generate` would make, with the settings that generate() lacks."""
+        own = prompt.settings
+        given = {name: value for name, value in own.given.items() if name in _OF_CONFIGS}
+        given |= {"do_sample": True} if own.temperature is not None else {}
+        config = replace(
+            self._config, **given, stop_ids=(*self._config.stop_ids, *(own.stop_token_ids or ()))
+        )
+        sequence = config.sequence(list(prompt.ids), prompt.budget, replace(options, seed=own.seed))
         penalties = replace(
             sequence.penalties,
-            biases=tuple((int(token), bias) for token, bias in own.get("logit_bias", {}).items()),
-            presence=own.get("presence_penalty", 0),
-            frequency=own.get("frequency_penalty", 0),
+            min_new_tokens=min(sequence.penalties.min_new_tokens, prompt.budget),
+            biases=tuple((int(token), bias) for token, bias in (own.logit_bias or {}).items()),
+            presence=own.presence_penalty or 0.0,
+            frequency=own.frequency_penalty or 0.0,
         )
-        stop_ids = () if own.get("ignore_eos") else sequence.stop_ids
-        sequence = replace(sequence, stream=stream, stop_ids=stop_ids, penalties=penalties)
-        if prompt.grammar is not None:
-            from ..chat.matcher import Matcher
+        return replace(
+            sequence,
+            stream=stream,
+            stop_ids=self._stop_ids(prompt),
+            penalties=penalties,
+            constraint=self._constraint(prompt),
+            salt=own.cache_salt or "",
+        )
 
-            if not stop_ids:
+    def reply(self, prompt: Encoded) -> Reply:
+        context, stops = prompt.ids if prompt.continues else (), prompt.settings.stop or ()
+        completion = Completion(self.tokenizer, self._stop_ids(prompt), stops, context, prompt.form.tags)
+        return Reply(completion, prompt.form, prompt.budget)
+
+    def _stop_ids(self, prompt: Encoded) -> tuple[int, ...]:
+        own = prompt.settings
+        return (*(() if own.ignore_eos else self._config.stop_ids), *(own.stop_token_ids or ()))
+
+    def _constraint(self, prompt: Encoded) -> Constraint | None:
+        if prompt.grammar is None:
+            return None
+        from ..chat.matcher import Matcher
+
+        try:
+            if not self._config.stop_ids:
                 raise ValueError(
                     "a schema cannot be enforced: the target's generation config has no end token"
                 )
-            sequence = replace(sequence, constraint=Matcher(self.vocabulary, prompt.grammar))
-        return replace(inputs, sequences=[sequence], return_dict=True)
-
-    def read_many(self, prompt: Encoded, count: int) -> Iterator[Inputs]:
-        """For streams 0, 1 and so on. They share the ids and the compiled grammar, but no cache."""
-        yield (first := self.read(prompt))
-        (shared,) = first.sequences
-        for stream in range(1, count):
-            own = self.read(replace(prompt, grammar=None))
-            yield replace(
-                own, sequences=[replace(shared, stream=stream, constraint=copy.copy(shared.constraint))]
-            )
-
-    def answer_alone(self, prompt: Encoded, inputs: Inputs, **watchers: Any) -> tuple[Completion, Tally]:
-        """`watchers` are a streamer and a trace."""
-        if prompt.settings.get("stop"):
-            inputs.criteria.append(_AtStopString(self.completion(prompt)))
-        out, completion = (
-            call.run(self.model, self.tokenizer, inputs, self.draft, **watchers),
-            self.completion(prompt),
-        )
-        for token in out.sequences[0, len(prompt.ids) :].tolist():
-            completion.add(token)
-        completion.close()
-        return completion, Tally(out.stats.new_tokens, out.stats.sequence_rounds)
-
-
-@dataclass(frozen=True)
-class _AtStopString(HostCriterion):
-    """A stopping criterion. generate()'s `stop_strings` would see the prompt too."""
-
-    completion: Completion
-
-    def __call__(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        self.completion.add(int(ids[0, -1]))
-        return torch.tensor([self.completion.stopped], device=ids.device)
+            return Matcher(self.vocabulary, prompt.grammar)
+        except ValueError as error:
+            raise SchemaError(f"{prompt.origin}: {error}") from error

@@ -1,107 +1,114 @@
-"""A prompt's settings: the flags, over its record's own, over the pair's defaults. It needs no torch."""
+"""How to answer a prompt: what a request, a record or the flags say, as one value. It needs no torch."""
 
-import argparse
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from ..batch import cells
-from ..cli import arguments
+from .. import checks
 from ..config import SAMPLING, check_settings
-from . import extras
 
-Settings = dict[str, Any]
-
-# The command applies these itself. All other settings are arguments of `fast_generate`.
-PROMPTING = ("system_prompt", "stop", "chat_template_kwargs")
-OWN = (*SAMPLING, *PROMPTING)  # those that a record can have of its own
-MODEL_FLAGS = ("dtype", "draft_dtype", "quantize", "draft_quantize")
-_TEMPLATE_FIELDS = ("tools", "documents")  # a record's fields that are arguments of the chat template
-_FIELDS = {name: name for name in OWN} | {
-    "max_completion_tokens": "max_new_tokens",
-    "max_output_tokens": "max_new_tokens",
-    "max_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "system": "system_prompt",
-}
-# Other servers' fields that would change an answer, with the values at which they would not.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "function_call": ("auto",),
-    "no_repeat_ngram_size": (0,),
-    **dict.fromkeys(("best_of", "num_beams", "num_return_sequences", "typical_p"), (1,)),
-    **dict.fromkeys(("structured_outputs", "stop_token_ids", "allowed_token_ids", "bad_words"), ({},)),
-    **{f"guided_{name}": () for name in ("json", "regex", "choice", "grammar")},
-}
+OPEN_BUDGET = 2**31  # as `max_new_tokens`: the rest of the context
 
 
-def from_flags(args: argparse.Namespace) -> Settings:
-    return arguments.given(args) | arguments.given(args, PROMPTING)
+@dataclass(frozen=True)
+class Settings:
+    """Checked values. None leaves a setting to the layer below: `defaults | own` lays one over another.
+
+    An error begins with the setting's name. All values are JSON's, so that an answer can record them.
+    """
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
+    do_sample: bool | None = None  # False is greedy, until a layer above asks for sampling
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None  # by token id
+    stop: list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    system_prompt: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None  # "tools" is among them
+    response_format: dict[str, Any] | None = None  # this and the next two are in OpenAI's forms
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.given.items():
+            object.__setattr__(self, name, _checked(name, value))
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __or__(self, over: "Settings") -> "Settings":
+        """The chat template's arguments are merged. Any sampling setting turns sampling on."""
+        merged = vars(self) | over.given
+        if self.chat_template_kwargs and over.chat_template_kwargs is not None:
+            merged["chat_template_kwargs"] = self.chat_template_kwargs | over.chat_template_kwargs
+        if over.do_sample is None and over.temperature is not None:
+            merged["do_sample"] = None
+        elif over.do_sample is None and self.do_sample is False:
+            merged["do_sample"] = not over.given.keys().isdisjoint(("top_p", "top_k", "min_p"))
+        return Settings(**merged)
+
+    def settled(self) -> "Settings":
+        """For when no other layer will come: greedy decoding has a temperature of 0."""
+        return replace(self, temperature=0.0) if self.do_sample is False else self
 
 
-def take(record: dict[str, Any], flags: Settings, origin: str) -> tuple[Settings, list[str]]:
-    """Move a record's settings out of it, and lay the flags over them. Name those that flags overrode."""
-    own: Settings = extras.take(record, origin)
-    overridden = []
-    for field, name in _FIELDS.items():
-        if field in record and name not in own:
-            value = _value(name, record.pop(field))
-            if name in flags and name != "chat_template_kwargs":
-                overridden += [field] if value != flags[name] else []
-            else:
-                _check(name, value, f'{origin}: "{field}"')
-                own[name] = value
-    fields = {
-        field: cells.parsed(record.pop(field)) for field in _TEMPLATE_FIELDS if _lists_objects(record, field)
-    }
-    template, given = fields | own.pop("chat_template_kwargs", {}), flags.get("chat_template_kwargs", {})
-    overridden += [name for name in given if template.get(name, given[name]) != given[name]]
-    return overlaid(own | ({"chat_template_kwargs": template} if template else {}), flags), overridden
+NAMES = tuple(each.name for each in fields(Settings))
 
 
-def overlaid(own: Settings, flags: Settings) -> Settings:
-    """A flag takes the place of a setting, but the chat template's arguments are merged."""
-    template = own.get("chat_template_kwargs", {}) | flags.get("chat_template_kwargs", {})
-    return own | flags | ({"chat_template_kwargs": template} if template else {})
-
-
-def setting_of(field: str) -> str:
-    """For a field that a flag has overridden."""
-    return _FIELDS.get(field, "chat_template_kwargs")
-
-
-def decoding(settings: Settings) -> Settings:
-    return {name: value for name, value in settings.items() if name not in (*PROMPTING, *extras.NEUTRAL)}
-
-
-def unsupported(record: dict[str, Any]) -> list[str]:
-    values = (
-        (name, cells.number(cells.parsed(x), False)) for name, x in record.items() if name in _UNSUPPORTED
-    )
-    return [name for name, x in values if x not in ("", [], *_UNSUPPORTED[name])]
-
-
-def _lists_objects(record: dict[str, Any], field: str) -> bool:
-    value = cells.parsed(record.get(field))
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
-
-
-def _value(name: str, value: Any) -> Any:
-    if name in SAMPLING:
-        value = cells.number(value, is_whole=SAMPLING[name].kind is int)
-        return 0 if (name, value) == ("top_k", -1) else value
-    if name == "stop" and isinstance(value, str):
-        listed = cells.parsed(value) if isinstance(value, cells.Cell) else None
-        return listed if isinstance(listed, list) else [value] * bool(value)
-    return value if name == "system_prompt" else cells.parsed(value)
-
-
-def _check(name: str, value: Any, origin: str) -> None:
-    if name in SAMPLING:
-        try:
+def _checked(name: str, value: Any) -> Any:
+    """The value in its one spelling."""
+    match name, value:
+        case "top_k", -1:  # other programs' word for off
+            return 0
+        case _ if name in SAMPLING or name == "seed":
             check_settings(**{name: value})
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{origin}{str(error).removeprefix(name)}") from error
-    elif name == "system_prompt" and not isinstance(value, str):
-        raise ValueError(f"{origin} must be a string")
-    elif name == "stop" and not (isinstance(value, list) and all(isinstance(s, str) and s for s in value)):
-        raise ValueError(f"{origin} must be a string or a list of strings, none of them empty")
-    elif name == "chat_template_kwargs" and not isinstance(value, dict):
-        raise ValueError(f'{origin} must be an object such as {{"enable_thinking": false}}')
+            return float(value) if name == "temperature" else value
+        case "presence_penalty" | "frequency_penalty", _:
+            checks.number(name, value, -2, 2)
+        case "do_sample" | "ignore_eos" | "parallel_tool_calls", _:
+            checks.choice(name, value, (True, False))
+            return bool(value)
+        case "logit_bias", dict() if all(str(token).isdecimal() for token in value):
+            for bias in value.values():
+                checks.number(name, bias, -100, 100)
+            return {str(int(token)): bias for token, bias in value.items()}
+        case "stop", list() if all(isinstance(each, str) and each for each in value):
+            pass
+        case "stop_token_ids", list() if all(type(each) is int and each >= 0 for each in value):
+            pass
+        case ("system_prompt" | "cache_salt", str()) | ("chat_template_kwargs", dict()):
+            pass
+        case "response_format", {"type": "json_object", "schema": dict(schema)}:  # llama.cpp's form
+            return {"type": "json_schema", "json_schema": {"schema": schema}}
+        case "response_format", {"type": "json_object"}:
+            pass
+        case "response_format", {"type": "json_schema", "json_schema": {"schema": dict()}}:
+            pass
+        case "tool_choice", "none" | "required" | {"type": "function", "function": {"name": str()}}:
+            pass
+        case _:
+            raise ValueError(f"{name} must {_FORMS[name]}")
+    return value
+
+
+_FORMS = {
+    "logit_bias": "be an object from token ids to numbers",
+    "stop": "be a string or a list of strings, none of them empty",
+    "stop_token_ids": "be a list of token ids",
+    "system_prompt": "be a string",
+    "cache_salt": "be a string",
+    "chat_template_kwargs": 'be an object such as {"enable_thinking": false}',
+    "response_format": 'have the "type" "text" or "json_object", or "json_schema" with a "json_schema" '
+    'that holds a "schema"',
+    "tool_choice": 'be "auto", "none", "required" or {"type": "function", "function": {"name": NAME}}',
+}

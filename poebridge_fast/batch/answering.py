@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..answering.encoder import Encoded, Encoder, TooLongError
+from ..answering.encoder import Encoded, Encoder
 from ..answering.loaded_pair import LoadedPair, Tally
-from ..answering.settings import Settings
 from ..chat.reply import Parts, Reply
+from ..config import Options
 from ..engine.sequence import Sequence
 from ..host.batcher import Batcher, Sizes
-from .prompts import Prompt
+from .prompts import FilePrompt
 
 
 class Outcome(NamedTuple):
@@ -32,7 +32,8 @@ class Chat:
     """A record that is being answered, turn by turn."""
 
     number: int
-    prompt: Prompt  # with the answers so far
+    prompt: FilePrompt  # with the answers so far
+    encoded: Encoded | None = None  # that prompt, if it has been encoded
     turns: list[dict[str, Any]] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
 
@@ -49,9 +50,9 @@ class Answerer:
     """Each record draws from a stream of its own, so its neighbours change nothing."""
 
     def __init__(
-        self, pair: LoadedPair, encoder: Encoder, defaults: Settings, deliver: Callable[[Outcome], None]
+        self, pair: LoadedPair, encoder: Encoder, options: Options, deliver: Callable[[Outcome], None]
     ) -> None:
-        self._pair, self._encoder, self._defaults, self._deliver = pair, encoder, defaults, deliver
+        self._pair, self._encoder, self._options, self._deliver = pair, encoder, options, deliver
         self._held: dict[int, Chat] = {}  # all that have been taken, until they are delivered
         self._ready: deque[Chat] = deque()  # those whose next turn waits for a slot
 
@@ -73,11 +74,11 @@ class Answerer:
             elif not held:
                 raise torch.OutOfMemoryError(failure)
             else:
-                self._fail(held[0], failure)
+                self._fail(held[0], f"{held[0].prompt.origin}: {failure}")
 
     def _run(self, chats: Iterator[Chat], sizes: Sizes) -> None:
         running: dict[Sequence, _Turn] = {}
-        with self._pair.batching(self._defaults, sizes) as batcher:
+        with self._pair.batching(self._options, sizes) as batcher:
             while True:
                 while len(batcher) < sizes.slots and (
                     chat := self._ready.popleft() if self._ready else next(chats, None)
@@ -96,23 +97,18 @@ class Answerer:
                         if delta.error is None:
                             self._end_turn(turn)
                         else:
-                            self._fail(turn.chat, delta.error)
+                            self._fail(turn.chat, f"{turn.encoded.origin}: {delta.error}")
 
     def _begin(self, chat: Chat, batcher: Batcher, running: dict[Sequence, _Turn]) -> None:
+        prompt, turn = chat.prompt, len(chat.turns)
+        has_seed = prompt.settings.seed is not None and self._encoder.flags.seed is None
+        stream = (0 if has_seed else chat.number) + (turn << 32)  # 0 is a request's, so the texts agree
         try:
-            encoded = self._encoder(chat.prompt)
-        except TooLongError as error:
-            self._held.pop(chat.number)
-            return self._deliver(Outcome(chat.number, {}, failure=f"in turn {len(chat.turns) + 1}, {error}"))
-        try:
-            inputs = self._pair.read(encoded, stream=chat.number + (len(chat.turns) << 32))
+            encoded = chat.encoded or prompt.encoded(self._encoder)
+            sequence = self._pair.sequence(encoded, self._options, stream)
         except ValueError as error:
-            if encoded.grammar is None:
-                raise
-            return self._fail(chat, str(error))
-        running[batcher.submit(inputs.sequences[0], inputs.workload.options)] = _Turn(
-            chat, encoded, self._pair.reply(encoded)
-        )
+            return self._fail(chat, f"in turn {turn + 1}, {error}" if turn else str(error))
+        running[batcher.submit(sequence, self._options)] = _Turn(chat, encoded, self._pair.reply(encoded))
 
     def _end_turn(self, turn: _Turn) -> None:
         chat, parts, completion = turn.chat, turn.parts, turn.reply.completion
@@ -124,12 +120,13 @@ class Answerer:
         chat.tally += Tally(completion.tokens)
         if chat.prompt.later_turns:
             chat.prompt = chat.prompt.next_turn(completion.text if parts.calls else parts.content)
+            chat.encoded = None
             self._ready.append(chat)
         else:
             first, *later = self._held.pop(chat.number).turns
             answer = first | ({"later_turns": later} if later else {})
             self._deliver(Outcome(chat.number, answer, chat.tally.tokens, chat.tally.rounds))
 
-    def _fail(self, chat: Chat, cause: str) -> None:
+    def _fail(self, chat: Chat, failure: str) -> None:
         self._held.pop(chat.number, None)
-        self._deliver(Outcome(chat.number, {}, failure=f"{chat.prompt.origin}: {cause}"))
+        self._deliver(Outcome(chat.number, {}, failure=failure))

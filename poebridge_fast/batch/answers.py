@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 from ..checks import naming
 from .cells import parsed
-from .prompts import Prompt
+from .prompts import FilePrompt
 from .records import STANDARD_STREAM
 
 # JSON allows these raw, but terminals obey some, and some readers end a line at others.
@@ -29,8 +29,8 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 class Answers:
     """The answers that an output holds. One that is no file, such as a pipe, starts with none."""
 
-    def __init__(self, file: BinaryIO, name: str, prompts: list[Prompt], is_file: bool = True) -> None:
-        self._file, self.name, self._prompts, self._is_file = file, name, prompts, is_file
+    def __init__(self, file: BinaryIO, name: str, prompts: list[FilePrompt], is_file: bool = True) -> None:
+        self._file, self.name, self._prompts, self.is_file = file, name, prompts, is_file
         self.done: set[int] = set()
         self.made_by: dict[int, dict[str, Any]] = {}  # what made each earlier answer
         # What a crash left at the end. Only an added answer mends it, so a refusal changes nothing.
@@ -48,7 +48,7 @@ class Answers:
             self._file.write(b"\n" * self._lacks_newline + lines)
             self._torn_at, self._lacks_newline = None, False
             self._file.flush()
-            if self._is_file:
+            if self.is_file:
                 os.fsync(self._file.fileno())
         self.done.update(answers)
 
@@ -82,6 +82,7 @@ class Answers:
                 if isinstance(x := record.get(name), dict)
             }
             if "models" in made_by and "settings" in made_by:
+                made_by["format"] = record.get("format")
                 self.made_by[index] = shared(json.dumps(made_by))
         self._lacks_newline = not line.endswith(b"\n")
 
@@ -113,7 +114,7 @@ def _encode(record: dict[str, Any]) -> bytes:
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
 
 
-def _is_answer_to(prompt: Prompt, fields: dict[str, Any]) -> bool:
+def _is_answer_to(prompt: FilePrompt, fields: dict[str, Any]) -> bool:
     later = fields.get("later_turns")
     asked = (
         [turn.get("prompt") for turn in later if isinstance(turn, dict)] if isinstance(later, list) else []
@@ -124,7 +125,7 @@ def _is_answer_to(prompt: Prompt, fields: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def open_answers(name: str | Path, prompts: list[Prompt]) -> Iterator[Answers]:
+def open_answers(name: str | Path, prompts: list[FilePrompt]) -> Iterator[Answers]:
     if name == STANDARD_STREAM:
         yield Answers(sys.stdout.buffer, "standard output", prompts, is_file=False)
         return

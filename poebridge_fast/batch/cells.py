@@ -6,9 +6,27 @@ import json
 import re
 from typing import Any
 
+from ..answering.fields import FIELDS
+
+_WHOLE = ("max_new_tokens", "min_new_tokens", "top_k", "seed", "stop_token_ids")
+
 
 class Cell(str):
     """Unlike a string in JSON, it may stand for a number, a list or an object."""
+
+
+def typed(field: str, value: Any) -> Any:
+    """What a request would hold in this field, if it is one of a request's."""
+    if field not in FIELDS or not isinstance(value, str):
+        return value
+    match FIELDS[field].setting:
+        case "system_prompt" | "cache_salt":
+            return value
+        case "stop":
+            return listed if isinstance(value, Cell) and isinstance(listed := parsed(value), list) else value
+        case setting:
+            truth = {"true": True, "false": False}.get(value.strip().lower())
+            return number(parsed(value), setting in _WHOLE) if truth is None else truth
 
 
 def parsed(value: Any) -> Any:
@@ -30,5 +48,7 @@ def number(value: Any, is_whole: bool) -> Any:
         is_grouped = is_whole and re.fullmatch(r"\d{1,3}([,']\d{3})+", text)
         text = re.sub("[,']", "", text) if is_grouped else text.replace(",", ".")
         with contextlib.suppress(ValueError):
+            if text.removeprefix("-").isdecimal():  # a float would round a large seed
+                return int(text)
             value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,65 +1,62 @@
 """`poebridge generate --input FILE --output FILE`, in one process or under `torchrun`."""
 
-import argparse
+import logging
 import sys
 import time
 import warnings
+from array import array
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 from tqdm import tqdm
 
-from ..answering import settings
-from ..answering.encoder import Encoder, TooLongError
+from ..answering.encoder import Encoded, Encoder, SchemaError, TooLongError
 from ..answering.loaded_pair import LoadedPair, Tally
-from ..cli import arguments, terminal
-from ..cli.plan import Plan
+from ..answering.plan import Plan
+from ..answering.settings import Settings
 from ..host.batcher import Sizes
 from . import provenance
 from .answering import Answerer, Chat, Outcome
 from .answers import Answers
-from .prompts import Prompt
+from .prompts import FilePrompt
 from .work_queue import WorkQueue
 
+log = logging.getLogger(__name__)
+# Makes a plan from what earlier answers, or the leader, add to this process's flags.
+Planner = Callable[[provenance.Inherited], Plan]
 
-def lead(args: argparse.Namespace, prompts: list[Prompt], answers: Answers, queue: WorkQueue | None) -> None:
+
+def lead(
+    planner: Planner, prompts: list[FilePrompt], answers: Answers, batch_size: int, queue: WorkQueue | None
+) -> None:
     """Answer, with the other processes' help, every prompt that the output lacks."""
-    flags, defaults = provenance.inherited(args, prompts, answers)
-    args = argparse.Namespace(**vars(args) | flags)
-    plan, overriding = Plan(args, defaults=defaults), arguments.given(args, settings.OWN)
-    prompts = [replace(each, settings=settings.overlaid(each.settings, overriding)) for each in prompts]
+    history = provenance.History(prompts, answers)
+    plan = planner(inherited := history.inherited())
     work, failures = _vet(plan.encoder, prompts, answers.done)
-    run = provenance.checked(plan, overriding, prompts, answers)
+    run = history.continued(plan)
     if len(answers.done) == len(prompts):
-        terminal.note(f"{args.output} already answers all {len(prompts)} prompts")
+        log.info("%s already answers all %d prompts", answers.name, len(prompts))
     if work:
-        _warn_of_fields(work.values())
+        _warn_of_fields([prompts[index] for index in work])
         plan.encoder.warn_of_losses()
         for failure in failures.values():
-            terminal.note(f"warning: {failure}; it is left out")
-        merged = [plan.settings | prompt.settings for prompt in work.values()]
-        highest = (max(each[name] for each in merged) for name in ("max_new_tokens", "temperature"))
-        sizes, items = (
-            Sizes(min(args.batch_size, len(work)), *highest),
-            [(i, vars(p)) for i, p in work.items()],
-        )
+            log.warning("%s; it is left out", failure)
+        hottest = max(each.settings.temperature or 0 for each in work.values())
+        sizes = Sizes(min(batch_size, len(work)), max(each.budget for each in work.values()), hottest)
         if queue is not None:
-            queue.publish(
-                [flags | {"keeps_thinking": plan.keeps_thinking}, plan.names, defaults, sizes], items
-            )
+            names = {"draft": plan.draft.name, "target": plan.target.name}
+            shared = inherited._replace(flags=inherited.flags | names, thinks=plan.thinks)
+            queue.publish([shared, sizes], [(index, asdict(prompts[index])) for index in work])
         pair = plan.load()
         with _Store(run, prompts, answers, list(work) if queue is None else []) as store:
             if queue is None:
-                _answer(plan, pair, sizes, items, store.add)
+                _answer(plan, pair, sizes, (Chat(i, prompts[i], work[i]) for i in work), store.add)
             else:
+                chats = (Chat(i, prompts[i], work[i]) for i, _ in queue.take())
                 _answer(
-                    plan,
-                    pair,
-                    sizes,
-                    queue.take(),
-                    lambda own: store.add(own, *map(Outcome._make, queue.receive())),
+                    plan, pair, sizes, chats, lambda own: store.add(own, *map(Outcome._make, queue.receive()))
                 )
                 for outcome in queue.receive(to_the_end=True):
                     store.add(Outcome._make(outcome))
@@ -70,14 +67,15 @@ def lead(args: argparse.Namespace, prompts: list[Prompt], answers: Answers, queu
         raise ValueError(f"{len(failures)} of {len(prompts)} prompts went unanswered; {which}")
 
 
-def follow(args: argparse.Namespace, queue: WorkQueue) -> None:
+def follow(planner: Planner, queue: WorkQueue) -> None:
     """Answer prompts for the leader."""
     if (published := queue.plan()) is None:
         return
     try:
-        flags, names, defaults, sizes = published
-        plan = Plan(argparse.Namespace(**vars(args) | flags), tuple(names), defaults)
-        _answer(plan, plan.load(), Sizes(*sizes), queue.take(), queue.send)
+        inherited, sizes = published
+        plan = planner(provenance.Inherited(*inherited))
+        chats = (Chat(i, FilePrompt(**x | {"settings": Settings(**x["settings"])})) for i, x in queue.take())
+        _answer(plan, plan.load(), Sizes(*sizes), chats, queue.send)
     except BaseException as error:
         queue.leave(str(error) or type(error).__name__)
         raise
@@ -85,26 +83,27 @@ def follow(args: argparse.Namespace, queue: WorkQueue) -> None:
 
 
 def _answer(
-    plan: Plan, pair: LoadedPair, sizes: Sizes, items: Iterable[Any], deliver: Callable[[Outcome], None]
+    plan: Plan, pair: LoadedPair, sizes: Sizes, chats: Iterator[Chat], deliver: Callable[[Outcome], None]
 ) -> None:
-    chats = (Chat(i, Prompt(**fields)) for i, fields in items)
-    Answerer(pair, plan.encoder, plan.settings, deliver).answer(chats, sizes)
+    Answerer(pair, plan.encoder, pair.options(plan.options), deliver).answer(chats, sizes)
 
 
-def _vet(encoder: Encoder, prompts: list[Prompt], done: set[int]) -> tuple[dict[int, Prompt], dict[int, str]]:
+def _vet(
+    encoder: Encoder, prompts: list[FilePrompt], done: set[int]
+) -> tuple[dict[int, Encoded], dict[int, str]]:
     """The prompts to answer, and why others are left out. Any other fault raises, before weights load."""
     work, failures = {}, {}
     for index, prompt in enumerate(prompts):
         if index not in done:
             try:
-                encoder(prompt)
-                work[index] = prompt
-            except TooLongError as error:
+                encoded = prompt.encoded(encoder)
+                work[index] = replace(encoded, ids=array("i", encoded.ids))  # a tenth of a list's memory
+            except (TooLongError, SchemaError) as error:
                 failures[index] = str(error)
     return work, failures
 
 
-def _warn_of_fields(prompts: Collection[Prompt]) -> None:
+def _warn_of_fields(prompts: Collection[FilePrompt]) -> None:
     """Name every field that has no effect: only the user can tell which of them matter."""
     for problem, names in [
         ("these fields of the input are not used", [name for p in prompts for name in p.unused]),
@@ -118,7 +117,7 @@ class _Store:
     """Writes answers in the given `order`. If the run is cut short, those that wait are written too."""
 
     def __init__(
-        self, run: provenance.Run, prompts: list[Prompt], answers: Answers, order: list[int]
+        self, run: provenance.Run, prompts: list[FilePrompt], answers: Answers, order: list[int]
     ) -> None:
         self._run, self._prompts, self._answers, self._order = run, prompts, answers, deque(order)
         self._waiting: dict[int, dict[str, Any]] = {}
@@ -134,14 +133,14 @@ class _Store:
         self._bar.close()
         if fault is None:
             summary = self._tally.summary(time.perf_counter() - self._began)
-            terminal.note(f"{len(self._answers.done) - self._earlier} prompts, {summary}")
+            log.info("%d prompts, %s", len(self._answers.done) - self._earlier, summary)
         elif not issubclass(fault, OSError):  # a write may have left half a line, which must stay the last
             self._write(self._waiting)
 
     def add(self, *outcomes: Outcome) -> None:
         for number, answer, tokens, rounds, failure in outcomes:
             if failure is None:
-                self._waiting[number] = answer | provenance.fields(self._run, self._prompts[number])
+                self._waiting[number] = answer | self._run.fields(self._prompts[number])
                 self._tally += Tally(tokens, rounds)
                 self._bar.update()
             else:

@@ -1,59 +1,69 @@
 """Prompts, and finding them in a file's records."""
 
 import json
-import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..answering import settings
+from ..answering import fields as table
+from ..answering.prompt import Prompt, check_unicode
 from ..answering.settings import Settings
 from ..chat import chats
-from ..chat.chats import Message
-from .cells import Cell, parsed
+from .cells import Cell, parsed, typed
 from .records import ID_NAMES, PROMPT_NAMES, read_records
+
+if TYPE_CHECKING:  # a bad file is refused before torch is imported
+    from ..answering.encoder import Encoded, Encoder
 
 _CHAT_FIELDS = ("messages", "conversations", "turns")  # these are lists, and are read without a flag
 _INSTRUCTION_INPUTS = ("input", "context")  # what an "instruction" is about, in Alpaca and Dolly
+# Data sets have columns of text under these names too. Such text is no setting.
+_ALSO_DATA = (
+    "seed",
+    "reasoning",
+    "thinking",
+    "think",
+    "format",
+    "output_format",
+    "raw",
+    "template",
+    "selection",
+)
 
 
 @dataclass(frozen=True)
-class Prompt:
-    """Of plain values, since it travels between processes as JSON."""
-
-    content: str | list[Message]  # a text, or a chat's messages
-    origin: str  # how an error names it
-    settings: Settings = field(default_factory=dict)  # the flags, over its record's own
+class FilePrompt(Prompt):
     id: Any = None
     later_turns: Sequence[str] = ()  # the user's, each sent once the one before is answered
     unused: Sequence[str] = ()  # fields of its record that change nothing
     overridden: Sequence[str] = ()  # those that a flag took the place of
-    unsupported: Sequence[str] = ()  # those that ask for what is not implemented
+    refused: Sequence[str] = ()  # those that ask for what is not implemented
 
     def __post_init__(self) -> None:
-        if isinstance(self.content, str) and not self.content.strip():
-            raise ValueError(f"{self.origin} is empty")
-        check_unicode(self.origin, [self.content, self.settings, self.id, self.later_turns])
+        super().__post_init__()
+        check_unicode(self.origin, [self.id, self.later_turns])
 
     @property
     def key(self) -> str:
         """Its field in JSON Lines."""
         return "prompt" if isinstance(self.content, str) else "messages"
 
-    @property
-    def messages(self) -> list[Message]:
-        return [{"role": "user", "content": self.content}] if isinstance(self.content, str) else self.content
-
-    def next_turn(self, answer: str) -> "Prompt":
+    def next_turn(self, answer: str) -> "FilePrompt":
         added = [{"role": "assistant", "content": answer}, {"role": "user", "content": self.later_turns[0]}]
         return replace(self, content=self.messages + added, later_turns=self.later_turns[1:])
 
-
-def check_unicode(origin: str, value: Any) -> None:
-    if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
-        raise ValueError(f"{origin} is not valid Unicode: it holds a stray byte or half a character")
+    def encoded(self, encoder: "Encoder") -> "Encoded":
+        """Its fields are refused only here, so that a record that has its answer stops no resume."""
+        if self.refused:
+            raise ValueError(
+                f'{self.origin} has "{self.refused[0]}", which is not implemented for prompt files. '
+                "Remove that field to get an answer without it"
+            )
+        if self.later_turns and not encoder.chats:
+            raise ValueError(f"{self.origin} has several turns, but no chat template is in use: give one")
+        return encoder(self)
 
 
 def read_prompts(
@@ -61,7 +71,7 @@ def read_prompts(
     fields: Sequence[str] = (),
     last_assistant: str | None = None,
     flags: Settings | None = None,
-) -> list[Prompt]:
+) -> list[FilePrompt]:
     """`fields` are those of --prompt-field, and `flags` the settings that the command was given."""
     records = [(origin, _unwrapped(record)) for origin, record in read_records(str(source), fields)]
     if not records:
@@ -69,20 +79,21 @@ def read_prompts(
     for name in fields:  # a record may lack one of several, so only the whole file shows a typo
         if not any(name in record for _, record in records):
             raise ValueError(_missing([name], *records[0]))
-    return [_prompt(origin, record, fields, last_assistant, flags or {}) for origin, record in records]
+    return [
+        _prompt(origin, record, fields, last_assistant, flags or Settings()) for origin, record in records
+    ]
 
 
 def _unwrapped(record: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's batch files keep each request in a "body"."""
     if not isinstance(record.get("body"), dict) or "prompt" in record or "messages" in record:
         return record
-    body = {"num_return_sequences" if name == "n" else name: x for name, x in record["body"].items()}
-    return {name: x for name, x in record.items() if name not in ("body", "method", "url")} | body
+    return {name: x for name, x in record.items() if name not in ("body", "method", "url")} | record["body"]
 
 
 def _prompt(
     origin: str, record: dict[str, Any], fields: Sequence[str], last_assistant: str | None, flags: Settings
-) -> Prompt:
+) -> FilePrompt:
     names = fields or [_default_field(origin, record)]
     # An empty cell is a missing value. JSON's own "" and [] are values.
     present = ((name, x) for name, x in record.items() if x is not None and (x != "" or type(x) is not Cell))
@@ -96,24 +107,34 @@ def _prompt(
     if not isinstance(content, str):
         content = chats.read_messages(content, origin, last_assistant)
         system = chats.own_system(content)
-    merged, overridden = settings.take(rest, flags, origin)
-    if system is not None and merged.get("system_prompt", system) != system:
-        if "system_prompt" not in flags:
+    rest = {name: typed(name, value) for name, value in table.flattened(rest).items()}
+    asked = {name: rest.pop(name) for name in list(rest) if _is_setting(name, rest[name])}
+    own, overridden = _settings(asked, flags, origin)
+    if system is not None and (own | flags).system_prompt not in (None, system):
+        if flags.system_prompt is None:
             raise ValueError(f'{origin} has both a "system" field and another system message: keep one')
         overridden.append("system")
     rest = {name: value for name, value in rest.items() if value not in ("", [])}
     ids = (name for known in ID_NAMES for name in rest if name.lower() == known)
     own_id = rest.pop(next(ids, "id"), None)
-    return Prompt(
-        content,
-        origin,
-        merged,
-        own_id,
-        later_turns,
-        tuple(rest),
-        tuple(overridden),
-        settings.unsupported(rest),
-    )
+    refused = table.refused(asked)
+    return FilePrompt(content, origin, own, own_id, later_turns, tuple(rest), tuple(overridden), refused)
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    if name in ("tools", "documents"):
+        return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+    return name in table.FIELDS and not (name in _ALSO_DATA and isinstance(value, str))
+
+
+def _settings(asked: dict[str, Any], flags: Settings, origin: str) -> tuple[Settings, list[str]]:
+    """A record's own, and the fields that flags override. Those are not checked."""
+    given, template = flags.given, flags.chat_template_kwargs or {}
+    unread = [name for name in asked if table.FIELDS[name].setting in given.keys() - {table.TEMPLATE}]
+    own = table.read({name: value for name, value in asked.items() if name not in unread}, origin)
+    overridden = [name for name in unread if asked[name] != given[str(table.FIELDS[name].setting)]]
+    arguments = own.chat_template_kwargs or {}
+    return own, overridden + [name for name, x in template.items() if arguments.get(name, x) != x]
 
 
 def _default_field(origin: str, record: dict[str, Any]) -> str:

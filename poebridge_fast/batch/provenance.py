@@ -4,99 +4,142 @@ A model is known by a digest of its content, so its folder may move. That costs 
 weights. If a file has no `digests`, the model's name must match, or its old folder must still exist.
 """
 
-import argparse
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from .. import presets
-from ..answering.settings import MODEL_FLAGS, OWN, Settings, setting_of
-from ..cli import arguments
-from ..cli.plan import Plan
-from ..config import OPTIONS
+from ..answering.fields import FIELDS, TEMPLATE
+from ..answering.plan import Plan
+from ..answering.settings import NAMES, Settings
+from ..config import OPTIONS, SAMPLING
 from ..models.integrity import Checkpoint
 from .answers import Answers
-from .prompts import Prompt
+from .prompts import FilePrompt
 
-Run = Mapping[str, Settings]  # "models", "settings", "flags" and "digests"
+FORMAT = 2  # the lines of earlier releases have no "format"
+Json = dict[str, Any]
+
 _PATHS = {"draft": presets.draft_path, "target": presets.target_path}
+_FLAGS = (
+    *(name for name in OPTIONS if name not in NAMES),
+    "dtype",
+    "draft_dtype",
+    "quantize",
+    "draft_quantize",
+)
+_DEFAULTS = (*SAMPLING, "system_prompt", "stop", TEMPLATE)  # the settings that need not be a record's own
 
 
-def fields(run: Run, prompt: Prompt) -> dict[str, Settings]:
-    """An answer's own. Settings that are off are left out."""
-    settings = {name: x for name, x in (run["settings"] | prompt.settings).items() if x not in (None, [], {})}
-    return {**run, "settings": settings}
+class Inherited(NamedTuple):
+    """What a run takes from the earlier answers. It travels between processes as JSON."""
+
+    flags: Json  # for those that it lacks
+    defaults: Json  # for the settings that neither a flag nor a record gives
+    thinks: bool | None  # whether a drafter that is trained without thinking leaves it on
 
 
-def inherited(args: argparse.Namespace, prompts: list[Prompt], answers: Answers) -> tuple[Settings, Settings]:
-    """From the earlier answers: the flags that this run lacks, and the records' defaults."""
-    if not answers.made_by:
-        return {}, {}
-    *_, last = answers.made_by.values()
-    found: Settings = {}
-    if any(map(_is_older, answers.made_by.values())):  # its defaults were these, with any drafter
-        found = presets.SAMPLING | presets.settings(*(str(last["models"].get(role)) for role in _PATHS))
-    for index, earlier in answers.made_by.items():
-        found |= {name: earlier["settings"].get(name) for name in OWN if name not in prompts[index].settings}
-    settings = {"quantize": "none", "draft_quantize": "none"} | last["settings"]
-    flags = (
-        {name: settings.get(name) for name in (*OPTIONS, *MODEL_FLAGS)}
-        | last["models"]
-        | last.get("flags", {})
-    )
-    flags |= arguments.given(args, flags)
-    flags["no_chat_template"] = args.no_chat_template or not settings.get("chat_template", True)
-    flags["keeps_thinking"] = settings.get("keeps_thinking", False)
-    return flags, {name: x for name, x in found.items() if x is not None and name in OWN}
+class Run(NamedTuple):
+    plan: Plan
+    digests: dict[str, str] | None  # None for an output that cannot be resumed
+
+    def fields(self, prompt: FilePrompt) -> Json:
+        """An answer's own."""
+        made = self.plan.provenance
+        settings = _recorded(made["settings"] | self.plan.settings(prompt.settings).given)
+        digests = {} if self.digests is None else {"digests": self.digests}
+        return {**made, "settings": settings, "flags": self.plan.flags.given, **digests, "format": FORMAT}
 
 
-def _is_older(made_by: Run) -> bool:
-    """Whether a release wrote it that recorded neither digests nor flags, and that let runs differ."""
-    return "digests" not in made_by
+class History:
+    """The earlier answers, as this release would have recorded them."""
 
+    def __init__(self, prompts: list[FilePrompt], answers: Answers) -> None:
+        self._prompts, self._answers = prompts, answers
+        self._defaults: Json = {}
+        self._lines: dict[int, Json] = {}  # those that a resume must agree with
+        last = next(reversed(answers.made_by), None)
+        if any("digests" not in line for line in answers.made_by.values()):
+            # The release before digests had these defaults with any drafter. It also let a file's runs
+            # differ, so only its last line binds.
+            models = answers.made_by[last]["models"]  # type: ignore[index]
+            self._defaults = presets.SAMPLING | presets.settings(*(str(models.get(role)) for role in _PATHS))
+        for index, line in answers.made_by.items():
+            own, settings = prompts[index].settings, line["settings"]
+            implied = ["temperature"] * ("do_sample" in settings)  # by the other settings
+            self._defaults |= {x: settings.get(x) for x in _DEFAULTS if x not in (*own.given, *implied)}
+            if "digests" in line or index == last:
+                self._lines[index] = line if line["format"] else _upgraded(line, own)
 
-def checked(plan: Plan, flags: Settings, prompts: list[Prompt], answers: Answers) -> Run:
-    """This run's record, if it goes on as the answers began. `flags` are those that override records.
+    def inherited(self) -> Inherited:
+        if not self._lines:
+            return Inherited({}, {}, None)
+        *_, last = self._lines.values()
+        settings = {"quantize": "none", "draft_quantize": "none"} | last["settings"]
+        flags = {name: settings.get(name) for name in _FLAGS} | last["models"] | last.get("flags", {})
+        flags["no_chat_template"] = not settings.get("chat_template", True)
+        defaults = {name: value for name, value in self._defaults.items() if value is not None}
+        return Inherited(flags, defaults, settings.get("keeps_thinking", False))
 
-    Of older answers only the last must agree, so that a file whose runs differed still resumes.
-    """
-    last, made_by = next(reversed(answers.made_by), None), answers.made_by.items()
-    binding = {index: earlier for index, earlier in made_by if not _is_older(earlier) or index == last}
-    run = plan.provenance | {"flags": flags}
-    if last is not None and not _is_older(binding[last]):
-        overridden = {setting_of(field) for prompt in prompts for field in prompt.overridden}
-        new = (overridden & flags.keys()) - binding[last].get("flags", {}).keys()
-        _refuse(answers, (f"no flag overrode the records' {name}" for name in sorted(new)))
-    _refuse(
-        answers, (x for index, earlier in binding.items() for x in _changes(run, prompts[index], earlier))
-    )
-    run["digests"] = {role: _digest(role, name) for role, name in run["models"].items()}
-    _refuse(answers, (x for earlier in binding.values() for x in _other_models(run, earlier)))
-    if unknown := len(answers.done) - len(answers.made_by):
-        warnings.warn(
-            f"{unknown} answers in {answers.name} do not record their models and settings, "
-            "so this run's may differ",
-            stacklevel=1,
+    def continued(self, plan: Plan) -> Run:
+        """This run, if it goes on as the answers began."""
+        answers, run = self._answers, Run(plan, None)
+        _refuse(answers, self._new_overrides(plan))
+        _refuse(
+            answers, (x for i, line in self._lines.items() for x in _changes(run, self._prompts[i], line))
         )
-    return run
+        if not answers.is_file:
+            return run
+        models = plan.provenance["models"]
+        digests = {role: _digest(role, name) for role, name in models.items()}
+        _refuse(answers, (x for line in self._lines.values() for x in _other_models(models, digests, line)))
+        if unknown := len(answers.done) - len(answers.made_by):
+            warnings.warn(
+                f"{unknown} answers in {answers.name} do not record their models and settings, "
+                "so this run's may differ",
+                stacklevel=1,
+            )
+        return Run(plan, digests)
+
+    def _new_overrides(self, plan: Plan) -> Iterator[str]:
+        if "digests" in (last := next(reversed(self._lines.values()), {})):  # or else it recorded no flags
+            fields = {name for prompt in self._prompts for name in prompt.overridden}
+            settings = {(FIELDS[name].setting if name in FIELDS else None) or TEMPLATE for name in fields}
+            for name in sorted((settings & plan.flags.given.keys()) - last.get("flags", {}).keys()):
+                yield f"no flag overrode the records' {name}"
 
 
-def _changes(run: Run, prompt: Prompt, earlier: Run) -> Iterator[str]:
-    now, before = ({"min_new_tokens": 0} | each["settings"] for each in (fields(run, prompt), earlier))
-    unknown = prompt.settings.keys() - run["flags"].keys() if _is_older(earlier) else set()  # a flag, perhaps
-    for name in sorted((now.keys() | before.keys()) - unknown):
+def _upgraded(line: Json, own: Settings) -> Json:
+    """Earlier releases passed over some of a record's fields, so its `own` settings are taken as applied.
+
+    They also kept the seed apart from the other flags.
+    """
+    settings = line["settings"]
+    flags = line.get("flags", {}) | {name: settings[name] for name in ("seed",) if name in settings}
+    applied, over = (Settings(**{k: x for k, x in each.items() if k in NAMES}) for each in (settings, flags))
+    return line | {"flags": flags, "settings": _recorded(settings | (applied | own | over).settled().given)}
+
+
+def _recorded(settings: Json) -> Json:
+    """Without those that are off, and without the salt, which is a secret."""
+    return {name: x for name, x in settings.items() if x not in (None, [], {}) and name != "cache_salt"}
+
+
+def _changes(run: Run, prompt: FilePrompt, line: Json) -> Iterator[str]:
+    now, before = ({"min_new_tokens": 0} | each["settings"] for each in (run.fields(prompt), line))
+    for name in sorted((now.keys() | before.keys()) - {"do_sample"}):  # the temperature shows its effect
         if now.get(name) != before.get(name):
             yield f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
 
 
-def _other_models(run: Run, earlier: Run) -> Iterator[str]:
-    for role, name in run["models"].items():
-        before, digest = str(earlier["models"].get(role)), earlier.get("digests", {}).get(role)
+def _other_models(models: Json, digests: dict[str, str], line: Json) -> Iterator[str]:
+    for role, name in models.items():
+        before, digest = str(line["models"].get(role)), line.get("digests", {}).get(role)
         if digest is None and before != name and os.path.isdir(_PATHS[role](before)):
             digest = _digest(role, before)
-        if digest != run["digests"][role] and (digest is not None or before != name):
+        if digest != digests[role] and (digest is not None or before != name):
             yield (
                 f"the files of {name} have changed"
                 if before == name

@@ -1,14 +1,16 @@
 """The flags that subcommands share. Each defaults to None, which means "not given"."""
 
 import argparse
+import contextlib
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..batch.cells import parsed
+from ..answering.settings import NAMES, Settings
 from ..chat import chats
-from ..config import FORMATS, OPTIONS, SAMPLING, SETTINGS, Options, check_settings
+from ..config import FORMATS, OPTIONS, SAMPLING, SETTINGS, Options
 from ..presets import NO_DRAFTER, TOY, TOY_BLOCK
 from . import defaults
 
@@ -16,7 +18,6 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, has_presets: bool = False) -> None:
-    parser.set_defaults(keeps_thinking=False)  # see `Plan`; a resumed run can inherit it
     add = parser.add_argument_group("models").add_argument
     draft = "the preset's, else " * has_presets + f"the target's known drafter, else {NO_DRAFTER}"
     add(
@@ -75,11 +76,12 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> Any:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := parsed(text), dict):
-        raise argparse.ArgumentTypeError(
-            f"""{text} is not a JSON object such as '{{"enable_thinking": false}}'"""
-        )
-    return value
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(
+        f"""{text} is not a JSON object such as '{{"enable_thinking": false}}'"""
+    )
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser, stated: defaults.Stated = defaults.LIVE) -> None:
@@ -95,16 +97,9 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, stated: defaults.Sta
             }
             if kind not in (int, float):
                 form = {"action": argparse.BooleanOptionalAction} if kind is bool else {"choices": kind}
-            if name == "top_k":
-                form["type"] = top_k
             if meaning is not None:
                 meaning += "; or 'auto'" * takes_auto + f" (default: {stated[name]})"
                 group.add_argument(f"--{name.replace('_', '-')}", help=meaning, **form)
-
-
-def top_k(text: str | int) -> int:
-    """An argparse type. Other programs write -1 for off."""
-    return 0 if int(text) == -1 else int(text)
 
 
 def size(text: str) -> int | str:
@@ -115,6 +110,10 @@ def size(text: str) -> int | str:
 def given(args: argparse.Namespace, names: Iterable[str] = SETTINGS) -> dict[str, Any]:
     """The decoding flags that were given, as keyword arguments of `fast_generate`."""
     return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+
+
+def settings(args: argparse.Namespace) -> Settings:
+    return Settings(**given(args, NAMES))
 
 
 def as_flags(options: dict[str, Any]) -> str:
@@ -159,7 +158,7 @@ def check(arguments: dict[str, Any]) -> None:
     """Refuse decoding arguments that are out of range, by their flags' names, without importing torch."""
     try:
         Options(**{name: value for name, value in arguments.items() if name in OPTIONS})
-        check_settings(**{name: value for name, value in arguments.items() if name in SAMPLING})
+        Settings(**{name: value for name, value in arguments.items() if name in SAMPLING})
     except ValueError as error:
         name, _, complaint = str(error).partition(" ")
         raise ValueError(f"--{name.replace('_', '-')} {complaint}") from error

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import checks, presets
-from ..answering import settings
-from ..batch.prompts import Prompt, read_prompts
+from ..batch.prompts import FilePrompt, read_prompts
 from ..toy.problems import held_out_problems
 from . import arguments, defaults
 
@@ -20,7 +19,7 @@ def add_parser(subparsers: Any) -> None:
         "compare",
         help="time generate(), assisted generation, exact decoding and the bridge on your prompts",
         description="Time generate(), transformers' assisted generation, plain decoding on this engine, "
-        "exact decoding and the bridge, one prompt at a time. It is greedy unless --temperature is given.",
+        "exact decoding and the bridge, one prompt at a time. It is greedy unless a sampling flag is given.",
         conflict_handler="resolve",  # the lists replace the shared flags that take one value
     )
     add = arguments.add_input_arguments(parser).add_argument
@@ -70,15 +69,13 @@ def run(args: argparse.Namespace) -> int:
     from .compare_report import compare
 
     budget = {} if args.target == presets.TOY else {"max_new_tokens": MAX_NEW_TOKENS}
-    for name, default in ({"temperature": 0.0} | budget).items():  # now, so that a record's own lie over them
-        if getattr(fixed, name) is None:
-            setattr(fixed, name, default)
-    compare(fixed, prompts, grid, needs_bridge=args.mixture_weight is not None)
+    own = {"do_sample": False} | budget
+    compare(fixed, own, prompts, grid, needs_bridge=args.mixture_weight is not None)
     return 0
 
 
-def _prompts(args: argparse.Namespace) -> list[Prompt]:
-    flags = settings.from_flags(args)
+def _prompts(args: argparse.Namespace) -> list[FilePrompt]:
+    flags = arguments.settings(args)
     if args.limit is not None:
         checks.integer("--limit", args.limit, 1)
     if args.input is not None:
@@ -87,4 +84,4 @@ def _prompts(args: argparse.Namespace) -> list[Prompt]:
     texts = list(presets.PROMPTS)
     if args.target == presets.TOY:  # it knows only its own problems
         texts = [problem.question for problem in held_out_problems()[: args.limit or len(texts)]]
-    return [Prompt(text, f"built-in prompt {n}", flags) for n, text in enumerate(texts[: args.limit], 1)]
+    return [FilePrompt(text, f"built-in prompt {n}") for n, text in enumerate(texts[: args.limit], 1)]

@@ -6,49 +6,58 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..answering import extras
 from ..answering.loaded_pair import LoadedPair
-from ..answering.settings import from_flags
-from ..batch.prompts import Prompt
-from ..config import OPTIONS, SAMPLING
+from ..batch.prompts import FilePrompt
+from ..config import SAMPLING
 from ..evaluation import report
 from ..evaluation.comparison import Comparison
 from ..evaluation.contenders import contenders
 from ..evaluation.environment import environment
 from ..models.drafters.lookup import LOOKUP
 from . import arguments, terminal
-from .plan import Plan
+from .plan import plan_of
+
+_COMPARABLE = (
+    *SAMPLING,
+    "do_sample",
+    "system_prompt",
+    "chat_template_kwargs",
+    "stop",
+)  # of a record's settings
 
 
 def compare(
-    args: argparse.Namespace, prompts: list[Prompt], grid: list[dict[str, Any]], needs_bridge: bool
+    args: argparse.Namespace,
+    defaults: dict[str, Any],
+    prompts: list[FilePrompt],
+    grid: list[dict[str, Any]],
+    needs_bridge: bool,
 ) -> None:
     """Results are saved after each contender, so a stop loses only the one in hand."""
     for prompt in prompts:
-        if names := sorted(prompt.settings.keys() & extras.NEUTRAL.keys()):
+        if names := sorted(prompt.settings.given.keys() - _COMPARABLE):
             raise ValueError(
                 f'{prompt.origin} has "{names[0]}", which generate() lacks, so it cannot be compared'
             )
-    plan = Plan(args)
-    encoded = [plan.encoder(prompt) for prompt in prompts]
+    plan = plan_of(args, defaults)
+    encoded = [prompt.encoded(plan.encoder) for prompt in prompts]
     plan.encoder.warn_of_losses()
-    if any(prompt.later_turns or prompt.settings.get("stop") for prompt in prompts):
+    if any(prompt.later_turns or prompt.settings.stop for prompt in prompts):
         terminal.note("warning: only first turns are compared, and stop strings are not applied")
     pair = plan.load()
-    fixed = {name: x for name, x in encoded[0].settings.items() if name in OPTIONS and name != "seed"}
-    points = [fixed | point for point in grid if pair.draft or needs_bridge or not point["mixture_weight"]]
+    points = [plan.options | x for x in grid if pair.draft or needs_bridge or not x["mixture_weight"]]
     for point in points:
         options = (pair.draft or LOOKUP).options(pair.model.device, **point)
         point["tree_size"], point["verify_window_size"] = options.tree_size or 0, options.verify_window_size
     (pair.draft or LOOKUP).check(pair.model)  # now, and not after the baselines have run
 
-    cases = [
-        (each.ids, {name: x for name, x in each.settings.items() if name in SAMPLING} | {"do_sample": True})
-        for each in encoded
-    ]
+    cases = []
+    for each in encoded:
+        sampling = {name: x for name, x in each.settings.given.items() if name in SAMPLING}
+        cases.append((list(each.ids), sampling | {"do_sample": True, "max_new_tokens": each.budget}))
     comparison = Comparison(pair.model, pair.tokenizer, cases, args.seed)
     record: dict[str, Any] = plan.provenance | {"environment": (machine := environment(pair.model))}
-    settings = record["settings"] | from_flags(args)
+    settings = record["settings"] | plan.settings().given
     record["settings"] = {name: x for name, x in settings.items() if name not in grid[0] and x is not None}
     record["prompts"] = [prompt.content for prompt in prompts]
     field = list(contenders(pair.model, pair.tokenizer, pair.draft, points))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import checks, config
+from ..answering.settings import Settings
 from ..config import OPTIONS, Options
 from ..evaluation import report
 from ..evaluation.methods import FIXED_TREE, METHODS, Method, tree_defaults
@@ -58,7 +59,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-code-execution", action="store_true", help="let the task run the code that models write")
     arguments.add_model_arguments(parser, has_presets=True)
     arguments.add_decoding_arguments(parser, SCORING)
-    parser.set_defaults(seed=0)
+    parser.set_defaults(seed=0, keeps_thinking=False)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -105,7 +106,7 @@ def compare(
     """Score each method and print the table. Results are saved and drawn after each, so a stop loses one."""
     methods = list({method.label: method for method in methods}.values())
     setup = _setup(args)
-    sampling = {**SAMPLING, **arguments.given(args, config.SAMPLING)}
+    sampling = {**SAMPLING, **Settings(**arguments.given(args, config.SAMPLING)).given}
     sampling.pop("max_new_tokens", None)  # the setup holds it
     if args.output is not None:
         arguments.check_new_file(args.output)

@@ -1,18 +1,24 @@
-"""`poebridge generate`: its flags, and the checks that need neither torch nor a model."""
+"""`poebridge generate`: one prompt, or a file of them. Bad flags and files do not wait for torch."""
 
 import argparse
 import contextlib
 import os
-from typing import Any
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from .. import checks
-from ..answering import settings
+from ..answering.prompt import Prompt
 from ..batch.answers import open_answers
-from ..batch.prompts import Prompt, read_prompts
+from ..batch.prompts import read_prompts
 from ..batch.records import STANDARD_STREAM
 from ..batch.work_queue import WorkQueue
 from ..config import MAX_BATCH
-from . import arguments, defaults, torchrun
+from . import arguments, defaults, terminal, torchrun
+
+if TYPE_CHECKING:
+    from ..answering.plan import Plan
+    from ..batch.provenance import Inherited
 
 BATCH_SIZE = 8
 
@@ -41,12 +47,8 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     _check(args)
     if args.input is None:
-        prompt = Prompt(args.prompt, "the prompt", settings.from_flags(args))
-        from . import one_prompt
-
-        one_prompt.run(args, prompt)
+        _run_one(args, Prompt(args.prompt, "the prompt"))
     else:
-        args.batch_size = args.batch_size or BATCH_SIZE
         _run_file(args)
     return 0
 
@@ -68,15 +70,38 @@ def _check(args: argparse.Namespace) -> None:
         checks.integer("--batch-size", args.batch_size, 1, MAX_BATCH)
 
 
+def _run_one(args: argparse.Namespace, prompt: Prompt) -> None:
+    """Stream the answer, or show its rounds."""
+    from ..host.batcher import Sizes
+    from .plan import plan_of
+    from .streaming import Printer
+    from .trace_view import TraceView
+
+    plan = plan_of(args)
+    encoded = plan.encoder(prompt)
+    plan.encoder.warn_of_losses()
+    pair = plan.load()
+    printer, options = Printer(pair.reply(encoded), is_silent=args.trace), pair.options(plan.options)
+    sequence = pair.sequence(encoded, options)
+    with pair.batching(options, Sizes(1, encoded.budget, sequence.sampling.temperature)) as batcher:
+        batcher.submit(sequence, options, TraceView(pair.tokenizer, sequence.prompt) if args.trace else None)
+        printer.follow(batcher)
+    if printer.error is not None:
+        raise RuntimeError(printer.error)
+    if args.trace:
+        print(f"\n{terminal.printable(printer.said.content, sys.stdout.encoding)}", flush=True)
+    terminal.note(printer.summary())
+
+
 def _run_file(args: argparse.Namespace) -> None:
     queue = WorkQueue() if torchrun.launched() else None
     if queue is not None and queue.rank > 0:
         from ..batch.job import follow
 
-        follow(args, queue)
+        follow(partial(_plan, args), queue)
         return
     with contextlib.nullcontext() if queue is None else contextlib.closing(queue):
-        flags = settings.from_flags(args)
+        flags = arguments.settings(args)
         prompts = read_prompts(args.input, args.prompt_field or (), args.last_assistant, flags)
         both_files = STANDARD_STREAM not in (args.input, args.output) and os.path.exists(args.output)
         if both_files and os.path.samefile(args.input, args.output):
@@ -84,4 +109,14 @@ def _run_file(args: argparse.Namespace) -> None:
         with open_answers(args.output, prompts) as answers:
             from ..batch.job import lead
 
-            lead(args, prompts, answers, queue)
+            lead(partial(_plan, args), prompts, answers, args.batch_size or BATCH_SIZE, queue)
+
+
+def _plan(args: argparse.Namespace, inherited: "Inherited") -> "Plan":
+    from .plan import plan_of
+
+    flags = inherited.flags | arguments.given(args, inherited.flags)
+    flags["no_chat_template"] = args.no_chat_template or inherited.flags.get("no_chat_template", False)
+    return plan_of(
+        argparse.Namespace(**vars(args) | flags), inherited.defaults, keeps_thinking=inherited.thinks
+    )

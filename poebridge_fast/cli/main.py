@@ -37,8 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+        with terminal.noting():
             warnings.filterwarnings("ignore", "CUDA initialization")  # see `devices.why_no_gpu`
             code = _run(argv)
         with naming("standard output"):

@@ -17,19 +17,10 @@ import argparse
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from .. import devices, presets
+from ..answering.loaded_pair import Placed
 from . import sizes, terminal
-
-
-@dataclass(frozen=True)
-class Placed:
-    name: str
-    device: str
-    dtype: str | None
-    quantize: str | None = None
-
 
 Choice = tuple[Placed, ...]  # the drafter, if there is one, and the target
 Room = Callable[[str], float]

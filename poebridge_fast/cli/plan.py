@@ -1,92 +1,82 @@
-"""From the flags of `poebridge generate` to a pair, its places and its settings; no weight is loaded yet."""
+"""From the flags to a `Plan`: a pair, its places and its settings."""
 
 import argparse
 import os
-import warnings
 from dataclasses import asdict
-from functools import cached_property
+from typing import Any
 
 from .. import compat, presets
-from ..answering.encoder import Encoder
-from ..answering.loaded_pair import LoadedPair
-from ..answering.settings import Settings
-from ..config import Options
+from ..answering.loaded_pair import Placed
+from ..answering.plan import Plan
+from ..answering.settings import NAMES, Settings
+from ..config import OPTIONS, Options
 from ..models.integrity import Checkpoint
 from . import arguments, downloads, drafter_choice, placement, terminal, torchrun
+from .drafter_choice import DrafterConfig
 
 
-class Plan:
-    """`settings` are the flags, over `defaults`, over the pair's own. Only flags override a record's."""
+def plan_of(
+    args: argparse.Namespace,
+    defaults: dict[str, Any] | None = None,
+    budget: int = presets.BUDGET["max_new_tokens"],
+    keeps_thinking: bool | None = None,
+) -> Plan:
+    """`defaults` lie over the pair's own. `budget` is `max_new_tokens`, for a target that has none.
 
-    def __init__(
-        self,
-        args: argparse.Namespace,
-        names: tuple[str, str] | None = None,
-        defaults: Settings | None = None,
-        budget: Settings = presets.BUDGET,
-    ) -> None:
-        """`budget` holds `max_new_tokens`, for a target that has none of its own."""
-        terminal.quiet_libraries()
-        if is_chosen := names is None and args.target is not None and args.draft is None:
-            names = drafter_choice.choose(args, args.target), args.target
-        names = names or (None if args.draft is None else (args.draft, args.target))
-        self._draft, self._target = placement.place(
-            args, names, torchrun.local_rank(), torchrun.local_world_size()
-        )
-        self.names, self._args = (self._draft.name, self._target.name), args
-        self._drafter = drafter_choice.DrafterConfig.named(self._draft.name)
-        # A drafter that nobody asked for must not change the answer by turning thinking off.
-        self.keeps_thinking = args.keeps_thinking or (is_chosen and not self._drafter.spec.drafts_thoughts)
-        if names is None:
-            why = (
-                "" if self.names == presets.PAPER else "; the paper's pair needs a 40 GB GPU, or two of 24 GB"
-            )
-            terminal.note(f"using {self.names[0]} with {self.names[1]}{why}")
-        if torchrun.local_rank() == 0 and (notice := downloads.notice(self.names)):
-            terminal.note(notice)
-        given = arguments.given(args)
-        sampling = _own_sampling(self._target.name) if self._drafter.spec.trees else presets.SAMPLING
-        self.settings = budget | sampling | presets.settings(*self.names) | (defaults or {}) | given
-        if (
-            self.settings["temperature"] == 0
-            and "temperature" not in given
-            and given.keys() & {"top_p", "top_k", "min_p"}
-        ):
-            warnings.warn(
-                "the target's config says greedy, so truncation has no effect: give --temperature",
-                stacklevel=1,
-            )
-
-    @cached_property
-    def provenance(self) -> dict[str, Settings]:
-        """The "models" and "settings" that an answer records. Defaults are spelt out."""
-        args, drafter, devices = self._args, self._drafter, (self._draft.device, self._target.device)
-        default_format = drafter.spec.default_format(devices[0]) if drafter.is_quantizable else None
-        formats = {"quantize": args.quantize, "draft_quantize": args.draft_quantize or default_format}
-        settings = asdict(Options()) | self.settings | drafter.defaults(devices, self.settings)
-        settings |= {"dtype": args.dtype or "auto", "draft_dtype": args.draft_dtype or args.dtype or "auto"}
-        settings |= {name: None if form == "none" else form for name, form in formats.items()}
-        settings |= {"keeps_thinking": True} if self.keeps_thinking else {}
-        bundled = (presets.TOY, presets.TOY_BLOCK, presets.NO_DRAFTER)
-        draft, target = (
-            os.path.abspath(n) if n not in bundled and os.path.isdir(n) else n for n in self.names
-        )
-        return {
-            "models": {"draft": draft, "target": target},
-            "settings": settings | {"chat_template": not args.no_chat_template},
-        }
-
-    @cached_property
-    def encoder(self) -> Encoder:
-        path = presets.target_path(self._target.name)
-        thinks = self._drafter.spec.drafts_thoughts or self.keeps_thinking
-        return Encoder(path, self.settings, not self._args.no_chat_template, thinks)
-
-    def load(self) -> LoadedPair:
-        return LoadedPair(self._draft, self._target)
+    A drafter that is trained without thinking turns it off, unless the plan `keeps_thinking`. By default one
+    that nobody asked for keeps it, since such a drafter must not change the answer.
+    """
+    terminal.quiet_libraries()
+    draft, target = _placed(args)
+    drafter = DrafterConfig.named(draft.name)
+    thinks = drafter.spec.drafts_thoughts or (
+        args.draft is None if keeps_thinking is None else keeps_thinking
+    )
+    sampling = _own_sampling(target.name) if drafter.spec.trees else presets.SAMPLING
+    over = presets.settings(draft.name, target.name) | (defaults or {})
+    over = {"do_sample": None} | over if "temperature" in over else over
+    given = {"max_new_tokens": budget} | sampling | over
+    options = {name: x for name, x in (given | arguments.given(args, OPTIONS)).items() if name not in NAMES}
+    settings = Settings(**{name: x for name, x in given.items() if name in NAMES})
+    provenance = _provenance(args, draft, target, drafter, options)
+    provenance["settings"] |= {"keeps_thinking": True} if thinks and not drafter.spec.drafts_thoughts else {}
+    flags, chat_template = arguments.settings(args), not args.no_chat_template
+    return Plan(draft, target, options, settings, flags, chat_template, thinks, provenance)
 
 
-def _own_sampling(target: str) -> Settings:
+def _placed(args: argparse.Namespace) -> placement.Choice:
+    """It says what it has chosen for the user, and what must download."""
+    names = (
+        None if args.target is None else (args.draft or drafter_choice.choose(args, args.target), args.target)
+    )
+    placed = placement.place(args, names, torchrun.local_rank(), torchrun.local_world_size())
+    chosen = tuple(each.name for each in placed)
+    if names is None:
+        why = "" if chosen == presets.PAPER else "; the paper's pair needs a 40 GB GPU, or two of 24 GB"
+        terminal.note(f"using {chosen[0]} with {chosen[1]}{why}")
+    if torchrun.local_rank() == 0 and (notice := downloads.notice(chosen)):
+        terminal.note(notice)
+    return placed
+
+
+def _provenance(
+    args: argparse.Namespace, draft: Placed, target: Placed, drafter: DrafterConfig, options: dict[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """Defaults are spelt out."""
+    default_format = drafter.spec.default_format(draft.device) if drafter.is_quantizable else None
+    formats = {"quantize": args.quantize, "draft_quantize": args.draft_quantize or default_format}
+    settings = asdict(Options()) | options | drafter.defaults((draft.device, target.device), options)
+    settings |= {"dtype": args.dtype or "auto", "draft_dtype": args.draft_dtype or args.dtype or "auto"}
+    settings |= {name: None if form == "none" else form for name, form in formats.items()}
+    bundled = (presets.TOY, presets.TOY_BLOCK, presets.NO_DRAFTER)
+    models = {
+        role: os.path.abspath(name) if name not in bundled and os.path.isdir(name) else name
+        for role, name in (("draft", draft.name), ("target", target.name))
+    }
+    return {"models": models, "settings": settings | {"chat_template": not args.no_chat_template}}
+
+
+def _own_sampling(target: str) -> dict[str, Any]:
     """What generate() would use for this target."""
     checkpoint, file = Checkpoint(presets.target_path(target)), "generation_config.json"
     stored = checkpoint.read_json(file) if checkpoint.has(file) else checkpoint.settings
@@ -94,8 +84,5 @@ def _own_sampling(target: str) -> Settings:
         {"min_p": 0.0} | compat.GENERATION_DEFAULTS | {name: x for name, x in stored.items() if x is not None}
     )
     found = {name: own[name] for name in (*presets.SAMPLING, "max_new_tokens") if own.get(name) is not None}
-    return (
-        found
-        | ({} if own["do_sample"] else {"temperature": 0.0})
-        | ({"top_k": 0} if own["top_k"] == -1 else {})
-    )
+    samples = own["do_sample"] and own["temperature"] > 0
+    return found if samples else found | {"do_sample": False, "temperature": own["temperature"] or 1.0}

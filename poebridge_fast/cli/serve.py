@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from .. import checks
+from ..answering.settings import OPEN_BUDGET
 from . import arguments
 
 KEY_VARIABLE = "POEBRIDGE_API_KEY"
@@ -82,6 +83,17 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--api-key or ${KEY_VARIABLE} is empty, or has spaces or letters outside ASCII")
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise ImportError("poebridge serve needs the extra 'serve': in a clone, pip install \".[serve]\"")
-    from ..server.lifecycle import serve
+    from ..server import lifecycle
+    from .plan import plan_of
 
-    return serve(args, key)
+    service = lifecycle.Service(
+        key,
+        args.allow_origin,
+        args.served_model_name,
+        args.batch_size,
+        args.max_context,
+        args.max_queue,
+        args.grace,
+    )
+    with lifecycle.bound(args.host, args.port, key) as listener:
+        return lifecycle.serve(plan_of(args, budget=OPEN_BUDGET), listener, service)

@@ -1,37 +1,53 @@
-"""New text on stdout, as it comes."""
+"""One answer on the terminal, as it comes."""
 
 import sys
-from typing import Any
+import time
+from collections.abc import Sized
 
-from ..chat.completion import Completion
+import rich.console
+
+from ..answering.loaded_pair import Tally
+from ..chat.reply import Parts, Reply
 from ..checks import naming
+from ..engine.sequence import Delta
+from ..host.batcher import Batcher
 from .terminal import printable
 
 
-class PlainStreamer:
-    """Pass one as `streamer=`."""
+class Printer:
+    """A thought goes to stderr, dimmed, so that stdout has only the answer."""
 
-    def __init__(self, completion: Completion) -> None:
-        self._completion, self._shown = completion, 0
+    def __init__(self, reply: Reply, is_silent: bool = False) -> None:
+        self.reply, self.said, self._is_silent = reply, Parts(), is_silent
+        self.error: str | None = None
+        self._rounds, self._began = 0, time.perf_counter()
+        self._console = rich.console.Console(stderr=True)
 
-    def put(self, ids: Any) -> None:
-        if ids.ndim == 1:  # the prompt comes first, as [1, length]
-            self._completion.add(int(ids))
-            self._show(self._completion.settled())
+    def follow(self, batcher: Batcher, interrupts: Sized = ()) -> None:
+        """Step a batcher that has only this answer, until the answer ends or there are `interrupts`."""
+        try:
+            while self.reply.finish_reason is None and not interrupts:
+                for delta in batcher.step():
+                    self.add(delta)
+        finally:
+            if self.said and not self.said.content.endswith("\n"):
+                self._show(Parts(content="\n"))
 
-    def end(self) -> None:
-        self._completion.close()
-        text = self._completion.text
-        self._show(len(text))
-        if text and not text.endswith("\n"):
-            print(flush=True)
+    def add(self, delta: Delta) -> None:
+        parts, said = self.reply.add(delta), self.said
+        follows_thought = parts.content and not said.content and (parts.reasoning or said.reasoning)
+        self._show(Parts(parts.reasoning + "\n\n" * bool(follows_thought), parts.content))
+        self.said += parts
+        self._rounds, self.error = self._rounds + bool(delta.tokens), delta.error
 
-    def _show(self, end: int) -> None:
-        if end > self._shown:
-            with naming("standard output"):
-                print(
-                    printable(self._completion.text[self._shown : end], sys.stdout.encoding),
-                    end="",
-                    flush=True,
-                )
-            self._shown = end
+    def summary(self) -> str:
+        return Tally(self.reply.completion.tokens, self._rounds).summary(time.perf_counter() - self._began)
+
+    def _show(self, parts: Parts) -> None:
+        if self._is_silent:
+            return
+        if parts.reasoning:
+            thought = printable(parts.reasoning, sys.stderr.encoding)
+            self._console.out(thought, style="dim", end="", highlight=False)
+        with naming("standard output"):
+            print(printable(parts.content, sys.stdout.encoding), end="", flush=True)

@@ -1,8 +1,11 @@
 """What reaches the terminal: text that cannot act as a control code, one-line notes, and no chatter."""
 
+import contextlib
+import logging
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 
 # C0 and C1 controls but for tab and newline, the overrides that reorder a line, and lone surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,6 +21,26 @@ def note(message: str) -> None:
     """One line on stderr."""
     line = re.sub(r"\s*\n\s*", " ", message.strip())
     print(f"poebridge: {printable(line)}", file=sys.stderr, flush=True)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"{record.levelname.lower()}: " * (record.levelno > logging.INFO) + record.getMessage())
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[None]:
+    """Show the package's log and all warnings as notes."""
+    log, handler = logging.getLogger("poebridge_fast"), _Notes()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    log.propagate = False  # lm-eval gives the root a handler of its own
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            yield
+    finally:
+        log.removeHandler(handler)
 
 
 def quiet_libraries() -> None:

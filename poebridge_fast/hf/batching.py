@@ -56,6 +56,7 @@ class _Preparer:
             "num_return_sequences": 1,
             "return_dict_in_generate": False,
             "do_sample": False,  # the sequence has its own sampling settings
+            "top_k": None,
         }
         inputs = read_call(self._model, ids, self._tokenizer, options, given)
         if (processors := inputs.workload.processors) is not None:  # they include generate()'s penalties

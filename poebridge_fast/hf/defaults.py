@@ -28,9 +28,9 @@ class Defaults:
     stop_ids: tuple[int, ...]
 
     @classmethod
-    def of(cls, model: Any) -> "Defaults":
+    def of(cls, model: Any, **over: Any) -> "Defaults":
         """A config with an unsupported setting raises, as in `fast_generate`."""
-        arguments.check_values(value := arguments.lookup(model, {}))
+        arguments.check_values(value := arguments.lookup(model, over))
         arguments.check_extra_entries(model.generation_config, model.generation_config)
         return cls(
             do_sample=bool(value("do_sample")),

@@ -24,9 +24,10 @@ from .guard import Guard
 from .metrics import Metrics
 from .request import Reader
 from .response import Answer
-from .worker import Choice, Job, Update, Worker, choices_of
+from .worker import Choice, Job, Update, Worker
 
 MAX_BODY = 8 * 2**20  # bytes
+LARGE_BODY = 2**16  # from which it is read apart from small ones
 BODY_SECONDS = 30.0  # for it to arrive
 READER_SECONDS = 120.0  # after which a client that has stopped reading its stream counts as gone
 KEEP_ALIVE_SECONDS = 5.0  # of silence in a stream
@@ -42,7 +43,8 @@ class Completions:
     ) -> None:
         self._reader, self._pair, self._worker, self._metrics = reader, pair, worker, metrics
         self._room = most_open
-        self._threads = ThreadPoolExecutor(4)  # so that a long prompt or schema holds up no stream
+        # Reading happens in threads, so that it holds up no stream. Slow kinds of it have their own.
+        self._threads, self._for_large, self._for_schemas = (ThreadPoolExecutor(n) for n in (4, 2, 2))
 
     async def serve(self, is_chat: bool, scope: Scope, receive: Receive, send: Send) -> None:
         self._room, status = self._room - 1, 200
@@ -60,8 +62,21 @@ class Completions:
             self._metrics.responses.labels(status).inc()
 
     async def _answer(self, is_chat: bool, http: Request, send: Send) -> int:
-        loop, began = asyncio.get_running_loop(), time.perf_counter()
-        answer, choices = await loop.run_in_executor(self._threads, self._read, await _body(http), is_chat)
+        """When its client leaves, it is cancelled, with any of its reading that has not begun."""
+        began, body = time.perf_counter(), await _body(http)
+        work = asyncio.create_task(self._respond(body, is_chat, began, http, send))
+        leaving = asyncio.ensure_future(http.receive())  # after the body, only a disconnect can come
+        try:
+            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ClientDisconnect
+            return work.result()
+        finally:
+            work.cancel()
+            leaving.cancel()
+
+    async def _respond(self, body: bytes, is_chat: bool, began: float, http: Request, send: Send) -> int:
+        loop, (answer, choices) = asyncio.get_running_loop(), await self._read(body, is_chat)
         inbox: asyncio.Queue[list[Update] | Exception] = asyncio.Queue()
 
         def deliver(news: list[Update] | ApiError) -> None:
@@ -69,28 +84,23 @@ class Completions:
                 loop.call_soon_threadsafe(inbox.put_nowait, news)
 
         self._worker.submit(job := Job(choices, deliver, began))
-
-        async def watch() -> None:
-            await http.receive()  # after the body, only a disconnect can come
-            self._worker.cancel(job)
-            inbox.put_nowait(ClientDisconnect())
-
-        watcher = asyncio.create_task(watch())
         try:
             if answer.streams:
                 return await _stream(answer, inbox, send)
             async for _ in _chunks(answer, inbox):
                 pass
-            body = await loop.run_in_executor(self._threads, answer.whole)
-            await Response(body, media_type="application/json")(http.scope, http.receive, send)
+            whole = await loop.run_in_executor(self._threads, answer.whole)
+            await Response(whole, media_type="application/json")(http.scope, http.receive, send)
             return 200
         finally:
-            watcher.cancel()
             self._worker.cancel(job)
 
-    def _read(self, body: bytes, is_chat: bool) -> tuple[Answer, list[Choice]]:
-        request = self._reader.read(body, is_chat)
-        choices = choices_of(request, self._pair)
+    async def _read(self, body: bytes, is_chat: bool) -> tuple[Answer, list[Choice]]:
+        run = asyncio.get_running_loop().run_in_executor
+        threads = self._threads if len(body) < LARGE_BODY else self._for_large
+        request = await run(threads, self._reader.read, body, is_chat)
+        threads = self._for_schemas if any(each.has_schemas for each in request.prompts) else threads
+        choices = await run(threads, self._reader.choices, request)
         return Answer(request, self._reader.names[0], self._pair), choices
 
 

@@ -1,9 +1,10 @@
 """Why a request gets no answer."""
 
+import logging
 import traceback
 from typing import Any
 
-from ..cli import terminal
+log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -21,7 +22,7 @@ def of(fault: Exception) -> ApiError:
     if isinstance(fault, ApiError):
         return fault
     place = traceback.extract_tb(fault.__traceback__)[-1]
-    terminal.note(f"error: a request failed with {type(fault).__name__} at {place.filename}:{place.lineno}")
+    log.error("a request failed with %s at %s:%s", type(fault).__name__, place.filename, place.lineno)
     return ApiError(500, f"the request failed with {type(fault).__name__}")
 
 

@@ -1,7 +1,8 @@
-"""From the flags to a running server, and its end."""
+"""From a plan to a running server, and its end."""
 
-import argparse
+import asyncio
 import contextlib
+import logging
 import math
 import os
 import signal
@@ -9,14 +10,15 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from ..answering import settings
-from ..answering.encoder import OPEN_BUDGET
-from ..cli import arguments, terminal
-from ..cli.plan import Plan
+from ..answering.plan import Plan
+from ..answering.settings import OPEN_BUDGET, Settings
 from ..config import Options
 from ..engine.sequence import Sequence
 from ..host.batcher import Sizes
@@ -26,58 +28,97 @@ from .metrics import Metrics
 from .request import Reader
 from .worker import Worker
 
+log = logging.getLogger(__name__)
+HEADER_SECONDS = 30.0  # for a request's headers to arrive
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep one, so that they close it first
 LAST_WORDS_SECONDS = 3  # after the grace, for the errors to be sent
 
 
-def serve(args: argparse.Namespace, key: str | None) -> int:
+@dataclass(frozen=True)
+class Service:
+    """The server's own flags. None leaves a size to the free memory."""
+
+    key: str | None
+    origins: list[str]  # of the web pages that may use it
+    aliases: list[str]  # other names for the model
+    slots: int | None
+    context: int | None
+    max_queue: int
+    grace: float  # seconds after a signal, for the open requests to finish
+
+
+def serve(plan: Plan, listener: socket.socket, service: Service) -> int:
     """The engine keeps the main thread, since a second team of OpenMP threads would slow both."""
-    if key is None and not is_loopback(args.host):
-        raise ValueError(f"--host {args.host} can be reached from other machines, so it needs --api-key")
-    with _bound(args.host, args.port) as listener:
-        plan = Plan(args, budget={"max_new_tokens": OPEN_BUDGET})
-        own, pair = plan.encoder, plan.load()
-        slots, context = capacity.choose(
-            pair, pair.options(plan.settings), own.positions, args.batch_size, args.max_context
-        )
-        encoder, metrics = own.live(context, pair.switches), Metrics()
-        has_budget = args.max_new_tokens is not None
-        reader = Reader(encoder, arguments.given(args, settings.PROMPTING), _names(args, plan), has_budget)
-        with contextlib.suppress(ValueError):  # such a tokenizer is refused only schemas and logprobs
-            _ = pair.vocabulary  # now, and not while a request waits
+    encoder, pair, metrics = plan.encoder, plan.load(), Metrics()
+    options, target = pair.options(plan.options), plan.target.name
+    slots, context = capacity.choose(pair, options, encoder.positions, service.slots, service.context)
+    names = [*service.aliases, target, os.path.basename(os.path.normpath(target))]  # it lists the first
+    reader, live = Reader(plan, pair, context, names), encoder.live(context)
+    with contextlib.suppress(ValueError):  # such a tokenizer is refused only schemas and logprobs
+        _ = pair.vocabulary  # now, and not while a request waits
 
-        def probe(**given: float) -> tuple[Sequence, Options]:
-            own = {"max_new_tokens": 2, "min_new_tokens": 0} | given
-            inputs = pair.read(encoder.plain([0, 0], own, "the probe"))
-            return inputs.sequences[0], inputs.workload.options
+    def probe(**given: Any) -> tuple[Sequence, Options]:
+        own = Settings(max_new_tokens=2, min_new_tokens=0, **given)
+        return pair.sequence(live.read_plain([0, 0], own, "the probe"), options), options
 
-        with pair.batching(plan.settings, Sizes(slots, context, temperature=1)) as batcher:
-            probes = [probe(), probe(temperature=0), probe(temperature=1, top_p=0.9)]
-            batcher.warm_up([sequence for sequence, _ in probes], probes[0][1], context)
-            worker = Worker(batcher, metrics, held := slots + args.max_queue, probe)
-            worker.check()
-            while worker.is_checking:
-                worker.turn()
-            completions = app.Completions(reader, pair, worker, metrics, held)
-            http = _Http(
-                app.build(completions, reader, metrics, context, key, args.allow_origin), listener, args.grace
+    with pair.batching(options, Sizes(slots, context, temperature=1)) as batcher:
+        probes = [probe(), probe(temperature=0), probe(temperature=1, top_p=0.9)]
+        batcher.warm_up([sequence for sequence, _ in probes], options, context)
+        worker = Worker(batcher, metrics, held := slots + service.max_queue, probe)
+        worker.check()
+        while worker.is_checking:
+            worker.turn()
+        completions = app.Completions(reader, pair, worker, metrics, held)
+        api = app.build(completions, reader, metrics, context, service.key, service.origins)
+        with (http := _Http(api, listener, service.grace)).running():
+            host, port, *_ = listener.getsockname()
+            log.info(
+                f"serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, "
+                f"{slots} at a time, with a context of {context} tokens; {_defaults(plan)}"
             )
-            with http.running():
-                host, port, *_ = listener.getsockname()
-                terminal.note(
-                    f"serving {reader.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, "
-                    f"{slots} at a time, with a context of {context} tokens"
-                )
-                while http.is_alive() and time.monotonic() < http.deadline:
-                    worker.turn()
-                worker.is_closed, end = True, time.monotonic() + LAST_WORDS_SECONDS
-                while http.is_alive() and time.monotonic() < end:
-                    worker.turn()
+            while http.is_alive() and time.monotonic() < http.deadline:
+                worker.turn()
+            worker.is_closed, end = True, time.monotonic() + LAST_WORDS_SECONDS
+            while http.is_alive() and time.monotonic() < end:
+                worker.turn()
     if http.signal is None:
         raise RuntimeError("the HTTP server has stopped by itself")
     if http.signal == signal.SIGINT:
         raise KeyboardInterrupt
     return 0
+
+
+def _defaults(plan: Plan) -> str:
+    own = plan.defaults | plan.flags
+    names = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
+    names += ["max_new_tokens"] * (own.max_new_tokens != OPEN_BUDGET)
+    listed = ", ".join(f"{name} {getattr(own, name):g}" for name in names)
+    return f"defaults: {'greedy unless a request asks to sample, ' * (own.do_sample is False)}{listed}"
+
+
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """uvicorn limits only the wait for a request's first byte, and only after an earlier response."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        super().connection_made(transport)
+        self._time_headers(True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._time_headers(self.cycle is None or self.cycle.response_complete)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._time_headers(False)
+
+    def _time_headers(self, are_awaited: bool) -> None:
+        if are_awaited and self._timer is None:
+            self._timer = self.loop.call_later(HEADER_SECONDS, self.transport.close)
+        elif not are_awaited and self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
 
 
 class _Http(threading.Thread):
@@ -87,6 +128,7 @@ class _Http(threading.Thread):
         super().__init__(daemon=True)
         config = uvicorn.Config(
             api,
+            http=_Connection,
             ws="none",
             lifespan="off",
             log_level="error",
@@ -121,8 +163,10 @@ class _Http(threading.Thread):
 
 
 @contextlib.contextmanager
-def _bound(host: str, port: int) -> Iterator[socket.socket]:
+def bound(host: str, port: int, key: str | None) -> Iterator[socket.socket]:
     """Bound before the weights load, so that a port in use is refused at once. It listens only later."""
+    if key is None and not is_loopback(host):
+        raise ValueError(f"--host {host} can be reached from other machines, so it needs --api-key")
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -133,9 +177,3 @@ def _bound(host: str, port: int) -> Iterator[socket.socket]:
         raise OSError(f"cannot listen on --host {host} --port {port}: {error.strerror}") from error
     with listener:
         yield listener
-
-
-def _names(args: argparse.Namespace, plan: Plan) -> list[str]:
-    """The first is the one that it lists."""
-    target = plan.names[1]
-    return [*args.served_model_name, target, os.path.basename(os.path.normpath(target))]

@@ -1,25 +1,23 @@
 """The engine's thread: it takes the HTTP thread's jobs, steps the batcher, and sends back the text."""
 
 import contextlib
+import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..answering.loaded_pair import LoadedPair
-from ..backends.streams import overtaking
 from ..chat.reply import Parts, Reply
-from ..cli import terminal
 from ..config import Options
 from ..engine.sequence import Delta, Sequence
 from ..host.batcher import Batcher
 from . import errors
 from .errors import ApiError
 from .metrics import Metrics
-from .request import Request
 
+log = logging.getLogger(__name__)
 IDLE_SECONDS = 0.2  # the longest that `turn` waits for work
 
 
@@ -47,23 +45,6 @@ class Job:
     choices: list[Choice]
     deliver: Callable[[list[Update] | ApiError], object]
     began: float = field(default_factory=time.perf_counter)
-
-
-def choices_of(request: Request, pair: LoadedPair) -> list[Choice]:
-    """As with `num_return_sequences`, each answer to a prompt draws from a stream of its own."""
-    choices: list[Choice] = []
-    try:
-        if request.top_logprobs is not None:
-            _ = pair.vocabulary  # which names the tokens
-        for prompt in request.prompts:
-            with overtaking(pair.model.device):  # generate() reads back many small tensors
-                calls = list(pair.read_many(prompt, request.n))
-            for inputs in calls:
-                sequence = replace(inputs.sequences[0], top_logprobs=request.top_logprobs)
-                choices.append(Choice(len(choices), sequence, inputs.workload.options, pair.reply(prompt)))
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ApiError(400, str(error)) from error
-    return choices
 
 
 class Worker:
@@ -142,7 +123,7 @@ class Worker:
         except Exception as error:
             if was_checking and not self.is_checking:
                 raise
-            terminal.note(f"error: the engine failed, and is rebuilt: {type(error).__name__}: {error}")
+            log.error("the engine failed, and is rebuilt: %s: %s", type(error).__name__, error)
             failure = ApiError(500, f"the engine failed with {type(error).__name__}; see the server's log")
             for job in {job for sequence, (job, _) in self._running.items() if sequence not in self._batcher}:
                 self._fail(job, failure)

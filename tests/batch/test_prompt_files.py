@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from poebridge_fast.batch import work_queue
 from poebridge_fast.batch.answers import open_answers
-from poebridge_fast.batch.prompts import Prompt, read_prompts
+from poebridge_fast.batch.prompts import FilePrompt, read_prompts
 from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.method import Method
 
@@ -70,7 +70,7 @@ def want():
 
 @pytest.fixture
 def prompts():
-    return [Prompt(content, f"line {i + 1}") for i, content in enumerate(CONTENTS)]
+    return [FilePrompt(content, f"line {i + 1}") for i, content in enumerate(CONTENTS)]
 
 
 SAVED = {
@@ -227,7 +227,7 @@ def test_answers_under_other_ids_belong_to_other_input(tmp_path):
     path.write_text('{"index": 0, "prompt": "Hi", "completion": "a", "id": 1, "models": {}}\n')
     with (
         pytest.raises(ValueError, match="its id is not"),
-        open_answers(path, [Prompt("Hi", "line 1", id=11)]),
+        open_answers(path, [FilePrompt("Hi", "line 1", id=11)]),
     ):
         pass
 
@@ -235,13 +235,13 @@ def test_answers_under_other_ids_belong_to_other_input(tmp_path):
 def test_a_chat_that_the_first_release_took_for_a_text_resumes(tmp_path):
     path, chat = tmp_path / "out.jsonl", [{"role": "user", "content": "Hi"}]
     path.write_text(json.dumps({"index": 0, "prompt": json.dumps(chat), "completion": "a"}) + "\n")
-    with open_answers(path, [Prompt(chat, "line 1")]) as answers:
+    with open_answers(path, [FilePrompt(chat, "line 1")]) as answers:
         assert answers.done == {0}
 
 
 def test_a_line_torn_among_its_later_fields_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    path, prompts = tmp_path / "out.jsonl", [Prompt("Hi", "line 1", id="é")]
+    path, prompts = tmp_path / "out.jsonl", [FilePrompt("Hi", "line 1", id="é")]
     whole = '{"index": 0, "prompt": "Hi", "completion": "a", "id": "é", "models": {"draft": "b"}}\n'.encode()
     for size in range(len(whole) - 1):
         path.write_bytes(whole[:size])

@@ -8,7 +8,9 @@ import pytest
 import transformers
 
 from poebridge_fast.answering.encoder import Encoder, TooLongError
-from poebridge_fast.batch.prompts import Prompt, read_prompts
+from poebridge_fast.answering.prompt import Prompt
+from poebridge_fast.answering.settings import Settings
+from poebridge_fast.batch.prompts import read_prompts
 from poebridge_fast.cli.terminal import printable
 
 from ..cli import test_cli
@@ -63,9 +65,9 @@ def rendered(tmp_path, tokenizer):
 
     def run(record, chat=True, **flags):
         (tmp_path / "in.jsonl").write_text(lines(record))
-        (prompt,) = read_prompts(tmp_path / "in.jsonl", last_assistant="continue", flags=flags)
-        encoder = Encoder(str(target), {"max_new_tokens": 6}, chat)
-        ids = encoder(prompt).ids
+        (prompt,) = read_prompts(tmp_path / "in.jsonl", last_assistant="continue", flags=Settings(**flags))
+        encoder = Encoder(str(target), Settings(max_new_tokens=6), chat, flags=Settings(**flags))
+        ids = prompt.encoded(encoder).ids
         encoder.warn_of_losses()
         return tokenizer.decode(ids)
 
@@ -175,6 +177,7 @@ def test_an_answer_says_what_made_it(answer, tokenizer):
         "prompt_tokens": chat_ids(tokenizer, question).shape[1],
         "completion_tokens": 6,
         "models": {"draft": DRAFT, "target": TARGET},
+        "format": 2,
     }
     want = {"mixture_weight": 0, "n_parallel_samples": 4, "max_new_tokens": 6, "top_p": 0.95}
     assert (want | {"dtype": "float32", "chat_template": True}).items() <= settings.items()
@@ -247,7 +250,7 @@ def test_a_huge_prompt_is_not_tokenised_whole(monkeypatch, tokenizer):
         return real(self, text, **options)
 
     monkeypatch.setattr(type(tokenizer), "__call__", bounded)
-    encoder = Encoder(TARGET, {"max_new_tokens": 6}, chat_template=False)
+    encoder = Encoder(TARGET, Settings(max_new_tokens=6), chat_template=False)
     with pytest.raises(TooLongError, match="line 2 is too long: its 50000000 characters"):
         encoder(Prompt("word " * 10_000_000, "line 2"))
     assert len(encoder(Prompt("<|endoftext|>" * 4000, "many characters, but few tokens")).ids) == 4000

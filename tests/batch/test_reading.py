@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from poebridge_fast.answering.settings import Settings
 from poebridge_fast.batch.prompts import read_prompts
 
 
@@ -120,7 +121,7 @@ def test_a_txt_is_text(read):
 )
 def test_cells_as_people_write_them(read, column, cell, value):
     (prompt,) = read("a.csv", f'prompt,{column}\na,"{cell}"\n')
-    assert list(prompt.settings.values()) == [value]
+    assert list(prompt.settings.given.values()) == [value]
 
 
 def test_a_number_with_two_readings_is_refused(read):
@@ -131,7 +132,10 @@ def test_a_number_with_two_readings_is_refused(read):
 def test_a_json_value_is_neither_parsed_twice_nor_replaced_by_a_default(read):
     chat = json.dumps([user("Hi")])
     (prompt,) = read("a.jsonl", lines({"prompt": chat, "stop": "[]", "system": "", "top_k": -1}))
-    assert (prompt.content, prompt.settings) == (chat, {"stop": ["[]"], "system_prompt": "", "top_k": 0})
+    assert (prompt.content, prompt.settings.given) == (
+        chat,
+        {"stop": ["[]"], "system_prompt": "", "top_k": 0},
+    )
     for value in ('""', "[]", "Infinity"):
         with refused('"temperature" must be'):
             read("a.jsonl", f'{{"prompt": "a", "temperature": {value}}}')
@@ -202,17 +206,18 @@ def test_a_chat_that_ends_on_the_assistant_needs_a_choice(read, text, place, cha
 def test_a_batch_request_gives_its_id_and_settings(read):
     (prompt,) = read("a.jsonl", lines(BATCH))
     assert (prompt.content, prompt.id) == ([SYSTEM, user("Hi")], "r1")
-    assert (prompt.settings, prompt.unused) == ({"max_new_tokens": 3}, ("model",))
+    assert (prompt.settings.given, prompt.unused) == ({"max_new_tokens": 3}, ("model",))
 
 
 def test_flags_go_over_a_records_own_settings(read):
     record = {"prompt": "Hi", "max_tokens": 9.0, "temperature": "hot", "top_k": 5, "stop": "x", "top_p": None}
-    record |= {"tools": '[{"name": "f"}]', "chat_template_kwargs": {"a": 1, "b": 1}, "n": 2}
+    record |= {"tools": '[{"name": "f"}]', "chat_template_kwargs": {"a": 1, "b": 1}, "label": 2}
     flags = {"temperature": 0.0, "top_k": 5, "chat_template_kwargs": {"b": 2}}
-    (prompt,) = read("a.jsonl", lines(record), flags=flags)
+    (prompt,) = read("a.jsonl", lines(record), flags=Settings(**flags))
     template = {"tools": [{"name": "f"}], "a": 1, "b": 2}
-    assert prompt.settings == flags | {"max_new_tokens": 9, "stop": ["x"], "chat_template_kwargs": template}
-    assert (prompt.overridden, prompt.unused) == (("temperature", "b"), ("n",))
+    wanted = flags | {"max_new_tokens": 9, "stop": ["x"], "chat_template_kwargs": template}
+    assert (prompt.settings | Settings(**flags)).given == wanted
+    assert (prompt.overridden, prompt.unused) == (("temperature", "b"), ("label",))
 
 
 @pytest.mark.parametrize(
@@ -264,7 +269,7 @@ def test_tables_as_people_save_them_read_the_same(read, name, saved):
 
 def test_a_tables_cells_can_hold_settings_and_chats(read):
     text = 'ID, Ask, Max Tokens, system\n7, "a, b", 5, 42\n8, c, , \n'
-    found = [(p.id, p.content, p.settings) for p in read("a.csv", text, "Ask")]
+    found = [(p.id, p.content, p.settings.given) for p in read("a.csv", text, "Ask")]
     assert found == [("7", "a, b", {"max_new_tokens": 5, "system_prompt": "42"}), ("8", "c", {})]
     chat = json.dumps([user("Hi")]).replace('"', '""')
     assert contents(read("a.csv", f'messages\n"{chat}"\n')) == [[user("Hi")]]

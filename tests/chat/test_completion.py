@@ -4,13 +4,12 @@ import json
 import random
 
 import pytest
-import torch
 import transformers
 
 from poebridge_fast.answering.encoder import Encoder
-from poebridge_fast.batch.prompts import Prompt
+from poebridge_fast.answering.prompt import Prompt
+from poebridge_fast.answering.settings import Settings
 from poebridge_fast.chat.completion import Completion
-from poebridge_fast.cli.streaming import PlainStreamer
 
 from ..cli import test_cli
 from ..cli.test_cli import MINI, TARGET, force
@@ -81,7 +80,7 @@ def test_a_stop_string_may_name_a_special_token(llama):
 
 
 def test_a_prompt_gets_one_bos(target, llama):
-    encoder = Encoder(target, {"max_new_tokens": 1}, chat_template=False)
+    encoder = Encoder(target, Settings(max_new_tokens=1), chat_template=False)
     for text, count in [("we", 1), ("<s>we", 1), ("<s><s>we", 2)]:
         found = encoder(Prompt(text, "the prompt")).ids
         assert found[:count] == ids("<s>") * count and found.count(llama.bos_token_id) == count
@@ -108,8 +107,5 @@ def test_byte_pairs_read_as_they_do_all_at_once():
 )
 def test_no_part_of_a_stop_string_is_streamed(llama, capsys, stops, want, count):
     completion = Completion(llama, [], stops, context=ids("w", "e"))
-    streamer = PlainStreamer(completion)
-    for token in ids("▁shore", "▁and", "line"):
-        streamer.put(torch.tensor([token]))
-    streamer.end()
-    assert (completion.text, completion.tokens, capsys.readouterr().out) == (want, count, want + "\n")
+    test_cli.printed(completion, ids("▁shore", "▁and", "line"))
+    assert (completion.text, completion.tokens, capsys.readouterr().out) == (want, count, want)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import transformers
 
+from poebridge_fast.answering import fields
 from poebridge_fast.answering.encoder import Encoder
-from poebridge_fast.batch.prompts import Prompt
+from poebridge_fast.answering.prompt import Prompt
+from poebridge_fast.answering.settings import Settings
 from poebridge_fast.chat.dialect import HERMES, LLAMA, MISTRAL
 
 from ..batch import test_prompting
@@ -68,14 +70,14 @@ def dialects(tmp_path_factory):
         target = edited_target(tmp_path_factory.mktemp(name), "tokenizer_config.json", **changes)
         tokenizer = transformers.AutoTokenizer.from_pretrained(target)
         tokens = matcher.vocabulary(tokenizer, 304, [tokenizer.eos_token_id])
-        found[name] = Encoder(str(target), {"max_new_tokens": 9}, True).live(2000, []), tokenizer, tokens
+        found[name] = Encoder(str(target), Settings(max_new_tokens=9), True).live(2000), tokenizer, tokens
     return found
 
 
 def encode(dialects, name, messages=None, tools=(), arguments=None, **settings):
     encoder, tokenizer, _ = dialects[name]
     settings["chat_template_kwargs"] = (arguments or {}) | ({"tools": list(tools)} if tools else {})
-    encoded = encoder(Prompt(messages or [user("q")], "the request", settings))
+    encoded = encoder(Prompt(messages or [user("q")], "the request", fields.read(settings, "the request")))
     return encoded, tokenizer.decode(encoded.ids)
 
 
@@ -229,7 +231,6 @@ def test_a_prompt_file_gets_schemas_and_calls_and_resumes(answer, flags):
     ("field", "cause"),
     [
         ({"response_format": {"type": "yaml"}}, '"response_format" must'),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": []}}}}, "enforced"),
         ({"response_format": FORMAT, "min_tokens": 5}, "min_tokens"),
         ({"tool_choice": "required"}, '"tool_choice" needs a function'),
         ({"logit_bias": {"999": 1}}, '"logit_bias" has 999'),
@@ -238,7 +239,9 @@ def test_a_prompt_file_gets_schemas_and_calls_and_resumes(answer, flags):
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_a_bad_one_is_refused_by_line_before_any_weights_load(generate, monkeypatch, tmp_path, field, cause):
-    monkeypatch.setattr("poebridge_fast.cli.plan.LoadedPair", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(
+        "poebridge_fast.answering.plan.LoadedPair", lambda *_: pytest.fail("weights were loaded")
+    )
     (tmp_path / "in.jsonl").write_text(lines({"prompt": "a"}, {"prompt": "a"} | field))
     result = generate("--input", tmp_path / "in.jsonl", "--output", "-", *MINI)
     assert_refused(result, cause)

@@ -2,6 +2,7 @@
 
 import io
 import signal
+from functools import partial
 
 import pytest
 
@@ -54,12 +55,14 @@ def test_each_turn_sees_the_history_and_reads_only_what_is_new(chat, steps):
     assert cold == 0 and warm >= length and again == length - 1
 
 
-def test_ctrl_c_ends_the_answer_but_not_the_chat_or_its_cache(chat, steps):
+@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN], ids=["shell", "background"])
+def test_ctrl_c_ends_the_answer_but_not_the_chat_or_its_cache(chat, steps, handler, request):
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
     steps.hook = lambda: len(steps) == 2 and signal.raise_signal(signal.SIGINT)
     code, _, err = chat("Hello\nMore\n", "--draft", "none", "--tree-size", 1)
     assert code == 0 and "interrupted; 3 tokens" in err and "budget; 6 tokens" in err
     (length, _), (_, reused) = prompts(steps)
-    assert reused >= length and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert reused >= length and signal.getsignal(signal.SIGINT) is handler
 
 
 def test_old_turns_make_room_and_a_message_that_cannot_fit_is_named(chat, steps, tmp_path):

@@ -16,12 +16,15 @@ import torch
 import transformers
 
 from poebridge_fast import fast_generate, load_draft_model, presets
+from poebridge_fast.answering.loaded_pair import LoadedPair
 from poebridge_fast.chat.completion import Completion
+from poebridge_fast.chat.dialect import Form
+from poebridge_fast.chat.reply import Reply
 from poebridge_fast.cli import downloads, placement
 from poebridge_fast.cli.main import build_parser, main
-from poebridge_fast.cli.streaming import PlainStreamer
+from poebridge_fast.cli.streaming import Printer
 from poebridge_fast.cli.terminal import printable
-from poebridge_fast.hf import call
+from poebridge_fast.engine.sequence import Delta
 from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.models.native_target import NativeTarget
 
@@ -59,19 +62,32 @@ def no_weights(monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """For each prompt: what the command asks of the models, as `fast_generate`'s arguments."""
-    seen, drafts, read, take = [], [], call.read, call.take_options
+    """For each prompt: what the engine gets, under the names of `fast_generate`'s arguments."""
+    seen, make = [], LoadedPair.sequence
 
-    def spy(model, input_ids, tokenizer, options, arguments):
-        models = {"model": model, "draft_model": drafts[-1], "tokenizer": tokenizer}
-        seen.append({"input_ids": input_ids, **models, **vars(options), **arguments})
-        return read(model, input_ids, tokenizer, options, arguments)
+    def spy(pair, prompt, options, stream=0):
+        sequence = make(pair, prompt, options, stream)
+        seen.append(
+            vars(options)
+            | sequence.sampling._asdict()
+            | {"model": pair.model, "draft_model": pair.draft, "tokenizer": pair.tokenizer}
+            | {"input_ids": [sequence.prompt], "max_new_tokens": sequence.max_new_tokens}
+            | {"seed": sequence.seed, "salt": sequence.salt}
+            | {"min_new_tokens": sequence.penalties.min_new_tokens}
+            | {"repetition_penalty": sequence.penalties.repetition}
+        )
+        return sequence
 
-    monkeypatch.setattr(call, "read", spy)
-    monkeypatch.setattr(
-        call, "take_options", lambda m, draft, given: drafts.append(draft) or take(m, draft, given)
-    )
+    monkeypatch.setattr(LoadedPair, "sequence", spy)
     return seen
+
+
+def printed(completion, tokens):
+    """Print these tokens as an answer, one a round."""
+    printer = Printer(Reply(completion, Form(), len(tokens)))
+    for count, token in enumerate(tokens, 1):
+        if printer.reply.finish_reason is None:
+            printer.add(Delta(None, [token], count == len(tokens), None, [], 0))
 
 
 def force(monkeypatch, *answers):
@@ -153,6 +169,11 @@ def test_a_masked_drafters_defaults_are_the_papers_whatever_the_targets_config(g
             ["--top-p", 0.5],
             {"repetition_penalty": 1.3, "top_k": 0, "top_p": 0.5},
         ),
+        ({"do_sample": False, "temperature": 0.6}, ["--top-p", 0.9], {"temperature": 0.6, "top_p": 0.9}),
+        ({"do_sample": False, "temperature": None}, ["--top-k", -1], {"temperature": 1, "top_k": 0}),
+        ({"temperature": 0}, ["--min-p", 0.1], {"temperature": 1, "min_p": 0.1}),
+        ({"do_sample": False}, ["--top-p", 0.9, "--temperature", 0], {"temperature": 0}),
+        ({"do_sample": False}, ["--repetition-penalty", 1.2, "--seed", 1], {"temperature": 0}),
         ({"do_sample": False, "top_k": None}, ["--temperature", 2], {"temperature": 2, "top_k": 50}),
     ],
     ids=str,
@@ -266,14 +287,9 @@ def test_a_warning_is_one_line(generate, monkeypatch):
 def test_streamed_text_is_never_a_terminal_code(monkeypatch, encoding, accent):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TARGET)
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), encoding, newline=""))
-    streamer = PlainStreamer(Completion(tokenizer, end_ids=tokenizer("$").input_ids))
-    streamer.put(torch.tensor([tokenizer("prompt").input_ids]))
-    for token in tokenizer("[red]a \x1b]0;b\x07\r\x9b\u202e\té你\nz$").input_ids:
-        streamer.put(torch.tensor([token]))
-    early = out.buffer.getvalue()
-    streamer.end()
-    assert out.buffer.getvalue().decode() == f"[red]a \\x1b]0;b\\x07\\r\\x9b\\u202e\t{accent}\nz\n"
-    assert early.startswith(b"[red]a ")
+    tokens = tokenizer("[red]a \x1b]0;b\x07\r\x9b\u202e\té你\nz$").input_ids
+    printed(Completion(tokenizer, end_ids=tokenizer("$").input_ids), tokens)
+    assert out.buffer.getvalue().decode() == f"[red]a \\x1b]0;b\\x07\\r\\x9b\\u202e\t{accent}\nz"
 
 
 @pytest.mark.parametrize(

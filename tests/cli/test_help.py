@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from poebridge_fast import toy
-from poebridge_fast.answering.encoder import OPEN_BUDGET
+from poebridge_fast.answering.settings import OPEN_BUDGET
 from poebridge_fast.cli import compare_report, evaluate, sweep
 from poebridge_fast.cli.main import build_parser
-from poebridge_fast.cli.plan import Plan
+from poebridge_fast.cli.plan import plan_of
 from poebridge_fast.config import OPTIONS, SAMPLING
 from poebridge_fast.models.drafters.loading import load_draft_model, spec_named
 from poebridge_fast.models.drafters.lookup import LOOKUP
@@ -105,8 +105,8 @@ def test_the_drafting_defaults_are_each_drafters_own(command, drafters):
 @pytest.mark.parametrize("command", ["generate", "chat", "serve"])
 def test_sampling_follows_the_target_unless_the_drafter_is_masked(command, target):
     def applied(draft):
-        budget = {} if command == "generate" else {"budget": {"max_new_tokens": OPEN_BUDGET}}
-        return Plan(parsed(command, "--target", target, "--draft", draft), **budget).settings
+        budget = {} if command == "generate" else {"budget": OPEN_BUDGET}
+        return plan_of(parsed(command, "--target", target, "--draft", draft), **budget).settings().given
 
     says, own, masked = stated(command), applied("none"), applied("toy")
     for name, value in OWN.items():
@@ -122,8 +122,8 @@ def test_compare(monkeypatch, target):
     calls = []
     monkeypatch.setattr(compare_report, "compare", lambda *given, **_: calls.append(given))
     (args := parsed("compare", "--target", target, "--draft", "none")).run(args)
-    ((fixed, _, grid),), says = calls, stated("compare")
-    applied = Plan(fixed).settings
+    ((fixed, defaults, _, grid),), says = calls, stated("compare")
+    applied = plan_of(fixed, defaults).settings().given
     assert all(says[name] == str(applied[name]) for name in ("temperature", "max_new_tokens", "seed"))
     assert says["top_p"].startswith(CONFIG) and applied["top_p"] == OWN["top_p"]
     assert says["mixture_weight"] == f"{grid[1]['mixture_weight']}, if there is a drafter"

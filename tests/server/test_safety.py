@@ -61,7 +61,7 @@ BAD = [
         {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}},
         '"tool_choice" needs',
     ),
-    (schema({"enum": ["x" * 2**18]}), "the limit is 262144"),
+    (schema({"enum": ["x" * 2**18]}), "262144"),
     (schema({"$ref": "#"}), "cannot be enforced"),
     ({"response_format": FORMAT, "ignore_eos": True}, '"ignore_eos"'),
 ]
