@@ -9,8 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-# A container's limit, in the second and the first version of cgroups.
-_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class HostMemory(NamedTuple):
@@ -67,18 +66,38 @@ def _explain(failure: str) -> str:
     return f"CUDA does not start: {first_line}"
 
 
+def _limited(size: int, *files: str) -> int:
+    """Within the limits that these files set, in this process's memory cgroup and all above it.
+
+    A container sees its own group as the root. A job under Slurm or systemd lies further down.
+    """
+    folders = [_CGROUPS, _CGROUPS / "memory"]  # in the second and the first version of cgroups
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller in ("", "memory"):
+            own = Path(path.lstrip("/"))
+            folders += [_CGROUPS / controller / each for each in (own, *own.parents)]
+    paths = (folder / file for folder in folders for file in files)
+    limits = (path.read_text().strip() for path in paths if os.access(path, os.R_OK))
+    return min([size, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _total_memory() -> int:
+    return _limited(psutil.virtual_memory().total, "memory.max", "memory.limit_in_bytes")
+
+
 def host_memory() -> HostMemory:
     """In bytes, and within a container's limit."""
-    limits = [path.read_text().strip() for path in _MEMORY_LIMITS if path.exists()]
-    host, own = psutil.virtual_memory(), psutil.Process().memory_info()
-    total = min([host.total, *(int(limit) for limit in limits if limit.isdigit())])
-    return HostMemory(total, min(host.available, total - own.rss + getattr(own, "shared", 0)))
+    total, own = _total_memory(), psutil.Process().memory_info()
+    unused = total - own.rss + getattr(own, "shared", 0)
+    return HostMemory(total, min(psutil.virtual_memory().available, unused))
 
 
 def room(device: torch.device | str) -> float:
-    """A GPU's free bytes, or all of the host's memory and swap."""
-    if str(device) == "cpu":
-        return psutil.virtual_memory().total + psutil.swap_memory().total
+    """A GPU's free bytes, or all of the host's memory and swap that a container may use."""
+    if torch.device(device).type == "cpu":
+        swap = _limited(psutil.swap_memory().total, "memory.swap.max")
+        return _limited(_total_memory() + swap, "memory.memsw.limit_in_bytes")
     try:
         return torch.cuda.mem_get_info(device)[0]
     except RuntimeError:  # it is too full even to be asked, or another process has it to itself

@@ -16,13 +16,18 @@ QWEN_CODER = "Qwen/Qwen2.5-Coder-7B-Instruct"
 PAPER = (DREAM, QWEN_MATH)
 SMALL = ("FacebookAI/roberta-base", "openai-community/gpt2")
 SMOL = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
-WEIGHT_BYTES = dict(
-    zip((*PAPER, *SMALL, *SMOL), (15.2e9, 15.2e9, 0.5e9, 0.55e9, 0.27e9, 3.42e9), strict=True)
-)
-# What choosing a default pair needs to know, so that it takes no network.
+# What choosing a default pair needs to know, so that it takes no network. Their weights are in bfloat16.
 DRAFTER_KINDS = {PAPER[0]: "masked", SMALL[0]: "masked", SMOL[0]: "causal"}
-LAYER_PARAMETERS = dict(zip((*PAPER, *SMOL), (6.525e9, 6.525e9, 0.106e9, 1.611e9), strict=True))
-WORKING_BYTES = 3e9  # an allowance on a GPU, beside the weights: caches, logits and graphs
+_FIELDS = (
+    "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+    "num_attention_heads", "num_key_value_heads", "tie_word_embeddings",
+)  # fmt: skip
+_SHAPES = {
+    **dict.fromkeys(PAPER, ("qwen2", 152064, 3584, 18944, 28, 28, 4, False)),
+    SMOL[0]: ("llama", 49152, 576, 1536, 30, 9, 3, True),
+    SMOL[1]: ("llama", 49152, 2048, 8192, 24, 32, 32, True),
+}
+DEFAULT_CONFIGS = {name: dict(zip(_FIELDS, shape, strict=True)) for name, shape in _SHAPES.items()}
 
 # By target: the drafter that `--target` alone takes. Each is exact by default.
 KNOWN_DRAFTERS = {

@@ -5,6 +5,8 @@ import warnings
 
 import torch
 
+from poebridge_fast import devices
+
 OLD_DRIVER = (
     "The NVIDIA driver on your system is too old (found version 12080). Please update your GPU driver"
 )
@@ -41,3 +43,12 @@ def with_cpu_build(monkeypatch, has_driver):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     monkeypatch.setattr(shutil, "which", {"nvidia-smi": "nvidia-smi" if has_driver else None}.get)
+
+
+def with_cgroups(monkeypatch, folder, files):
+    """The process is in the group job/step. `files` hold limits, by their paths below the root."""
+    for name, value in (files | {"own": "4:memory:/job/step\n0::/job/step"}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{value if isinstance(value, str) else int(value)}\n")
+    monkeypatch.setattr(devices, "_CGROUPS", folder)
+    monkeypatch.setattr(devices, "_OWN_CGROUPS", folder / "own")

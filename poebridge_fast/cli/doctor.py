@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from .. import __version__, presets
-from ..config import BACKENDS, OPTIONS
+from ..config import BACKENDS, FORMATS, OPTIONS
 from . import terminal
 from .arguments import DTYPES, given
 
@@ -19,6 +19,10 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("--draft", metavar="NAME", help="check it with this drafter")
     parser.add_argument("--dtype", choices=DTYPES, help="of that pair (default: auto, the checkpoint's)")
+    parser.add_argument("--quantize", choices=FORMATS, help="the target's weight format (default: none)")
+    parser.add_argument(
+        "--draft-quantize", choices=FORMATS, help="the drafter's (default: as in the other commands)"
+    )
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     parser.add_argument(
         "--backend", choices=BACKENDS, default="auto", help=f"{OPTIONS['backend'].help} (default: auto)"
@@ -34,8 +38,10 @@ def _version(package: str) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.target is None and (flags := list(given(args, ("draft", "dtype")))):
+    if args.target is None and (flags := list(given(args, ("draft", "dtype", "quantize")))):
         raise ValueError(f"--{flags[0]} needs --target")
+    if args.draft_quantize is not None and args.draft in (None, presets.NO_DRAFTER):
+        raise ValueError("--draft-quantize needs a drafter in --draft")
     import torch
 
     from poebridge_kernels.cpu import program
@@ -77,7 +83,9 @@ def run(args: argparse.Namespace) -> int:
 
         terminal.quiet_libraries()
         draft = None if args.draft == presets.NO_DRAFTER else args.draft
-        lines, fits = describe(draft, args.target, device, dtype, captures)
+        lines, fits = describe(
+            draft, args.target, device, dtype, captures, args.quantize, args.draft_quantize
+        )
         print(terminal.printable("\n".join(f"{topic:<16}{text}" for topic, text in lines)))
         return int(not fits)
 

@@ -1,25 +1,36 @@
-"""How much a known pair has still to download."""
+"""How much a pair has still to download."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from ..presets import WEIGHT_BYTES
+from .. import presets
+from ..models import memory
+
+LEAST_BYTES = 50e6  # that are worth a notice
 
 
-def notice(names: Iterable[str]) -> str | None:
-    missing = {name: size for name in names if (size := _missing_bytes(name))}
-    if not missing:
+def notice(names: Sequence[str]) -> str | None:
+    """`names` end with the target's."""
+    sizes = {name: _missing_bytes(name, name != names[-1]) for name in names}
+    if not (missing := {name: size for name, size in sizes.items() if size >= LEAST_BYTES}):
         return None
     gigabytes = sum(missing.values()) / 1e9
     return f"downloading about {gigabytes:.{int(gigabytes < 10)}f} GB: {' and '.join(missing)}"
 
 
-def _missing_bytes(name: str) -> float:
-    if name not in WEIGHT_BYTES or Path(name).is_dir():
+def _missing_bytes(name: str, is_drafter: bool) -> int:
+    if name == presets.NO_DRAFTER or Path(presets.draft_path(name)).is_dir():
         return 0
-    config = try_to_load_from_cache(name, "config.json")
-    files = Path(config).parent.glob("*.safetensors") if isinstance(config, str) else ()
-    missing = WEIGHT_BYTES[name] - sum(file.stat().st_size for file in files if file.exists())
-    return missing if missing > 0.02 * WEIGHT_BYTES[name] else 0  # the sizes are rounded
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # it is no hub name either, which loading will say
+        return 0
+    cached = Path(config).parent.iterdir() if isinstance(config, str) else ()
+    files = [file for file in cached if file.suffix in (".safetensors", ".bin") and file.exists()]
+    shards = (int(found[1]) for file in files if (found := re.search(r"-of-(\d+)", file.name)))
+    if len(files) >= max(shards, default=1) or (size := memory.measure(name, is_drafter)) is None:
+        return 0
+    return size.stored_bytes - sum(file.stat().st_size for file in files)

@@ -6,11 +6,11 @@ Models are sized from their configs. Among the devices that the flags leave open
 - one GPU that holds the weights alone, or else two that do.
 
 If neither exists, the error gives the bytes needed, the bytes free and what to try. A trained drafter stays
-on its target's device. A CPU's limit is all its memory and swap. A pair that cannot be sized is never
-refused, and goes to the first device.
+on its target's device. A CPU's limit is all its memory and swap, or its container's. A pair that cannot be
+sized is never refused, and goes to the first device.
 
 The paper's pair has 15.2 GB of weights in each model, or twice that in float32. So it is the default with
-33.4 GB free on one GPU, or 18.2 GB on each of two.
+33.5 GB free on one GPU, or 18.2 GB on each of two.
 """
 
 import argparse
@@ -20,7 +20,8 @@ from collections.abc import Callable, Sequence
 
 from .. import devices, presets
 from ..answering.loaded_pair import Placed
-from . import sizes, terminal
+from ..models import memory
+from . import terminal
 
 Choice = tuple[Placed, ...]  # the drafter, if there is one, and the target
 Room = Callable[[str], float]
@@ -48,7 +49,7 @@ def fitted(
     share = gpus[local_rank::local_size] or ([gpus[local_rank % len(gpus)]] if gpus else [])
     choices = _choices(args, names or presets.PAPER, share)
     *drafter, target = choices[0]
-    found = [*(sizes.measure(each.name, True) for each in drafter), sizes.measure(target.name, False)]
+    found = [*(memory.measure(each.name, True) for each in drafter), memory.measure(target.name, False)]
     measured = [size for size in found if size is not None]
     if len(measured) < len(found):
         return choices[0]
@@ -59,13 +60,13 @@ def fitted(
 
     if names is None:
         on_gpus = (c for c in choices if "cpu" not in needs[c])
-        fitting = (c for c in on_gpus if _shortfall(needs[c], room, presets.WORKING_BYTES) <= 0)
+        fitting = (c for c in on_gpus if _shortfall(needs[c], room, with_allowance=True) <= 0)
         return next(fitting, None) or fitted(args, presets.SMOL, local_rank, local_size)
-    for allowance in (presets.WORKING_BYTES, 0):  # short texts may need far less than the allowance
+    for with_allowance in (True, False):  # short texts may need far less than the allowance
         for choice in choices:
-            if _shortfall(needs[choice], room, allowance) <= 0:
+            if _shortfall(needs[choice], room, with_allowance) <= 0:
                 return choice
-    closest = min(choices, key=lambda choice: _shortfall(needs[choice], room, 0))
+    closest = min(choices, key=lambda choice: _shortfall(needs[choice], room, with_allowance=False))
     raise ValueError(_refusal(closest, measured, room))
 
 
@@ -103,7 +104,7 @@ def _together(choices: list[Choice]) -> list[Choice]:
     raise ValueError("a block drafter must be on its target's device: leave out --draft-device")
 
 
-def _needs(choice: Choice, measured: Sequence[sizes.Size]) -> Counter[str]:
+def _needs(choice: Choice, measured: Sequence[memory.Footprint]) -> Counter[str]:
     """The bytes of weights on each device."""
     needs: Counter[str] = Counter()
     for model, size in zip(choice, measured, strict=True):
@@ -111,12 +112,12 @@ def _needs(choice: Choice, measured: Sequence[sizes.Size]) -> Counter[str]:
     return needs
 
 
-def _shortfall(needs: Counter[str], room: Room, allowance: float) -> float:
-    """On the fullest device, with an `allowance` on each GPU."""
-    return max(size + (0 if d == "cpu" else allowance) - room(d) for d, size in needs.items())
+def _shortfall(needs: Counter[str], room: Room, with_allowance: bool) -> float:
+    """On the fullest device."""
+    return max(size + with_allowance * memory.allowance(d) - room(d) for d, size in needs.items())
 
 
-def _refusal(choice: Choice, measured: Sequence[sizes.Size], room: Room) -> str:
+def _refusal(choice: Choice, measured: Sequence[memory.Footprint], room: Room) -> str:
     needs = _needs(choice, measured)
     facts = [
         f"{_amount(size)} on {d}, which has {_amount(room(d))} "

@@ -36,7 +36,7 @@ _SPARE = re.compile(
     r"|\.(attn|attention)\.(bias|masked_bias|causal_mask)$"  # the causal mask, as a buffer
     r"|\.(inv_freq|position_ids|token_type_ids)$"  # buffers that follow from the config
 )
-_OTHER_MODALITY = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector)\.")
+OTHER_MODALITY = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector)\.")
 _KINDS = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _DRAFTER_FIELDS = ("dflash_config", "speculators_model_type", "draft_vocab_size", "target_layer_ids")
 
@@ -292,7 +292,7 @@ class Checkpoint:
             raise ValueError(f"{self.name} is incomplete: missing or misshapen are {_some(unusable)}")
         dropped = {key for key in unused if not _SPARE.search(key)} - self.read_apart
         if "text_config" in self.settings:  # the text model of a multimodal checkpoint
-            dropped = {key for key in dropped if not _OTHER_MODALITY.search(key)}
+            dropped = {key for key in dropped if not OTHER_MODALITY.search(key)}
         if dropped:
             raise ValueError(
                 f"{self.name} does not match its config.json: the model has no place for {_some(dropped)}"

@@ -13,7 +13,7 @@ from poebridge_kernels.cpu import packed
 from .formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, FormatError, Packed, Quantized
 from .integrity import Checkpoint, Stored
 from .quantization_config import Layout, OtherLayoutError
-from .quantized import QuantizedModule, pieces_of
+from .quantized import pieces_of
 from .schemes import FLOATS, Float8, Scheme
 
 _ORDERS = ("g_idx", "weight_g_idx")
@@ -190,15 +190,6 @@ def is_widened(form: Quantized, device: torch.device) -> bool:
     except FormatError:
         return True
     return device.type == "cpu"
-
-
-def loaded_bytes(model: nn.Module, device: torch.device, width: int) -> int:
-    """What a model on the meta device would take once it is loaded there, with floats of `width` bytes."""
-    sizes = {id(p): p.numel() * width if p.is_floating_point() else p.nbytes for p in model.parameters()}
-    for each in model.modules():
-        if isinstance(each, QuantizedModule) and is_widened(each.format, device):
-            sizes |= {id(each.weight): each.out_features * each.in_features * width, id(each.scale): 0}
-    return sum(sizes.values())
 
 
 def _own_linears(model: Any) -> list[str]:

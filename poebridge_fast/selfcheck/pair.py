@@ -8,27 +8,36 @@ import torch
 from .. import devices, presets
 from ..models.drafters.base import BY_DRAFTER
 from ..models.drafters.loading import drafter_from
-from ..models.drafters.lookup import LOOKUP
 from ..models.integrity import Checkpoint
-from ..models.loading import Dtype, target_from
+from ..models.loading import Dtype, format_named, target_from
+from ..models.memory import META, Footprint, allowance
 from ..models.pair import Pair
 from ..models.quantized import QuantizedModule, parameter_count
 from ..models.route import Route, read
-from ..models.stored_weights import is_widened, loaded_bytes
+from ..models.stored_weights import is_widened
 from ..models.vocabulary import Vocabulary, end_ids
 
 LEAST_RATIO = 6  # of the parameters, at which a causal drafter is worth suggesting
-_META = torch.device("meta")
 
 
 def describe(
-    draft_name: str | None, target_name: str, device: torch.device, dtype: Dtype, captures: bool
+    draft_name: str | None,
+    target_name: str,
+    device: torch.device,
+    dtype: Dtype,
+    captures: bool,
+    quantize: str | None = None,
+    draft_quantize: str | None = None,
 ) -> tuple[list[tuple[str, str]], bool]:
     """Lines of topic and text, and whether the weights fit. A pair that cannot run raises."""
-    model, tokenizer = target_from(Checkpoint(presets.target_path(target_name)), _META, dtype)
+    checkpoint = Checkpoint(presets.target_path(target_name))
+    model, tokenizer = target_from(checkpoint, META, dtype, format_named(quantize, device))
+    target = Footprint.of(model, checkpoint), quantize
     if draft_name is None:
-        return _describe_alone(model, target_name, device, captures)
-    draft = drafter_from(Checkpoint(presets.draft_path(draft_name)), _META, dtype)
+        memory, fits = _memory(device, dtype, target)
+        return [*_describe_alone(model, target_name, captures), ("memory", memory)], fits
+    checkpoint = Checkpoint(presets.draft_path(draft_name))
+    draft = drafter_from(checkpoint, META, dtype, format_named(draft_quantize, device))
     draft.check(model)
     vocabulary = Vocabulary.of(model, tokenizer)
     pair = Pair(model, draft, vocabulary, end_ids(model, tokenizer))
@@ -46,13 +55,13 @@ def describe(
     lines.append(("tokens", f"the drafter lacks {lacking:,} of the target's {pair.named:,}"))
     defaults = vars(draft.options(device))
     lines.append(("defaults", ", ".join(f"{name}={defaults[name] or 0}" for name in BY_DRAFTER)))
-    memory, fits = _memory(model, draft, device)
+    memory, fits = _memory(
+        device, dtype, target, (Footprint.of(draft.model, checkpoint, draft.spec), draft_quantize)
+    )
     return [*lines, ("memory", memory)], fits
 
 
-def _describe_alone(
-    model: Any, name: str, device: torch.device, captures: bool
-) -> tuple[list[tuple[str, str]], bool]:
+def _describe_alone(model: Any, name: str, captures: bool) -> list[tuple[str, str]]:
     config = model.config.get_text_config()
     relative, size = presets.SMALL_RELATIVES.get((config.model_type, config.vocab_size), ("", math.inf))
     if name in presets.KNOWN_DRAFTERS:
@@ -63,14 +72,12 @@ def _describe_alone(
         advice = f"try its small relative: poebridge compare --target {name} --draft {relative}"
     else:
         advice = "no drafter is known to pay for it; docs/drafters.md says where to look"
-    memory, fits = _memory(model, LOOKUP, device)
     lines = _target_lines(model, read(model).route, captures)
     return [
         *lines,
         ("drafter", "none in this check, so the lookup guesses"),
         ("suggestion", advice),
-        ("memory", memory),
-    ], fits
+    ]
 
 
 def _target_lines(model: Any, route: Route, captures: bool) -> list[tuple[str, str]]:
@@ -93,19 +100,23 @@ def _way(route: Route, captures: bool) -> str:
     return f"its own forward: {route.own_forward}{path}"
 
 
-def _memory(model: Any, draft: Any, device: torch.device) -> tuple[str, bool]:
-    if any(getattr(each.config, "quantization_config", None) for each in (model, draft.model) if each):
+def _memory(
+    device: torch.device, dtype: Dtype, *models: tuple[Footprint | None, str | None]
+) -> tuple[str, bool]:
+    """Each model comes with its `quantize`, and the target is the first."""
+    known = [(size, quantize) for size, quantize in models if size is not None]
+    if len(known) < len(models):
         return "not known for a checkpoint that another library quantised", True
-    weights: float = sum(loaded_bytes(each, device, each.dtype.itemsize) for each in (model, draft))
-    stored = (m.format for m in model.modules() if isinstance(m, QuantizedModule))
-    held = dict.fromkeys(form.name for form in stored if not is_widened(form, device))
-    forms = " and ".join([*held, str(model.dtype).removeprefix("torch.")])
-    needs = f"{weights / 1e9:.1f} GB of weights in {forms}"
+    weights = sum(size.weight_bytes(device, dtype, quantize) for size, quantize in known)
+    target, quantize = known[0]
+    stored = (m.format for m in target.model.modules() if isinstance(m, QuantizedModule))
+    held = [target.format_on(device, quantize), *(form for form in stored if not is_widened(form, device))]
+    is_named = target.names_dtype or isinstance(dtype, torch.dtype)
+    floats = str(target.model.dtype).removeprefix("torch.") if is_named else "what is taken for 16 bits"
+    forms = [*dict.fromkeys(form.name for form in held if form), floats]
+    needs = f"{weights / 1e9:.1f} GB of weights in {' and '.join(forms)}"
+    if extra := allowance(device):
+        needs += f" and {extra / 1e9:.0f} GB to work in"
     room, kind = devices.room(device), "free" if device.type == "cuda" else "of memory and swap"
-    if device.type == "cuda":
-        needs, weights = (
-            f"{needs} and {presets.WORKING_BYTES / 1e9:.0f} GB to work in",
-            weights + presets.WORKING_BYTES,
-        )
-    verdict = "it fits" if weights <= room else "it does NOT fit"
-    return f"{needs}, against {room / 1e9:.1f} GB {kind}: {verdict}", weights <= room
+    fits = weights + extra <= room
+    return f"{needs}, against {room / 1e9:.1f} GB {kind}: it {'fits' if fits else 'does NOT fit'}", fits

@@ -57,6 +57,7 @@ def check(case: Case, device: torch.device, backend_name: str) -> str:
         if case.form is not None:
             case.form.check_loads_on(device)
     except FormatError as error:
+        require("wrong numbers" not in str(error), str(error))  # then the device has the format, and errs
         raise Skipped(str(error)) from error
     backend, dtype = backends.choose(backend_name, device), half_precision(device, backend_name)
     pair = tiny.target(device, dtype, case.form), tiny.drafter(case.kind, device, dtype, case.form)

@@ -321,11 +321,10 @@ def test_the_download_is_announced_only_as_far_as_it_is_not_cached(monkeypatch, 
     assert downloads.notice(presets.PAPER) == f"downloading about 30 GB: {' and '.join(presets.PAPER)}"
     assert downloads.notice([DRAFT, "toy"]) is None
     monkeypatch.setattr(downloads, "try_to_load_from_cache", lambda _, file: str(tmp_path / file))
-    monkeypatch.setitem(presets.WEIGHT_BYTES, "some/model", 2000)
-    (tmp_path / "model-1.safetensors").write_bytes(bytes(1000))
-    assert "some/model" in downloads.notice(["some/model"])
-    (tmp_path / "model-2.safetensors").write_bytes(bytes(1000))
-    assert downloads.notice(["some/model"]) is None
+    for number, wanted in ((1, f"downloading about 2.4 GB: {presets.SMOL[1]}"), (2, None)):
+        with open(tmp_path / f"model-0000{number}-of-00002.safetensors", "wb") as shard:
+            shard.truncate(10**9)  # a sparse file
+        assert downloads.notice(["none", presets.SMOL[1]]) == wanted
 
 
 @pytest.mark.parametrize("names", [presets.SMALL, ("roberta-base", "gpt2")])

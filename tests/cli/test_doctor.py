@@ -1,11 +1,15 @@
 import shutil
 
 import pytest
+import torch
 
 from poebridge_fast import backends, toy
+from poebridge_fast.backends import pytorch
 from poebridge_fast.cli.main import main
+from poebridge_fast.models import formats
 from poebridge_fast.models.formats import FP8, FormatError
-from poebridge_fast.selfcheck import machine
+from poebridge_fast.selfcheck import machine, rounds
+from poebridge_fast.selfcheck.tolerance import Disagreement
 
 from ..checkpoints import edit_json
 from ..factory import MINI
@@ -36,6 +40,26 @@ def test_a_sound_gpu_passes(capsys):
     code, out = main(["doctor"]), capsys.readouterr().out
     assert code == 0 and "Triton kernels in CUDA graphs" in out, out
     assert out.count("graph replays equal eager") == 16 - verdicts(out).count("skipped") >= 14
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--quantize int8", "--quantize needs --target"),
+        ("--target toy --draft-quantize int8", "--draft-quantize needs a drafter"),
+    ],
+)
+def test_a_format_needs_its_model(capsys, flags, message):
+    assert main(["doctor", *flags.split()]) == 1 and message in capsys.readouterr().err
+
+
+def test_wrong_numbers_in_fp8s_trial_are_a_failure(monkeypatch):
+    monkeypatch.setattr(pytorch, "matmul_fp8", lambda *_: torch.zeros(128, 128))
+    trial = formats._fp8_failure.__wrapped__
+    monkeypatch.setattr(formats, "_fp8_failure", lambda _: trial(torch.device("cpu")))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    with pytest.raises(Disagreement, match="wrong numbers"):
+        rounds.check(machine.CASES["fp8 weights"], torch.device("cuda"), "torch")
 
 
 def test_it_goes_on_after_a_failure_and_says_why_it_skips(capsys, monkeypatch):

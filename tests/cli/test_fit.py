@@ -9,11 +9,13 @@ import torch
 import transformers
 
 from bench.models import random_qwen3_pair
-from poebridge_fast import load_draft_model, presets, toy
-from poebridge_fast.cli import placement, sizes
+from poebridge_fast import devices, load_draft_model, presets, toy
+from poebridge_fast.cli import placement
 from poebridge_fast.cli.main import build_parser, main
 from poebridge_fast.models.formats import INT4
+from poebridge_fast.models.integrity import Checkpoint
 from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.memory import WORKING_BYTES, measure
 from poebridge_fast.models.quantized import quantize
 
 from .. import hub, machines
@@ -40,7 +42,9 @@ def pair(tmp_path):
 
 
 @pytest.fixture
-def memory(monkeypatch):
+def memory(monkeypatch, tmp_path):
+    machines.with_cgroups(monkeypatch, tmp_path / "cgroups", {})
+
     def set_to(gb, swap_gb=0):
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=gb * 10**9))
         monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=swap_gb * 10**9))
@@ -139,9 +143,61 @@ def test_a_cpu_is_held_to_its_memory_and_swap(pair, memory):
         places(names, *flags)
 
 
+@pytest.mark.parametrize(
+    ("files", "gb"),
+    [
+        ({"memory.max": "max", "other/memory.max": 1e9}, 48),
+        ({"memory.max": 8e9}, 24),
+        ({"memory.max": 8e9, "memory.swap.max": 0}, 8),
+        ({"job/memory.max": 6e9, "job/step/memory.max": "max", "job/step/memory.swap.max": 1e9}, 7),
+        ({"memory/memory.limit_in_bytes": 8e9, "memory/memory.memsw.limit_in_bytes": 9e9}, 9),
+        ({"memory/job/memory.limit_in_bytes": 2e9}, 18),
+    ],
+)
+def test_a_cpus_room_is_within_its_containers_limits(monkeypatch, tmp_path, memory, files, gb):
+    memory(32, swap_gb=16)
+    machines.with_cgroups(monkeypatch, tmp_path, files)
+    assert devices.room("cpu") == devices.room("cpu:0") == gb * 1e9
+
+
+def test_the_doctor_and_the_commands_agree_on_what_fits_a_container(
+    monkeypatch, capsys, tmp_path, pair, memory
+):
+    memory(64)
+    machines.with_cgroups(monkeypatch, tmp_path, {"memory.max": 8e9})
+    target = pair()[1]
+    for flags, needs, code in [
+        ((), "10.4 GB of weights in bfloat16", 1),
+        (("--quantize", "int8"), "5.5 GB of weights in int8", 0),
+    ]:
+        assert main(["doctor", "--target", target, "--device", "cpu", *flags]) == code
+        out = capsys.readouterr().out
+        assert needs in out and "8.0 GB of memory and swap" in out and ("it fits" in out) != code
+    assert places((target,), "--device", "cpu", "--quantize", "int8") == ["cpu"]
+    with pytest.raises(ValueError, match=r"10\.4 GB on cpu, which has 8\.0 GB"):
+        places((target,), "--device", "cpu")
+
+
+def test_choosing_the_default_pair_reads_no_checkpoint(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "__init__", lambda *_: pytest.fail("it asked the hub"))
+    for free_gb in ([], [24], [80]):
+        machines.with_gpus(monkeypatch, free_gb)
+        assert places(None) == ["cuda:0" if free_gb else "cpu"] * 2
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", presets.SMOL)
+def test_the_default_pairs_shapes_are_those_of_their_configs(name):
+    try:
+        settings = Checkpoint(name).settings
+    except ValueError:
+        pytest.skip(f"{name} is not cached, and does not download")
+    assert presets.DEFAULT_CONFIGS[name].items() <= settings.items()
+
+
 def test_the_papers_pair_by_name_is_refused_like_any_other(monkeypatch):
     machines.with_gpus(monkeypatch, [24])
-    with pytest.raises(ValueError, match=r"30\.4 GB on cuda:0"):
+    with pytest.raises(ValueError, match=r"30\.5 GB on cuda:0"):
         places(presets.PAPER)
     assert places(presets.PAPER[1:]) == ["cuda:0"]
 
@@ -155,12 +211,12 @@ def test_qwen3_8b_in_int4_fits_a_12_gb_gpu_with_its_drafter(monkeypatch, tmp_pat
         config.save_pretrained(name)
     quantize(model, INT4, meta)
     weights = sum(p.nbytes for each in (model, draft) for p in each.parameters())
-    reckoned = sizes.measure(names[0], True).weight_bytes("cpu", None, "none")
-    reckoned += sizes.measure(names[1], False).weight_bytes("cpu", None, "int4")
+    reckoned = measure(names[0], True).weight_bytes("cpu", None, "none")
+    reckoned += measure(names[1], False).weight_bytes("cpu", None, "int4")
     assert reckoned == pytest.approx(weights, rel=1e-3)
     layers = model.config.num_hidden_layers + draft.model.config.num_hidden_layers
     token = layers * 2 * model.config.num_key_value_heads * model.config.head_dim * 2  # in both caches
-    assert weights + max(presets.WORKING_BYTES, 1e9 + 16384 * token) < 11.5e9
+    assert weights + max(WORKING_BYTES, 1e9 + 16384 * token) < 11.5e9
 
     machines.with_gpus(monkeypatch, [11.5])
     assert places(names, "--quantize", "int4") == ["cuda:0", "cuda:0"]
@@ -199,18 +255,18 @@ def test_a_drafters_size_is_that_of_its_loaded_weights(name):
         hub.require(name) if name in presets.SMALL else name, "cpu", "float32", quantize="none"
     )
     loaded = sum(p.nbytes for p in draft.parameters())
-    assert sizes.measure(name, True).weight_bytes("cpu", "float32", "none") == loaded
+    assert measure(name, True).weight_bytes("cpu", "float32", "none") == loaded
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_a_quantised_drafters_size_is_known_but_for_its_norms_and_padding(quantize):
     loaded = sum(p.nbytes for p in load_draft_model(toy.TARGET, "cpu", quantize=quantize).parameters())
-    assert 0.99 * loaded < sizes.measure(toy.TARGET, True).weight_bytes("cpu", None, quantize) <= loaded
+    assert 0.99 * loaded < measure(toy.TARGET, True).weight_bytes("cpu", None, quantize) <= loaded
 
 
 def test_fp8_halves_the_layers_but_not_the_embedding_or_head():
     model, _ = load_with_tokenizer(toy.TARGET, "cpu", "bfloat16")
     whole = sum(p.nbytes for p in model.parameters())
     layers = sum(m.weight.nbytes for m in model.model.layers.modules() if isinstance(m, torch.nn.Linear))
-    assert sizes.measure("toy", False).weight_bytes("cpu", "auto", None) == whole
-    assert sizes.measure(toy.TARGET, True).weight_bytes("cpu", "auto", "fp8") == whole - layers // 2
+    assert measure("toy", False).weight_bytes("cpu", "auto", None) == whole
+    assert measure(toy.TARGET, True).weight_bytes("cpu", "auto", "fp8") == whole - layers // 2

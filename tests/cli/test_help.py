@@ -179,4 +179,7 @@ def test_the_formats(command):
 
 def test_doctor():
     says, args = stated("doctor"), build_parser().parse_args(["doctor"])
-    assert says.keys() == {"dtype", "device", "backend"} and says["backend"] == args.backend
+    assert (
+        says.keys() == {"dtype", "quantize", "draft_quantize", "device", "backend"}
+        and says["backend"] == args.backend
+    )

@@ -10,8 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from poebridge_fast import fast_generate, load_draft_model, load_target, toy
-from poebridge_fast.cli import sizes
-from poebridge_fast.models import quantized, route, stored_weights
+from poebridge_fast.models import memory, quantized, route, stored_weights
 from poebridge_fast.models.formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8
 from poebridge_fast.models.integrity import Checkpoint
 from poebridge_fast.models.quantization_config import OtherLayoutError, layout_of
@@ -331,7 +330,7 @@ def test_its_size_and_route_are_known_from_its_config(stored, name):
     model = load_target(folder := stored(name), "cpu")
     (folder / "model.safetensors").unlink()
     for is_drafter in (False, True):
-        size = sizes.measure(str(folder), is_drafter)
+        size = memory.measure(str(folder), is_drafter)
         assert size.weight_bytes("cpu", None, None) == sum(p.nbytes for p in model.parameters())
     lines, fits = describe(None, str(folder), CPU, "auto", False)
     assert fits and lines[1] == ("", "the built-in decoder")

@@ -8,7 +8,10 @@ import torch
 
 from poebridge_fast import devices
 from poebridge_fast.config import Options
+from poebridge_fast.models import memory
 from poebridge_fast.server import capacity
+
+from .. import drafters, engines, factory, machines
 
 
 @pytest.mark.parametrize(
@@ -25,7 +28,7 @@ from poebridge_fast.server import capacity
     ],
 )
 def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wanted):
-    monkeypatch.setattr(capacity, "cached_tokens", lambda _: tokens)
+    monkeypatch.setattr(memory, "cacheable_tokens", lambda *_: tokens * 5 // 4)
     pair = SimpleNamespace(model=SimpleNamespace(device=torch.device(device)), draft=None)
     if wanted is None:
         with pytest.raises(ValueError, match="lower --batch-size"):
@@ -36,16 +39,31 @@ def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wa
 
 @pytest.mark.parametrize(("slots", "wanted"), [(1, 5000), (2, 3333), (4, 2000), (8, 1000)])
 def test_a_second_engine_fits_beside_the_first(monkeypatch, slots, wanted):
-    monkeypatch.setattr(capacity, "cached_tokens", lambda _: 8000)  # of 10,000 that memory holds
+    monkeypatch.setattr(memory, "cacheable_tokens", lambda *_: 10_000)
     pair = SimpleNamespace(model=SimpleNamespace(device=torch.device("cpu")), draft=object())
     assert capacity.choose(pair, Options(), 40_000, slots, None) == (slots, wanted)
 
 
 def test_a_containers_limit_bounds_the_memory(monkeypatch, tmp_path):
-    (tmp_path / "none").write_text("max\n")
-    (tmp_path / "limit").write_text("1000000\n")
-    monkeypatch.setattr(devices, "_MEMORY_LIMITS", [tmp_path / "none", tmp_path / "missing"])
+    machines.with_cgroups(monkeypatch, tmp_path, {"memory.max": "max"})
     assert devices.host_memory().total == psutil.virtual_memory().total
-    monkeypatch.setattr(devices, "_MEMORY_LIMITS", [tmp_path / "limit"])
+    machines.with_cgroups(monkeypatch, tmp_path, {"memory.max": 10**6})
     total, available = devices.host_memory()
     assert available < total == 10**6
+
+
+@pytest.mark.parametrize("kind", ["block", "eagle3"])
+def test_a_tokens_bytes_are_those_of_the_engines_caches(kind):
+    target = factory.full_target("qwen2")
+    draft = drafters.full(kind, target)
+    request = engines.request_for(
+        target, torch.tensor([[5]]), draft, backend="torch", tree_size=4, max_new_tokens=2
+    )
+    method = engines.engine_for(target, draft, request).method
+    ours, drafter = method.target.model.decoder.cache, method.proposer.model
+    assert memory.token_bytes(target) == ours.entries[:, :, 0, 0].nbytes
+    states = drafter.reader.rows[0, 0].nbytes if kind == "eagle3" else 0
+    assert (
+        memory.token_bytes(draft.model, draft.spec)
+        == drafter.decoder.cache.entries[:, :, 0, 0].nbytes + states
+    )

@@ -41,6 +41,7 @@ class DrafterSpec:
     trees: tuple[Shape, Shape] | None = None
     max_depth: Callable[[Checkpoint], int | None] = lambda _: None
     reads_target: bool = False  # its hidden states, embedding and head; so it must be on its device
+    keeps_states: bool = False  # one hidden state for each token, beside its keys and values
     drafts_thoughts: bool = True  # or else the commands turn a chat template's thinking off
     drafts_windows: bool = True  # which need logits that do not depend on the tokens drawn before
 

@@ -52,6 +52,7 @@ class EagleDraftModel(TrainedDraftModel):
         _load,
         trees=(Shape(4, 3), Shape(64, 6)),
         reads_target=True,
+        keeps_states=True,
         drafts_windows=False,
     )
 

@@ -1,0 +1,127 @@
+"""The one estimate of memory: what a model's weights take, and how many tokens' caches fit beside them.
+
+Weights are counted on the meta device, so their size is known before they download.
+"""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from .. import compat, devices, presets
+from .drafters.base import DrafterSpec, DraftModel
+from .drafters.loading import drafter_from, spec_named
+from .formats import QUANTIZED, Quantized
+from .integrity import OTHER_MODALITY, Checkpoint
+from .layers import device_of
+from .loading import Device, Dtype, load_model, placement, why_not_quantizable
+from .quantized import QuantizedModule, formats_for
+from .stored_weights import is_widened
+
+WORKING_BYTES = 3e9  # an allowance beside the weights, for a round's logits and graphs and for short caches
+META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    model: Any  # on the meta device
+    spec: DrafterSpec | None = None  # a drafter's
+    is_quantizable: bool = True
+    names_dtype: bool = True  # its config does
+
+    @classmethod
+    def of(cls, model: Any, checkpoint: Checkpoint, spec: DrafterSpec | None = None) -> "Footprint | None":
+        """None if another library is to hold the weights."""
+        configs = (model.config, model.config.get_text_config())
+        if any(getattr(config, "quantization_config", None) for config in configs):
+            return None
+        return cls(model, spec, why_not_quantizable(checkpoint) is None, checkpoint.names_dtype)
+
+    @property
+    def stored_bytes(self) -> int:
+        """Roughly the size of its files."""
+        return sum(p.nbytes for p in self.model.parameters())
+
+    def format_on(self, device: torch.device, quantize: str | None) -> Quantized | None:
+        """The format that a loader rounds it to."""
+        if quantize is None and self.spec is not None:
+            quantize = self.spec.default_format(device.type)
+        return QUANTIZED.get(quantize or "none") if self.is_quantizable else None
+
+    def weight_bytes(self, device: Device, dtype: Dtype, quantize: str | None) -> int:
+        """Once it is loaded with these arguments."""
+        device, dtype = placement(device, dtype)
+        # Where the config names no dtype only the weights tell, so the smaller is assumed.
+        own = self.model.dtype.itemsize if self.names_dtype else 2
+        width, form = (
+            dtype.itemsize if isinstance(dtype, torch.dtype) else own,
+            self.format_on(device, quantize),
+        )
+        weights = dict(self.model.named_parameters())
+        sizes = {id(p): p.numel() * width if p.is_floating_point() else p.nbytes for p in weights.values()}
+        for module in self.model.modules():
+            if isinstance(module, QuantizedModule) and is_widened(module.format, device):
+                sizes[id(module.weight)] = module.out_features * module.in_features * width
+                sizes[id(module.scale)] = 0
+        if form is not None:  # then only the text model loads
+            for name, each in formats_for(self.model, form).items():
+                weight = self.model.get_submodule(name).weight
+                sizes[id(weight)] = int(weight.numel() * each.bits / 8)
+            sizes |= {id(p): 0 for name, p in weights.items() if OTHER_MODALITY.search(name)}
+        return sum(sizes.values())
+
+
+def measure(name: str, is_drafter: bool) -> Footprint | None:
+    """From its config. None if that does not load, or if another library is to hold the weights."""
+    loader = transformers.AutoModelForCausalLM
+    if name in presets.DEFAULT_CONFIGS:
+        kind = presets.DRAFTER_KINDS.get(name, "causal")
+        with META:
+            config = transformers.AutoConfig.for_model(**presets.DEFAULT_CONFIGS[name])
+            model = compat.from_config(loader, config, torch.bfloat16)
+        return Footprint(model, spec_named(kind) if is_drafter else None)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if is_drafter:
+                draft = drafter_from(checkpoint := Checkpoint(presets.draft_path(name)), META, "auto")
+                return Footprint.of(draft.model, checkpoint, draft.spec)
+            checkpoint = Checkpoint(presets.target_path(name))
+            return Footprint.of(load_model(loader, checkpoint, META, "auto"), checkpoint)
+    except Exception:  # whatever is amiss, loading names it, as it does whatever is warned of
+        return None
+
+
+def allowance(device: torch.device | str) -> float:
+    """What must be free beside the weights. A CPU needs nothing, since its `room` includes swap."""
+    return 0 if torch.device(device).type == "cpu" else WORKING_BYTES
+
+
+def token_bytes(model: Any, spec: DrafterSpec | None = None) -> int:
+    """What a target, or a drafter of this kind, caches for each token."""
+    config = model.config.get_text_config()
+    heads, hidden = (getattr(config, name, 0) for name in ("num_attention_heads", "hidden_size"))
+    head_size = getattr(config, "head_dim", None) or hidden // max(heads, 1)
+    key_width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    states = hidden if spec is not None and spec.keeps_states else 0
+    return (2 * getattr(config, "num_hidden_layers", 0) * key_width + states) * model.dtype.itemsize
+
+
+def cacheable_tokens(target: Any, draft: DraftModel | None) -> int:
+    """For a pair that is loaded: how many tokens' caches would fill the memory that a round leaves."""
+    needs, weights = Counter[torch.device](), Counter[torch.device]()
+    for model, spec in [(target, None), *([] if draft is None else [(draft.model, draft.spec)])]:
+        needs[device_of(model)] += token_bytes(model, spec)
+        weights[device_of(model)] += sum(p.nbytes for p in model.parameters())
+    return min(int(_for_caches(device, weights[device]) / max(need, 1)) for device, need in needs.items())
+
+
+def _for_caches(device: torch.device, weights: int) -> float:
+    if device.type == "cpu":  # weights that are mapped from their file count as available
+        host = devices.host_memory()
+        free: float = min(host.available, host.total - weights)
+    else:
+        free = devices.room(device)
+    return max(free - WORKING_BYTES, free / 2)
