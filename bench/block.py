@@ -14,30 +14,36 @@ from typing import Any
 import torch
 
 from poebridge_fast import load_draft_model, toy
-from poebridge_fast.evaluation.contenders import Contender, Sampling, contenders
+from poebridge_fast.evaluation.decoding import Decoding, Sampling
+from poebridge_fast.evaluation.methods import Method
 
 from .toy import study
 
 TREE_SIZES = (0, 16, 64, 256)
 
 
-def tokens_per_round(contender: Contender, prompts: list[torch.Tensor], sampling: Sampling) -> float:
-    answers = [contender.answer(prompt, sampling, seed) for seed, prompt in enumerate(prompts)]
+def tokens_per_round(
+    decoding: Decoding, method: Method, prompts: list[torch.Tensor], sampling: Sampling
+) -> float:
+    answers = [decoding.answer(method, prompt, sampling, seed) for seed, prompt in enumerate(prompts)]
     return sum(answer.decoded for answer in answers) / sum(answer.rounds for answer in answers)
 
 
 def measure(model: Any, tokenizer: Any, prompts: list[torch.Tensor]) -> study.Rows:
     draft = load_draft_model(toy.BLOCK_DRAFT, dtype="float32", quantize="none")
     grid = [{"mixture_weight": 0, "tree_size": size, "prompt_lookup_num_tokens": 0} for size in TREE_SIZES]
-    plain, *others = contenders(model, tokenizer, draft, grid)
+    plain, *others = (decoding := Decoding(model, tokenizer, draft)).methods(grid)
     for sampling in study.SAMPLINGS:
-        firsts = (plain.answer(x, sampling | {"max_new_tokens": 1}, seed) for seed, x in enumerate(prompts))
+        firsts = (
+            decoding.answer(plain, x, sampling | {"max_new_tokens": 1}, seed)
+            for seed, x in enumerate(prompts)
+        )
         begun = [torch.cat([x, x.new_tensor([a.tokens])], 1) for x, a in zip(prompts, firsts, strict=True)]
-        for contender in (each for each in others if each.arguments or not each.is_ours):
-            row: dict[str, Any] = {"temperature": sampling["temperature"], "method": contender.label}
-            row["tokens_per_round"] = tokens_per_round(contender, prompts, sampling)
-            if contender.is_ours:
-                row["after_first_token"] = tokens_per_round(contender, begun, sampling)
+        for method in (each for each in others if each.uses_drafter):
+            row: dict[str, Any] = {"temperature": sampling["temperature"], "method": method.label}
+            row["tokens_per_round"] = tokens_per_round(decoding, method, prompts, sampling)
+            if method.is_ours:
+                row["after_first_token"] = tokens_per_round(decoding, method, begun, sampling)
             yield row
 
 

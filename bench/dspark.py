@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from poebridge_fast import load_draft_model, toy
-from poebridge_fast.evaluation.contenders import contenders
+from poebridge_fast.evaluation.decoding import Decoding
 
 from .toy import study
 
@@ -38,8 +38,10 @@ def measure(model: Any, tokenizer: Any, prompts: list[torch.Tensor]) -> study.Ro
         answers, rounds = {}, {}
         for tree, draft in drafts.items():
             options = {"mixture_weight": 0, "tree_size": size, "prompt_lookup_num_tokens": 0}
-            *_, ours = contenders(model, tokenizer, draft, [options])
-            answers[tree] = [ours.answer(prompt, sampling, seed) for seed, prompt in enumerate(prompts)]
+            *_, ours = (decoding := Decoding(model, tokenizer, draft)).methods([options])
+            answers[tree] = [
+                decoding.answer(ours, prompt, sampling, seed) for seed, prompt in enumerate(prompts)
+            ]
             tokens, rounds[tree] = np.array([(each.decoded, each.rounds) for each in answers[tree]]).T
             row[tree] = ratio(tokens, rounds[tree])
         row["gain"] = ratio(rounds["marginal"], rounds["conditioned"])

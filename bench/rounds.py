@@ -27,7 +27,7 @@ from poebridge_fast.engine import graphs
 from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.sequence import Sequence as Text
-from poebridge_fast.evaluation.contenders import contenders
+from poebridge_fast.evaluation.decoding import Decoding
 from poebridge_fast.models.loading import load_with_tokenizer
 
 from . import timing
@@ -159,11 +159,12 @@ def transformers_rows(models: Models, setting: Setting, tokens: int) -> Iterator
     model, draft, tokenizer = models
     prompt = torch.randint(len(tokenizer) // 2, (1, setting.prefix), device=timing.DEVICE)
     sampling = SAMPLED | {"max_new_tokens": tokens, "eos_token_id": None}
-    for contender in contenders(model, tokenizer, draft, [{"mixture_weight": 0, "tree_size": 1}]):
-        if not contender.is_ours:
-            answers = [contender.answer(prompt, sampling, seed) for seed in range(3)]
+    decoding = Decoding(model, tokenizer, draft)
+    for method in decoding.methods([{"mixture_weight": 0, "tree_size": 1}]):
+        if not method.is_ours:
+            answers = [decoding.answer(method, prompt, sampling, seed) for seed in range(3)]
             step = min(1e3 * answer.decode_seconds / max(1, answer.rounds) for answer in answers)
-            yield {"peer": contender.label, "prefix": setting.prefix, "round_ms": step}
+            yield {"peer": method.label, "prefix": setting.prefix, "round_ms": step}
 
 
 def measure_all(models: Models, pair: str, settings: Sequence[Setting], records: Records, toy: bool) -> None:

@@ -34,7 +34,7 @@ from poebridge_fast.hf import call
 from poebridge_fast.host.batcher import Sizes
 
 SHORTEST, LONGEST = 10, 300
-GREEDY = Settings(**presets.SAMPLING | {"temperature": 0.0})
+GREEDY = Settings(**presets.SAMPLING) | Settings(temperature=0)
 ASKS = (
     "Write a Python function that {}.",
     "Explain how a program {}.",

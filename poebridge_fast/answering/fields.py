@@ -18,7 +18,7 @@ class Field(NamedTuple):
 
 def _each(names: str, setting: str | None, *neutral: Any) -> dict[str, Field]:
     """An empty string or list is neutral too, in a field that is refused or has some neutral value."""
-    blanks = ("", []) if setting is None or neutral else ()
+    blanks: tuple[Any, ...] = ("", []) if setting is None or neutral else ()
     return dict.fromkeys(names.split(), Field(setting, (*neutral, *blanks)))
 
 

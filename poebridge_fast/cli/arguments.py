@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -156,9 +156,16 @@ def check_new_file(path: Path) -> None:
 
 def check(arguments: dict[str, Any]) -> None:
     """Refuse decoding arguments that are out of range, by their flags' names, without importing torch."""
-    try:
+    with by_flag():
         Options(**{name: value for name, value in arguments.items() if name in OPTIONS})
         Settings(**{name: value for name, value in arguments.items() if name in SAMPLING})
+
+
+@contextlib.contextmanager
+def by_flag() -> Iterator[None]:
+    """An error that begins with a setting's name gets its flag's."""
+    try:
+        yield
     except ValueError as error:
         name, _, complaint = str(error).partition(" ")
         raise ValueError(f"--{name.replace('_', '-')} {complaint}") from error

@@ -31,18 +31,20 @@ class DrafterConfig(NamedTuple):
         return self.spec.defaults(devices, depth | given)
 
 
-def choose(args: argparse.Namespace, target: str) -> str:
-    """The known drafter, if it can be had and fits beside the target; or else none. It says which."""
+def choose(args: argparse.Namespace, target: str) -> tuple[str, DrafterConfig, placement.Choice | None]:
+    """The known drafter and the pair's places, if it can be had and fits; or else none. It says which."""
     name, why = presets.KNOWN_DRAFTERS.get(target), f"none is known for {target}"
     if name is not None:
         try:
-            kind = DrafterConfig.named(name).spec.kind
-            placement.fitted(args, (name, target), torchrun.local_rank(), torchrun.local_world_size())
+            config = DrafterConfig.named(name)
+            placed = placement.fitted(
+                args, (name, target), torchrun.local_rank(), torchrun.local_world_size()
+            )
         except ValueError as error:
             name, why = None, str(error)
         else:
             # A GPU takes about as long for each step of a small causal model as for its small target's pass.
-            if kind == "causal" and devices.choose(args.device, "--device").type != "cpu":
+            if config.spec.kind == "causal" and devices.choose(args.device, "--device").type != "cpu":
                 name, why = None, f"{name} is for a CPU"
     if torchrun.local_rank() == 0:
         terminal.note(
@@ -50,4 +52,6 @@ def choose(args: argparse.Namespace, target: str) -> str:
             if name is None
             else f"using the drafter {name}; --draft {presets.NO_DRAFTER} uses the lookup alone"
         )
-    return name or presets.NO_DRAFTER
+    if name is None:
+        return presets.NO_DRAFTER, DrafterConfig.named(presets.NO_DRAFTER), None
+    return name, config, placed

@@ -59,7 +59,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-code-execution", action="store_true", help="let the task run the code that models write")
     arguments.add_model_arguments(parser, has_presets=True)
     arguments.add_decoding_arguments(parser, SCORING)
-    parser.set_defaults(seed=0, keeps_thinking=False)
+    parser.set_defaults(seed=0, chat_template_args=None)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -77,14 +77,17 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     if args.draft is None and (has_preset or args.target is None):  # every preset's is masked
         return "masked", {}
     from .. import devices
+    from ..models.drafters.lookup import LOOKUP
     from . import drafter_choice
 
-    if args.draft is None:
-        args.draft, args.keeps_thinking = drafter_choice.choose(args, args.target), True
-    weights = args.mixture_weight if isinstance(args.mixture_weight, list) else [args.mixture_weight]
-    if args.draft == NO_DRAFTER and any(weights):
-        raise ValueError("--mixture-weight must be 0 without a drafter: the bridge needs a drafter's logits")
-    drafter = drafter_choice.DrafterConfig.named(args.draft)
+    if args.draft is None:  # a drafter that nobody asked for must not turn thinking off
+        (args.draft, drafter, _), args.chat_template_args = drafter_choice.choose(args, args.target), {}
+    else:
+        drafter = drafter_choice.DrafterConfig.named(args.draft)
+    weights = args.mixture_weight if isinstance(args.mixture_weight, list) else [args.mixture_weight or 0]
+    if args.draft == NO_DRAFTER:
+        with arguments.by_flag():
+            LOOKUP.options(mixture_weight=max(weights))
     device = devices.choose(args.device, "--device").type
     return drafter.spec.kind, tree_defaults(drafter.defaults((device, device), FIXED_TREE))
 
@@ -127,7 +130,7 @@ def compare(
         draft,
         method=methods[0].name,
         batch_size=setup.batch_size,
-        keeps_thinking=args.keeps_thinking,
+        chat_template_args=args.chat_template_args,
         **arguments.given(args, ("dtype", "draft_dtype", "quantize", "draft_quantize")),
         **_places(args, (setup.target,) if draft is None else (draft, setup.target)),
     )

@@ -34,9 +34,13 @@ def place(
 
     With none: the paper's pair if it fits on GPUs, or else SmolLM2.
     """
+    note_unused_gpu(args, local_rank)
+    return fitted(args, names, local_rank, local_size)
+
+
+def note_unused_gpu(args: argparse.Namespace, local_rank: int) -> None:
     if args.device is None and local_rank == 0 and (cause := devices.why_no_gpu()):
         terminal.note(f"the GPU is unused: {cause}")
-    return fitted(args, names, local_rank, local_size)
 
 
 def fitted(

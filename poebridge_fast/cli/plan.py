@@ -27,15 +27,14 @@ def plan_of(
     that nobody asked for keeps it, since such a drafter must not change the answer.
     """
     terminal.quiet_libraries()
-    draft, target = _placed(args)
-    drafter = DrafterConfig.named(draft.name)
+    (draft, target), drafter = _placed(args)
     thinks = drafter.spec.drafts_thoughts or (
         args.draft is None if keeps_thinking is None else keeps_thinking
     )
     sampling = _own_sampling(target.name) if drafter.spec.trees else presets.SAMPLING
     over = presets.settings(draft.name, target.name) | (defaults or {})
     over = {"do_sample": None} | over if "temperature" in over else over
-    given = {"max_new_tokens": budget} | sampling | over
+    given: dict[str, Any] = {"max_new_tokens": budget} | sampling | over
     options = {name: x for name, x in (given | arguments.given(args, OPTIONS)).items() if name not in NAMES}
     settings = Settings(**{name: x for name, x in given.items() if name in NAMES})
     provenance = _provenance(args, draft, target, drafter, options)
@@ -44,19 +43,23 @@ def plan_of(
     return Plan(draft, target, options, settings, flags, chat_template, thinks, provenance)
 
 
-def _placed(args: argparse.Namespace) -> placement.Choice:
+def _placed(args: argparse.Namespace) -> tuple[placement.Choice, DrafterConfig]:
     """It says what it has chosen for the user, and what must download."""
-    names = (
-        None if args.target is None else (args.draft or drafter_choice.choose(args, args.target), args.target)
-    )
-    placed = placement.place(args, names, torchrun.local_rank(), torchrun.local_world_size())
+    draft, drafter, placed, rank = args.draft, None, None, torchrun.local_rank()
+    if draft is None and args.target is not None:
+        draft, drafter, placed = drafter_choice.choose(args, args.target)
+    names = None if args.target is None else (draft, args.target)
+    if placed is None:
+        placed = placement.place(args, names, rank, torchrun.local_world_size())
+    else:
+        placement.note_unused_gpu(args, rank)
     chosen = tuple(each.name for each in placed)
     if names is None:
         why = "" if chosen == presets.PAPER else "; the paper's pair needs a 40 GB GPU, or two of 24 GB"
         terminal.note(f"using {chosen[0]} with {chosen[1]}{why}")
-    if torchrun.local_rank() == 0 and (notice := downloads.notice(chosen)):
+    if rank == 0 and (notice := downloads.notice(chosen)):
         terminal.note(notice)
-    return placed
+    return placed, drafter or DrafterConfig.named(chosen[0])
 
 
 def _provenance(

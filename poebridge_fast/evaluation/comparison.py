@@ -1,6 +1,6 @@
-"""Timing each contender on the same prompts, judging its texts by the target, and reporting both.
+"""Timing each method on the same prompts, judging its texts by the target, and reporting both.
 
-Each contender is warmed up, with one prompt on a CPU and with all on a GPU, and then answers one prompt at a
+Each method is warmed up, with one prompt on a CPU and with all on a GPU, and then answers one prompt at a
 time. By default decoding is greedy, and the budget is 128 tokens. Only a record's first turn is answered, and
 stop strings are not applied.
 
@@ -10,7 +10,7 @@ stop strings are not applied.
 - "log-prob" is the target's mean log-probability of the new tokens, at temperature 1 and with no truncation.
 - "same text" is the share of greedy answers that equal generate()'s.
 
---output saves the figures, completions, settings and hardware after each contender. Nothing reads it back.
+--output saves the figures, completions, settings and hardware after each method. Nothing reads it back.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,14 +30,15 @@ from ..engine.state import DeviceState
 from ..models.pair import Pair
 from ..models.vocabulary import Vocabulary
 from . import report
-from .contenders import Answer, Contender, Sampling
+from .decoding import Answer, Decoding, Sampling
+from .methods import Method
 
 Case = tuple[list[int], Sampling]  # a prompt's ids, and how to answer it
 
 
 @dataclass(frozen=True)
 class Row:
-    """A contender's figures over all prompts. A ratio with nothing to divide by is None."""
+    """A method's figures over all prompts. A ratio with nothing to divide by is None."""
 
     label: str
     is_exact: bool
@@ -50,44 +51,44 @@ class Row:
 
 
 class Comparison:
-    """The first contender that it runs is the one that all are measured against."""
+    """The first method that it runs is the one that all are measured against."""
 
-    def __init__(self, model: Any, tokenizer: Any, cases: Sequence[Case], seed: int) -> None:
-        self._model, self._cases, self._seed = model, cases, seed
-        self._vocabulary = Vocabulary.of(model, tokenizer)
+    def __init__(self, decoding: Decoding, cases: Sequence[Case], seed: int) -> None:
+        self._decoding, self._model, self._cases, self._seed = decoding, decoding.model, cases, seed
+        self._vocabulary = Vocabulary.of(decoding.model, decoding.tokenizer)
         self._judged: dict[tuple[int, ...], float] = {}
-        self.results: list[tuple[Contender, Row, list[Answer]]] = []
+        self.results: list[tuple[Method, Row, list[Answer]]] = []
 
-    def run(self, contender: Contender, advance: Callable[[], Any]) -> None:
+    def run(self, method: Method, advance: Callable[[], Any]) -> None:
         """`advance` is called after each prompt."""
-        self._warm_up(contender)
+        self._warm_up(method)
         answers = []
         for index in range(len(self._cases)):
-            answers.append(self._answer(contender, index))
+            answers.append(self._answer(method, index))
             advance()
-        self.results.append((contender, self._row(contender, answers), answers))
+        self.results.append((method, self._row(method, answers), answers))
 
-    def _answer(self, contender: Contender, index: int) -> Answer:
+    def _answer(self, method: Method, index: int) -> Answer:
         ids, sampling = self._cases[index]
         seed = (self._seed + index) % 2**64
-        return contender.answer(torch.tensor([ids], device=self._model.device), sampling, seed)
+        return self._decoding.answer(method, torch.tensor([ids], device=self._model.device), sampling, seed)
 
-    def _warm_up(self, contender: Contender) -> None:
+    def _warm_up(self, method: Method) -> None:
         """A GPU must meet every graph. The longest goes first, since a larger engine starts with none."""
         lengths = [len(ids) + sampling["max_new_tokens"] for ids, sampling in self._cases]
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
         for index in order if self._model.device.type == "cuda" else order[-1:]:
-            self._answer(contender, index)
+            self._answer(method, index)
 
-    def _row(self, contender: Contender, answers: list[Answer]) -> Row:
+    def _row(self, method: Method, answers: list[Answer]) -> Row:
         tokens, decoded = sum(len(a.tokens) for a in answers), sum(a.decoded for a in answers)
         speed, rounds = tokens / sum(a.seconds for a in answers), sum(a.rounds for a in answers)
         _, base, targets = self.results[0] if self.results else (None, None, answers)
         greedy = [i for i, (_, sampling) in enumerate(self._cases) if sampling["temperature"] == 0]
         texts = zip(self._cases, answers, strict=True)
         return Row(
-            label=contender.label,
-            is_exact=contender.is_exact,
+            label=method.label,
+            is_exact=method.is_exact,
             tokens_per_second=speed,
             speed_up=speed / base.tokens_per_second if base else 1.0,
             decode_tokens_per_second=decoded / sum(a.decode_seconds for a in answers) if rounds else None,
@@ -119,7 +120,7 @@ class Comparison:
         }
         return report.markdown({heading: column for heading, column in columns.items() if any(column)})
 
-    def fastest_exact(self) -> tuple[Contender, Row]:
+    def fastest_exact(self) -> tuple[Method, Row]:
         return max((r[:2] for r in self.results if r[0].is_exact), key=lambda r: r[1].tokens_per_second)
 
 

@@ -2,10 +2,8 @@
 
 import logging
 import random
-from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (the stock models must be registered before ours)
@@ -17,14 +15,13 @@ from lm_eval.models.utils_hf import MultiTokenEOSCriteria
 from transformers import StoppingCriteriaList
 
 from .. import presets
-from ..baselines import autoregressive_generate, diffusion_generate
 from ..config import Options
 from ..hf.delivery import HostCriterion
-from ..hf.generation import fast_generate
 from ..models.drafters.loading import load_draft_model
 from ..models.drafters.lookup import LOOKUP
 from ..models.loading import load_with_tokenizer
 from ..results import Stats
+from .decoding import Decoding
 from .methods import FIXED_TREE, Method, tree_defaults
 
 
@@ -59,7 +56,7 @@ class PoeBridgeLM(HFLM):
         max_length: int | None = None,
         draft_quantize: str | None = None,
         quantize: str | None = None,
-        keeps_thinking: bool = False,  # even beside a drafter that is trained without it
+        chat_template_args: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
         chosen = Method.named(method, Options(**options), tokens_per_step)
@@ -91,7 +88,8 @@ class PoeBridgeLM(HFLM):
                 drafter.spec.defaults((drafter.device.type, model.device.type), FIXED_TREE)
             )
             chosen = Method.named(method, Options(**defaults | options), tokens_per_step)
-        template = {} if drafter.spec.drafts_thoughts or keeps_thinking else {"enable_thinking": False}
+        if chat_template_args is None:  # a drafter that is trained without thinking turns it off
+            chat_template_args = {} if drafter.spec.drafts_thoughts else {"enable_thinking": False}
 
         # Given a loaded model, HFLM warns that it leaves the processes to us.
         logger = logging.getLogger(HFLM.__module__)
@@ -102,7 +100,7 @@ class PoeBridgeLM(HFLM):
                 tokenizer=tokenizer,
                 batch_size=batch_size,
                 max_length=max_length,
-                chat_template_args=template,
+                chat_template_args=chat_template_args,
             )
         finally:
             logger.disabled = was_disabled
@@ -113,6 +111,8 @@ class PoeBridgeLM(HFLM):
 
     def use(self, method: Method) -> None:
         """Decode with `method` from now on, and start `stats` afresh."""
+        if method.uses_drafter and not self._drafts:
+            raise ValueError(f"method {method.name!r} needs a drafter: pass draft=NAME")
         self.method = method
         self.stats: list[Stats] = []  # one for each batch of this process
         self.needs_warm_up = self.device.type == "cuda"
@@ -123,22 +123,6 @@ class PoeBridgeLM(HFLM):
     def get_model_info(self) -> dict[str, Any]:
         """For lm-eval's record of the run. HFLM's would ask the hub about a model that is already loaded."""
         return {"model_dtype": str(self.model.dtype), "method": asdict(self.method)}
-
-    def _decoder(self) -> Callable[..., Any]:
-        options = self.method.options
-        if not self.method.uses_drafter:
-            return partial(autoregressive_generate, backend=options.backend)
-        if not self._drafts:
-            raise ValueError(f"method {self.method.name!r} needs a drafter: pass draft=NAME")
-        if self.method.name == "drafter":
-            return partial(
-                diffusion_generate,
-                draft_model=self.draft_model or LOOKUP,
-                tokens_per_step=self.method.tokens_per_step,
-                max_lookahead=options.max_lookahead,
-                backend=options.backend,
-            )
-        return partial(fast_generate, draft_model=self.draft_model, **asdict(options))
 
     def _model_generate(
         self, context: torch.Tensor, max_length: int, stop: list[str], **settings: Any
@@ -158,10 +142,8 @@ class PoeBridgeLM(HFLM):
 
         def generate() -> Any:
             criteria = [_StopString(string, self.tokenizer, width, batch) for string in strings]
-            return self._decoder()(
-                self.model,
+            return Decoding(self.model, self.tokenizer, self.draft_model).function(self.method)(
                 context,
-                tokenizer=self.tokenizer,
                 seed=seed,
                 max_new_tokens=max_length - width,
                 eos_token_id=sorted(ends) or None,

@@ -8,6 +8,8 @@
 All run on the same decoder, kernels and graphs. With any drafter but a masked one, the last three run on that
 drafter's fixed tree. With the lookup alone, the bridge is left out.
 
+`poebridge compare` adds transformers' own: "generate", and "assisted" for its assisted generation or lookup.
+
 A sweep runs every combination, except those that decode alike: with one candidate, the ladder and the
 selection rule change nothing. Its "speculative" baseline takes the first window and the first tree size. For
 windows, a good W is about twice the tokens a round.
@@ -23,6 +25,7 @@ from ..config import MAX_WINDOW, Options
 
 BASELINES = ("drafter", "target", "speculative")
 METHODS = (*BASELINES, "bridge-k1", "bridge")
+THEIRS = ("generate", "assisted")
 LADDERS = ("mixed", "uniform")
 # Any w above 0 gives a drafter its fixed tree, so that exact decoding and the bridge are compared on one.
 FIXED_TREE = {"mixture_weight": Options.mixture_weight}
@@ -38,14 +41,17 @@ class Method:
     name: str
     options: Options
     tokens_per_step: int = 2  # of the drafter alone
+    label: str = ""  # by default, as `poebridge eval` shows it
 
     def __post_init__(self) -> None:
-        checks.choice("method", self.name, METHODS)
+        checks.choice("method", self.name, (*METHODS, *THEIRS))
         checks.integer("tokens_per_step", self.tokens_per_step, 1, MAX_WINDOW)
+        object.__setattr__(self, "label", self.label or self._described())
 
     @classmethod
     def named(cls, name: str, options: Options, tokens_per_step: int = 2) -> "Method":
         """The method `name`, with the settings that its name implies laid over `options`."""
+        checks.choice("method", name, METHODS)
         if name == "speculative":
             options = replace(options, mixture_weight=0.0)
         if name in ("speculative", "bridge-k1"):
@@ -54,7 +60,15 @@ class Method:
 
     @property
     def uses_drafter(self) -> bool:
-        return self.name != "target"
+        return self.name not in ("target", "generate")
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name not in THEIRS
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.uses_drafter or (self.name != "drafter" and self.options.mixture_weight == 0)
 
     @property
     def settings(self) -> dict[str, str]:
@@ -72,8 +86,7 @@ class Method:
             settings["selection"] = options.selection
         return settings
 
-    @property
-    def label(self) -> str:
+    def _described(self) -> str:
         if self.name == "target":
             return "target alone"
         if self.name == "drafter":

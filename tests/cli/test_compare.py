@@ -103,9 +103,9 @@ def test_a_prompt_file_with_sampling(compare, tmp_path):
 def test_it_ends_with_the_fastest_exact_setting(compare, monkeypatch, generate, fastest):  # noqa: F811
     true = comparison.Comparison._answer
 
-    def timed(self, contender, index):
-        seconds = 0.1 if not contender.is_exact else 1 if contender.label == fastest else 2
-        return comparison.Answer(**vars(true(self, contender, index)) | {"seconds": seconds})
+    def timed(self, method, index):
+        seconds = 0.1 if not method.is_exact else 1 if method.label == fastest else 2
+        return comparison.Answer(**vars(true(self, method, index)) | {"seconds": seconds})
 
     monkeypatch.setattr(comparison.Comparison, "_answer", timed)
     last = compare(*CAUSAL, "--limit", 1, "--max-new-tokens", 3, "--no-anneal-temp")[1].splitlines()[-1]

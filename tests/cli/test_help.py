@@ -8,7 +8,7 @@ import torch
 
 from poebridge_fast import toy
 from poebridge_fast.answering.settings import OPEN_BUDGET
-from poebridge_fast.cli import compare_report, evaluate, sweep
+from poebridge_fast.cli import compare, evaluate, sweep
 from poebridge_fast.cli.main import build_parser
 from poebridge_fast.cli.plan import plan_of
 from poebridge_fast.config import OPTIONS, SAMPLING
@@ -120,7 +120,7 @@ def test_sampling_follows_the_target_unless_the_drafter_is_masked(command, targe
 
 def test_compare(monkeypatch, target):
     calls = []
-    monkeypatch.setattr(compare_report, "compare", lambda *given, **_: calls.append(given))
+    monkeypatch.setattr(compare, "compare", lambda *given, **_: calls.append(given))
     (args := parsed("compare", "--target", target, "--draft", "none")).run(args)
     ((fixed, defaults, _, grid),), says = calls, stated("compare")
     applied = plan_of(fixed, defaults).settings().given

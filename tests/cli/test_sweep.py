@@ -93,7 +93,7 @@ def test_an_interrupted_sweep_keeps_what_it_finished(tmp_path, monkeypatch, caps
         raise KeyboardInterrupt
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("poebridge_fast.evaluation.harness.fast_generate", interrupt)
+    monkeypatch.setattr("poebridge_fast.evaluation.decoding.fast_generate", interrupt)
     assert main(["sweep", "--device", "cpu", "--limit", "2", "--baselines", "target"]) == 130
     assert [r["label"] for r in json.loads((tmp_path / "sweep.json").read_text())["results"]] == [
         "target alone"

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.baselines import diffusion_generate
 from poebridge_fast.engine import graphs
-from poebridge_fast.evaluation.contenders import dflash_assistant
+from poebridge_fast.evaluation.decoding import dflash_assistant
 from poebridge_fast.models import forward_target
 from poebridge_fast.models import target as decoder_target
 from poebridge_fast.models.loading import load_with_tokenizer

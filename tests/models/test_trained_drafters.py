@@ -31,7 +31,7 @@ import torch
 from safetensors.torch import load_file
 
 from poebridge_fast import backends, fast_generate, load_draft_model
-from poebridge_fast.evaluation.contenders import contenders
+from poebridge_fast.evaluation.decoding import Decoding
 from poebridge_fast.models import dflash
 from poebridge_fast.models.drafters import eagle
 from poebridge_fast.models.integrity import Checkpoint
@@ -440,7 +440,9 @@ def test_what_has_no_meaning_for_them_is_refused(tmp_path, target):
 
 def test_transformers_gets_none_of_them_and_the_doctor_names_each(target):
     for name in KINDS:
-        assert not any("assisted" in each.label for each in contenders(target, None, drafter(name), [BRIDGE]))
+        assert not any(
+            "assisted" in each.label for each in Decoding(target, None, drafter(name)).methods([BRIDGE])
+        )
     for name, kind, lacking in [("speculators-dspark", "dspark", 197), ("eagle3-deepspec", "eagle3", 0)]:
         lines = dict(
             describe(str(MINI_TRAINED / name), str(MINI_DFLASH / "target"), target.device, None, False)[0]
