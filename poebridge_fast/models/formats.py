@@ -1,4 +1,4 @@
-"""The formats that a linear map's weight can have. Nothing outside this file tells them apart."""
+"""The formats that a linear map's weight can have, and how a backend multiplies by each."""
 
 import functools
 import importlib.util
