@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from ..chat import chats, grammar
-from ..chat.dialect import Form
+from ..chat.form import Form
 from ..chat.rendering import Renderer
 from ..models.families import position_limit
 from ..models.loading import find_tokenizer, load_with_tokenizer
@@ -41,8 +41,7 @@ class Encoded:
     @property
     def has_schemas(self) -> bool:
         """Whether `Encoder.shaped` has any to compile, which can be slow."""
-        own, functions = self.settings, self.form.functions.values()
-        return own.response_format is not None or any(own.tool_choice or x.get("strict") for x in functions)
+        return self.settings.response_format is not None or self.form.is_enforced
 
 
 class Encoder:
@@ -101,8 +100,7 @@ class Encoder:
         """With the grammar that its schemas ask for."""
         own, origin = encoded.settings, encoded.origin
         try:
-            wanted, choice = own.response_format, own.tool_choice or "auto"
-            if (rules := grammar.of_reply(encoded.form, wanted, choice, self._added)) is not None:
+            if (rules := grammar.of_reply(encoded.form, own.response_format, self._added)) is not None:
                 from ..chat import matcher
 
                 matcher.check(rules)

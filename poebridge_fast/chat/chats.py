@@ -101,11 +101,17 @@ def _message(item: Any, origin: str) -> Message:
     only_calls = content is None and bool(message.get("tool_calls"))
     if not isinstance(message.get("role"), str) or not (isinstance(content, str | list) or only_calls):
         raise ValueError(f'{origin} needs a "role" and a "content" of text')
+    if (calls := message.get("tool_calls")) and not (isinstance(calls, list) and all(map(_is_call, calls))):
+        raise ValueError(f'{origin} has "tool_calls" that are not a list of objects, each with a "function"')
     for part in content if isinstance(content, list) else ():
         if not isinstance(part, dict) or not isinstance(part.get("text"), str):
             kind = part.get("type") if isinstance(part, dict) else type(part).__name__
             raise ValueError(f'{origin} has a part of type "{kind}": only parts with a "text" can be read')
     return message
+
+
+def _is_call(call: Any) -> bool:
+    return isinstance(call, dict) and isinstance(call.get("function", call), dict)
 
 
 def _text(message: Message) -> str:

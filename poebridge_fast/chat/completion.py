@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .scanner import begun
+
 
 class Completion:
     """One sequence's new text, up to its end token or its first stop string.
@@ -25,6 +27,13 @@ class Completion:
         # Special tokens never reach the text, so a stop string that names one is an end token.
         added = tokenizer.get_added_vocab() if stops or tags else {}
         self.end_ids = {*end_ids, *(added[stop] for stop in stops if stop in added)}
+        # One that holds more is looked for in `_spelt`, which is the text with those tokens written out.
+        longer = [stop for stop in stops if stop not in added]
+        joined = "\0".join(longer)
+        self._spellings = {token: spelling for spelling, token in added.items() if spelling in joined}
+        self._spelt_stops = [stop for stop in longer if any(x in stop for x in self._spellings.values())]
+        self._spelt = ""  # only the end that may begin such a stop string
+        self._places: list[int] = []  # in `text`, for each character of `_spelt`
         self._tags = {added[tag]: tag for tag in tags if tag in added}
         self._context = list(context)
         self._pending: list[int] = []  # tokens that have not yet made a whole character
@@ -34,7 +43,11 @@ class Completion:
         if self.stopped:  # the rest is padding
             return
         self.tokens += 1
-        if token in self.end_ids:
+        if token in self._spellings and token not in self._tags and not self._decode([token]):
+            self.close()
+            self._spell(spelling := self._spellings[token], [len(self.text)] * len(spelling))
+            self.stopped |= token in self.end_ids
+        elif token in self.end_ids:
             self.close()
             self.stopped = True
         elif token in self._tags:
@@ -53,7 +66,7 @@ class Completion:
 
     def settled(self) -> int:
         """How much of `text` no later token can turn into a stop string."""
-        return len(self.text) - begun(self.text, self._stops)
+        return min([len(self.text) - begun(self.text, self._stops), *self._places[:1]])
 
     def _append(self, piece: str) -> None:
         searched = len(self.text)
@@ -61,7 +74,18 @@ class Completion:
         self._context, self._pending = self._pending, []
         places = (self.text.find(stop, max(searched - len(stop), 0)) for stop in self._stops)
         if found := [place for place in places if place >= 0]:
-            self.text, self.stopped = self.text[: min(found)], True
+            self._stop(min(found))
+        self._spell(piece, range(searched, searched + len(piece)))
+
+    def _spell(self, piece: str, places: Sequence[int]) -> None:
+        spelt, places = self._spelt + piece, [*self._places, *places]
+        if found := [place for place in map(spelt.find, self._spelt_stops) if place >= 0]:
+            self._stop(places[min(found)])
+        start = len(spelt) - begun(spelt, self._spelt_stops)
+        self._spelt, self._places = spelt[start:], places[start:]
+
+    def _stop(self, place: int) -> None:
+        self.text, self.stopped = self.text[:place], True
 
     def _piece(self) -> str:
         before, after = self._decode(self._context), self._decode(self._context + self._pending)
@@ -70,8 +94,3 @@ class Completion:
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def begun(text: str, marks: Sequence[str]) -> int:
-    """How many of the text's last characters are the beginning of one of the marks."""
-    return max((n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n])), default=0)

@@ -4,40 +4,13 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from .calls import FORMATS, HERMES
 from .chats import Message
+from .form import CallFormat, Tags
 
-
-class Tags(NamedTuple):
-    open: str
-    close: str
-
-
-class CallFormat(NamedTuple):
-    """A call is a JSON object with a "name", between the tags. Without any, it is the whole message."""
-
-    sign: str  # a pattern that the template's own text matches
-    tags: Tags
-    arguments: str = "arguments"  # their key
-    is_list: bool = False  # one JSON array holds all the calls
-
-    def written(self, calls: list[Any]) -> str:
-        """OpenAI's calls, as the model would have written them."""
-        functions = (call.get("function", call) for call in calls)
-        objects = [{"name": each.get("name"), self.arguments: each.get("arguments")} for each in functions]
-        if self.is_list:
-            return self.tags.open + json.dumps(objects, ensure_ascii=False)
-        texts = (json.dumps(each, ensure_ascii=False) for each in objects)
-        return "\n".join(f"{self.tags.open}\n{text}\n{self.tags.close}".strip() for text in texts)
-
-
-# Qwen and SmolLM3; also for a template with no format of its own, or an unknown one.
-HERMES = CallFormat(r'<tool_call>\s*(\{"name"|<function=)', Tags("<tool_call>", "</tool_call>"))
-MISTRAL = CallFormat(r'\[TOOL_CALLS\]\s*\[\{"name"', Tags("[TOOL_CALLS]", ""), is_list=True)
-LLAMA = CallFormat(r'\{"name": "probe", "parameters": \{"x"', Tags("", ""), "parameters")
 THOUGHTS = (Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]"))
 
 _TOOLS_PROMPT = """You can call these functions:
@@ -49,21 +22,13 @@ If one of them is needed, call it by writing:
 {{"name": "the function's name", "arguments": {{"a parameter's name": "its value"}}}}
 </tool_call>
 You will then be given its result."""
+_AFTER_RESULTS = "Now answer my question in words."
 
 
-@dataclass(frozen=True)
-class Form:
-    """What one reply may hold beside its content."""
-
-    thought: Tags | None = None
-    in_thought: bool = False  # the prompt has opened it
-    calls: CallFormat | None = None
-    functions: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that it may call, by name
-    one_call: bool = False
-
-    @property
-    def tags(self) -> list[str]:
-        return [tag for tag in (*(self.thought or ()), *(self.calls.tags if self.calls else ())) if tag]
+class Rewrite(NamedTuple):
+    messages: list[Message]
+    tools: list[Any]  # for the template's own argument
+    calls: CallFormat
 
 
 class Dialect:
@@ -75,7 +40,7 @@ class Dialect:
     @cached_property
     def own_calls(self) -> CallFormat | None:
         """None unless the template lists tools, and writes calls in a known format."""
-        known = (each for each in (HERMES, MISTRAL, LLAMA) if re.search(each.sign, self._tool_probe))
+        known = (each for each in FORMATS if re.search(each.sign, self._tool_probe))
         return next(known, None) if "MARK-tool" in self._tool_probe else None
 
     def thought(self, template: str, prompt: str) -> tuple[Tags | None, bool]:
@@ -85,36 +50,33 @@ class Dialect:
             return None, False
         return tags, prompt.endswith(tags.open)
 
-    def rewrites(
-        self, messages: list[Message], tools: list[Any]
-    ) -> Iterator[tuple[list[Message], list[Any]]]:
-        """Messages and tools to offer the template, ever plainer, until it takes some whole.
+    def rewrites(self, messages: list[Message], tools: list[Any]) -> Iterator[Rewrite]:
+        """What to offer the template, ever plainer, until it takes one whole.
 
-        Templates drop or refuse late system messages, text beside calls, several calls, ids of other forms,
-        and turns out of order. All that can be said as text, with the user and the assistant taking turns.
+        Templates drop or refuse tools, late system messages, text beside calls, several calls, ids of other
+        forms, and turns out of order. All that can be said as text, with the user and the assistant taking
+        turns.
         """
-        if tools and self.own_calls is None:
+        if self.own_calls or not tools:
+            yield from self._plainer(Rewrite(messages, tools, self.own_calls or HERMES), bool(self.own_calls))
+        if tools:
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-            system = "\n\n".join([*own, _TOOLS_PROMPT.format(tools=listed)])
-            messages, tools = [{"role": "system", "content": system}, *messages[len(own) :]], []
+            system = {"role": "system", "content": "\n\n".join([*own, _TOOLS_PROMPT.format(tools=listed)])}
+            yield from self._plainer(Rewrite([system, *messages[len(own) :]], [], HERMES), False)
+
+    def _plainer(self, chat: Rewrite, knows_calls: bool) -> Iterator[Rewrite]:
+        messages = chat.messages
         first = messages[:1] if messages[0]["role"] == "system" else []
         rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[len(first) :]]
-        if self.own_calls or not any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
-            yield messages, tools
+        if knows_calls or not any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
+            yield chat
             if first + rest != messages:
-                yield first + rest, tools
-        yield first + _in_turns(map(self._as_text, rest)), tools
+                yield chat._replace(messages=first + rest)
+        after_results = "" if knows_calls else _AFTER_RESULTS
+        yield chat._replace(messages=first + _in_turns(_as_text(rest, chat.calls, after_results)))
         if first:
-            yield _in_turns(map(self._as_text, messages)), tools
-
-    def _as_text(self, message: Message) -> Message:
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            content = f"The function returned:\n{content}"
-        elif calls := message.get("tool_calls"):
-            content = f"{content}\n{(self.own_calls or HERMES).written(calls)}".lstrip()
-        return {"role": "user" if role in ("tool", "system", "developer") else role, "content": content}
+            yield chat._replace(messages=_in_turns(_as_text(messages, chat.calls, after_results)))
 
     @cached_property
     def _tool_probe(self) -> str:
@@ -135,6 +97,21 @@ class Dialect:
             return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except Exception:  # a template raises what it likes
             return ""
+
+
+def _as_text(messages: list[Message], calls: CallFormat, after_results: str) -> Iterator[Message]:
+    """`after_results` follows each result that the assistant is the next to speak after."""
+    reply: Message = {"role": "assistant"}
+    for message, following in itertools.pairwise([*messages, reply]):
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            content = f"The function returned:\n{content}"
+            content += f"\n\n{after_results}" if after_results and following["role"] == "assistant" else ""
+        elif message.get("tool_calls"):
+            functions = (call.get("function", call) for call in message["tool_calls"])
+            written = calls.written([(each.get("name"), each.get("arguments")) for each in functions])
+            content = f"{content}\n{written}".lstrip()
+        yield {"role": "user" if role in ("tool", "system", "developer") else role, "content": content}
 
 
 def _in_turns(messages: Iterable[Message]) -> list[Message]:

@@ -3,6 +3,7 @@
 A message, tools or documents that it leaves out are an error. Any other field or argument brings a warning.
 """
 
+import contextlib
 import re
 import warnings
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from typing import Any
 
 from . import chats
 from .chats import Chat, Message
-from .dialect import HERMES, Dialect, Form
+from .dialect import Dialect
+from .form import Form
 
 # A template may serve these without naming them.
-_PLAIN_FIELDS = ("role", "content", "weight", "tool_call_id")
-_NEEDED = ("tools", "documents", "tool_calls")  # without these, the target would answer another question
+_PLAIN_FIELDS = ("role", "content", "weight", "tool_call_id", "tool_calls")
+_NEEDED = ("tools", "documents")  # without these, the target would answer another question
 _MARK = "mark {} to look for"
 _MOST_BETWEEN = 4096  # characters from one message to the next, in which it is looked for
 
@@ -29,25 +31,33 @@ class Renderer:
         self._losses: dict[str, str] = {}  # what the template has no use for, and the first prompt with it
 
     def __call__(self, chat: Chat, continues: bool) -> tuple[str, Form]:
-        """Without a schema or a call, a record gets the template's own prompt, and the model's own text."""
+        """Without a schema or a call, a record gets the template's own prompt, and the model's own text.
+
+        A record whose tools or calls the template cannot take is rendered and read as on the server.
+        """
         arguments = chat.template_arguments
-        has_form = self._is_live or chat.response_format is not None or chat.tool_choice != "auto"
-        form = self._tool_form(chat) if has_form else Form()
         template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
         messages = chats.for_template(chat.messages, chat.system_prompt, template)
-        if not has_form:
-            return self._text(messages, arguments, continues, chat.origin), form
-        others = {name: value for name, value in arguments.items() if name != "tools"}
-        for rewritten, tools in self._dialect.rewrites(messages, arguments["tools"] if form.calls else []):
+        if not (self._is_live or chat.response_format is not None or chat.tool_choice != "auto"):
             try:
-                text = self._text(
-                    rewritten, others | ({"tools": tools} if tools else {}), continues, chat.origin
-                )
+                return self._text(messages, arguments, continues, chat.origin), Form()
+            except ValueError:
+                if not arguments.get("tools"):
+                    raise
+        form = _tool_form(chat)
+        others = {name: value for name, value in arguments.items() if name != "tools"}
+        offered = arguments["tools"] if form.functions else []
+        for rewritten, tools, calls in self._dialect.rewrites(messages, offered):
+            given = others | ({"tools": tools} if tools else {})
+            try:
+                text = self._text(rewritten, given, continues, chat.origin)
             except ValueError as error:
                 refusal = str(error)
                 continue
             thought, in_thought = (None, False) if continues else self._dialect.thought(template, text)
-            return text, replace(form, thought=thought, in_thought=in_thought)
+            return text, replace(
+                form, thought=thought, in_thought=in_thought, calls=calls if form.functions else None
+            )
         raise ValueError(refusal)
 
     def warn_of_losses(self) -> None:
@@ -60,38 +70,23 @@ class Renderer:
             arguments = self._with_thinking(arguments, template)
             ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
             render = partial(
-                self._tokenizer.apply_chat_template,
-                chat_template=template,
-                tokenize=False,
-                **ending,
-                **arguments,
+                self._tokenizer.apply_chat_template, chat_template=template, tokenize=False, **ending
             )
-            lost = _lost(messages, text := render(messages), render)
+            text = render(messages, **arguments)
+            lost = _lost(messages, text, partial(render, **arguments))
+            lost = lost or _ignored(messages, arguments, text, render)
         except Exception as error:  # a template raises what it likes
             raise ValueError(f"{origin} does not suit the target's chat template: {error}") from error
         fields = [name for m in messages for name, value in m.items() if value and name not in _PLAIN_FIELDS]
-        named, needed = set(re.findall(r"\w+", template)), _NEEDED + ("reasoning_effort",) * self._is_live
+        named = {*re.findall(r"\w+", template), *_NEEDED}
         unused = [name for name in dict.fromkeys((*arguments, *fields)) if name not in named]
-        if lost := lost + [f'"{name}"' for name in unused if name in needed]:
+        if self._is_live and "reasoning_effort" in unused:
+            lost.append('"reasoning_effort"')
+        if lost:
             raise ValueError(f"{origin} has {lost[0]}, which the target's chat template would leave out")
         for name in () if self._is_live else unused:
             self._losses.setdefault(f'has no use for "{name}"', origin)
         return text
-
-    def _tool_form(self, chat: Chat) -> Form:
-        choice = chat.tool_choice
-        try:
-            functions = chats.functions(chat.template_arguments.get("tools") or [])
-        except ValueError as error:
-            raise ValueError(f"{chat.origin}: {error}") from error
-        if isinstance(choice, dict):
-            functions = {name: x for name, x in functions.items() if name == choice["function"]["name"]}
-        if not functions and choice not in ("auto", "none"):
-            raise ValueError(f'{chat.origin}: "tool_choice" needs a function that is not among its "tools"')
-        if not functions or choice == "none":
-            return Form()
-        one_call = isinstance(choice, dict) or not chat.parallel_tool_calls
-        return Form(calls=self._dialect.own_calls or HERMES, functions=functions, one_call=one_call)
 
     def _with_thinking(self, arguments: dict[str, Any], template: str) -> dict[str, Any]:
         """A request's `reasoning_effort` turns thinking on or off, unless the template reads it."""
@@ -102,6 +97,42 @@ class Renderer:
                 arguments = {"enable_thinking": thinks} | arguments
                 del arguments["reasoning_effort"]
         return {"enable_thinking": False} | arguments if has_switch and not self.thinks else arguments
+
+
+def _tool_form(chat: Chat) -> Form:
+    """With no format of calls yet."""
+    choice = chat.tool_choice
+    try:
+        functions = chats.functions(chat.template_arguments.get("tools") or [])
+    except ValueError as error:
+        raise ValueError(f"{chat.origin}: {error}") from error
+    if isinstance(choice, dict):
+        functions = {name: x for name, x in functions.items() if name == choice["function"]["name"]}
+    if not functions and choice not in ("auto", "none"):
+        raise ValueError(f'{chat.origin}: "tool_choice" needs a function that is not among its "tools"')
+    if not functions or choice == "none":
+        return Form()
+    return Form(
+        functions=functions,
+        one_call=isinstance(choice, dict) or not chat.parallel_tool_calls,
+        must_call=choice != "auto",
+        may_be_json=choice == "auto" and chat.response_format is not None,
+    )
+
+
+def _ignored(
+    messages: list[Message], arguments: dict[str, Any], text: str, render: Callable[..., str]
+) -> list[str]:
+    """What the text is the same without. A template may name an argument, and still make no use of it."""
+    trials = {name: (messages, arguments | {name: None}) for name in _NEEDED if arguments.get(name)}
+    if any(message.get("tool_calls") for message in messages):
+        without_calls = [{key: x for key, x in m.items() if key != "tool_calls"} for m in messages]
+        trials["tool_calls"] = without_calls, arguments
+    found = []
+    for name, (fewer_messages, fewer_arguments) in trials.items():
+        with contextlib.suppress(Exception):  # a template that cannot do without it has a use for it
+            found += [f'"{name}"'] if render(fewer_messages, **fewer_arguments) == text else []
+    return found
 
 
 def _lost(messages: list[Message], text: str, render: Callable[[list[Message]], str]) -> list[str]:

@@ -5,13 +5,12 @@ It reads a token at a time, so the result is the same however many tokens each r
 
 from collections import deque
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import NamedTuple
 
 from ..engine.sequence import Delta, Logprobs
-from .completion import Completion, begun
-from .dialect import Form
-from .tool_calls import ToolCall, read_calls
+from .completion import Completion
+from .form import Call, CallFormat, Form, MalformedError
+from .scanner import SPACE, Scanner, Waiting
 
 
 class Token(NamedTuple):
@@ -24,7 +23,7 @@ class Token(NamedTuple):
 class Parts:
     reasoning: str = ""
     content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # if log-probabilities were asked for
 
     def __iadd__(self, later: "Parts") -> "Parts":
@@ -72,14 +71,6 @@ class Reply:
             parts.tokens.append(self._tokens.popleft())
 
 
-class _State(Enum):
-    START = auto()  # a thought may open
-    THOUGHT = auto()
-    ANSWER = auto()  # nothing but a thought has come yet
-    CONTENT = auto()
-    CALL = auto()
-
-
 class Parser:
     """Splits text at a `Form`'s tags, and drops the whitespace around them. It holds back what may begin one.
 
@@ -87,89 +78,78 @@ class Parser:
     """
 
     def __init__(self, form: Form) -> None:
-        self._form, self._held, self.calls = form, "", 0
-        self._state = _State.THOUGHT if form.in_thought else _State.START
-        self._strips = form.in_thought  # a tag has just ended
-        self._searched = 0  # of a call's text, what holds no closing tag of its own
-
-    @property
-    def is_done(self) -> bool:
-        return self._form.one_call and self.calls > 0
+        self._form, self._text, self._parts = form, Scanner(), Parts()
+        self._space: list[str] = []  # whitespace that is kept only if more than a tag follows
+        self._steps, self._has_content = self._reply(), False
+        self.calls: set[tuple[str, str]] = set()  # names and arguments
+        self.is_done = False  # the reply ends here, whatever the model would add
 
     def feed(self, text: str, parts: Parts, is_last: bool = False) -> None:
         """Add to `parts`."""
-        self._held += text
-        steps = (self._start, self._thought, self._answer, self._content, self._call)
+        self._text.feed(text, is_last)
+        self._parts = parts
+        next(self._steps, None)
+
+    def _reply(self) -> Waiting[None]:
+        text, form, calls = self._text, self._form, self._form.calls
+        if form.thought or calls:
+            self._space = [] if form.in_thought else [(yield from text.space())]
+        if form.thought and (form.in_thought or (yield from text.skip(form.thought.open))):
+            yield from self._thought(form.thought.close)
+        if calls and not calls.opens_anywhere and (yield from text.peek(*calls.openings)):
+            yield from self._calls(calls)
+        openings = calls.openings if calls and calls.opens_anywhere else ()
         while not self.is_done:
-            if self._strips:
-                self._held = self._held.lstrip("\n" if self._state == _State.THOUGHT else None)
-                self._strips = not self._held
-            if not self._held or (state := steps[self._state.value - 1](parts, is_last)) is None:
+            while piece := (yield from text.some(*openings)):
+                self._say(piece, holds_space=bool(openings))
+            if not (calls and (yield from text.peek(*openings))):
+                self._parts.content += "" if self.calls else "".join(self._space)
                 return
-            self._state = state
+            yield from self._calls(calls)
 
-    # Each of these returns the next state, or None to wait for more text.
+    def _thought(self, close: str) -> Waiting[None]:
+        text, self._space = self._text, []
+        yield from text.run(r"\n")
+        while piece := (yield from text.some(close)):
+            self._parts.reasoning += self._without_space(piece)
+        if not (yield from text.skip(close)):
+            self._parts.reasoning += "".join(self._space)
+        self._space = []
+        yield from text.space()
 
-    def _start(self, parts: Parts, is_last: bool) -> _State | None:
-        tags, text = self._form.thought, self._held.lstrip()
-        if tags is not None and text.startswith(tags.open):
-            self._held, self._strips = text.removeprefix(tags.open), True
-            return _State.THOUGHT
-        return None if tags is not None and tags.open.startswith(text) and not is_last else _State.ANSWER
+    def _calls(self, calls: CallFormat) -> Waiting[None]:
+        """Where only calls may come, the reply ends as soon as the model repeats one, or turns to talk."""
+        text, form = self._text, self._form
+        text.taken()
+        try:
+            for call in calls.read(text, form):
+                if call is None:
+                    yield
+                    continue
+                text.taken()
+                is_repeat = not form.may_talk and call[:2] in self.calls
+                self.calls.add(call[:2])
+                self._parts.calls += [] if is_repeat else [call.with_id()]
+                if is_repeat or form.one_call:
+                    self.is_done = True
+                    return
+        except MalformedError:
+            self._say(text.taken(), holds_space=calls.opens_anywhere)
+            return
+        space = yield from text.space()
+        self._space = ["".join(self._space) or space] if self._has_content else []
+        self.is_done = not (form.may_talk or (yield from text.peek(*calls.openings)))
 
-    def _thought(self, parts: Parts, is_last: bool) -> _State | None:
-        assert self._form.thought is not None
-        text, is_closed = self._until(tag := self._form.thought.close, is_last)
-        parts.reasoning += text
-        if not is_closed:
-            return None
-        self._held, self._strips = self._held.lstrip().removeprefix(tag), True
-        return _State.ANSWER
+    def _say(self, piece: str, holds_space: bool) -> None:
+        if not holds_space:
+            piece, self._space = "".join([*self._space, piece]), []
+        self._parts.content += (said := self._without_space(piece) if holds_space else piece)
+        self._has_content |= bool(said)
 
-    def _answer(self, parts: Parts, is_last: bool) -> _State | None:
-        if (calls := self._form.calls) is None or calls.tags.open:
-            return _State.CONTENT
-        if self._held.isspace() and not is_last:
-            return None
-        return _State.CALL if self._held.lstrip().startswith("{") else _State.CONTENT
-
-    def _content(self, parts: Parts, is_last: bool) -> _State | None:
-        if (calls := self._form.calls) is None or not calls.tags.open:
-            parts.content, self._held = parts.content + self._held, ""
-            return None
-        text, is_opened = self._until(calls.tags.open, is_last)
-        parts.content += text
-        return _State.CALL if is_opened else None
-
-    def _call(self, parts: Parts, is_last: bool) -> _State | None:
-        """A closing tag may be inside a string, so a call ends at the first that leaves it well formed."""
-        assert self._form.calls is not None
-        (opening, closing), held = self._form.calls.tags, self._held
-        start = held.index(opening) + len(opening)
-        while closing and (end := held.find(closing, max(start, self._searched))) >= 0:
-            self._searched = end + len(closing)
-            if calls := read_calls(held[start:end], self._form):
-                return self._end_call(parts, calls, self._searched)
-        if not is_last:
-            return None
-        if calls := read_calls(held[start:], self._form):
-            return self._end_call(parts, calls, len(held))
-        parts.content += held[:start]
-        return self._end_call(parts, [], start)
-
-    def _end_call(self, parts: Parts, calls: list[ToolCall], end: int) -> _State:
-        parts.calls += calls[: 1 if self._form.one_call else None]
-        self.calls += len(calls)
-        self._held, self._strips, self._searched = self._held[end:], bool(calls), 0
-        return _State.CONTENT
-
-    def _until(self, tag: str, is_last: bool) -> tuple[str, bool]:
-        """Take the text before the tag and its whitespace, or what may become those. Say if it came."""
-        held = self._held
-        end = held.find(tag)
-        if not (is_found := end >= 0) and is_last:
-            end = len(held)
-        else:
-            end = len(held[: end if is_found else len(held) - begun(held, [tag])].rstrip())
-        self._held = held[end:]
-        return held[:end], is_found
+    def _without_space(self, piece: str) -> str:
+        """The held whitespace and the piece, whose own last whitespace is held in turn."""
+        if not (words := piece.rstrip(SPACE)):
+            self._space.append(piece)
+            return ""
+        held, self._space = self._space, [piece[len(words) :]]
+        return "".join([*held, words])

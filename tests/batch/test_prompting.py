@@ -141,15 +141,7 @@ def test_the_prompting_flags_reach_one_prompt(generate, calls, tmp_path, tokeniz
     assert tokenizer.decode(calls[0]["input_ids"][0]) == "[system]s;[user]a;[assistant]!"
 
 
-@pytest.mark.parametrize(
-    "field",
-    [
-        {"tools": [{"name": "f"}]},
-        {"num_beams": 2},
-        {"guided_regex": "a+"},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("field", [{"num_beams": 2}, {"guided_regex": "a+"}], ids=str)
 def test_a_field_that_would_be_ignored_is_refused_by_line(generate, tmp_path, field):
     neutral = {"response_format": {"type": "text"}, "frequency_penalty": 0, "logit_bias": {}, "tools": []}
     (tmp_path / "in.jsonl").write_text(lines({"prompt": "a"} | neutral, {"prompt": "a"} | field))

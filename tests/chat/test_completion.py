@@ -79,6 +79,24 @@ def test_a_stop_string_may_name_a_special_token(llama):
     assert (completion.text, completion.stopped) == ("line", True)
 
 
+@pytest.mark.parametrize(
+    ("stops", "want"),
+    [
+        (["<s> and"], "line shore"),
+        (["re<s>"], "line sho"),
+        (["<s>line", "<"], "line shore and"),
+        (["e<s> and</s>"], "line shor"),
+        (["<s> shore", "s>"], "line"),
+    ],
+)
+def test_a_stop_string_may_hold_special_tokens(llama, stops, want):
+    completion, shown = Completion(llama, ids("</s>"), stops), 0
+    for token in ids("line", "<s>", "▁shore", "<s>", "▁and", "</s>"):
+        shown = max(shown, completion.settled())
+        completion.add(token)
+    assert (completion.text, completion.stopped) == (want, True) and shown <= len(want)
+
+
 def test_a_prompt_gets_one_bos(target, llama):
     encoder = Encoder(target, Settings(max_new_tokens=1), chat_template=False)
     for text, count in [("we", 1), ("<s>we", 1), ("<s><s>we", 2)]:

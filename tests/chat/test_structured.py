@@ -11,7 +11,7 @@ from poebridge_fast.answering import fields
 from poebridge_fast.answering.encoder import Encoder
 from poebridge_fast.answering.prompt import Prompt
 from poebridge_fast.answering.settings import Settings
-from poebridge_fast.chat.dialect import HERMES, LLAMA, MISTRAL
+from poebridge_fast.chat.calls import HERMES, LLAMA3, MISTRAL
 
 from ..batch import test_prompting
 from ..batch.test_reading import lines, user
@@ -97,7 +97,7 @@ def hermes(arguments, name="f"):
 
 @pytest.mark.parametrize(
     ("name", "calls", "is_own"),
-    [("hermes", HERMES, True), ("mistral", MISTRAL, True), ("llama", LLAMA, True)]
+    [("hermes", HERMES, True), ("mistral", MISTRAL, True), ("llama", LLAMA3, True)]
     + [(name, HERMES, False) for name in ("unknown", "none")],
 )
 def test_every_template_gets_the_tools_the_calls_and_their_results(dialects, name, calls, is_own):
@@ -126,7 +126,7 @@ def test_a_chat_that_a_strict_template_refuses_is_given_to_it_as_text(dialects):
         {"role": "tool", "content": "c"},
     ]
     assert encode(dialects, "strict", messages, [TOOL])[1].endswith(
-        '[user];[assistant]Hi.;[user]a\n\nb;[assistant]Wait.\n{"name": "f", "parameters": {"n": 1}}\n'
+        '[user];[assistant]Hi.;[user]a\n\nb;[assistant]Wait.\n{"name": "f", "parameters": {"n": 1}}; '
         '{"name": "f", "parameters": {}};[user]The function returned:\nc;[assistant]'
     )
 
@@ -162,7 +162,6 @@ NAMED = {"tools": [TOOL, OTHER], "tool_choice": {"type": "function", "function":
         ("hermes", {"response_format": FORMAT}, [GOOD, f"<think>a {{</think>\n\n{GOOD}"], ["<think>a"]),
         ("opened", {"response_format": FORMAT}, [f"a</think>{GOOD}"], [GOOD, f"a</think>{BAD}"]),
         ("hermes", REQUIRED, [hermes(GOOD), f"{hermes(GOOD)}\n{hermes(GOOD)}"], ["a", hermes(BAD)]),
-        ("hermes", REQUIRED | {"parallel_tool_calls": False}, [hermes(GOOD)], [f"{hermes(GOOD)}\n" * 2]),
         ("none", NAMED, [hermes("{}", "g")], [hermes(GOOD), hermes(GOOD, "g")]),
         ("hermes", {"tools": [STRICT]}, ["a", f"a\n{hermes(GOOD)}"], [f"a\n{hermes(BAD)}"]),
         ("hermes", {"tools": [TOOL], "response_format": FORMAT}, [GOOD, hermes(GOOD)], ["a"]),
@@ -200,10 +199,13 @@ def test_a_tokenizer_that_llguidance_cannot_read_is_named():
 
 def test_only_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(dialects):
     schema = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
+    strict, *lenient = (
+        {"type": "json_schema", "json_schema": {"schema": schema} | each}
+        for each in ({"strict": True}, {"strict": False}, {"strict": None}, {})
+    )
     with pytest.raises(ValueError, match=r"cannot be enforced.*uniqueItems"):
-        encode(dialects, "none", response_format={"type": "json_schema", "json_schema": {"schema": schema}})
-    lenient = {"type": "json_schema", "json_schema": {"schema": schema, "strict": False}}
-    assert allows(dialects, "none", "[1]", response_format=lenient)
+        encode(dialects, "none", response_format=strict)
+    assert all(allows(dialects, "none", "[1]", response_format=each) for each in lenient)
 
 
 @pytest.mark.parametrize("flags", [[], ["--draft", "none"]], ids=["windows", "lookup"])

@@ -18,7 +18,7 @@ import transformers
 from poebridge_fast import fast_generate, load_draft_model, presets
 from poebridge_fast.answering.loaded_pair import LoadedPair
 from poebridge_fast.chat.completion import Completion
-from poebridge_fast.chat.dialect import Form
+from poebridge_fast.chat.form import Form
 from poebridge_fast.chat.reply import Reply
 from poebridge_fast.cli import downloads, placement
 from poebridge_fast.cli.main import build_parser, main

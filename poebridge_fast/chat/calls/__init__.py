@@ -1,0 +1,10 @@
+"""Formats of tool calls. Each has one file, with its parser and its grammar."""
+
+from .granite import GRANITE
+from .hermes import HERMES
+from .llama3 import LLAMA3
+from .mistral import MISTRAL
+from .qwen3_coder import QWEN3_CODER
+
+# A template's format is the first whose sign it shows.
+FORMATS = (QWEN3_CODER, HERMES, MISTRAL, GRANITE, LLAMA3)

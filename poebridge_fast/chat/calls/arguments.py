@@ -1,0 +1,177 @@
+"""A function's schema, taken apart so that its grammar can allow the keys in any order.
+
+llguidance writes an object's keys in the schema's order, so a model that begins with a later key loses the
+optional ones before it. Objects with optional keys are therefore written out here, with the arrays and
+unions that hold them. All else goes to llguidance whole.
+"""
+
+import json
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from ..rules import Rules, either, literal
+
+_NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+_NOTES |= {"$schema", "$id", "$comment", "$defs", "definitions"}
+_MOST_LINKS = 32  # in a row
+
+
+def keywords(schema: Any) -> dict[str, Any]:
+    """Those that limit a value."""
+    return {key: x for key, x in schema.items() if key not in _NOTES} if isinstance(schema, dict) else {}
+
+
+def branches(schema: Any) -> list[Any]:
+    """The schemas of which this one is the union, if it is one."""
+    match own := keywords(schema):
+        case {"anyOf": list(found)} if len(own) == 1:
+            return found
+        case {"type": list(types)}:
+            return [own | {"type": each} for each in types if isinstance(each, str)]
+    return []
+
+
+class Members(NamedTuple):
+    """Of an object whose keys do not depend on each other."""
+
+    schemas: dict[str, Any]
+    required: set[str]
+    extra: Any  # the schema of any other key
+
+    def grammar(self, rules: Rules, named: dict[str, str], extra: str, between: str) -> str:
+        required = [each for key, each in named.items() if key in self.required]
+        optional = [each for key, each in named.items() if key not in self.required]
+        return rules.any_order(required, optional, extra, between)
+
+
+class Arguments:
+    def __init__(self, function: dict[str, Any]) -> None:
+        root = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        if "properties" in root and not root.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+            root = {"additionalProperties": False} | root  # a function takes no arguments but its own
+        self.name, self.root, self.is_strict = function.get("name"), root, bool(function.get("strict"))
+        self._whole = ""
+        self._written: dict[int, tuple[Any, str | None]] = {}  # by a schema's id, which it keeps in use
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        found = keywords(self.resolved(self.root)).get("properties")
+        return found if isinstance(found, dict) else {}
+
+    def resolved(self, schema: Any, is_exact: bool = True) -> Any:
+        """What a `$ref` stands for. If it `is_exact`, one with further limits beside it stays as it is."""
+        for _ in range(_MOST_LINKS):
+            match own := keywords(schema):
+                case {"$ref": str(link), **others}:
+                    target = self._target(link)
+                case {"allOf": [target], **others}:
+                    pass
+                case _:
+                    break
+            if target is None or (is_exact and any(keywords(target).get(key) != own[key] for key in others)):
+                break
+            schema = target
+        return schema
+
+    def members(self, schema: Any) -> Members | None:
+        own = keywords(self.resolved(schema))
+        kind, named, required = own.pop("type", None), own.pop("properties", {}), own.pop("required", [])
+        extra = own.pop("additionalProperties", True)
+        if own or kind != "object" or not (isinstance(named, dict) and isinstance(required, list)):
+            return None
+        if not all(isinstance(key, str) and named.get(key, False) is not False for key in required):
+            return None
+        if extra is not False and any(each is False for each in named.values()):
+            return None
+        return Members({key: each for key, each in named.items() if each is not False}, set(required), extra)
+
+    def check(self, rules: Rules) -> str:
+        """The whole schema, with its keys in order. An error names the function."""
+        try:
+            self._whole = self._whole or rules.whole(self.root, self.is_strict)
+        except ValueError as error:
+            raise ValueError(f'in the tool "{self.name}", {error}') from error
+        return self._whole
+
+    def as_json(self, rules: Rules) -> str:
+        whole, found = self.check(rules), None
+        self._written = {}
+        with rules.attempt():
+            found = self._reordered(rules, self.root)
+        return found or rules.rule(whole)
+
+    def value(self, rules: Rules, schema: Any) -> str:
+        """A rule for a part of the schema. It raises if that cannot stand alone."""
+        return self._reordered(rules, schema) or rules.part(self._alone(schema), self.is_strict)
+
+    def _reordered(self, rules: Rules, schema: Any) -> str | None:
+        """None if the order of keys can lose nothing in it."""
+        if id(schema := self.resolved(schema)) not in self._written:
+            self._written[id(schema)] = schema, (name := rules.name())  # for a schema that holds itself
+            found = self._union(rules, schema) or self._array(rules, schema) or self._object(rules, schema)
+            self._written[id(schema)] = schema, found and rules.define(name, found)
+        return self._written[id(schema)][1]
+
+    def _union(self, rules: Rules, schema: Any) -> str | None:
+        found = [each for each in branches(schema) if each is not False]
+        if not any(self._reordered(rules, each) for each in found):
+            return None
+        return either(*(self.value(rules, each) for each in found))
+
+    def _array(self, rules: Rules, schema: Any) -> str | None:
+        own = keywords(schema)
+        items, least, most = own.pop("items", True), own.pop("minItems", 0), own.pop("maxItems", None)
+        if own != {"type": "array"} or type(least) is not int or type(most) not in (int, type(None)):
+            return None
+        if (most is not None and most < max(least, 1)) or not (item := self._reordered(rules, items)):
+            return None
+        count = f"{max(least - 1, 0)},{'' if most is None else most - 1}"
+        more = "" if most == 1 else f'(", " {item}){{{count}}}'
+        return f'"[" ({item} {more}){"" if least > 0 else "?"} "]"'
+
+    def _object(self, rules: Rules, schema: Any) -> str | None:
+        if (members := self.members(schema)) is None:
+            return None
+        may_skip = len(members.schemas) > max(len(members.required), 1)
+        values = (*members.schemas.values(), members.extra)
+        if not (may_skip or any(self._reordered(rules, each) for each in values)):
+            return None
+        keys = {key: literal(json.dumps(key, ensure_ascii=False)) for key in members.schemas}
+        named = {key: f'{keys[key]} ": " {self.value(rules, each)}' for key, each in members.schemas.items()}
+        extra = ""
+        if members.extra is not False:  # with an escape, another key could spell a named one
+            unnamed = rules.terminal(" & ~".join([r'/"[^"\\\x00-\x1f]*"/', *keys.values()]))
+            extra = f'{unnamed} ": " {self.value(rules, members.extra)}'
+        return f'"{{" {members.grammar(rules, named, extra, literal(", "))} "}}"'
+
+    def _target(self, link: str) -> Any:
+        """None unless the link is a JSON pointer into the schema."""
+        start, *steps = unquote(link).split("/")
+        found: Any = self.root if start == "#" else None
+        for step in steps:
+            found = {str(i): each for i, each in enumerate(found)} if isinstance(found, list) else found
+            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+        return found
+
+    def _alone(self, schema: Any) -> dict[str, Any]:
+        """A part of the schema, with all that it refers to."""
+        links: list[str] = []
+
+        def copied(value: Any, key: str = "") -> Any:
+            if key == "$ref":
+                if not isinstance(value, str) or self._target(value) is None:
+                    raise ValueError("only a pointer can be followed")
+                links.extend([] if value in links else [value])
+                return f"#/$defs/{links.index(value)}"
+            if key in ("const", "enum") or not isinstance(value, dict | list):
+                return value
+            if isinstance(value, list):
+                return [copied(each) for each in value]
+            if key in ("properties", "patternProperties", "dependentSchemas"):
+                return {name: copied(each) for name, each in value.items()}
+            return {name: copied(each, name) for name, each in keywords(value).items()}
+
+        alone = copied(schema) if isinstance(schema, dict) else {}
+        # `links` grows while it is read.
+        found = {str(i): copied(self._target(link)) for i, link in enumerate(links)}
+        return alone | ({"$defs": found} if found else {})

@@ -1,0 +1,8 @@
+"""Granite 3's format, which is Mistral's with another tag. Its template describes it, but writes no calls.
+
+<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]
+"""
+
+from .mistral import TaggedList
+
+GRANITE = TaggedList("<|tool_call|>", sign=r"<\|tool_call\|> followed by a JSON list")

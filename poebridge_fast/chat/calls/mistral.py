@@ -1,0 +1,29 @@
+"""Mistral's format: one list after a tag.
+
+[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {}}]
+"""
+
+from typing import Any
+
+from ..form import CallFormat, Form, Reading
+from ..rules import Rules
+from ..scanner import Scanner
+from . import json_calls
+
+
+class TaggedList(CallFormat):
+    def __init__(self, tag: str, sign: str) -> None:
+        self._tag, self.sign, self.tags, self.openings = tag, sign, (tag,), (tag,)
+
+    def read(self, text: Scanner, form: Form) -> Reading:
+        yield from text.skip(self._tag)
+        yield from json_calls.read_calls(text, self._tag)
+
+    def grammar(self, rules: Rules, form: Form, may_talk: bool) -> str:
+        return rules.among_text({self._tag: json_calls.any_list(rules, form)}, may_talk)
+
+    def written(self, calls: list[tuple[str, Any]]) -> str:
+        return f"{self._tag}[{', '.join(json_calls.written(calls))}]"
+
+
+MISTRAL = TaggedList("[TOOL_CALLS]", sign=r'\[TOOL_CALLS\]\s*\[\{"name"')

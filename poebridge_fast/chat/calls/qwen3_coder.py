@@ -1,0 +1,154 @@
+"""The format of Qwen3-Coder and Qwen3.5. The model often leaves out a tag.
+
+<tool_call>
+<function=f>
+<parameter=x>
+1
+</parameter>
+</function>
+</tool_call>
+"""
+
+import json
+import re
+from typing import Any
+
+from ..form import CallFormat, Form, MalformedError, Reading
+from ..rules import TEXT, Rules, either, holding, literal
+from ..scanner import SPACE, Scanner, Waiting
+from . import json_calls
+from .arguments import Arguments
+from .bare_values import BareValue
+from .hermes import CLOSE, HERMES, OPEN
+
+_FUNCTION, _END_FUNCTION, _KEY, _END_VALUE = "<function=", "</function>", "<parameter=", "</parameter>"
+_NAME = r"^<>\n"  # a class of characters
+
+
+class Qwen3Coder(CallFormat):
+    sign, tags, openings = r"<tool_call>\s*<function=", (OPEN, CLOSE), (OPEN, _FUNCTION)
+
+    def read(self, text: Scanner, form: Form) -> Reading:
+        is_wrapped = bool((yield from text.skip(OPEN)))
+        yield from text.space()
+        if not (yield from text.skip(_FUNCTION)):
+            yield from HERMES.read(text, form)
+            return
+        name = yield from text.run(_NAME)
+        if not (name and (yield from text.skip(">")) and (is_wrapped or name in form.functions)):
+            raise MalformedError
+        arguments = Arguments(form.functions.get(name, {}))
+        pairs = yield from (_exact(text) if form.is_enforced else _mended(text, arguments, is_wrapped))
+        if len(dict(pairs)) < len(pairs):
+            raise MalformedError
+        values = {key: BareValue(arguments, key).read(value) for key, value in pairs}
+        members = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in values.items())
+        yield json_calls.call_of(name, f"{{{', '.join(members)}}}")
+        yield from text.space()
+        yield from text.skip(CLOSE)
+
+    def grammar(self, rules: Rules, form: Form, may_talk: bool) -> str:
+        tagged, others = list[str](), list[str]()
+        for name, function in form.functions.items():
+            arguments, count = Arguments(function), len(tagged)
+            arguments.check(rules)
+            with rules.attempt():
+                tagged.append(_function(rules, name, arguments))
+            if len(tagged) == count:  # these tags cannot hold its schema, but JSON can
+                others.append(json_calls.one(rules, name, arguments))
+        close = rf'"\n" {rules.tag(CLOSE)}'
+        rests = [f"{rules.rule(either(*tagged))} {close}"] if tagged else []
+        wrapped = either(*(f"{literal(_FUNCTION)} {x}" for x in rests), *(f"{x} {close}" for x in others))
+        # With no function to name, a bare opening is never read as a call.
+        bare = {_FUNCTION: rests[0] if rests else '"\\n"'}
+        return rules.among_text({OPEN: rf'"\n" {wrapped}', **bare}, may_talk)
+
+    def written(self, calls: list[tuple[str, Any]]) -> str:
+        lines = []
+        for name, arguments in calls:
+            lines += [OPEN, f"{_FUNCTION}{name}>"]
+            named = arguments if isinstance(arguments, dict) else {"arguments": arguments}
+            for key, value in named.items():
+                text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+                lines += [f"{_KEY}{key}>", text, _END_VALUE]
+            lines += [_END_FUNCTION, CLOSE]
+        return "\n".join(lines)
+
+
+def _function(rules: Rules, name: str, arguments: Arguments) -> str:
+    """From the function's name to its closing tag. A line of a string never begins with a tag."""
+    members = arguments.members(arguments.root)
+    if members is None or not all(re.fullmatch(f"[{_NAME}]+", key) for key in (name, *members.schemas)):
+        raise ValueError("the tags cannot hold this function")
+    tags = (_KEY, _END_VALUE, _END_FUNCTION)
+    lines = f"~{holding(*(chr(10) + tag for tag in tags))} & ~({either(*map(literal, tags))} {TEXT})"
+
+    def member(key: str, written: str) -> str:
+        value = BareValue(arguments, key).grammar(rules, lines, f"\n{_END_VALUE}")
+        return rf'{literal(_KEY)} {written} "\n" {value} "\n"'
+
+    named = {key: literal(f"{key}>") for key in members.schemas}
+    extra = ""
+    if members.extra is not False:
+        unnamed = " & ~".join([f"/[{_NAME}]+>/", *named.values()])
+        extra = member("", rules.terminal(unnamed))
+    body = members.grammar(rules, {key: member(key, text) for key, text in named.items()}, extra, "")
+    return rf'{literal(f"{name}>")} "\n" {body} {literal(_END_FUNCTION)}'
+
+
+def _exact(text: Scanner) -> Waiting[list[tuple[str, str]]]:
+    """The keys and values that the grammar has shaped."""
+    pairs = []
+    while (yield from text.skip(f"\n{_KEY}")):
+        key = yield from text.run(_NAME)
+        yield from text.skip(">\n")
+        pairs.append((key, (yield from text.until(f"\n{_END_VALUE}"))))
+        yield from text.skip(f"\n{_END_VALUE}")
+    if not (yield from text.skip(f"\n{_END_FUNCTION}")):
+        raise MalformedError
+    return pairs
+
+
+def _mended(text: Scanner, arguments: Arguments, is_wrapped: bool) -> Waiting[list[tuple[str, str]]]:
+    """Keys and values that may lack a closing tag, or hold tags themselves.
+
+    A tag ends a value if it follows the value's closing tag. It also does at the start of a line, if it has
+    a parameter's name or ends the call. Inside a function that a value quotes, no tag counts.
+    """
+    keys, values, depth = list[str](), [list[str]()], 0  # the first value is what precedes the first key
+    while True:
+        values[-1].append(between := (yield from text.until(_FUNCTION, _END_FUNCTION, _KEY)))
+        is_closed = not depth and (not keys or between.rstrip(SPACE).endswith(_END_VALUE))
+        begins_line = not depth and between.endswith("\n")
+        if not (tag := (yield from text.skip(_FUNCTION, _END_FUNCTION, _KEY))):
+            raise MalformedError
+        if tag == _END_FUNCTION:
+            rest = yield from text.space()
+            ends_call = (yield from text.peek(OPEN, CLOSE, _FUNCTION)) or (yield from text.is_at_end())
+            if (is_closed or begins_line) if ends_call else (is_closed and not is_wrapped):
+                break
+            depth = max(depth - 1, 0)
+        else:
+            name = yield from text.run(_NAME)
+            rest = name + (is_whole := (yield from text.skip(">")))
+            depth += bool(is_whole and tag == _FUNCTION)
+            if is_whole and tag == _KEY and (is_closed or (begins_line and name in arguments.properties)):
+                keys.append(name)
+                values.append([])
+                continue
+        values[-1].append(tag + rest)
+    if "".join(values[0]).strip(SPACE):
+        raise MalformedError
+    return [(key, _unwrapped("".join(value))) for key, value in zip(keys, values[1:], strict=True)]
+
+
+def _unwrapped(value: str) -> str:
+    """Without its closing tag. A value whose own tags may have been meant as the call's is refused."""
+    if is_closed := value.rstrip(SPACE).endswith(_END_VALUE):
+        value = value.rstrip(SPACE).removesuffix(_END_VALUE)
+    if value.count(_KEY) > value.count(_END_VALUE) or (_END_VALUE in value and not is_closed):
+        raise MalformedError
+    return value.removeprefix("\n").removesuffix("\n")
+
+
+QWEN3_CODER = Qwen3Coder()

@@ -1,0 +1,83 @@
+"""What a reply may hold beside its content: a thought, and tool calls in the model's format."""
+
+import secrets
+import string
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .rules import Rules
+from .scanner import Scanner
+
+
+class Tags(NamedTuple):
+    open: str
+    close: str
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # JSON
+    id: str = ""
+
+    def with_id(self) -> "Call":
+        """Mistral's templates take back only ids of nine letters and digits."""
+        letters = string.ascii_letters + string.digits
+        return self._replace(id="".join(secrets.choice(letters) for _ in range(9)))
+
+    def as_openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class MalformedError(ValueError):
+    """What has been read since the last call is content after all."""
+
+
+Reading = Generator[Call | None, None, None]  # None waits for more text
+
+
+class CallFormat(ABC):
+    """How one family of models writes its calls. `read` must take whatever `grammar` allows."""
+
+    sign: str  # a pattern that the template's text of a call matches
+    tags: tuple[str, ...] = ()  # those that may be tokens of their own
+    openings: tuple[str, ...]  # where `read` takes over
+    opens_anywhere = True  # or only at the start of the answer
+
+    @abstractmethod
+    def read(self, text: Scanner, form: "Form") -> Reading:
+        """From an opening on, yield each call once what follows shows it to be whole."""
+
+    @abstractmethod
+    def grammar(self, rules: Rules, form: "Form", may_talk: bool) -> str:
+        """A whole answer with calls. If it `may_talk`, text may come before them, or in their place."""
+
+    @abstractmethod
+    def written(self, calls: list[tuple[str, Any]]) -> str:
+        """Names and arguments, as the model would have written them."""
+
+
+@dataclass(frozen=True)
+class Form:
+    thought: Tags | None = None
+    in_thought: bool = False  # the prompt has opened it
+    calls: CallFormat | None = None
+    functions: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that it may call, by name
+    one_call: bool = False
+    must_call: bool = False
+    may_be_json: bool = False  # a `response_format` shapes an answer that is no call
+
+    @property
+    def tags(self) -> list[str]:
+        return [*(self.thought or ()), *(self.calls.tags if self.calls else ())]
+
+    @property
+    def may_talk(self) -> bool:
+        return not (self.must_call or self.may_be_json)
+
+    @property
+    def is_enforced(self) -> bool:
+        """Whether a grammar shapes the calls."""
+        return not self.may_talk or any(function.get("strict") for function in self.functions.values())
