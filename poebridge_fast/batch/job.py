@@ -44,7 +44,8 @@ def lead(
         for failure in failures.values():
             log.warning("%s; it is left out", failure)
         hottest = max(each.settings.temperature or 0 for each in work.values())
-        sizes = Sizes(min(batch_size, len(work)), max(each.budget for each in work.values()), hottest)
+        budget = max(each.budget for each in work.values())
+        sizes = Sizes(min(batch_size, len(work)), budget, hottest, block=1)
         if queue is not None:
             names = {"draft": plan.draft.name, "target": plan.target.name}
             shared = inherited._replace(flags=inherited.flags | names, thinks=plan.thinks)

@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
             conversation.history = [*messages, {"role": "assistant", "content": printer.said.content}]
 
     # The one slot keeps the last turn's text, so each turn reads only what is new.
-    with pair.batching(options, Sizes(1, conversation.context, plan.settings().temperature or 0)) as batcher:
+    sizes = Sizes(1, conversation.context, plan.settings().temperature or 0, block=1)
+    with pair.batching(options, sizes) as batcher:
         terminal.note(HELP)
         for line in _messages():
             match line.strip():

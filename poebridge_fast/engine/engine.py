@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from torch.profiler import record_function
@@ -40,14 +41,22 @@ class Engine:
         self.method.reset(workload)
         self.free = OrderedDict.fromkeys(range(workload.slots))  # the longest idle first
         self.cached: set[int] = set()  # free slots whose caches hold their last text
+        self.fault: Exception | None = None  # in queueing a round early; the next step raises it
         self.draft_passes = 0
         self.reused_tokens = 0  # of the prompts, those that the target did not have to read
         self._reused = np.zeros(workload.slots, dtype=np.int64)  # the same, for each slot's
         self._sequences: list[Sequence | None] = [None] * workload.slots
         self._slots: dict[Sequence, int] = {}
-        self._admitted: dict[int, Prefix | int] = {}  # not yet on the device, with what they start from
+        # Those not yet on the device, each with the text that it starts from, and how much of that it takes.
+        self._admitted: dict[int, tuple[Prefix | int, int]] = {}
         self._prefilling = np.zeros(workload.slots, dtype=bool)
         self._read = np.zeros((2, workload.slots), dtype=np.int64)  # of each prompt, by target and drafter
+
+    def drain(self) -> None:
+        """Before the engine is put away: end its rounds, and drop the caller's objects. `reset` follows."""
+        self._rounds.wait()
+        self._sequences, self._slots, self._admitted = [], {}, {}
+        self.method.workload = replace(self.method.workload, processors=None)  # they may refer to the models
 
     @property
     def snapshot(self) -> Snapshot:
@@ -58,14 +67,16 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._slots)
 
-    def admit(self, sequence: Sequence, slot: int | None = None, prefix: Prefix | int | None = None) -> None:
-        """Give it a free slot. It skips what it shares with `prefix`, or with the text of that slot.
+    def admit(
+        self, sequence: Sequence, slot: int | None = None, prefix: Prefix | int | None = None, length: int = 0
+    ) -> None:
+        """Give it a free slot. It skips `length` tokens, which `prefix` or the text of that slot begins with.
 
-        Such a slot must be `cached`, or be decoding.
+        Such a slot must be `cached`, or be decoding. The prompt's last token is never among them.
         """
         slot = next(iter(self.free)) if slot is None else slot
         del self.free[slot]
-        self._admitted[slot] = _NO_PREFIX if prefix is None else prefix
+        self._admitted[slot] = (_NO_PREFIX if prefix is None else prefix, length)
         self.cached.discard(slot)
         self._sequences[slot], self._slots[sequence] = sequence, slot
 
@@ -88,6 +99,8 @@ class Engine:
         With `run_ahead`, a GPU has the next round queued before this returns, and if its key can be known so
         early, before this one is read. The step's `outcome` is then void.
         """
+        if self.fault is not None:
+            raise self.fault
         method, is_decoding = self.method, self.snapshot.active.any()
         self.prefill(LONE_GPU_CHUNK if method.device.type == "cuda" and not is_decoding else PREFILL_CHUNK)
         host, sequences = self.snapshot, self._sequences.copy()
@@ -107,7 +120,10 @@ class Engine:
         for slot in np.flatnonzero(host.active & ~step.after.active).tolist():
             self._vacate(slot, is_cached=not step.after.broken[slot])
         if run_ahead and not self._rounds and step.after.active.any():
-            self.launch()
+            try:
+                self.launch()
+            except Exception as fault:  # the constraints have followed this round, so it must be delivered
+                self.fault = fault
         return step
 
     def prefill(self, tokens: int | None = None) -> None:
@@ -117,7 +133,7 @@ class Engine:
         if not self._prefilling.any():
             return
         host = self.snapshot.copy()
-        end = last = host.prompt_len - 1  # the first round reads that token
+        end = last = host.length - 1  # the first round reads that token
         if tokens is not None:
             end = self._read[0] + _shares((last - self._read[0]) * self._prefilling, tokens)
         reading = self._prefilling & ((end > self._read[0]) | (end == last))
@@ -176,18 +192,20 @@ class Engine:
         method, host, slots = self.method, self.snapshot.copy(), list(admitted)
         sequences = [each for slot in slots if (each := self._sequences[slot])]
         host.table[:, slots] = 0
-        host.length[slots] = host.draft_start[slots] = host.prompt_len[slots] = [
-            len(s.prompt) for s in sequences
-        ]
+        host.length[slots] = host.draft_start[slots] = [len(each.prompt) for each in sequences]
+        # A pass makes at least one token, so no earlier pass had this number, or drew its random numbers.
+        host.passes[slots] = [each.resumed for each in sequences]
+        host.prompt_len[slots] = host.length[slots] - host.passes[slots]
         host.max_length[slots] = [len(each.prompt) + each.max_new_tokens for each in sequences]
         method.make_room(int(host.length.max()), int(host.max_length.max()))
 
-        held = {source: self._held(source) for source in admitted.values() if isinstance(source, int)}
+        sources = {slot: source for slot, (source, _) in admitted.items()}
+        held = {source: self._held(source) for source in sources.values() if isinstance(source, int)}
         prefixes = {
-            slot: self._usable(held[source] if isinstance(source, int) else source, sequence)
-            for (slot, source), sequence in zip(admitted.items(), sequences, strict=True)
+            slot: self._usable(held[source] if isinstance(source, int) else source, length, sequence)
+            for (slot, (source, length)), sequence in zip(admitted.items(), sequences, strict=True)
         }
-        for group in _copy_order(admitted, prefixes):
+        for group in _copy_order(sources, prefixes):
             saved = [prefixes[b].target for b in group], [prefixes[b].drafter for b in group]
             for (model, _), read, parts in zip(method.caches(), self._read, saved, strict=True):
                 model.admit(dict(zip(group, parts, strict=True)))
@@ -200,11 +218,11 @@ class Engine:
         self._rounds.write(np.array(slots), host)
         self._prefilling[slots] = True
 
-    def _usable(self, prefix: Prefix, sequence: Sequence) -> Prefix:
+    def _usable(self, prefix: Prefix, length: int, sequence: Sequence) -> Prefix:
         """The part that leaves the sequence's tokens as they would be without it."""
         if prefix is _NO_PREFIX:
             return prefix
-        (ids, target, drafter), proposer = prefix.serving(sequence.prompt), self.method.proposer
+        (ids, target, drafter), proposer = prefix.up_to(length), self.method.proposer
         if proposer is not None and proposer.lookahead is not None:
             _, weight, temperature, *_ = sequence.sampling
             if weight > 0 or (temperature > 0 and not self.method.workload.options.tree_size):
@@ -224,15 +242,16 @@ class Engine:
 
 
 def _follow_on_host(step: Step) -> None:
-    """Give each constraint its chunk, and work out the log-probabilities that were asked for."""
-    for slot in np.flatnonzero(step.after.chunk_len * step.before.active).tolist():
-        sequence, chunk = step.sequences[slot], step.chunk(slot)
-        assert sequence is not None and step.outcome is not None
-        if sequence.constraint is not None:
-            sequence.constraint.advance(chunk)
+    """Work out the log-probabilities first, so that no fault can follow a constraint's advance."""
+    slots = np.flatnonzero(step.after.chunk_len * step.before.active).tolist()
+    sequences = {slot: sequence for slot in slots if (sequence := step.sequences[slot])}
+    for slot, sequence in sequences.items():
         if sequence.top_logprobs is not None:
-            assert step.outcome.rows is not None
-            step.logprobs[slot] = step.outcome.rows.logprobs(slot, chunk, sequence.top_logprobs)
+            assert step.outcome is not None and step.outcome.rows is not None
+            step.logprobs[slot] = step.outcome.rows.logprobs(slot, step.chunk(slot), sequence.top_logprobs)
+    for slot, sequence in sequences.items():
+        if sequence.constraint is not None:
+            sequence.constraint.advance(step.chunk(slot))
 
 
 def _copy_order(sources: dict[int, Prefix | int], prefixes: dict[int, Prefix]) -> Iterator[list[int]]:

@@ -1,11 +1,14 @@
 """Cached texts, and finding the one that shares the longest prefix with a prompt."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+
+BLOCK = 64  # tokens
+_ID = np.dtype(np.int32)
 
 
 class Saved(NamedTuple):
@@ -32,35 +35,67 @@ class Prefix(NamedTuple):
     def detached(self) -> "Prefix":
         return Prefix(self.ids, self.target.detached(), self.drafter.detached())
 
-    def serving(self, prompt: Sequence[int]) -> "Prefix":
-        """Cut to what it shares with the prompt, whose last token is always left to be read."""
-        common = _common(np.asarray(prompt[:-1]), self.ids)
-        return Prefix(self.ids[:common], self.target.up_to(common), self.drafter.up_to(common))
+    def up_to(self, length: int) -> "Prefix":
+        return Prefix(self.ids[:length], self.target.up_to(length), self.drafter.up_to(length))
+
+
+class Text(NamedTuple):
+    """Token ids in a form that sorts and compares quickly."""
+
+    ids: bytes  # all but the last, whose keys no cache holds
+    salt: str = ""
+
+    @classmethod
+    def of(cls, ids: Sequence[int] | np.ndarray, salt: str = "") -> "Text":
+        return cls(np.asarray(ids[:-1], dtype=_ID).tobytes(), salt)
+
+    def continues(self, other: "Text") -> bool:
+        return bool(other.ids) and self.salt == other.salt and self.ids.startswith(other.ids)
 
 
 class Found(NamedTuple):
     number: int | None
-    common: int  # the tokens that it shares
+    length: int  # of the prefix that may be shared
 
 
 class PrefixIndex:
-    """Numbered texts in sorted order, where a prompt's best match is one of its two neighbours."""
+    """Numbered texts, and what a prompt may share of them: nothing across salts, and otherwise whole blocks.
 
-    def __init__(self, texts: Iterable[tuple[int, np.ndarray]]) -> None:
-        self._sorted = sorted((ids.tobytes(), number) for number, ids in texts)
+    Whoever sends a prompt can learn how much of it was shared, from `cached_tokens` or from the clock. So a
+    guess at another's text must be right for a whole block, counted from the text's start. Only a prompt that
+    continues all of a text shares it to the token, since nothing of that text is left to guess.
+    """
 
-    def add(self, number: int, ids: np.ndarray) -> None:
-        bisect.insort(self._sorted, (ids.tobytes(), number))
+    def __init__(self, block: int) -> None:
+        self._block = block
+        self._texts: dict[int, Text] = {}
+        # For each salt. In this order, a prompt's longest match is one of its two neighbours.
+        self._sorted: dict[str, list[tuple[bytes, int]]] = {}
 
-    def best(self, prompt: Sequence[int]) -> Found:
-        """The text that shares the most with it, if any shares a token."""
-        if not self._sorted:
+    def add(self, number: int, text: Text) -> None:
+        self._texts[number] = text
+        bisect.insort(self._sorted.setdefault(text.salt, []), (text.ids, number))
+
+    def best(self, prompt: Text, preferred: int | None = None) -> Found:
+        """The text of which it may share the most, if that is anything."""
+        if not (texts := self._sorted.get(prompt.salt)):
             return Found(None, 0)
-        ids = np.asarray(prompt[:-1], dtype=np.int64)
-        after = bisect.bisect(self._sorted, (ids.tobytes(), -1))
-        near = self._sorted[max(after - 1, 0) : after + 1]
-        common, number = max((_common(ids, np.frombuffer(text, np.int64)), number) for text, number in near)
-        return Found(number if common else None, common)
+        ids, after = np.frombuffer(prompt.ids, _ID), bisect.bisect(texts, (prompt.ids,))
+        near = texts[max(after - 1, 0) : after + 1]
+        length, number = max((_common(ids, np.frombuffer(text, _ID)), number) for text, number in near)
+        if self._block > 1:
+            length, number = self._permitted(prompt, length - length % self._block, preferred)
+        return Found(number if length else None, length)
+
+    def _permitted(self, prompt: Text, blocks: int, preferred: int | None) -> tuple[int, int]:
+        """The choice among texts must not depend on how a part of a block compares, or it would tell that."""
+        head, size = prompt.ids[: blocks * _ID.itemsize], _ID.itemsize
+        length, _, number = max(
+            (len(text.ids) // size if prompt.continues(text) else blocks, number == preferred, number)
+            for number, text in self._texts.items()
+            if text.salt == prompt.salt and text.ids.startswith(head)
+        )
+        return length, number
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:

@@ -99,10 +99,14 @@ class RoundQueue:
     def __len__(self) -> int:
         return len(self._queued)
 
-    def clear(self) -> None:
-        """Leave every slot inactive. A queued round must be over before its buffers are freed."""
+    def wait(self) -> None:
+        """Discard the queued rounds. Each must be over before its buffers are freed."""
         while self._queued:
             self._queued.popleft().reading.wait()
+
+    def clear(self) -> None:
+        """Leave every slot inactive."""
+        self.wait()
         self.snapshot = self._state.clear()
 
     def add(self, outcome: Outcome) -> None:

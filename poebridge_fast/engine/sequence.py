@@ -35,7 +35,7 @@ class Constraint(Protocol):
         """After the text and then this path, which it allows. Token i is bit i % 8 of byte i // 8."""
 
     def advance(self, tokens: list[int]) -> None:
-        """The text has gained these."""
+        """The text has gained these. A fault shows in `error`, and does not raise."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,7 @@ class Sequence:
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # with a number, its deltas have `Logprobs`, with so many alternatives
     salt: str = ""  # it shares cached prefixes only with sequences that have the same one
+    resumed: int = 0  # of the prompt's last tokens, so many are new ones that it made on another engine
 
 
 class Logprobs(NamedTuple):

@@ -1,6 +1,6 @@
 """The trace: a round's tensors as `Round` records. Nothing here runs unless a trace was asked for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,16 +10,18 @@ from ..results import Candidate, Round
 from .rounds import Step
 
 
-def rounds(index: int, temperatures: Sequence[float], step: Step, delivered: np.ndarray) -> Iterator[Round]:
+def rounds(index: int, step: Step, delivered: np.ndarray) -> Iterator[Round]:
     """One for each active sequence. `delivered` [B] counts the new tokens that the caller has kept so far."""
     before, after, outcome, *_ = step
     assert outcome is not None
     chunks = Chunks._make(x.cpu() for x in outcome.chunks)
     drafts = None if outcome.drafts is None else outcome.drafts.cpu()
     for b in np.flatnonzero(before.active).tolist():
+        sequence = step.sequences[b]
+        assert sequence is not None
         weights = chunks.log_weights[b].double().softmax(0).nan_to_num(0)
         candidates = []
-        for k, temperature in enumerate(temperatures):
+        for k, temperature in enumerate(sequence.sampling.temperatures):
             length, corrected = int(chunks.lengths[b, k]), bool(chunks.ends_pass[b, k])
             # On a tree, a candidate's draft is the nodes that it passed, and its last draw is the correction.
             draft = (

@@ -18,6 +18,7 @@ from ..models.pair import Pair
 from . import arguments, call
 from .fallbacks import plan_call
 from .inputs import read_call
+from .processors import PaddedProcessors
 
 
 @contextlib.contextmanager
@@ -42,11 +43,10 @@ class _Preparer:
         value, names = arguments.lookup(model, {}), (*arguments.UNCAPTURED, "max_time", "stop_strings")
         self._config_asks = any(value(name) not in (None, GENERATION_DEFAULTS.get(name)) for name in names)
 
-    def __call__(self, sequence: Sequence, options: Options, is_traced: bool) -> Prepared | None:
-        route, end = self._pair.target_route, len(sequence.prompt) + sequence.max_new_tokens
-        crosses = any(end > switch.length for switch in route.switches)
-        if not (self._config_asks or route.one_token or crosses):
-            return None
+    def __call__(self, sequence: Sequence, options: Options, is_traced: bool, is_unserved: bool) -> Prepared:
+        is_alone = is_unserved or self._pair.target_route.one_token is not None
+        if not (is_alone or self._config_asks):
+            return Prepared(sequence)
         ids, own = torch.tensor([sequence.prompt], device=device_of(self._model)), sequence.penalties
         given = {
             "attention_mask": torch.ones_like(ids),
@@ -59,18 +59,18 @@ class _Preparer:
             "top_k": None,
         }
         inputs = read_call(self._model, ids, self._tokenizer, options, given)
-        if (processors := inputs.workload.processors) is not None:  # they include generate()'s penalties
+        processors = inputs.workload.processors
+        if isinstance(processors, PaddedProcessors):  # they include generate()'s penalties
             ours = Penalties(biases=own.biases, presence=own.presence, frequency=own.frequency)
-            sequence, processors = (
-                replace(sequence, penalties=ours),
-                replace(processors, stop_ids=sequence.stop_ids),
-            )
+            sequence = replace(sequence, penalties=ours)
+            processors = replace(processors, stop_ids=sequence.stop_ids)
         workload = replace(Workload.of([sequence], options), processors=processors)
         inputs = replace(inputs, sequences=[sequence], workload=workload)
-        plan = plan_call(self._model, self._pair, self._draft, inputs, is_traced=is_traced)
+        plan = None
+        if is_alone or processors is not None:
+            plan = plan_call(self._model, self._pair, self._draft, inputs, is_traced=is_traced)
 
         def stops(made: list[int]) -> bool:
             return bool(inputs.criteria(torch.tensor([sequence.prompt + made]), None).any())
 
-        is_alone = crosses or processors is not None or plan.why_slow is not None
-        return Prepared(sequence, plan if is_alone else None, stops if inputs.criteria else None)
+        return Prepared(sequence, plan, stops if inputs.criteria else None)

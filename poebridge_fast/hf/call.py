@@ -1,7 +1,8 @@
 """One call from start to end, for every entry point: its streamer, its faults and the result's form."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from ..config import OPTIONS, Options
 from ..engine.method import Method
 from ..engine.sequence import Workload
 from ..host import engine_cache
+from ..host.engine_cache import EngineCache
+from ..host.lane import Lane, Trace
+from ..host.planning import Plan
 from ..models.drafters.base import DraftModel
 from ..models.drafters.lookup import LOOKUP
 from ..models.layers import device_of
-from ..results import Round
 from .arguments import lookup
-from .decode import decode
+from .delivery import Delivery, GenerateOutput
 from .fallbacks import plan_call
 from .inputs import Inputs, read_call, unwrap
 
@@ -81,7 +84,7 @@ def run(
     inputs: Inputs,
     draft: DraftModel | None,
     streamer: Any = None,
-    trace: Callable[[Round], Any] | None = None,
+    trace: Trace | None = None,
     method: type[Method] | None = None,  # a baseline's
     streams_prompt: bool = True,
 ) -> Any:
@@ -99,5 +102,27 @@ def run(
         plan = plan_call(model, cache.pair, draft, inputs, method, streamer, trace is not None)
         if plan.why_slow is not None:
             cache.warn_slow(plan.why_slow)
-        output = decode(cache, plan, inputs, streamer, trace)
+        output = _decode(cache, plan, inputs, streamer, trace)
     return output if inputs.return_dict else output.sequences
+
+
+def _decode(
+    cache: EngineCache, plan: Plan, inputs: Inputs, streamer: Any, trace: Trace | None
+) -> GenerateOutput:
+    """The whole batch is read before the first round."""
+    options, delivery = plan.workload.options, Delivery(inputs, streamer)
+    if options.tree_rows > 1 and (reason := cache.pair.target_route.best_path):
+        cache.warn_once(f"the target scores only the tree's best path, which gives shorter chunks: {reason}")
+    reuses = options.reuse_prefix and cache.kept(plan.models) is not None
+    stops_rows = bool(inputs.criteria) and len(inputs.sequences) > 1
+    with contextlib.closing(Lane(cache, plan, None, trace, stops_rows, reuses)) as lane:
+        engine, began = lane.engine, time.perf_counter()
+        for sequence in inputs.sequences:
+            lane.submit(sequence)
+        lane.prefill()
+        prefilled = time.perf_counter()
+        while lane.busy:
+            lane.step(delivery.add)
+        if reuses:
+            cache.keep_prefixes(engine)
+        return delivery.output(engine, prefilled - began, time.perf_counter() - prefilled)

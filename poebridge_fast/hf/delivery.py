@@ -10,17 +10,33 @@ verdict, but never a wait for the round. Passing `input_ids` on the CPU avoids b
 """
 
 import contextlib
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..backends.streams import overtaking
+from ..engine.engine import Engine
 from ..engine.rounds import Step
+from ..host.lane import Delivered
+from ..results import Stats
 from .inputs import Inputs
 from .processors import STOCK_CRITERIA
 from .scores import Scores
+
+
+class BrokenLogitsError(RuntimeError):
+    """A sequence needed a row of logits that held NaN, +inf or nothing finite."""
+
+
+@dataclass
+class GenerateOutput(GenerateDecoderOnlyOutput):
+    """`sequences`, `scores` and `logits`, as from generate(), and `stats`."""
+
+    stats: Stats | None = None
 
 
 class HostCriterion:
@@ -28,7 +44,7 @@ class HostCriterion:
 
 
 class Delivery:
-    """The output of one call, as it grows."""
+    """The output of one call, as it grows. Row b of the batch has slot b."""
 
     def __init__(self, inputs: Inputs, streamer: Any) -> None:
         self._inputs, self._streamer = inputs, streamer
@@ -39,14 +55,21 @@ class Delivery:
         self.finished = np.zeros(batch, dtype=bool)
         self._satisfied = np.zeros(batch, dtype=bool)  # a criterion has asked it to stop
         self._released = 0
+        self._starts: list[np.ndarray] = []  # for each round, where each sequence's chunk began
+        self._zero_weight: list[np.ndarray] = []
         self.scores = None if inputs.outputs is None else Scores(inputs.outputs, inputs.device)
         on_host = all(
             isinstance(each, HostCriterion) or type(each) in STOCK_CRITERIA for each in inputs.criteria
         )
         self._criteria_device = torch.device("cpu") if on_host else inputs.device
 
-    def add(self, step: Step) -> list[int]:
-        """Take a round's chunks. Return the sequences that a criterion stopped before the device did."""
+    def add(self, step: Step) -> Delivered:
+        """Take a round's chunks, and name the sequences that a criterion stopped before the device did."""
+        if broken := np.flatnonzero(step.after.broken).tolist():
+            raise BrokenLogitsError(f"in sequence {broken[0]}, {step.error(broken[0])}")
+        budget = self._inputs.workload.max_new_tokens
+        self._starts.append(np.where(step.before.active, step.before.new_tokens, budget))
+        self._zero_weight.append(step.after.zero_weight > 0)
         host, target_rows = step.after, step.outcome and step.outcome.rows
         sizes = host.chunk_len * ~self.finished
         if self.scores is not None and target_rows is not None:
@@ -59,7 +82,8 @@ class Delivery:
         self.finished |= ~host.active
         if self._streamer is not None or self._inputs.criteria:
             self._release()
-        return np.flatnonzero(self.finished & host.active).tolist()
+        stopped = np.flatnonzero(self.finished & host.active).tolist()
+        return Delivered(self.made, [self._inputs.sequences[row] for row in stopped])
 
     def _release(self) -> None:
         ids = None  # for the criteria: one copy serves all of a round's steps, unless a sequence stops
@@ -90,5 +114,20 @@ class Delivery:
         self.finished |= stopped
         return None if is_cut else ids
 
-    def sequences(self) -> Tensor:
-        return torch.tensor(self._ids[:, : self._width + self.made.max()], device=self._inputs.device)
+    def output(self, engine: Engine, prefill_seconds: float, decode_seconds: float) -> GenerateOutput:
+        counted, scores, count = np.array(self._starts) < self.made, self.scores, int(self.made.max())
+        return GenerateOutput(
+            sequences=torch.tensor(self._ids[:, : self._width + count], device=self._inputs.device),
+            scores=scores and scores.scores(count),
+            logits=scores and scores.logits(count),
+            stats=Stats(
+                new_tokens=int(self.made.sum()),
+                rounds=len(self._starts),
+                draft_passes=engine.draft_passes,
+                zero_weight_rounds=int((counted & np.array(self._zero_weight)).sum()),
+                sequence_rounds=int(counted.sum()),
+                prefill_seconds=prefill_seconds,
+                decode_seconds=decode_seconds,
+                reused_tokens=engine.reused_tokens,
+            ),
+        )

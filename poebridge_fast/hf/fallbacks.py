@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from ..engine.method import Method
-from ..host.planning import Plan, plan
+from ..host.planning import Plan, plan, stretch
 from ..models.drafters.base import DraftModel
 from ..models.pair import Pair
 from ..models.route import Route
@@ -28,8 +28,8 @@ def plan_call(
     is_traced: bool = False,
 ) -> Plan:
     workload, options = inputs.workload, inputs.workload.options
-    if _starts_past_switches(pair.target_route, inputs):
-        pair = pair.past_switches
+    shortest = min(len(each.prompt) for each in inputs.sequences)
+    pair = stretch(pair, shortest, workload.max_length).pair or pair
     stepped = why_stepped(pair.target_route, inputs) if method is None or method.uses_target else None
     models = pair if stepped is None else SteppedPair(pair, GenerateSteps(model, inputs))
     if method is not None:
@@ -58,17 +58,11 @@ def plan_call(
     )
 
 
-def _starts_past_switches(route: Route, inputs: Inputs) -> bool:
-    prefill = min(len(each.prompt) for each in inputs.sequences) - 1
-    are_past = [prefill > length and not keeps_changing for _, length, keeps_changing in route.switches]
-    return route.own_forward is None and bool(are_past) and all(are_past)
-
-
 def why_stepped(route: Route, inputs: Inputs) -> str | None:
     """Why the target must take generate()'s own steps in this call; None if it can score drafts."""
     prefill = min(len(each.prompt) for each in inputs.sequences) - 1
     end = inputs.input_ids.shape[1] + inputs.workload.max_new_tokens
-    for what, length, keeps_changing in route.switches:
+    for what, length, keeps_changing, _ in route.switches:
         # A model's own forward follows the length. Our decoder's tables serve one side of a switch.
         if end > length and (keeps_changing or prefill <= length or route.own_forward is None):
             return f"the target's {what} past {length} tokens; keep the text within that length"

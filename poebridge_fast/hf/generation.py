@@ -27,6 +27,7 @@ from torch import Tensor
 from .. import compat
 from ..config import OPTIONS
 from ..host import engine_cache
+from ..host.lane import Lane
 from ..models.drafters.base import DraftModel
 from ..models.drafters.lookup import LOOKUP
 from ..results import Round
@@ -126,10 +127,10 @@ def warm_up(
     with (
         call.explaining_memory(model, inputs.workload),
         engine_cache.opened(model, draft_model, tokenizer, inputs.workload) as cache,
-        cache.lend(plan_call(model, cache.pair, draft_model, inputs, None, streamer, is_traced)) as engine,
-        cache.devices(),
     ):
-        engine.warm_up(inputs.sequences, captures=engine.method.device.type == "cuda")
+        lane = Lane(cache, plan_call(model, cache.pair, draft_model, inputs, None, streamer, is_traced))
+        lane.warm_up(inputs.sequences)
+        lane.close()
 
 
 def release(model: Any = None) -> None:

@@ -1,20 +1,31 @@
-"""Continuous batching for calls that come one by one: from a prompt file, a server or a chat."""
+"""Continuous batching for sequences that come one by one: from a prompt file, a server or a chat.
+
+Exact sequences share one engine, and those on the bridge another. One that needs generate()'s own steps or
+processors gets an engine to itself, and such sequences run one at a time. The engines take turns.
+
+A sequence can move to another engine, which reads its text again and goes on with the same random numbers:
+
+- It moves when its text reaches a length at which the target's rotary scaling changes. So a large budget
+  costs nothing until it is used.
+- It moves when its engine raises. The sequences that had slots are split between two new engines, which take
+  no others, and so on. Only a sequence that makes an engine raise by itself fails.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
-
-import numpy as np
+from functools import partial
+from typing import NamedTuple
 
 from ..config import Options
-from ..engine import trace as tracing
-from ..engine.scheduler import Scheduler
+from ..engine.prefixes import BLOCK
+from ..engine.rounds import Step
 from ..engine.sequence import Delta, Sequence, Workload
 from ..models.drafters.base import DraftModel
-from ..results import Round
+from ..models.pair import Pair
 from . import planning
 from .engine_cache import EngineCache
+from .lane import Delivered, Lane, Trace
 from .planning import Plan
 
 
@@ -24,18 +35,7 @@ class Sizes(NamedTuple):
     slots: int
     max_new_tokens: int
     temperature: float  # the highest
-
-
-@dataclass(eq=False)
-class _Lane:
-    """An engine, and the calls that wait for it or run on it."""
-
-    plan: Plan
-    is_shared: bool
-    scheduler: Scheduler | None = None  # until its first turn
-    entries: dict[Sequence, "_Entry"] = field(default_factory=dict)  # by what the engine runs
-    trace: Callable[[Round], Any] | None = None
-    rounds: int = 0
+    block: int = BLOCK  # the unit in which prefixes are shared; 1 suits prompts that are all one user's
 
 
 class Prepared(NamedTuple):
@@ -46,37 +46,38 @@ class Prepared(NamedTuple):
     stops: Callable[[list[int]], bool] | None = None  # whether it ends after these new tokens
 
 
-@dataclass
+# Its flags say whether the sequence is traced, and whether no shared engine can serve its length.
+Prepare = Callable[[Sequence, Options, bool, bool], Prepared]
+
+
+@dataclass(eq=False)
 class _Entry:
     submitted: Sequence
-    prepared: Prepared
-    lane: _Lane
+    options: Options
+    lane: Lane
+    running: Sequence  # the part of it that this lane runs
+    stops: Callable[[list[int]], bool] | None
     made: list[int] = field(default_factory=list)
+    reused: int | None = None  # in its first lane
 
 
 def later_slots(slots: int) -> int:
-    """The engine that was warmed up may take most of the memory, so any later one gets few slots."""
+    """The engine that was warmed up may take most of the memory, so the other kind gets few slots."""
     return max(1, slots // 4)
 
 
 class Batcher:
-    """Each call gets the engine that `fast_generate` would plan for it, and so the same tokens.
+    """At w=0 on a tree, each sequence gets the tokens that `fast_generate` would give it."""
 
-    Exact calls share one engine, and calls on the bridge another. A call that needs generate()'s own steps or
-    processors gets an engine to itself, and those calls run one at a time. The engines take turns.
-    """
-
-    def __init__(
-        self,
-        draft: DraftModel | None,
-        cache: EngineCache,
-        sizes: Sizes,
-        prepare: Callable[[Sequence, Options, bool], Prepared | None],
-    ) -> None:
+    def __init__(self, draft: DraftModel | None, cache: EngineCache, sizes: Sizes, prepare: Prepare) -> None:
         self._draft, self._cache, self._sizes, self._prepare = draft, cache, sizes, prepare
-        self._shared: dict[Hashable, _Lane] = {}
-        self._entries: dict[Sequence, _Entry] = {}  # in the order of submission
-        self._turns: OrderedDict[_Lane, None] = OrderedDict()  # the busy ones, the next first
+        self._entries: dict[Sequence, _Entry] = {}
+        self._shared: dict[Hashable, Lane] = {}
+        self._private: list[Lane] = []  # the others, in the order in which they may begin
+        self._alone: set[Lane] = set()  # of those, the ones that run one at a time
+        # The busy lanes, the next first, each with its entries by what it runs.
+        self._turns: OrderedDict[Lane, dict[Sequence, _Entry]] = OrderedDict()
+        self._warmed: bool | None = None  # whether the kind that was warmed up is the bridge
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -87,113 +88,166 @@ class Batcher:
     @property
     def running(self) -> int:
         """Of its sequences, those that have a slot."""
-        return sum(len(x.entries) - x.scheduler.waiting for x in self._turns if x.scheduler)
+        return len(self) - sum(len(lane.waiting) for lane in self._turns)
 
     def warm_up(self, sequences: list[Sequence], options: Options, length: int) -> None:
         """Give such sequences an engine with room for this length, and on a GPU capture their graphs."""
-        if (lane := self._entry_for(sequences[0], options).lane).is_shared and lane.scheduler is None:
-            options = replace(lane.plan.workload.options, reuse_prefix=True)
+        if (lane := self._place(sequences[0], options)[0]) in self._shared.values():
+            length = min(length, planning.stretch(self._cache.pair, 1, length).end)
+            resuming = replace(lane.plan.workload.options, reuse_prefix=True)
             workload = replace(
-                lane.plan.workload, options=options, longest_prompt=length - 1, max_new_tokens=1
+                lane.plan.workload, options=resuming, longest_prompt=length - 1, max_new_tokens=1
             )
-            lane.plan = lane.plan._replace(workload=workload)
-            with self._cache.devices():
-                engine = self._cache.borrow(lane.plan)
-                for sequence in sequences if engine.method.device.type == "cuda" else ():
-                    engine.warm_up([sequence])
-            lane.scheduler = Scheduler(engine)
-            self._sizes = self._sizes._replace(slots=later_slots(self._sizes.slots))
+            lane.plan, self._warmed = lane.plan._replace(workload=workload), options.mixture_weight > 0
+            for sequence in sequences if lane.engine.method.device.type == "cuda" else ():
+                lane.warm_up([sequence])
 
-    def submit(
-        self, sequence: Sequence, options: Options, trace: Callable[[Round], Any] | None = None
-    ) -> Sequence:
+    def submit(self, sequence: Sequence, options: Options, trace: Trace | None = None) -> Sequence:
         """Return the sequence, which names its deltas. With a `trace`, it gets an engine to itself."""
-        entry = self._entries[sequence] = self._entry_for(sequence, options, trace)
-        entry.lane.entries[entry.prepared.sequence] = entry
-        self._turns.setdefault(entry.lane)
-        if entry.lane.scheduler is not None:
-            entry.lane.scheduler.submit(entry.prepared.sequence)
+        entry = self._entries[sequence] = _Entry(sequence, options, *self._place(sequence, options, trace))
+        self._join(entry)
         return sequence
 
     def abort(self, sequence: Sequence) -> None:
         """One that has left is ignored."""
-        if (entry := self._entries.get(sequence)) is not None:
-            if entry.lane.scheduler is not None:
-                with self._cache.devices():
-                    entry.lane.scheduler.abort(entry.prepared.sequence)
-            self._forget(entry)
-            if not entry.lane.is_shared:
-                self._give_back(entry.lane)
+        if (entry := self._entries.pop(sequence, None)) is not None:
+            self._leave(entry)
 
     def step(self) -> list[Delta]:
-        """One step of one engine. If that raises, it is dropped with its sequences, and the others go on."""
-        alone = next((x.lane for x in self._entries.values() if not x.lane.is_shared), None)
-        lane = next(lane for lane in self._turns if lane.is_shared or lane is alone)
+        """One step of one engine. If that raises, any sequence that is to blame has left. The rest go on."""
+        lane = self._next()
         self._turns.move_to_end(lane)
+        judged: list[tuple[_Entry, Delta, bool]] = []
         try:
-            with self._cache.devices():
-                step = (lane.scheduler or self._begin(lane)).step(run_ahead=lane.trace is None)
+            lane.step(partial(_judge, self._turns[lane], judged))
         except BaseException:
-            lane.scheduler = None
-            for entry in list(lane.entries.values()):
-                self._forget(entry)
+            self._rescue(lane)
             raise
-        deltas = [self._judged(lane.entries[each.sequence], each) for each in step.deltas()]
-        if lane.trace is not None and deltas:
-            (entry,) = lane.entries.values()
-            temperatures, made = entry.submitted.sampling.temperatures, np.array([len(entry.made)])
-            for record in tracing.rounds(lane.rounds, temperatures, step, made):
-                lane.trace(record)
-            lane.rounds += 1
-        for delta in deltas:
-            if delta.finished:
-                self.abort(delta.sequence)
-        return deltas
+        return [self._follow(*each) for each in judged]
 
     def close(self) -> None:
         for sequence in list(self._entries):
             self.abort(sequence)
         for lane in self._shared.values():
-            self._give_back(lane)
+            lane.close()
 
-    def _entry_for(
-        self, sequence: Sequence, options: Options, trace: Callable[[Round], Any] | None = None
-    ) -> _Entry:
-        is_traced, pair = trace is not None, self._cache.pair
-        prepared = self._prepare(sequence, options, is_traced) or Prepared(sequence)
-        if (own := prepared.plan) is not None and own.why_slow is not None:
+    def _place(
+        self, sequence: Sequence, options: Options, trace: Trace | None = None
+    ) -> tuple[Lane, Sequence, Callable[[list[int]], bool] | None]:
+        """Its lane, what that runs, and its stopping criteria."""
+        length, is_traced = len(sequence.prompt), trace is not None
+        pair, end = planning.stretch(self._cache.pair, length, whole := length + sequence.max_new_tokens)
+        is_unserved = pair is None or (is_traced and end < whole)
+        running, own, stops = self._prepare(sequence, options, is_traced, is_unserved)
+        if own is None:
+            assert pair is not None
+            if not is_traced:
+                part = running if end == whole else replace(running, max_new_tokens=end - length)
+                return self._shared_lane(pair, options), part, stops
+            own = planning.plan(pair, self._draft, Workload.of([running], options), is_traced)
+        if own.why_slow is not None:
             self._cache.warn_slow(own.why_slow)
-        if own is None and is_traced:
-            own = planning.plan(pair, self._draft, Workload.of([sequence], options), is_traced)
-        if own is not None:
-            return _Entry(sequence, prepared, _Lane(own, is_shared=False, trace=trace))
-        if (key := options.mixture_weight > 0) not in self._shared:
-            slots, budget, temperature = self._sizes
+        return Lane(self._cache, own, self._sizes.block, trace), running, stops
+
+    def _shared_lane(self, pair: Pair, options: Options) -> Lane:
+        if (key := (pair, is_bridge := options.mixture_weight > 0)) not in self._shared:
+            slots, budget, temperature, block = self._sizes
+            slots = slots if self._warmed in (None, is_bridge) else later_slots(slots)
             workload = Workload(options, slots, len(options.temperatures(temperature)), 1, budget)
-            self._shared[key] = _Lane(planning.plan(pair, self._draft, workload), is_shared=True)
-        return _Entry(sequence, prepared, self._shared[key])
+            self._shared[key] = Lane(self._cache, planning.plan(pair, self._draft, workload), block)
+        return self._shared[key]
 
-    def _begin(self, lane: _Lane) -> Scheduler:
-        lane.scheduler = scheduler = Scheduler(self._cache.borrow(lane.plan))
-        for sequence in lane.entries:
-            scheduler.submit(sequence)
-        return scheduler
+    def _join(self, entry: _Entry) -> None:
+        if (lane := entry.lane) not in self._shared.values() and lane not in self._private:
+            self._private.append(lane)
+            self._alone.add(lane)
+        self._turns.setdefault(lane, {})[entry.running] = entry
+        lane.submit(entry.running)
 
-    def _judged(self, entry: _Entry, delta: Delta) -> Delta:
-        """For the sequence as it was submitted, and cut where that stops."""
-        delta, stops = delta._replace(sequence=entry.submitted), entry.prepared.stops
-        for kept, token in enumerate(delta.tokens, 1):
-            entry.made.append(token)
-            if stops is not None and stops(entry.made):
-                return delta._replace(tokens=delta.tokens[:kept], finished=True)
-        return delta
+    def _leave(self, entry: _Entry) -> None:
+        entries = self._turns[lane := entry.lane]
+        del entries[entry.running]
+        lane.abort(entry.running)
+        if not entries:
+            del self._turns[lane]
+            if lane in self._private:
+                self._private.remove(lane)
+                lane.close(keeps_engine=lane in self._alone)
+                self._alone.discard(lane)
 
-    def _forget(self, entry: _Entry) -> None:
-        del self._entries[entry.submitted], entry.lane.entries[entry.prepared.sequence]
-        if not entry.lane.entries:
-            del self._turns[entry.lane]
+    def _next(self) -> Lane:
+        """The private lanes that run together hold no more sequences than a shared one."""
+        room, held_back = self._sizes.slots, set()
+        for lane in self._private:
+            room -= self._sizes.slots if lane in self._alone else len(self._turns[lane])
+            if room < 0:
+                held_back.add(lane)
+        return next(lane for lane in self._turns if lane not in held_back)
 
-    def _give_back(self, lane: _Lane) -> None:
-        if lane.scheduler is not None:
-            self._cache.take_back(lane.scheduler.engine, lane.plan)
-            lane.scheduler = None
+    def _follow(self, entry: _Entry, delta: Delta, is_stopped: bool) -> Delta:
+        """The delta of the sequence as it was submitted. One that is finished in its lane ends or moves."""
+        sequence, made = entry.submitted, entry.made
+        made += delta.tokens
+        entry.reused = delta.reused if entry.reused is None else entry.reused
+        delta = delta._replace(sequence=sequence, reused=entry.reused)
+        if not delta.finished:
+            return delta
+        if is_stopped or delta.error or len(made) == sequence.max_new_tokens or made[-1] in sequence.stop_ids:
+            self.abort(sequence)
+            return delta
+        try:
+            lane, running, _ = self._place(_rest(sequence, made), entry.options)
+        except ValueError as error:  # no method serves it past the switch
+            self.abort(sequence)
+            return delta._replace(error=str(error))
+        self._leave(entry)
+        entry.lane, entry.running = lane, running
+        self._join(entry)
+        return delta._replace(finished=False)
+
+    def _rescue(self, lane: Lane) -> None:
+        """After a fault, move the lane's sequences that may have caused it. One that ran alone fails."""
+        lane.close(keeps_engine=False)
+        entries, is_private = list(self._turns[lane].values()), lane in self._private
+        if is_private and len(entries) == 1:
+            return self.abort(entries[0].submitted)
+        place = self._private.index(lane) if is_private else len(self._private)
+        suspects = [x for x in entries if is_private or x.running not in lane.waiting] or entries[:1]
+        for entry in suspects:
+            self._leave(entry)
+        # The likeliest cause is a sequence that has yet to make a token.
+        new, old = [x for x in suspects if not x.made], [x for x in suspects if x.made]
+        half = len(suspects) // 2
+        for group in filter(None, (old, new) if old and new else (suspects[:half], suspects[half:])):
+            for entry in group:
+                entry.running = _rest(entry.running, entry.made)
+            sizes = Workload.of([entry.running for entry in group], lane.plan.workload.options)
+            plan = lane.plan._replace(workload=replace(sizes, candidates=lane.plan.workload.candidates))
+            self._private.insert(place, own := Lane(self._cache, plan, self._sizes.block))
+            for entry in group:
+                entry.lane = own
+                self._join(entry)
+
+
+def _judge(
+    entries: dict[Sequence, _Entry], judged: list[tuple[_Entry, Delta, bool]], step: Step
+) -> Delivered:
+    """Add the step's deltas to `judged`, each cut where a criterion stops it, and whether one did."""
+    made = step.after.new_tokens
+    for delta in step.deltas():
+        entry, kept = entries[delta.sequence], None
+        if (stops := entry.stops) is not None:
+            sizes = range(1, len(delta.tokens) + 1)
+            kept = next((n for n in sizes if stops(entry.made + delta.tokens[:n])), None)
+        if kept is not None:
+            delta = delta._replace(tokens=delta.tokens[:kept], logprobs=delta.logprobs[:kept], finished=True)
+            made[step.sequences.index(delta.sequence)] = len(entry.made) + kept
+        judged.append((entry, delta, kept is not None))
+    return Delivered(made)
+
+
+def _rest(sequence: Sequence, made: list[int]) -> Sequence:
+    """What is left of it, once it has these new tokens in all."""
+    fresh = made[sequence.resumed :]
+    budget = sequence.max_new_tokens - len(fresh)
+    return replace(sequence, prompt=sequence.prompt + fresh, max_new_tokens=budget, resumed=len(made))

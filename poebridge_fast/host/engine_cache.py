@@ -32,7 +32,6 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,8 +46,7 @@ from ..models import coverage, edits, route
 from ..models.drafters.base import DraftModel
 from ..models.layers import device_of
 from ..models.loading import find_tokenizer
-from ..models.pair import Pair
-from ..models.quantized import parameter_count
+from ..models.pair import Pair, swap_doubt
 from ..models.vocabulary import Vocabulary, end_ids
 from .planning import Plan
 
@@ -93,20 +91,6 @@ class EngineCache:
                 del self.engines[key]
             return Engine(method(models, workload))
 
-    @contextlib.contextmanager
-    def lend(self, plan: Plan) -> Iterator[Engine]:
-        yield (engine := self.borrow(plan))
-        self.take_back(engine, plan)
-
-    @contextlib.contextmanager
-    def sparing(self, engine: Engine, plan: Plan) -> Iterator[None]:
-        """Around the caller's own code, whose faults leave a lent engine and its graphs sound."""
-        try:
-            yield
-        except BaseException:
-            self.take_back(engine, plan)
-            raise
-
     def keep_prefixes(self, engine: Engine) -> None:
         self.prefixes = []  # free the old before making the new
         if self.prefix_signature is None:
@@ -115,8 +99,7 @@ class EngineCache:
         self.prefixes = engine.save()
 
     def take_back(self, engine: Engine, plan: Plan) -> None:
-        with self.devices():
-            engine.reset(replace(plan.workload, processors=None))  # they may refer to the models
+        """After its `drain`."""
         if self.kept(plan.models):
             self.engines[plan.method, engine.method.config, plan.models] = engine
 
@@ -193,6 +176,11 @@ def tokenizer_of(model: Any, tokenizer: Any) -> Any:
     return kept.own_tokenizer[0]
 
 
+def turn_of(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """The lock that `opened` takes, for a call that changes the target before it opens the cache."""
+    return _kept.setdefault(model, _Kept()).lock
+
+
 @contextlib.contextmanager
 def opened(
     model: Any, draft: DraftModel | None, tokenizer: Any, workload: Workload, uses_target: bool = True
@@ -226,8 +214,8 @@ def _cache_for(
     cache = kept.caches.get(owner)
     if cache is None or cache.signature != signature:
         cache = kept.caches[owner] = EngineCache(Pair(model, draft, vocabulary, ends), signature, devices)
-        if draft is not None and draft.spec.trees and not draft.spec.reads_target:
-            _warn_of_swap(cache, model, draft)
+        if draft is not None and (doubt := swap_doubt(model, draft)):
+            cache.warn_once(doubt)
     if workload.options.reuse_prefix and readings[0].route.one_token is None:
         # Past a length that changes the rotary scaling, the same tokens have other keys.
         passed = [workload.max_length > switch.length for switch in readings[0].route.switches]
@@ -245,14 +233,6 @@ def _warn_of_own_forward(cache: EngineCache, role: str, model: Any, reason: str 
         cache.warn_once(
             f"the {role} runs through its own forward(), without fused layers or CUDA graphs, "
             f"which is slower: {reason}"
-        )
-
-
-def _warn_of_swap(cache: EngineCache, model: Any, draft: DraftModel) -> None:
-    ours, theirs = parameter_count(draft), parameter_count(model)
-    if ours > theirs:
-        cache.warn_once(
-            f"the drafter has more parameters than the target ({ours:,} to {theirs:,}): are they swapped?"
         )
 
 

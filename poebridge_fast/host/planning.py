@@ -1,4 +1,4 @@
-"""Which method serves a workload."""
+"""Which method serves a workload, and which models serve a text of some length."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,3 +31,23 @@ def plan(pair: Pair, draft: DraftModel | None, workload: Workload, is_traced: bo
     elif options.tree_size == 1 and options.mixture_weight == 0 and not is_traced:
         method = PlainMethod
     return Plan(method, pair, replace(workload, options=options))
+
+
+class Stretch(NamedTuple):
+    pair: Pair | None  # None if only generate()'s own steps are right
+    end: int  # the length up to which that holds
+
+
+def stretch(pair: Pair, length: int, end: int) -> Stretch:
+    """For a text that grows from `length` to `end`, around the switches of the target."""
+    switches, on_decoder = pair.target_route.switches, pair.target_route.own_forward is None
+    first = min((each.length for each in switches), default=end)
+    if end <= first:
+        return Stretch(pair, end)
+    has_two_sides = on_decoder and not any(each.keeps_changing for each in switches)
+    if has_two_sides and all(length > each.length for each in switches):
+        return Stretch(pair.past_switches, end)
+    # A text of `first` tokens still gets its next one in the old way. Where generate() then reads the text
+    # again, so can an engine. Otherwise its steps begin earlier, to hold the keys from before the switch.
+    last = first + 1 if has_two_sides and all(each.rereads for each in switches) else first - 1
+    return Stretch(pair, last) if length < last else Stretch(None, end)

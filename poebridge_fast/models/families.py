@@ -50,6 +50,7 @@ class Switch(NamedTuple):
     what: str
     length: int
     keeps_changing: bool  # or else only once
+    rereads: bool = False  # generate() drops its cache there, and reads the whole text in the new way
 
 
 def is_stock_class(cls: type) -> bool:
@@ -125,14 +126,15 @@ def no_draft_reason(model: Any) -> str | None:
 def switches(model: Any) -> tuple[Switch, ...]:
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
-    found, rotary = [], "rotary scaling changes"
-    if config.model_type in _PHI_3 and (length := getattr(config, "original_max_position_embeddings", None)):
-        found.append(Switch(rotary, length, False))
+    rereading = config.model_type in _PHI_3 and getattr(config, "original_max_position_embeddings", None)
+    rotary = "rotary scaling changes"
+    found = [Switch(rotary, rereading, False, rereads=True)] if rereading else []
     by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
     for each in by_layer_type or [rope]:
         kind = each.get("rope_type") or "default"
         if kind == "longrope" or (config.model_type == "phimoe" and kind != "default"):
-            found.append(Switch(rotary, each["original_max_position_embeddings"], False))
+            length = each["original_max_position_embeddings"]
+            found.append(Switch(rotary, length, False, rereads=length == rereading))
         elif "dynamic" in kind:
             found.append(Switch(rotary, config.max_position_embeddings, True))
     # generate()'s cache drops old tokens by the config alone, even for a model whose mask does not.
@@ -140,7 +142,7 @@ def switches(model: Any) -> tuple[Switch, ...]:
     if not any(hasattr(file, name) for file in files for name in _WINDOW_MASKS):
         windows = {getattr(layer, "sliding_window", None) for layer in _cache_layers(model)}
         found += [Switch("cache drops tokens", window, True) for window in windows if window]
-    return tuple(found)
+    return tuple(dict.fromkeys(found))
 
 
 def _cache_layers(model: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from .builders import target_of
 from .drafters.base import DraftModel, Setup
 from .formats import PLAIN, WeightFormat
 from .layers import device_of
-from .quantized import QuantizedLinear
+from .quantized import QuantizedLinear, parameter_count
 from .route import Route
 from .vocabulary import Vocabulary
 
@@ -38,8 +38,10 @@ class Pair:
         self.scores_trees = self.target_route.best_path is None
         self.has_drafter = draft is not None
         self.takes_lookup = draft is None or (self.scores_trees and self.drafter_route.best_path is None)
-        read = (0, 0) if draft is None else (_bytes(draft), draft.step_bytes())
-        self.first_step, self.later_step = (bool(draft) * STEP_OVERHEAD + n / _bytes(model) for n in read)
+        self.first_step = self.later_step = 0.0
+        if draft is not None:
+            size, read = _bytes(model), (_bytes(draft), draft.step_bytes())
+            self.first_step, self.later_step = (STEP_OVERHEAD + each / size for each in read)
         self._model, self._draft = weakref.ref(model), None if draft is None else weakref.ref(draft)
         self._aligner = None if draft is None else draft.aligner(vocabulary, ends)
         unmatched = () if self._aligner is None else self._aligner.lacking
@@ -68,6 +70,16 @@ class Pair:
         draft, routes = self._draft and self._draft(), (self.target_route, self.drafter_route)
         assert isinstance(draft, DraftModel), "this pair has no drafter, or it has been deleted"
         return draft.drafter(Setup(self._model(), *routes, self._aligner, config, capacity, backend))
+
+
+def swap_doubt(model: Any, draft: DraftModel) -> str | None:
+    """Why a pair of two causal LMs looks swapped, if it does."""
+    if not draft.spec.trees or draft.spec.reads_target:
+        return None
+    ours, theirs = parameter_count(draft), parameter_count(model)
+    if ours <= theirs:
+        return None
+    return f"the drafter has more parameters than the target ({ours:,} to {theirs:,}): are they swapped?"
 
 
 def _bytes(model: Any) -> int:

@@ -13,7 +13,7 @@ from poebridge_fast.backends.params import Sampling
 from poebridge_fast.engine import engine as engine_module
 from poebridge_fast.engine import method as method_module
 from poebridge_fast.engine.engine import Engine
-from poebridge_fast.engine.prefixes import PrefixIndex
+from poebridge_fast.engine.prefixes import BLOCK, PrefixIndex, Text
 from poebridge_fast.engine.scheduler import Scheduler
 from poebridge_fast.engine.sequence import Penalties, Sequence, Workload
 from poebridge_fast.host.planning import plan
@@ -68,10 +68,10 @@ class Bench:
             self.sequence(17, 10, penalties=Penalties(1, tuple(range(30)), 4, (31, 32)), stop_ids=(31, 32)),
         ]
 
-    def scheduler(self, slots, candidates=None):
+    def scheduler(self, slots, candidates=None, block=1):
         workload = Workload(self.options, slots, candidates or len(self.options.temperatures(1)), 1, 20)
         method, _, workload, _ = plan(self.pair, self.draft, workload)
-        return Scheduler(Engine(method(self.pair, workload)))
+        return Scheduler(Engine(method(self.pair, workload)), block)
 
     def alone(self, sequence):
         return run(self.scheduler(1, len(sequence.sampling.temperatures)), [sequence])[sequence]
@@ -200,16 +200,18 @@ def test_a_free_slot_is_filled_at_once_and_a_long_prompt_holds_up_no_other(monke
 def test_the_index_finds_the_longest_common_prefix():
     rng = np.random.default_rng(0)
     texts = [rng.choice([1, 2, 257], rng.integers(1, 9)) for _ in range(60)]
-    index = PrefixIndex(enumerate(texts))
+    index = PrefixIndex(block=1)
+    for number, text in enumerate(texts):
+        index.add(number, Text.of(text))
 
     def shared(a, b):
         return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
     for prompt in (rng.choice([1, 2, 257], 9).tolist() for _ in range(100)):
-        assert shared(prompt[:-1], texts[index.best(prompt).number]) == max(
-            shared(prompt[:-1], x) for x in texts
-        )
-    assert index.best([3, 1]) == (None, 0)
+        number, length = index.best(Text.of(prompt))
+        assert length == shared(prompt[:-1], texts[number][:-1])
+        assert length == max(shared(prompt[:-1], x[:-1]) for x in texts)
+    assert index.best(Text.of([3, 1])) == (None, 0)
 
 
 def reused(scheduler, sequences):
@@ -244,6 +246,42 @@ def test_a_prompt_that_several_share_is_read_once(queueing, method, family):
     sequences = [replace(first, stream=n) for n in range(4)]
     made, spared = reused(bench.scheduler(3), sequences)
     assert made == [bench.alone(each) for each in sequences] and spared == [0, 49, 49, 49]
+
+
+@pytest.mark.parametrize("has_ended", [False, True], ids=["while it decodes", "after it has ended"])
+@pytest.mark.parametrize("method", ["causal", "block, torch"])
+def test_a_guess_at_a_prompt_learns_only_of_whole_blocks(method, has_ended):
+    bench = Bench(method)
+    other, scheduler = (
+        bench.sequence(2 * BLOCK + 9, 2 if has_ended else 900),
+        bench.scheduler(12, block=BLOCK),
+    )
+    scheduler.submit(other)
+    while not scheduler.step().deltas() or (has_ended and scheduler.busy):
+        pass
+    for right in (1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 7):
+        scheduler.submit(guess := bench.sequence([*other.prompt[:right], 0, 0], 1))
+        while not (own := [each for each in scheduler.step().deltas() if each.sequence is guess]):
+            pass
+        assert (own[0].reused, own[0].tokens) == (right - right % BLOCK, bench.alone(guess))
+
+
+def test_the_text_that_is_chosen_does_not_depend_on_a_part_of_a_block():
+    """Texts differ in how much of them the drafter has read, so the choice could show in what is reused."""
+    index, head = PrefixIndex(BLOCK), [1] * BLOCK
+    for number in range(4):
+        index.add(number, Text.of(head + [number] * 9))
+    assert len({index.best(Text.of([*head, token, token, 9, 9])) for token in range(6)}) == 1
+
+
+def test_a_whole_text_is_shared_to_the_token_but_nothing_is_across_salts():
+    bench = Bench("causal")
+    scheduler, first = bench.scheduler(4, block=BLOCK), bench.sequence(BLOCK + 20, 5, salt="a")
+    (made,), _ = reused(scheduler, [first])
+    turns = [bench.sequence(first.prompt + made + [5, 6], salt=salt) for salt in ("", "b", "a")]
+    assert [reused(scheduler, [each])[1] for each in turns] == [[0], [0], [BLOCK + 24]]
+    together = [replace(first, salt=salt) for salt in ("c", "d", "c")]
+    assert reused(scheduler, together) == ([made] * 3, [0, 0, BLOCK + 19])
 
 
 def test_a_prefix_is_copied_before_its_slot_is_given_away():

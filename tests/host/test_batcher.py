@@ -1,0 +1,131 @@
+"""Sequences that move between engines, after a fault or at a rotary switch, keep their texts."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+import torch
+
+from poebridge_fast import backends
+from poebridge_fast.backends import pytorch
+from poebridge_fast.engine.engine import Engine
+from poebridge_fast.engine.sequence import Penalties
+from poebridge_fast.hf import call
+from poebridge_fast.hf.batching import batching
+from poebridge_fast.hf.defaults import Defaults
+from poebridge_fast.host.batcher import Sizes
+
+from .. import drafters, factory
+from ..models.test_own_forward import DYNAMIC, LONGROPE
+
+POISON = 13  # the seed of a sequence that makes a step raise
+
+
+class Host:
+    def __init__(self, target, kind=None, **options):
+        self.target, self.draft = target, kind and drafters.full(kind, target)
+        self.options = call.take_options(target, self.draft, options)
+        self.faults, self.together = 0, []  # for each step, the sequences that took part
+
+    def sequence(self, length, budget, temperature=0, **more):
+        prompt = torch.randint(1, self.target.config.vocab_size - 1, (length,)).tolist()
+        own = replace(Defaults.of(self.target), do_sample=temperature > 0, temperature=temperature)
+        return replace(own.sequence(prompt, budget, self.options), **more)
+
+    def run(self, sequences, slots=4, between=lambda batcher: None):
+        """Each one's tokens, or None if it failed."""
+        made, finished = {each: [] for each in sequences}, []
+        with batching(self.target, self.draft, None, self.options, Sizes(slots, 99, 1)) as batcher:
+            for sequence in sequences:
+                batcher.submit(sequence, self.options)
+            while any(each in batcher for each in sequences):
+                self.faults += 1
+                with contextlib.suppress(ZeroDivisionError):
+                    deltas = [each for each in batcher.step() if each.sequence in made]
+                    self.faults -= 1
+                    self.together.append({each.sequence: len(made[each.sequence]) for each in deltas})
+                    for sequence, tokens, is_finished, *_ in deltas:
+                        made[sequence] += tokens
+                        finished += [sequence] * is_finished
+                between(batcher)
+        assert len(set(finished)) == len(finished)
+        return [made[each] if each in finished else None for each in sequences]
+
+    def generated(self, sequence):
+        ids, budget = factory.padded([sequence.prompt]), sequence.max_new_tokens
+        return self.target.generate(**ids, max_new_tokens=budget, do_sample=False)[0, -budget:].tolist()
+
+
+def plant(monkeypatch, place, after=0):
+    """That method of an engine raises while it holds a poisoned sequence with so many new tokens."""
+    true = getattr(Engine, place)
+
+    def faulty(engine, *arguments):
+        for sequence, slot in engine._slots.items():
+            made = sequence.resumed if engine.is_reading(slot) else engine.snapshot.new_tokens[slot]
+            if sequence.seed == POISON and made >= after:
+                raise ZeroDivisionError
+        return true(engine, *arguments)
+
+    monkeypatch.setattr(Engine, place, faulty)
+
+
+@pytest.mark.parametrize(("place", "after"), [("prefill", 0), ("launch", 0), ("launch", 4)])
+@pytest.mark.parametrize("kind", [None, "causal", "block"])
+@pytest.mark.parametrize("queues_early", [False, True], ids=["", "queued early"])
+def test_a_step_that_raises_fails_only_the_sequences_that_cause_it(
+    monkeypatch, queues_early, kind, place, after
+):
+    if queues_early:
+        monkeypatch.setattr(pytorch, "capturable", True)
+        monkeypatch.setattr(backends, "has_native", lambda: False)
+    host, penalties = (
+        Host(factory.full_target(), kind, tree_size=4),
+        Penalties(1.2, (), 9, (3,), (), 0.5, 0.3),
+    )
+    sound = [
+        host.sequence(3, 20),
+        host.sequence(9, 16, 0.9, seed=1, penalties=penalties),
+        host.sequence(5, 8, 1.4, seed=2),
+        host.sequence(2, 6),
+    ]
+    expected, (a, b) = host.run(sound), [host.sequence(4, 30, seed=POISON) for _ in range(2)]
+    plant(monkeypatch, place, after)
+    found = host.run([sound[0], a, sound[1], b, *sound[2:]])
+    assert found == [expected[0], None, expected[1], None, *expected[2:]]
+
+
+def test_clients_that_retry_for_ever_cost_an_answer_few_restarts(monkeypatch):
+    host, retries = Host(factory.full_target(), tree_size=1), [None] * 3
+    sound = [host.sequence(3, 12) for _ in range(6)]
+    expected = host.run(sound)
+    plant(monkeypatch, "launch")
+
+    def retry(batcher):
+        assert host.faults < 400
+        for i, each in enumerate(retries):
+            if each not in batcher:
+                retries[i] = batcher.submit(host.sequence(2, 5, seed=POISON), host.options)
+
+    assert host.run(sound, between=retry) == expected and host.faults > 6
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [None, "causal", "block"])
+def test_phi_3_is_batched_and_exact_on_both_sides_of_its_switch(kind):
+    host = Host(factory.full_target("phi3", original_max_position_embeddings=24, sliding_window=None), kind)
+    sizes = [(12, 40), (20, 35), (23, 2), (23, 3), (24, 9), (25, 9), (3, 4), (40, 9)]
+    sequences = [host.sequence(*each) for each in sizes]
+    assert host.run(sequences, slots=8) == [host.generated(each) for each in sequences]
+    a, b = sequences[:2]
+    shared = [len(a.prompt) + step[a] for step in host.together if a in step and b in step]
+    assert min(shared) < 24 < max(shared)
+
+
+@pytest.mark.filterwarnings("ignore:.*own forward", "ignore:each round makes one token")
+@pytest.mark.parametrize("settings", [LONGROPE, DYNAMIC], ids=["longrope", "dynamic"])
+def test_other_targets_are_batched_until_only_their_own_steps_are_right(settings):
+    host = Host(factory.tiny_target(48, "llama", num_hidden_layers=2, **settings))
+    sequences = [host.sequence(*each) for each in [(12, 30), (8, 30), (23, 5), (24, 5), (30, 5)]]
+    assert host.run(sequences) == [host.generated(each) for each in sequences]
+    assert any(step.keys() >= set(sequences[:2]) for step in host.together)
