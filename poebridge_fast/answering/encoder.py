@@ -18,6 +18,9 @@ from .settings import OPEN_BUDGET, Settings
 
 _MOST_TOKENS = 2**20  # in a text, for a target that names no limit
 _PIECE = 8192  # characters of a huge text that are tokenised at a time
+# A run of spaces can have over 100 characters a token, so megabytes of it fit a long context, and take many
+# seconds to tokenise. A server takes about four times the characters that would fill its context as prose.
+_CHARACTERS_A_TOKEN, _LEAST_CHARACTER_LIMIT = 16, 2**20
 
 
 class TooLongError(ValueError):
@@ -99,6 +102,9 @@ class Encoder:
     def shaped(self, encoded: Encoded) -> Encoded:
         """With the grammar that its schemas ask for."""
         own, origin = encoded.settings, encoded.origin
+        match own.response_format:
+            case {"type": "json_schema", "json_schema": {"schema": schema}} if not isinstance(schema, dict):
+                raise SchemaError(f'{origin}: the "schema" of "response_format" must be an object')
         try:
             if (rules := grammar.of_reply(encoded.form, own.response_format, self._added)) is not None:
                 from ..chat import matcher
@@ -122,6 +128,8 @@ class Encoder:
     def _ids(self, text: str, origin: str, is_chat: bool) -> list[int]:
         """A huge text is first counted in pieces. Whole, it would take 75 bytes a character, and seconds."""
         limit, count = self.positions or _MOST_TOKENS, 0
+        if self._is_live and len(text) > (most := max(_CHARACTERS_A_TOKEN * limit, _LEAST_CHARACTER_LIMIT)):
+            raise TooLongError(f"{origin} is too long: its {len(text)} characters pass the limit of {most}")
         for start in range(0, len(text), _PIECE) if len(text) > 8 * limit else ():
             count += len(self._tokenizer(text[start : start + _PIECE], add_special_tokens=False).input_ids)
             if count > 1.25 * limit:  # well over, since a cut word takes more

@@ -109,7 +109,8 @@ def read(fields: Mapping[str, Any], origin: str) -> Settings:
             found[setting] = value | found.get(setting, {})
         else:
             found.setdefault(setting, value)
-    return Settings(**found | {TEMPLATE: found.get(TEMPLATE) or None})
+    own = Settings(**found | {TEMPLATE: found.get(TEMPLATE) or None})
+    return own if own.seed is None else own.sampled()
 
 
 def _respelt(name: str, setting: str, value: Any) -> Any:

@@ -57,6 +57,11 @@ class Settings:
             merged["do_sample"] = not over.given.keys().isdisjoint(("top_p", "top_k", "min_p"))
         return Settings(**merged)
 
+    def sampled(self) -> "Settings":
+        """For a prompt whose seed, or whose several answers, would mean nothing to greedy decoding."""
+        is_open = self.temperature is None and self.do_sample is None
+        return replace(self, do_sample=True) if is_open else self
+
     def settled(self) -> "Settings":
         """For when no other layer will come: greedy decoding has a temperature of 0."""
         return replace(self, temperature=0.0) if self.do_sample is False else self
@@ -92,8 +97,8 @@ def _checked(name: str, value: Any) -> Any:
             return {"type": "json_schema", "json_schema": {"schema": schema}}
         case "response_format", {"type": "json_object"}:
             pass
-        case "response_format", {"type": "json_schema", "json_schema": {"schema": dict()}}:
-            pass
+        case "response_format", {"type": "json_schema", "json_schema": {"schema": _}}:
+            pass  # `Encoder.shaped` judges the schema, so that a bad one costs only its own prompt
         case "tool_choice", "none" | "required" | {"type": "function", "function": {"name": str()}}:
             pass
         case _:

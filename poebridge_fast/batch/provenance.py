@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 from .. import presets
 from ..answering.fields import FIELDS, TEMPLATE
 from ..answering.plan import Plan
-from ..answering.settings import NAMES, Settings
-from ..config import OPTIONS, SAMPLING
+from ..answering.settings import NAMES
+from ..config import OPTIONS
 from ..models.integrity import Checkpoint
 from .answers import Answers
 from .prompts import FilePrompt
-
-FORMAT = 2  # the lines of earlier releases have no "format"
-Json = dict[str, Any]
+from .upgrade import FORMAT, Json, Made, recorded, upgraded
 
 _PATHS = {"draft": presets.draft_path, "target": presets.target_path}
 _FLAGS = (
@@ -30,7 +28,6 @@ _FLAGS = (
     "quantize",
     "draft_quantize",
 )
-_DEFAULTS = (*SAMPLING, "system_prompt", "stop", TEMPLATE)  # the settings that need not be a record's own
 
 
 class Inherited(NamedTuple):
@@ -48,40 +45,26 @@ class Run(NamedTuple):
     def fields(self, prompt: FilePrompt) -> Json:
         """An answer's own."""
         made = self.plan.provenance
-        settings = _recorded(made["settings"] | self.plan.settings(prompt.settings).given)
+        settings = recorded(made["settings"] | self.plan.settings(prompt.settings).given)
         digests = {} if self.digests is None else {"digests": self.digests}
         return {**made, "settings": settings, "flags": self.plan.flags.given, **digests, "format": FORMAT}
 
 
 class History:
-    """The earlier answers, as this release would have recorded them."""
+    """The earlier answers of an output."""
 
     def __init__(self, prompts: list[FilePrompt], answers: Answers) -> None:
         self._prompts, self._answers = prompts, answers
-        self._defaults: Json = {}
-        self._lines: dict[int, Json] = {}  # those that a resume must agree with
-        last = next(reversed(answers.made_by), None)
-        if any("digests" not in line for line in answers.made_by.values()):
-            # The release before digests had these defaults with any drafter. It also let a file's runs
-            # differ, so only its last line binds.
-            models = answers.made_by[last]["models"]  # type: ignore[index]
-            self._defaults = presets.SAMPLING | presets.settings(*(str(models.get(role)) for role in _PATHS))
-        for index, line in answers.made_by.items():
-            own, settings = prompts[index].settings, line["settings"]
-            implied = ["temperature"] * ("do_sample" in settings)  # by the other settings
-            self._defaults |= {x: settings.get(x) for x in _DEFAULTS if x not in (*own.given, *implied)}
-            if "digests" in line or index == last:
-                self._lines[index] = line if line["format"] else _upgraded(line, own)
+        self._lines, self._defaults = upgraded(answers.made_by, prompts)
+        self._last = next(reversed(self._lines.values()), None)
 
     def inherited(self) -> Inherited:
-        if not self._lines:
+        if (last := self._last) is None:
             return Inherited({}, {}, None)
-        *_, last = self._lines.values()
-        settings = {"quantize": "none", "draft_quantize": "none"} | last["settings"]
-        flags = {name: settings.get(name) for name in _FLAGS} | last["models"] | last.get("flags", {})
+        settings: Json = {"quantize": "none", "draft_quantize": "none"} | last.settings
+        flags = {name: settings.get(name) for name in _FLAGS} | last.models | last.flags
         flags["no_chat_template"] = not settings.get("chat_template", True)
-        defaults = {name: value for name, value in self._defaults.items() if value is not None}
-        return Inherited(flags, defaults, settings.get("keeps_thinking", False))
+        return Inherited(flags, self._defaults, settings.get("keeps_thinking", False))
 
     def continued(self, plan: Plan) -> Run:
         """This run, if it goes on as the answers began."""
@@ -104,39 +87,23 @@ class History:
         return Run(plan, digests)
 
     def _new_overrides(self, plan: Plan) -> Iterator[str]:
-        if "digests" in (last := next(reversed(self._lines.values()), {})):  # or else it recorded no flags
+        if self._last is not None and self._last.has_all_flags:
             fields = {name for prompt in self._prompts for name in prompt.overridden}
             settings = {(FIELDS[name].setting if name in FIELDS else None) or TEMPLATE for name in fields}
-            for name in sorted((settings & plan.flags.given.keys()) - last.get("flags", {}).keys()):
+            for name in sorted((settings & plan.flags.given.keys()) - self._last.flags.keys()):
                 yield f"no flag overrode the records' {name}"
 
 
-def _upgraded(line: Json, own: Settings) -> Json:
-    """Earlier releases passed over some of a record's fields, so its `own` settings are taken as applied.
-
-    They also kept the seed apart from the other flags.
-    """
-    settings = line["settings"]
-    flags = line.get("flags", {}) | {name: settings[name] for name in ("seed",) if name in settings}
-    applied, over = (Settings(**{k: x for k, x in each.items() if k in NAMES}) for each in (settings, flags))
-    return line | {"flags": flags, "settings": _recorded(settings | (applied | own | over).settled().given)}
-
-
-def _recorded(settings: Json) -> Json:
-    """Without those that are off, and without the salt, which is a secret."""
-    return {name: x for name, x in settings.items() if x not in (None, [], {}) and name != "cache_salt"}
-
-
-def _changes(run: Run, prompt: FilePrompt, line: Json) -> Iterator[str]:
-    now, before = ({"min_new_tokens": 0} | each["settings"] for each in (run.fields(prompt), line))
+def _changes(run: Run, prompt: FilePrompt, line: Made) -> Iterator[str]:
+    now, before = ({"min_new_tokens": 0} | each for each in (run.fields(prompt)["settings"], line.settings))
     for name in sorted((now.keys() | before.keys()) - {"do_sample"}):  # the temperature shows its effect
         if now.get(name) != before.get(name):
             yield f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
 
 
-def _other_models(models: Json, digests: dict[str, str], line: Json) -> Iterator[str]:
+def _other_models(models: Json, digests: dict[str, str], line: Made) -> Iterator[str]:
     for role, name in models.items():
-        before, digest = str(line["models"].get(role)), line.get("digests", {}).get(role)
+        before, digest = str(line.models.get(role)), line.digests.get(role)
         if digest is None and before != name and os.path.isdir(_PATHS[role](before)):
             digest = _digest(role, before)
         if digest != digests[role] and (digest is not None or before != name):

@@ -24,8 +24,7 @@ Once the records are read:
   --prompt-field names. A chat needs a chat template. A message's text parts are joined with newlines, and
   images and audio are refused.
 - An OpenAI batch record gives `body.messages`, with the settings in `body`.
-- `max_completion_tokens`, `max_output_tokens` and `max_new_tokens` mean `max_tokens`, and `min_new_tokens`
-  means `min_tokens`. A `top_k` of -1 is off. One warning names all the fields that are not used.
+- answering/fields.py lists the fields that are settings. One warning names all those that are not used.
 """
 
 import csv

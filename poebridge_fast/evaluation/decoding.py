@@ -87,9 +87,13 @@ class Decoding:
             case "target":
                 return partial(autoregressive_generate, self.model, **ours)
             case "drafter":
-                steps = {"tokens_per_step": method.tokens_per_step, "max_lookahead": options.max_lookahead}
                 return partial(
-                    diffusion_generate, self.model, draft_model=self._draft or LOOKUP, **steps | ours
+                    diffusion_generate,
+                    self.model,
+                    draft_model=self._draft or LOOKUP,
+                    tokens_per_step=method.tokens_per_step,
+                    max_lookahead=options.max_lookahead,
+                    **ours,
                 )
         return partial(fast_generate, self.model, draft_model=self._draft, **asdict(options) | ours)
 

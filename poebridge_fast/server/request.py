@@ -95,8 +95,7 @@ class Reader:
             raise ValueError('"echo" works only in /v1/completions, and without "logprobs"')
         _refuse_unsupported(fields, n, is_chat)
         texts, own = [] if is_chat else _texts(fields.get("prompt"), n), _settings(fields)
-        if n > 1 and own.temperature is None and own.do_sample is None:  # greedy answers would all be equal
-            own = replace(own, do_sample=True)
+        own = own.sampled() if n > 1 else own
         prompts = [self._chat(fields, own)] if is_chat else self._plain(texts, own)
         if top_logprobs is not None:
             prompts = _with_room_for_logprobs(prompts, n * (top_logprobs + 1), own)

@@ -12,6 +12,7 @@ from poebridge_fast.answering.prompt import Prompt
 from poebridge_fast.answering.settings import Settings
 from poebridge_fast.batch.prompts import read_prompts
 from poebridge_fast.cli.terminal import printable
+from poebridge_fast.models.integrity import Checkpoint
 
 from ..cli import test_cli
 from ..cli.test_cli import (
@@ -141,7 +142,18 @@ def test_the_prompting_flags_reach_one_prompt(generate, calls, tmp_path, tokeniz
     assert tokenizer.decode(calls[0]["input_ids"][0]) == "[system]s;[user]a;[assistant]!"
 
 
-@pytest.mark.parametrize("field", [{"num_beams": 2}, {"guided_regex": "a+"}], ids=str)
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"num_beams": 2},
+        {"guided_regex": "a+"},
+        {"n": 3},
+        {"logprobs": True},
+        {"thinking_budget": 100},
+        {"ebnf": 'root ::= "a"'},
+    ],
+    ids=str,
+)
 def test_a_field_that_would_be_ignored_is_refused_by_line(generate, tmp_path, field):
     neutral = {"response_format": {"type": "text"}, "frequency_penalty": 0, "logit_bias": {}, "tools": []}
     (tmp_path / "in.jsonl").write_text(lines({"prompt": "a"} | neutral, {"prompt": "a"} | field))
@@ -190,6 +202,19 @@ def test_a_records_own_settings_are_honoured_unless_a_flag_is_given(answer, call
     told = {a["index"]: (a.get("id"), a["completion_tokens"], a["settings"]["temperature"]) for a in found}
     assert told == {0: ("r1", 3, 0.2), 1: (None, 2, 0.9), 2: ("r1", 3, 0.2)}
     assert [warning.split(": ")[1] for warning in warned] == ["model", "top_p"]
+
+
+def test_a_records_seed_gives_one_answer_wherever_it_stands(answer, calls):
+    records = [{"prompt": "a", "temperature": 2, "max_tokens": 8, "seed": seed} for seed in (5, 6, 5)]
+    code, found, warned = answer(records, "--draft", "none")
+    first, other, again = (each["completion"] for each in found)
+    assert (code, warned, [each["seed"] for each in calls]) == (0, [], [5, 6, 5])
+    assert first == again != other
+
+
+def test_a_records_salt_reaches_the_engine_but_not_the_output(answer, calls):
+    code, found, _ = answer([{"prompt": "a", "cache_salt": "pepper"}, {"prompt": "a"}], *GREEDY)
+    assert (code, [each["salt"] for each in calls]) == (0, ["pepper", ""]) and "pepper" not in str(found)
 
 
 def test_each_turn_is_answered_after_the_one_before(answer, tokenizer):
@@ -246,3 +271,36 @@ def test_a_huge_prompt_is_not_tokenised_whole(monkeypatch, tokenizer):
     with pytest.raises(TooLongError, match="line 2 is too long: its 50000000 characters"):
         encoder(Prompt("word " * 10_000_000, "line 2"))
     assert len(encoder(Prompt("<|endoftext|>" * 4000, "many characters, but few tokens")).ids) == 4000
+
+
+def test_a_server_refuses_megabytes_of_spaces_without_tokenising_them(monkeypatch, tokenizer):
+    encoder = Encoder(TARGET, Settings(max_new_tokens=6), chat_template=True).live(2**17)
+    monkeypatch.setattr(type(tokenizer), "__call__", lambda *_, **__: pytest.fail("it was tokenised"))
+    with pytest.raises(TooLongError, match="pass the limit of 2097152"):
+        encoder(Prompt([user(" " * 8_000_000)], "it"))
+    with pytest.raises(TooLongError, match="pass the limit of 2097152"):
+        encoder.read_plain(" " * 8_000_000, Settings(), "it")
+
+
+def test_a_bad_schema_costs_only_its_own_line(generate, tmp_path):
+    deep = {"type": "null"}
+    for _ in range(400):
+        deep = {"type": "array", "items": deep}
+    schemas = [{"type": "nonsense"}, {"$ref": "#/none"}, {"enum": []}, deep, "text", None, {"const": 1}]
+    formats = [{"type": "json_schema", "json_schema": {"schema": x, "strict": True}} for x in schemas]
+    tool = {"name": "f", "parameters": schemas[1], "strict": True}
+    records = [{"response_format": x} for x in formats] + [{"tools": [tool], "tool_choice": "required"}, {}]
+    (tmp_path / "in.jsonl").write_text(lines(*({"prompt": "a"} | each for each in records)))
+    code, out, err = generate("--input", tmp_path / "in.jsonl", "--output", "-", *MINI, *GREEDY)
+    found = {each["index"]: each["completion"] for each in map(json.loads, out.splitlines())}
+    assert (code, found) == (1, {6: "1", 8: greedy_answers("a")[0]})
+    assert all(f"line {number}: " in err for number in (1, 2, 3, 4, 5, 6, 8))
+
+
+def test_a_record_is_encoded_once_and_a_stream_needs_no_digest(generate, monkeypatch, tmp_path):
+    seen, read = [], Encoder.read
+    monkeypatch.setattr(Encoder, "read", lambda self, prompt: seen.append(prompt) or read(self, prompt))
+    monkeypatch.setattr(Checkpoint, "digest", lambda _: pytest.fail("the weights were hashed"))
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    assert generate("--input", tmp_path / "in.txt", "--output", "-", *MINI, *GREEDY)[0] == 0
+    assert [prompt.content for prompt in seen] == ["a", "b"]

@@ -116,6 +116,17 @@ def test_stops_and_budgets_cut_inside_a_round(server):
     assert whole(server, temperature=0, max_tokens=tokens + 9, ignore_eos=True)[1] == tokens + 9
 
 
+def test_other_servers_stops_and_budgets_are_honoured(server):
+    def ask(**fields):
+        reply = json.loads(server.ask(CHAT | {"temperature": 0} | fields).text)
+        return reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]
+
+    text, _ = ask()
+    assert ask(num_predict=7) == ask(options={"num_predict": 7}) == ask(max_tokens=7) != (text, "stop")
+    before = (text[: text.index("8")], "stop")
+    assert ask(stop_sequences=["8"]) == ask(stop_token_ids=pair()[1].encode("8")) == before
+
+
 def test_logprobs_are_the_targets(server):
     (choice,) = create(server, **SAMPLED, logprobs=True, top_logprobs=3).choices
     entries, (model, tokenizer, _) = choice.logprobs.content, pair()
