@@ -98,6 +98,7 @@ def test_the_readmes_examples_as_written(tmp_path):
     with serving(serve, tmp_path / "log") as address:
         assert address == ADDRESS
         assert "Paris" in content(shell(ask))
+        assert "Paris" in shell(shlex.join([sys.executable, "-c", *blocks("docs/serving.md", "python")]))
     assert "Paris" in shell(generate)
     for command in others:
         shell(command)
@@ -129,7 +130,8 @@ def test_server_examples_with_stand_ins(tmp_path):
     with serving(f"{with_stand_ins(serve)} --port 0 --max-new-tokens 72", tmp_path / "log") as address:
         assert ADDRESS in ask and ADDRESS in client
         assert "\\boxed{8}" in content(shell(with_stand_ins(ask).replace(ADDRESS, address)))
-        assert shell(shlex.join([sys.executable, "-c", client.replace(ADDRESS, address)]))
+        client = with_stand_ins(client).replace(ADDRESS, address)
+        assert "\\boxed{8}" in shell(shlex.join([sys.executable, "-c", client]))
 
 
 def test_the_readmes_other_commands_install_and_test():
