@@ -109,7 +109,7 @@ def _checked(name: str, value: Any) -> Any:
 _FORMS = {
     "logit_bias": "be an object from token ids to numbers",
     "stop": "be a string or a list of strings, none of them empty",
-    "stop_token_ids": "be a list of token ids",
+    "stop_token_ids": "be a list of token ids, such as [2, 7]",
     "system_prompt": "be a string",
     "cache_salt": "be a string",
     "chat_template_kwargs": 'be an object such as {"enable_thinking": false}',

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..answering.fields import FIELDS
 
-_WHOLE = ("max_new_tokens", "min_new_tokens", "top_k", "seed", "stop_token_ids")
+_WHOLE = ("max_new_tokens", "min_new_tokens", "top_k", "seed")
 
 
 class Cell(str):
@@ -17,6 +17,8 @@ class Cell(str):
 
 def typed(field: str, value: Any) -> Any:
     """What a request would hold in this field, if it is one of a request's."""
+    if field == "stop_token_ids":
+        return _ids(parsed(value))
     if field not in FIELDS or not isinstance(value, str):
         return value
     match FIELDS[field].setting:
@@ -27,6 +29,12 @@ def typed(field: str, value: Any) -> Any:
         case setting:
             truth = {"true": True, "false": False}.get(value.strip().lower())
             return number(parsed(value), setting in _WHOLE) if truth is None else truth
+
+
+def _ids(value: Any) -> Any:
+    if isinstance(value, list):
+        return [number(each, is_whole=True) for each in value]
+    return value if "," in str(value) else number(value, is_whole=True)  # 151,645 could be one id or two
 
 
 def parsed(value: Any) -> Any:

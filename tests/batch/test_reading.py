@@ -117,6 +117,7 @@ def test_a_txt_is_text(read):
         ("top_k", "-1", 0),
         ("stop", "['a', 'b']", ["a", "b"]),
         ("stop", "[end]", ["[end]"]),
+        *(("stop_token_ids", cell, [7]) for cell in ("7", "7.0", "[7.0]", "['7']")),
     ],
 )
 def test_cells_as_people_write_them(read, column, cell, value):
@@ -127,6 +128,8 @@ def test_cells_as_people_write_them(read, column, cell, value):
 def test_a_number_with_two_readings_is_refused(read):
     with refused("must be an integer, not '1.000'"):
         read("a.csv", "prompt,max_tokens\na,1.000\n")
+    with refused("must be a list of token ids, such as"):
+        read("a.csv", 'prompt,stop_token_ids\na,"151,645"\n')
 
 
 def test_a_json_value_is_neither_parsed_twice_nor_replaced_by_a_default(read):

@@ -199,6 +199,16 @@ def test_each_chats_next_turn_reuses_its_prefix(server):
         assert usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
 
 
+def test_a_prefix_is_reused_only_under_its_own_salt(server):
+    def reused(**salt):
+        body = {"prompt": list(range(100, 300)), "max_tokens": 1} | salt
+        usage = json.loads(server.ask(body, "/v1/completions").text)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert reused(cache_salt="a") == 0 and reused(cache_salt="a") >= 192
+    assert reused(cache_salt="b") == 0 and reused() == 0
+
+
 def test_what_clients_send_is_tolerated(server):
     (wanted,) = create(server, temperature=0).choices
     parts = [{"type": "text", "text": toy.EXAMPLE, "cache_control": {}}]
