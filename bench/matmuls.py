@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from poebridge_fast.backends import Backend
-from poebridge_kernels.cpu import packed
-from poebridge_kernels.cpu.program import Format
+from poebridge_kernels import packed
+from poebridge_kernels.packed import Format
 
 from . import timing
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from poebridge_fast import backends
-from poebridge_kernels.cpu import packed
-from poebridge_kernels.cpu.program import Format
+from poebridge_kernels import packed
+from poebridge_kernels.packed import Format
 
 from . import matmuls, timing
 from .records import Records

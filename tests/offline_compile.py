@@ -41,7 +41,7 @@ from poebridge_fast.models.formats import FP8, INT4
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.quantized import quantize
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
-from poebridge_kernels.cpu import packed
+from poebridge_kernels import packed
 
 # The engine, the batch size, the prompts' lengths, and the options that differ from the paper's.
 LAUNCHES = [

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from poebridge_kernels.cpu.program import Format
 from poebridge_kernels.layout import Layout, SamplingParams
 from poebridge_kernels.lookup.tables import Match, Successors, TextIndex
 from poebridge_kernels.outputs import Chunks, Draft, Expanded, Quantized, Tree, Uniforms, Verdict, Walk
+from poebridge_kernels.packed import Format
 
 # Queries, one layer's cache, the layout, and the layer's sliding window and scale.
 Attend = Callable[[Tensor, Tensor, Layout, int | None, float | None], Tensor]

@@ -6,9 +6,9 @@ PyTorch's references for those would unpack the whole model for every token.
 import torch
 from torch import Tensor
 
-from poebridge_kernels.cpu.program import Format
 from poebridge_kernels.layers import matmul_packed as matmuls
 from poebridge_kernels.layers import unpack
+from poebridge_kernels.packed import Format
 
 from .pytorch import *  # noqa: F403
 

@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from poebridge_kernels.cpu import packed
-from poebridge_kernels.cpu.program import FLOAT_FORMATS, Format
+from poebridge_kernels import packed
+from poebridge_kernels.cpu import ops
+from poebridge_kernels.cpu.program import FLOAT_FORMATS
+from poebridge_kernels.packed import Format
 
 from .. import backends
 from ..backends import Backend, pytorch
@@ -150,7 +152,7 @@ class Quantized(WeightFormat):
 
 
 class Packed(Quantized):
-    """Only the weights are quantised, with a scale for each group. See `poebridge_kernels.cpu.packed`."""
+    """Only the weights are quantised, with a scale for each group. See `poebridge_kernels.packed`."""
 
     panel = packed.PANEL
 
@@ -192,7 +194,7 @@ class Integers(Packed):
         """The host rounds for every device, so all hold the same bytes."""
         if weight.is_meta:
             return self.empty(*weight.shape)
-        return {"weight": packed.pack(weight.cpu(), self.form)}
+        return {"weight": ops.pack(weight.cpu(), self.form)}
 
     def check_loads_on(self, device: torch.device) -> None:
         if device.type == "cuda" and importlib.util.find_spec("triton") is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from poebridge_kernels.cpu.packed import PANEL
+from poebridge_kernels.packed import PANEL
 
 from .. import backends
 from .formats import PLAIN, Linear, Quantized

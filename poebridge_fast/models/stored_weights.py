@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from poebridge_kernels.cpu import packed
+from poebridge_kernels import packed
 
 from .formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, FormatError, Packed, Quantized
 from .integrity import Checkpoint, Stored

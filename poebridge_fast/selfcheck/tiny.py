@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from poebridge_kernels.cpu import packed
+from poebridge_kernels import packed
 
 from ..models import packing
 from ..models.dflash import DFlashModel

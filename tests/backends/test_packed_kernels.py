@@ -9,8 +9,8 @@ import torch
 from poebridge_fast import backends
 from poebridge_fast.models import formats
 from poebridge_fast.models.formats import Linear
-from poebridge_kernels.cpu import packed
-from poebridge_kernels.cpu.program import Format
+from poebridge_kernels import packed
+from poebridge_kernels.packed import Format
 
 pytestmark = pytest.mark.kernels
 FORMS = pytest.mark.parametrize("form", packed.PACKINGS, ids=lambda form: form.name)

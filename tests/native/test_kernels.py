@@ -7,8 +7,10 @@ import torch
 
 from bench.cpu.formats import llama_cpps_rounding
 from poebridge_fast.backends import pytorch
-from poebridge_kernels.cpu import ops, packed, program
-from poebridge_kernels.cpu.program import Format, Op, Program, rows_of
+from poebridge_kernels import packed
+from poebridge_kernels.cpu import ops, program
+from poebridge_kernels.cpu.program import Op, Program, rows_of
+from poebridge_kernels.packed import Format
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PACKED = [Format.INT8, Format.INT4]
@@ -29,7 +31,7 @@ def unpacked(weight, shape, form):
 def random_packed(shape, form):
     sizes = torch.logspace(-2, 2, shape[0])[:, None]
     if form in PACKED:
-        return packed.pack(torch.randn(shape) * sizes, form)
+        return ops.pack(torch.randn(shape) * sizes, form)
     groups = (shape[0], -(-shape[1] // packed.PACKINGS[form].group))
     levels, zeros = (torch.randint(16, each, dtype=torch.uint8) for each in (shape, groups))
     return packed.from_levels(levels, (torch.randn(groups) * sizes).half(), zeros, form)
@@ -81,7 +83,7 @@ def test_a_packed_matmul_is_that_of_the_rounded_input_and_weight(instruction_set
 def test_the_greatest_sums_do_not_overflow(instruction_set, form, sign):
     weight = torch.ones(16, 64)
     weight[:, ::32] = -1.02  # takes the lowest level, and leaves the highest to all the others
-    stored, x = packed.pack(weight, form), torch.full((8, 64), 3.0 * sign)
+    stored, x = ops.pack(weight, form), torch.full((8, 64), 3.0 * sign)
     for rows in (x[:2], x):  # vectors take the few, and AMX the many
         wanted = rows @ unpacked(stored, weight.shape, form).T
         torch.testing.assert_close(ops.matmul_packed(rows, stored, form, 16, None), wanted)
@@ -128,7 +130,7 @@ def test_wide_rows_give_the_same_in_any_batch(instruction_set, kind):
 @pytest.mark.parametrize("form", PACKED, ids=lambda form: form.name)
 def test_packing_errs_less_than_llama_cpps_rounding(instruction_set, form):
     weight = torch.distributions.StudentT(6.0).sample((64, 512)) * 0.02
-    ours = unpacked(packed.pack(weight, form), weight.shape, form)
+    ours = unpacked(ops.pack(weight, form), weight.shape, form)
     ours, theirs = ours - weight, llama_cpps_rounding(weight, 8 if form == Format.INT8 else 4) - weight
     emphasis = weight.abs() if form == Format.INT4 else 1  # int4 spares the large weights
     assert (ours * emphasis).norm() < 0.98 * (theirs * emphasis).norm()
@@ -138,7 +140,7 @@ def test_packing_errs_less_than_llama_cpps_rounding(instruction_set, form):
 def test_packing_gives_the_same_bytes_everywhere_and_keeps_zeros_and_any_size(instruction_set, form):
     weight = torch.randn(37, 70).bfloat16() * torch.logspace(-15, 15, 37)[:, None].bfloat16()
     weight[5] = weight[6, :32] = 0
-    stored = packed.pack(weight, form)
+    stored = ops.pack(weight, form)
     found = unpacked(stored, weight.shape, form)
     assert (
         (found - weight).abs() <= weight.abs().amax(1, keepdim=True) * (0.02 if form == Format.INT8 else 0.2)
@@ -148,7 +150,7 @@ def test_packing_gives_the_same_bytes_everywhere_and_keeps_zeros_and_any_size(in
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(program, "execute", NATIVELY)
         patch.setenv(program.FORCING_VARIABLE, "portable")
-        assert torch.equal(packed.pack(weight, form), stored)
+        assert torch.equal(ops.pack(weight, form), stored)
 
 
 NATIVELY = program.execute
@@ -197,7 +199,7 @@ def test_float64_is_left_to_pytorch():
 
 
 def test_bad_calls_name_their_cause(monkeypatch):
-    stored = packed.pack(torch.randn(16, 32), Format.INT8)
+    stored = ops.pack(torch.randn(16, 32), Format.INT8)
     with pytest.raises(ValueError, match="does not take 64 inputs"):
         ops.matmul_packed(torch.zeros(1, 64), stored, Format.INT8, 16, None)
     with pytest.raises(ValueError, match="a weight of 8 inputs was given 9"):

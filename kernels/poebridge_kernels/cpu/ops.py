@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import packed
-from .program import FLOAT_FORMATS, Format, Op, Program, rows_of
+from .. import packed
+from ..packed import Format
+from .program import FLOAT_FORMATS, Op, Program, rows_of
 
 
 def _floats(x: Tensor) -> Tensor:
@@ -35,6 +36,20 @@ def _multiply(x: Tensor, weight: Tensor, form: Format, outputs: int, bias: Tenso
     program.add(Op.MATMUL, x.shape[-1], outputs, weight=matrix, out=program.operand(out))
     program.run(len(rows))
     return (out if bias is None else out.add_(bias)).to(x.dtype).view(*x.shape[:-1], outputs)
+
+
+def pack(weight: Tensor, form: Format) -> Tensor:
+    """Round a finite float weight [N, K] to int8 or int4."""
+    if form not in (Format.INT8, Format.INT4):
+        raise ValueError(f"{form.name} holds a checkpoint's own levels, so nothing is rounded to it")
+    program, out = (
+        Program(),
+        weight.new_empty(packed.shape(len(weight), weight.shape[1], form), dtype=torch.uint8),
+    )
+    source = program.operand(weight.contiguous())
+    program.add(Op.PACK, weight.shape[1], len(weight), x=source, out=program.operand(out, form))
+    program.run(len(out))
+    return out
 
 
 def embed_packed(ids: Tensor, weight: Tensor, form: Format, inputs: int) -> Tensor:

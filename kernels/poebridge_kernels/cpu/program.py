@@ -13,20 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..packed import Format
+
 MAX_HEAD_SIZE = 256  # the least `BLOCK` in float_tiles.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
-
-
-class Format(IntEnum):
-    FLOAT32 = 0
-    BFLOAT16 = 1
-    FLOAT16 = 2
-    INT8 = 3  # see `packed.py`
-    INT4 = 4
-    AFFINE4_32 = 5
-    AFFINE4_128 = 6
-    E4M3_128 = 7  # for a GPU only
 
 
 FLOAT_FORMATS = {

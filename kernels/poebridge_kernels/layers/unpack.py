@@ -1,4 +1,4 @@
-"""Turning packed bytes into weights, and the embedding that does so. `cpu/packed.py` defines the layout."""
+"""Turning packed bytes into weights, and the embedding that does so. `packed.py` defines the layout."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..cpu import packed
-from ..cpu.program import Format
+from .. import packed
 from ..launch import OPTIONS, gpu_of
+from ..packed import Format
 
 PANEL, RUN, LINE = tl.constexpr(packed.PANEL), tl.constexpr(packed.RUN), tl.constexpr(packed.LINE)
 EMBED_BLOCK = 512

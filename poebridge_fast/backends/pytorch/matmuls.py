@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from poebridge_kernels.cpu import packed
-from poebridge_kernels.cpu.program import Format
+from poebridge_kernels import packed
 from poebridge_kernels.outputs import Quantized
+from poebridge_kernels.packed import Format
 
 UNPACKED_ROWS = 4096  # of a packed weight, at a time
 

@@ -7,15 +7,27 @@ output: its inputs 4i to 4i + 3. With 4 bits those are the low nibbles, and the 
 further on. A weight is `(level - zero point) * scale`.
 """
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .program import Format, Op, Program
-
 PANEL, RUN, LINE = 16, 32, 64
+
+
+class Format(IntEnum):
+    """How a tensor is stored. The native library's `program.h` has the same codes."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    INT8 = 3
+    INT4 = 4
+    AFFINE4_32 = 5
+    AFFINE4_128 = 6
+    E4M3_128 = 7  # for a GPU only
 
 
 class Packing(NamedTuple):
@@ -48,20 +60,6 @@ PACKINGS = {
 def shape(outputs: int, inputs: int, form: Format) -> tuple[int, int]:
     packing = PACKINGS[form]
     return -(-outputs // PANEL), -(-inputs // packing.group) * packing.group_bytes
-
-
-def pack(weight: Tensor, form: Format) -> Tensor:
-    """Round a finite float weight [N, K] on the CPU, to int8 or int4."""
-    if form not in (Format.INT8, Format.INT4):
-        raise ValueError(f"{form.name} holds a checkpoint's own levels, so nothing is rounded to it")
-    out, program = (
-        torch.empty(shape(len(weight), weight.shape[1], form), dtype=torch.uint8, device="cpu"),
-        Program(),
-    )
-    source, packed = program.operand(weight.contiguous()), program.operand(out, form)
-    program.add(Op.PACK, weight.shape[1], len(weight), x=source, out=packed)
-    program.run(len(out))
-    return out
 
 
 def from_levels(levels: Tensor, scales: Tensor, zeros: Tensor | None, form: Format) -> Tensor:
