@@ -24,6 +24,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fill-nan", action="store_true", help="fill new tensors with NaN, to show reads of them"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--fill-nan"):  # integers get their largest value
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all that the libraries hold
 
