@@ -41,6 +41,7 @@ These deliberate differences change the text's distribution, or its statistics:
 - It needs Dream's own model code and transformers 4. We run no checkpoint code, and need transformers 5.
 """
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -52,7 +53,7 @@ from .engine.plain import PlainMethod
 from .engine.sequence import Penalties
 from .hf import call
 from .hf.assistant import drafter_of
-from .hf.inputs import unwrap
+from .hf.inputs import Inputs, unwrap
 from .models.drafters.base import DraftModel
 from .models.drafters.lookup import LOOKUP
 
@@ -72,8 +73,8 @@ def autoregressive_generate(
     """The target alone, one token a round."""
     with call.ending(streamer):
         options = Options(mixture_weight=0, seed=seed, backend=backend)
-        read = call.read(model, input_ids, tokenizer, options, generate_kwargs)
-        return call.run(*read, None, streamer, method=PlainMethod)
+        decode = partial(call.run, draft=None, streamer=streamer, method=PlainMethod)
+        return call.enter(model, input_ids, tokenizer, options, generate_kwargs, decode)
 
 
 def diffusion_generate(
@@ -94,6 +95,19 @@ def diffusion_generate(
     It fills blocks of `max_lookahead` masks. `model` never runs: it gives the token ids and the settings.
     Penalties and logits processors are refused.
     """
+
+    def decode(model: Any, tokenizer: Any, inputs: Inputs) -> Any:
+        if inputs.workload.processors or inputs.sequences[0].penalties != Penalties():
+            raise ValueError(
+                "the drafter alone takes no penalties or logits processors: pass repetition_penalty=1.0, "
+                "and leave out min_new_tokens, suppress_tokens and the like"
+            )
+        if inputs.workload.keeps_logits:
+            raise ValueError(
+                "output_scores and output_logits are the target's, which the drafter alone does not run"
+            )
+        return call.run(model, tokenizer, inputs, draft_model, streamer, method=DiffusionMethod)
+
     with call.ending(streamer):
         model = unwrap(model)
         if (kind := (drafter_of(draft_model) or LOOKUP).kind) != "masked":
@@ -106,14 +120,4 @@ def diffusion_generate(
             seed=seed,
             backend=backend,
         )
-        model, tokenizer, inputs = call.read(model, input_ids, tokenizer, options, generate_kwargs)
-        if inputs.workload.processors or inputs.sequences[0].penalties != Penalties():
-            raise ValueError(
-                "the drafter alone takes no penalties or logits processors: pass repetition_penalty=1.0, "
-                "and leave out min_new_tokens, suppress_tokens and the like"
-            )
-        if inputs.workload.keeps_logits:
-            raise ValueError(
-                "output_scores and output_logits are the target's, which the drafter alone does not run"
-            )
-        return call.run(model, tokenizer, inputs, draft_model, streamer, method=DiffusionMethod)
+        return call.enter(model, input_ids, tokenizer, options, generate_kwargs, decode)

@@ -31,6 +31,7 @@ from poebridge_fast.batch.prompts import FilePrompt
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
 from poebridge_fast.hf import call
+from poebridge_fast.hf.inputs import read_call
 from poebridge_fast.host.batcher import Sizes
 
 SHORTEST, LONGEST = 10, 300
@@ -92,13 +93,11 @@ def _to_lengths(pair: LoadedPair, inputs: Any, lengths: torch.Tensor) -> torch.T
         "max_new_tokens": LONGEST,
         "min_new_tokens": LONGEST,
     }
-    model, tokenizer, read = call.read(
-        pair.model, inputs.input_ids, pair.tokenizer, call.take_options(pair.model, pair.draft, {}), arguments
-    )
+    read = read_call(pair.model, inputs.input_ids, pair.tokenizer, pair.options({}), arguments)
     sequences = [
         replace(each, max_new_tokens=n) for each, n in zip(read.sequences, lengths.tolist(), strict=True)
     ]
-    return call.run(model, tokenizer, replace(read, sequences=sequences), pair.draft)
+    return call.run(pair.model, pair.tokenizer, replace(read, sequences=sequences), pair.draft)
 
 
 def main() -> None:

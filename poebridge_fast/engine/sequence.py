@@ -106,13 +106,19 @@ class Workload:
     keeps_logits: bool = False  # each round's `Outcome` holds the target's rows
 
     @classmethod
-    def of(cls, sequences: list[Sequence], options: Options) -> "Workload":
+    def of(
+        cls,
+        sequences: list[Sequence],
+        options: Options,
+        processors: Processors | None = None,
+        keeps_logits: bool = False,
+    ) -> "Workload":
         """With a slot for each."""
         sizes = (
             (len(each.sampling.temperatures), len(each.prompt), each.max_new_tokens) for each in sequences
         )
         candidates, longest, budget = map(max, zip(*sizes, strict=True))
-        return cls(options, len(sequences), candidates, longest, budget)
+        return cls(options, len(sequences), candidates, longest, budget, processors, keeps_logits)
 
     @property
     def max_length(self) -> int:

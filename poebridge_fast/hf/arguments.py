@@ -20,11 +20,12 @@ generate(). These are the smaller ones:
 """
 
 import difflib
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
 from .. import checks
 from ..compat import GENERATION_DEFAULTS
@@ -51,6 +52,8 @@ ON_HOST = (
 WITHOUT_EFFECT = (
     "bos_token_id",
     "decoder_start_token_id",
+    "early_stopping",  # only a search with several beams reads this, and the next
+    "length_penalty",
     "renormalize_logits",
     "use_cache",
     "transformers_version",
@@ -71,6 +74,7 @@ REFUSED_ARGUMENTS = (
     "token_type_ids", "trust_remote_code", "mm_token_type_ids", "pixel_values", "pixel_values_videos",
     "image_grid_thw", "video_grid_thw", "image_sizes", "input_features",
 )  # fmt: skip
+PEFT_ARGUMENTS = ("adapter_names", "alora_offsets", "task_ids")
 
 REFUSED = tuple(
     name for name in NAMES if name not in IN_GRAPH + UNCAPTURED + ON_HOST + WITHOUT_EFFECT + DRAFTING
@@ -109,14 +113,22 @@ def lookup(model: Any, arguments: Mapping[str, Any]) -> Lookup:
     return value
 
 
-def check_arguments(arguments: Mapping[str, Any]) -> None:
+def added_arguments(model: Any) -> Collection[str]:
+    """The keywords that the generate() of a wrapper or subclass takes beyond transformers' own."""
+    if (generate := type(model).generate) is GenerationMixin.generate:
+        return ()
+    own, stock = (inspect.signature(each).parameters for each in (generate, GenerationMixin.generate))
+    return {*own.keys() - stock.keys(), *(PEFT_ARGUMENTS if hasattr(model, "peft_config") else ())}
+
+
+def check_arguments(arguments: Mapping[str, Any], added: Collection[str] = ()) -> None:
     for name, value in arguments.items():
         if name in REFUSED_ARGUMENTS:
             if value is not None and value is not False:
                 raise refusal(name)
         elif name in ("logits_processor", "stopping_criteria") and value is not None:
             checks.functions(name, value)
-        elif name not in (*NAMES, *ARGUMENTS):
+        elif name not in (*NAMES, *ARGUMENTS, *added):
             raise TypeError(f"unknown argument {name!r}{_hint(name)}")
 
 

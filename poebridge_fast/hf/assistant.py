@@ -3,11 +3,10 @@
 import weakref
 from typing import Any
 
-import torch
-
 from .. import compat
 from ..models.drafters.base import DraftModel
 from ..models.drafters.causal import CausalDraftModel
+from ..models.families import is_causal_lm
 from ..models.loading import find_tokenizer
 
 drafters: weakref.WeakKeyDictionary[Any, DraftModel] = weakref.WeakKeyDictionary()  # by their assistant
@@ -24,9 +23,7 @@ def drafter_of(draft_model: Any, assistant: Any = None, tokenizer: Any = None) -
                 "pass a loaded causal LM as assistant_model, unless the two models are swapped"
             )
         return found
-    assistant = compat.uncompiled(assistant)
-    generates = isinstance(assistant, torch.nn.Module) and hasattr(type(assistant), "generate")
-    if not generates or assistant.config.is_encoder_decoder:
+    if not is_causal_lm(assistant := compat.uncompiled(assistant)):
         raise TypeError(
             f"assistant_model must be a transformers causal LM, not {type(assistant).__name__}; "
             "load any other drafter with load_draft_model()"

@@ -64,8 +64,7 @@ class _Preparer:
             ours = Penalties(biases=own.biases, presence=own.presence, frequency=own.frequency)
             sequence = replace(sequence, penalties=ours)
             processors = replace(processors, stop_ids=sequence.stop_ids)
-        workload = replace(Workload.of([sequence], options), processors=processors)
-        inputs = replace(inputs, sequences=[sequence], workload=workload)
+        inputs = replace(inputs, sequences=[sequence], workload=Workload.of([sequence], options, processors))
         plan = None
         if is_alone or processors is not None:
             plan = plan_call(self._model, self._pair, self._draft, inputs, is_traced=is_traced)

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,13 +70,19 @@ def explaining_memory(model: Any, workload: Workload) -> Iterator[None]:
         ) from error
 
 
-def read(
-    model: Any, input_ids: Any, tokenizer: Any, options: Options, arguments: dict[str, Any]
-) -> tuple[Any, Any, Inputs]:
-    """The model without its wrapper, its tokenizer, and the call, which is in generate()'s terms."""
+def enter(
+    model: Any,
+    input_ids: Any,
+    tokenizer: Any,
+    options: Options,
+    arguments: dict[str, Any],
+    decode: Callable[[Any, Any, Inputs], Any],
+) -> Any:
+    """Call generate() with `decode` as its method, which gets the uncompiled model and its tokenizer too."""
     model = unwrap(model)
     tokenizer = engine_cache.tokenizer_of(model, tokenizer)
-    return model, tokenizer, read_call(model, input_ids, tokenizer, options, arguments)
+    with engine_cache.turn_of(model):  # a wrapper's generate() may set hooks
+        return read_call(model, input_ids, tokenizer, options, arguments, partial(decode, model, tokenizer))
 
 
 def run(

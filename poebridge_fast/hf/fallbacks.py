@@ -31,7 +31,9 @@ def plan_call(
     shortest = min(len(each.prompt) for each in inputs.sequences)
     pair = stretch(pair, shortest, workload.max_length).pair or pair
     stepped = why_stepped(pair.target_route, inputs) if method is None or method.uses_target else None
-    models = pair if stepped is None else SteppedPair(pair, GenerateSteps(model, inputs))
+    models = (
+        pair if stepped is None else SteppedPair(pair, GenerateSteps(model, inputs), options.mixture_weight)
+    )
     if method is not None:
         fitted = options if draft is None else draft.options_for(workload, pair.device, pair.format)
         return Plan(method, models, replace(workload, options=fitted), stepped)

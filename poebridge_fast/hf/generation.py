@@ -20,6 +20,7 @@ so above 32 sequences nothing is drafted.
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +36,7 @@ from . import assistant, call
 from .arguments import check_arguments
 from .assistant import drafter_of
 from .fallbacks import plan_call
-from .inputs import read_prepared, with_stop_strings
+from .inputs import Inputs, read_prepared, with_stop_strings
 
 
 def fast_generate(
@@ -98,9 +99,8 @@ def fast_generate(
     with call.ending(streamer):
         draft_model, arguments["generation_config"] = _take_drafter(draft_model, arguments), generation_config
         options = call.take_options(model, draft_model, arguments)
-        return call.run(
-            *call.read(model, input_ids, tokenizer, options, arguments), draft_model, streamer, trace
-        )
+        decode = partial(call.run, draft=draft_model, streamer=streamer, trace=trace)
+        return call.enter(model, input_ids, tokenizer, options, arguments, decode)
 
 
 def _take_drafter(draft_model: Any, arguments: dict[str, Any]) -> DraftModel | None:
@@ -123,14 +123,18 @@ def warm_up(
     streamer, is_traced = arguments.pop("streamer", None), arguments.pop("trace", None) is not None
     draft_model = _take_drafter(draft_model, arguments)
     options = replace(call.take_options(model, draft_model, arguments), seed=0)
-    model, tokenizer, inputs = call.read(model, input_ids, tokenizer, options, arguments)
-    with (
-        call.explaining_memory(model, inputs.workload),
-        engine_cache.opened(model, draft_model, tokenizer, inputs.workload) as cache,
-    ):
-        lane = Lane(cache, plan_call(model, cache.pair, draft_model, inputs, None, streamer, is_traced))
-        lane.warm_up(inputs.sequences)
-        lane.close()
+
+    def capture(model: Any, tokenizer: Any, inputs: Inputs) -> Tensor:
+        with (
+            call.explaining_memory(model, inputs.workload),
+            engine_cache.opened(model, draft_model, tokenizer, inputs.workload) as cache,
+        ):
+            lane = Lane(cache, plan_call(model, cache.pair, draft_model, inputs, None, streamer, is_traced))
+            lane.warm_up(inputs.sequences)
+            lane.close()
+        return inputs.input_ids  # for a wrapper that reads the result
+
+    call.enter(model, input_ids, tokenizer, options, arguments, capture)
 
 
 def release(model: Any = None) -> None:

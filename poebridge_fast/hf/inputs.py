@@ -1,10 +1,14 @@
 """A call to `generate()`, read into sequences and what their delivery needs.
 
 transformers itself resolves settings, infers the mask and builds processors and criteria: we enter its
-`generate()` with a decoding method that only takes notes. So the contract is that of the installed version.
+`generate()` with a decoding method of our own. So the contract is that of the installed version.
+
+A wrapper, such as PEFT's, is entered through its own `generate()`, and the call runs inside it. So whatever
+the wrapper adds applies: its arguments, the hooks that it sets for the call, and its changes to the result.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,8 +26,8 @@ from . import arguments as supported
 from .processors import STOCK_CRITERIA, PaddedProcessors, as_penalties
 from .scores import Wanted
 
-# What generate() adds to the model's arguments by itself.
-_PREPARED = ("attention_mask", "position_ids", "cache_position", "use_cache", "logits_to_keep")
+# What generate() adds to the model's arguments by itself, and what PEFT's learned prompts read from them.
+_PREPARED = ("attention_mask", "position_ids", "cache_position", "use_cache", "logits_to_keep", "task_ids")
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,20 @@ def unwrap(model: Any) -> Any:
     """Check that `model` can be a target, and take off torch.compile's wrapper."""
     if isinstance(model, DraftModel):
         raise TypeError("model is a drafter: are model and draft_model swapped?")
-    model = compat.uncompiled(model)
-    generates = isinstance(model, torch.nn.Module) and hasattr(type(model), "generate")
-    if not generates or model.config.is_encoder_decoder:
+    if not families.is_causal_lm(model := compat.uncompiled(model)):
         raise TypeError(f"model must be a transformers causal LM, not {type(model).__name__}")
     return model
 
 
 def read_call(
-    model: Any, input_ids: Any, tokenizer: Any, options: Options, arguments: dict[str, Any]
-) -> Inputs:
+    model: Any,
+    input_ids: Any,
+    tokenizer: Any,
+    options: Options,
+    arguments: dict[str, Any],
+    decode: Callable[[Inputs], Any] = lambda inputs: inputs,
+) -> Any:
+    """What the model's generate() returns, with `decode` as its decoding method."""
     arguments = {
         name: x.item() if isinstance(x, np.generic) else x
         for name, x in arguments.items()
@@ -66,7 +74,7 @@ def read_call(
     }
     if input_ids is None:
         input_ids = arguments.pop("inputs", None)
-    supported.check_arguments(arguments)
+    supported.check_arguments(arguments, supported.added_arguments(model))
     arguments = {name: value for name, value in arguments.items() if name not in supported.REFUSED_ARGUMENTS}
     value = supported.lookup(model, arguments)
     supported.check_values(value)
@@ -82,20 +90,27 @@ def read_call(
         criteria = with_stop_strings(arguments.get("stopping_criteria"), value("stop_strings"), tokenizer)
         arguments.update(stop_strings=None, stopping_criteria=criteria)
 
-    def take_notes(
+    faults: list[BaseException] = []
+
+    def method(
         model: Any,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
         **model_kwargs: Any,
-    ) -> Inputs:
-        return read_prepared(
-            model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs, options
-        )
+    ) -> Any:
+        prepared = (logits_processor, stopping_criteria, generation_config, model_kwargs)
+        try:
+            return decode(read_prepared(model, input_ids, *prepared, options))
+        except BaseException as fault:  # PEFT would leave its hooks in place, so it must not see this
+            faults.append(fault)
 
-    base = families.base_of(model)  # not `model.generate`, which the caller may have pointed at us
-    return type(base).generate(base, input_ids, custom_generate=take_notes, **arguments)
+    try:  # not `model.generate`, which the caller may have pointed at us
+        return type(model).generate(model, input_ids, custom_generate=method, **arguments)
+    finally:
+        if faults:
+            raise faults.pop()
 
 
 def with_stop_strings(criteria: Any, strings: Any, tokenizer: Any) -> transformers.StoppingCriteriaList:
@@ -174,9 +189,7 @@ def read_prepared(
         Sequence(text[width - length :], budget, sampling, seed, row, stop_ids, penalties or Penalties())
         for row, (text, length) in enumerate(zip(ids.tolist(), lengths.tolist(), strict=True))
     ]
-    workload = replace(
-        Workload.of(sequences, options), processors=uncaptured, keeps_logits=outputs is not None
-    )
+    workload = Workload.of(sequences, options, uncaptured, keeps_logits=outputs is not None)
     return_dict = bool(config.return_dict_in_generate)
     return Inputs(
         sequences, workload, ids, input_ids.device, criteria, pad_id, return_dict, outputs, model_kwargs

@@ -9,10 +9,17 @@ from torch import Tensor
 from .. import compat
 from . import coverage, families
 
-# The modules, hooks and wrappers of these packages treat every token alike.
+# The modules, hooks and wrappers of these packages treat every token alike. Of PEFT's, only some do.
 KNOWN_PACKAGES = (
     "torch", "transformers", "kernels", "poebridge_fast", "peft", "accelerate", "bitsandbytes", "torchao",
     "compressed_tensors", "optimum", "gptqmodel", "auto_gptq", "awq", "hqq", "functools",
+)  # fmt: skip
+# PEFT's methods that are tested to do so, by the names of their packages.
+KNOWN_TUNERS = (
+    "adalora", "adamss", "beft", "boft", "c3a", "deft", "delora", "fourierft", "frod", "glora", "gralora",
+    "hira", "hra", "ia3", "ln_tuning", "loha", "lokr", "lora", "miss", "mixed", "oft", "osf", "paca",
+    "peanut", "psoft", "pvera", "randlora", "road", "shira", "supertuning", "tinylora", "trainable_tokens",
+    "unilora", "vblora", "vera", "waveft",
 )  # fmt: skip
 _CHECKSUM_BLOCK = 512  # words that are summed as one
 
@@ -25,10 +32,22 @@ def unknown_edit(model: Any) -> str | None:
         if not families.comes_from(function, KNOWN_PACKAGES):
             return f"{name} is patched"
     for name, module in model.named_modules():
+        if (adapter := _unknown_adapter(module)) is not None:
+            return f"{name or 'it'} {adapter}"
         for what, code in _code_of(module):
             is_known = families.comes_from(code, KNOWN_PACKAGES)
             if not is_known and not compat.runs_default_hub_kernel(model, module):
                 return f"{name or 'it'} {what}"
+    return None
+
+
+def _unknown_adapter(module: Any) -> str | None:
+    """PEFT's hooks name rows of one call's batch, or places in its prompt."""
+    match type(module).__module__.split("."):
+        case ["peft", "tuners", tuner, _, *_] if tuner not in KNOWN_TUNERS:
+            return f"is an adapter of PEFT's {tuner} kind"
+    if any(families.comes_from(getattr(x, "func", x), ("peft",)) for x in compat.hooks(module)):
+        return "has a hook of PEFT's"
     return None
 
 

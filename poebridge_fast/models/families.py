@@ -13,7 +13,8 @@ import math
 import sys
 from typing import Any, NamedTuple
 
-from transformers import DynamicCache
+from torch import nn
+from transformers import DynamicCache, PreTrainedModel
 
 from .. import compat
 
@@ -71,9 +72,14 @@ def comes_from(code: Any, packages: tuple[str, ...]) -> bool:
     return is_theirs and all(comes_from(each, packages) for each in inner)
 
 
+def is_causal_lm(model: Any) -> bool:
+    generates = isinstance(model, nn.Module) and hasattr(type(model), "generate")
+    return generates and not model.config.is_encoder_decoder
+
+
 def base_of(model: Any) -> Any:
-    """The transformers model inside a PEFT wrapper."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    """The transformers model inside a wrapper, such as PEFT's."""
+    return next((each for each in model.modules() if isinstance(each, PreTrainedModel)), model)
 
 
 def cache_argument(model: Any) -> str | None:

@@ -16,9 +16,10 @@ Any other target runs through its own `forward`, after a trial against four step
 generate()'s own steps instead if that trial fails, or if:
 
 - its cache cannot be rolled back, as in recurrent and hybrid models (Qwen3.5, Qwen3-Next, Mamba, Jamba,
-  LFM2), DeepSeek-V3.2 and PEFT's learned prompts. As a drafter, such a model rereads its text at every step;
+  LFM2), DeepSeek-V3.2, learned prompts and activated LoRA. As a drafter, it rereads its text at every step;
 - the text can pass a length at which its rotary scaling changes, or at which its cache drops tokens that its
   mask would see;
+- it has a PEFT adapter of a kind that `edits` does not list, or the call has `adapter_names`;
 - it has `is_causal=False`, or a Mamba layer with a `time_step_limit`;
 - it has the user's own hooks, patches or module classes, or its own code from the hub. Those may treat a
   token by its place in a pass, so they get no trial either. The libraries in `edits` treat all tokens alike.

@@ -11,7 +11,7 @@ from ..models.drafters.loading import drafter_from
 from ..models.integrity import Checkpoint
 from ..models.loading import Dtype, format_named, target_from
 from ..models.memory import META, Footprint, allowance
-from ..models.pair import Pair
+from ..models.pair import Pair, swap_doubt
 from ..models.quantized import QuantizedModule, parameter_count
 from ..models.route import Route, read
 from ..models.stored_weights import is_widened
@@ -41,16 +41,15 @@ def describe(
     draft.check(model)
     vocabulary = Vocabulary.of(model, tokenizer)
     pair = Pair(model, draft, vocabulary, end_ids(model, tokenizer))
-    sizes = [parameter_count(each) for each in (model, draft)]
 
     drafter_captures = captures and (not draft.spec.reads_target or pair.target_route.own_forward is None)
     lines = [
         *_target_lines(model, pair.target_route, captures),
-        ("drafter", f"{draft.kind}, {sizes[1]:,} parameters"),
+        ("drafter", f"{draft.kind}, {parameter_count(draft):,} parameters"),
         ("", _way(pair.drafter_route, drafter_captures)),
     ]
-    if draft.spec.trees and not draft.spec.reads_target and sizes[1] > sizes[0]:
-        lines.append(("", "it is larger than the target: are they swapped?"))
+    if doubt := swap_doubt(model, draft):
+        lines.append(("", doubt))
     lacking = len(set(pair.lacking) - vocabulary.unnamed)
     lines.append(("tokens", f"the drafter lacks {lacking:,} of the target's {pair.named:,}"))
     defaults = vars(draft.options(device))

@@ -193,6 +193,16 @@ def test_it_can_stand_in_for_the_models_own_method():
     assert target.generate(seed=1) == expected
 
 
+@pytest.mark.parametrize("setting", [{"early_stopping": True}, {"length_penalty": 1.2}], ids=str)
+def test_the_settings_of_a_beam_search_are_ignored_with_one_beam(setting):
+    target = tiny_target()
+    assert_same_as_generate(target, tiny_drafter(), **PROMPT, max_new_tokens=5, **setting)
+    vars(target.generation_config).update(setting)
+    assert_same_as_generate(target, tiny_drafter(), **PROMPT, max_new_tokens=5)
+    with pytest.raises(ValueError, match="num_beams"):
+        fast_generate(target, **PROMPT, max_new_tokens=5, num_beams=2)
+
+
 def test_warm_up_takes_a_calls_arguments_and_leaves_its_engine_ready():
     target, draft, streamer = tiny_target(), tiny_drafter(), Recorder()
     arguments = {"max_new_tokens": 12, "verify_window_size": 4, "do_sample": True, "seed": 1}

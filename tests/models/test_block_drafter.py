@@ -15,7 +15,7 @@ from poebridge_fast.models import forward_target
 from poebridge_fast.models import target as decoder_target
 from poebridge_fast.models.loading import load_with_tokenizer
 
-from .. import factory
+from .. import drafters, factory
 from ..checkpoints import edit_json, edit_weights
 from ..drafters import MINI_DFLASH, block_context, block_logits, tiny_block
 from ..engines import backend_with, request_for, steps, watched_engine
@@ -138,6 +138,19 @@ def test_after_any_rounds_the_cache_and_the_logits_equal_a_fresh_pass(monkeypatc
     target = TARGETS[target]()
     draft = tiny_block(target)
     assert_every_round_is_fresh(target, draft, (70, 1, 6), max_new_tokens=11, **SAMPLED | options)
+
+
+@pytest.mark.filterwarnings("ignore:each round makes one token", "ignore:.*own forward")
+@pytest.mark.parametrize("kind", ["block", "causal", *drafters.CONDITIONED])
+def test_a_traced_target_that_takes_its_own_steps_runs_no_drafter(kind):
+    target, inputs = factory.full_target(), factory.random_prompts(9, 3) | {"max_new_tokens": 7}
+    target.model.layers[0].register_forward_hook(lambda *_: None)
+    draft, rounds = drafters.full(kind, target), []
+    found = fast_generate(
+        target, **inputs, draft_model=draft, trace=rounds.append, return_dict_in_generate=True
+    )
+    assert torch.equal(found.sequences, target.generate(**inputs))
+    assert len(rounds) == 14 and found.stats.draft_passes == 0
 
 
 @pytest.mark.kernels

@@ -173,7 +173,7 @@ def test_peft(method):
         check(target, "PEFT", inputs)
         check_tree(target, None)
     else:
-        with warns_once("no cache that can be rolled back", "each round makes one token"):
+        with warns_once(f"{method}_tuning kind", "each round makes one token"):
             assert_same_as_generate(target, tiny_drafter(), **inputs)
     with warns_once("PEFT"):
         method = poe_bridge(tiny_drafter(), mixture_weight=0)
