@@ -12,7 +12,8 @@ from ..answering.encoder import Encoded, Encoder
 from ..answering.loaded_pair import LoadedPair, Tally
 from ..chat.reply import Parts, Reply
 from ..config import Options
-from ..engine.sequence import Sequence
+from ..engine.sequence import Delta, Sequence
+from ..hf.call import is_out_of_memory
 from ..host.batcher import Batcher, Sizes
 from .prompts import FilePrompt
 
@@ -87,7 +88,7 @@ class Answerer:
                     self._begin(chat, batcher, running)
                 if not batcher:
                     return
-                for delta in batcher.step():
+                for delta in self._step(batcher, running):
                     turn = running[delta.sequence]
                     turn.chat.tally += Tally(0, bool(delta.tokens))
                     turn.parts += turn.reply.add(delta)
@@ -98,6 +99,17 @@ class Answerer:
                             self._end_turn(turn)
                         else:
                             self._fail(turn.chat, f"{turn.encoded.origin}: {delta.error}")
+
+    def _step(self, batcher: Batcher, running: dict[Sequence, _Turn]) -> list[Delta]:
+        """A fault fails only the records that cause it."""
+        try:
+            return batcher.step()
+        except Exception as fault:
+            if is_out_of_memory(fault):
+                raise
+            for turn in [running.pop(each) for each in list(running) if each not in batcher]:
+                self._fail(turn.chat, f"{turn.encoded.origin}: {type(fault).__name__}: {fault}")
+            return []
 
     def _begin(self, chat: Chat, batcher: Batcher, running: dict[Sequence, _Turn]) -> None:
         prompt, turn = chat.prompt, len(chat.turns)

@@ -17,6 +17,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from ..config import Options
 from ..engine.prefixes import BLOCK
 from ..engine.rounds import Step
@@ -124,6 +126,12 @@ class Batcher:
             self._rescue(lane)
             raise
         return [self._follow(*each) for each in judged]
+
+    def check_devices(self) -> None:
+        """Raise if a fault has cost the process its GPU. Only a new process can get that back."""
+        with self._cache.devices():
+            for device in (self._cache.pair.device, self._cache.pair.draft_device):
+                torch.ones(1, device=device).item()
 
     def close(self) -> None:
         for sequence in list(self._entries):

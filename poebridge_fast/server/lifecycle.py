@@ -64,10 +64,10 @@ def serve(plan: Plan, listener: socket.socket, service: Service) -> int:
     with pair.batching(options, Sizes(slots, context, temperature=1)) as batcher:
         probes = [probe(), probe(temperature=0), probe(temperature=1, top_p=0.9)]
         batcher.warm_up([sequence for sequence, _ in probes], options, context)
-        worker = Worker(batcher, metrics, held := slots + service.max_queue, probe)
-        worker.check()
-        while worker.is_checking:
-            worker.turn()
+        batcher.submit(*probe())  # so that an engine that cannot run stops the start
+        while batcher:
+            batcher.step()
+        worker = Worker(batcher, metrics, held := slots + service.max_queue)
         completions = app.Completions(reader, pair, worker, metrics, held)
         api = app.build(completions, reader, metrics, context, service.key, service.origins)
         with (http := _Http(api, listener, service.grace)).running():

@@ -50,20 +50,12 @@ class Job:
 class Worker:
     """Any thread may `submit` and `cancel`. All else is for the thread that has the batcher."""
 
-    def __init__(
-        self,
-        batcher: Batcher,
-        metrics: Metrics,
-        most_held: int,
-        probe: Callable[[], tuple[Sequence, Options]],
-    ) -> None:
-        """`probe` makes a small call, which shows whether the engine still works."""
-        self._batcher, self._metrics, self._most_held, self._probe = batcher, metrics, most_held, probe
+    def __init__(self, batcher: Batcher, metrics: Metrics, most_held: int) -> None:
+        self._batcher, self._metrics, self._most_held = batcher, metrics, most_held
         # Each job, and if it is new. In Python 3.11, a SimpleQueue's timed wait can last for ever.
         self._inbox: queue.Queue[tuple[Job, bool]] = queue.Queue()
         self._running: dict[Sequence, tuple[Job, Choice]] = {}
         self._held, self._lock = 0, threading.Lock()  # the choices that run or wait
-        self._probed: Sequence | None = None
         self.is_closed = False  # it ends every job with an error
 
     def submit(self, job: Job) -> None:
@@ -80,14 +72,6 @@ class Worker:
     def cancel(self, job: Job) -> None:
         """Its slots are free before the next step. One that has ended is ignored."""
         self._inbox.put((job, False))
-
-    def check(self) -> None:
-        """Add a small call to the work. If the engine fails before that ends, `turn` raises."""
-        self._probed = self._batcher.submit(*self._probe())
-
-    @property
-    def is_checking(self) -> bool:
-        return self._probed is not None and self._probed in self._batcher
 
     def turn(self) -> None:
         """Take in what has come, or wait a little for something. Then run one step."""
@@ -117,20 +101,17 @@ class Worker:
         self._metrics.abandoned.inc(self._drop(job))
 
     def _step(self) -> None:
-        was_checking = self.is_checking
         try:
             deltas = self._batcher.step()
         except Exception as error:
-            if was_checking and not self.is_checking:
-                raise
             log.error("the engine failed, and is rebuilt: %s: %s", type(error).__name__, error)
             failure = ApiError(500, f"the engine failed with {type(error).__name__}; see the server's log")
             for job in {job for sequence, (job, _) in self._running.items() if sequence not in self._batcher}:
                 self._fail(job, failure)
-            return self.check()
+            return self._batcher.check_devices()
         updates: dict[Job, list[Update]] = {}
         for delta in deltas:
-            if delta.sequence in self._running:  # or else it is the probe, or another of its job has failed
+            if delta.sequence in self._running:  # or else another of its job has failed
                 job, choice = self._running[delta.sequence]
                 try:
                     if (update := self._follow(job, choice, delta)).parts or update.finish_reason:

@@ -294,18 +294,21 @@ def test_an_over_long_prompt_costs_only_its_own_answer(generate, tmp_path, want)
     assert "line 3 is too long" in first and "1 of 5 prompts went unanswered" in last
 
 
-def test_a_prompt_that_runs_out_of_memory_costs_only_its_own_answer(generate, monkeypatch, tmp_path, want):
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(torch.OutOfMemoryError, "out of memory"), (IndexError, "IndexError: planted")]
+)
+def test_a_prompt_that_raises_costs_only_its_own_answer(generate, monkeypatch, tmp_path, want, fault, cause):
     make_room = Method.make_room
 
     def cramped(self, length, max_length):
         if length > 200:
-            raise torch.OutOfMemoryError("out of memory")
+            raise fault("planted")
         make_room(self, length, max_length)
 
     monkeypatch.setattr(Method, "make_room", cramped)
     code, _, err = generate(*flags(tmp_path, [*CONTENTS[:2], "x " * 200, *CONTENTS[3:]]))
     assert (code, stored(tmp_path)) == (1, want[:2] + want[3:])
-    assert "line 3: out of memory" in err.splitlines()[-1]
+    assert f"line 3: {cause}" in err.splitlines()[-1]
 
 
 @pytest.fixture

@@ -209,6 +209,18 @@ def test_a_prefix_is_reused_only_under_its_own_salt(server):
     assert reused(cache_salt="b") == 0 and reused() == 0
 
 
+def test_cached_tokens_tells_only_of_whole_blocks_and_nothing_across_salts(server):
+    def cached(prompt, salt):
+        body = {"prompt": prompt, "max_tokens": 1, "cache_salt": salt}
+        usage = json.loads(server.ask(body, "/v1/completions").text)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    secret = list(range(20, 100))
+    assert cached(secret, "a") == 0
+    assert [cached([*secret[:right], 5, 6], "a") for right in (63, 70, 71)] == [0, 64, 64]
+    assert cached(secret, "b") == 0
+
+
 def test_what_clients_send_is_tolerated(server):
     (wanted,) = create(server, temperature=0).choices
     parts = [{"type": "text", "text": toy.EXAMPLE, "cache_control": {}}]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -230,11 +231,12 @@ FAULTY = """
 from poebridge_fast.server import app
 from poebridge_fast.engine.engine import Engine
 app.BODY_SECONDS, app.KEEP_ALIVE_SECONDS = 0.5, 0.001
-step, broken = Engine.step, []
+step = Engine.step
 def faulty(engine, *arguments):
     seeds = [each.seed for each in engine._slots]
-    broken.extend(seed for seed in seeds if seed == 14)
-    if 13 in seeds or broken:
+    if 14 in seeds:  # as after an illegal access on a GPU
+        torch.Tensor.item = lambda _: 1 / 0
+    if {13, 14} & set(seeds):
         raise RuntimeError("a planted fault")
     return step(engine, *arguments)
 Engine.step = faulty
@@ -246,9 +248,17 @@ def test_a_stalled_body_keep_alives_and_faults_of_the_engine():
     with serving(prelude=FAULTY) as server:
         assert server.ask(b"{", **{"Content-Length": "9"}).status == 408
         assert ": keep-alive" in server.ask(SHORT | message("word " * 300) | {"stream": True}).text
-        before = json.loads(server.ask(SHORT | {"seed": 1}).text)["choices"]
-        assert server.ask(SHORT | {"seed": 13}).status == 500
-        assert json.loads(server.ask(SHORT | {"seed": 1}).text)["choices"] == before
+        bodies = [ENDLESS | {"seed": seed, "max_tokens": 200} for seed in (1, 2, 3)]
+        before = [json.loads(server.ask(body).text)["choices"] for body in bodies]
+
+        def retry(_):
+            return {server.ask(SHORT | {"seed": 13}).status for _ in range(10)}
+
+        with ThreadPoolExecutor(6) as clients:
+            answers, retried = clients.map(server.ask, bodies), clients.map(retry, range(3))
+            assert [json.loads(each.text)["choices"] for each in answers] == before
+            assert list(retried) == [{500}] * 3
+        assert server.ask(SHORT).status == 200
         with contextlib.suppress(ConnectionError):
             server.ask(SHORT | {"seed": 14})
         assert server.process.wait(PATIENCE) == 1  # so that a supervisor starts it anew
