@@ -105,7 +105,7 @@ def random_models(kind: str, toy: bool, device: torch.device, **overrides: int) 
 
 
 def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engine, list[Sequence]]:
-    model, draft, tokenizer = models._replace(draft=None) if setting.lookup else models
+    model, draft, tokenizer = models._replace(draft=LOOKUP) if setting.lookup else models
     if setting.fp8:
         _quantize(draft.model, FP8)
     gpu = torch.device("cuda")  # for its defaults, wherever this runs
@@ -114,9 +114,7 @@ def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engi
         "kv_window": setting.kv_window,
         "tree_size": setting.tree_size,
     }
-    options = (
-        Options(mixture_weight=0, tree_size=1) if setting.plain else (draft or LOOKUP).options(gpu, **given)
-    )
+    options = Options(mixture_weight=0, tree_size=1) if setting.plain else draft.options(gpu, **given)
     temperature = SAMPLED["temperature"]
     sampling = Sampling(
         options.temperatures(temperature), options.mixture_weight, temperature, 0, SAMPLED["top_p"], 0

@@ -73,7 +73,7 @@ def autoregressive_generate(
     """The target alone, one token a round."""
     with call.ending(streamer):
         options = Options(mixture_weight=0, seed=seed, backend=backend)
-        decode = partial(call.run, draft=None, streamer=streamer, method=PlainMethod)
+        decode = partial(call.run, draft=LOOKUP, streamer=streamer, method=PlainMethod)
         return call.enter(model, input_ids, tokenizer, options, generate_kwargs, decode)
 
 
@@ -110,7 +110,7 @@ def diffusion_generate(
 
     with call.ending(streamer):
         model = unwrap(model)
-        if (kind := (drafter_of(draft_model) or LOOKUP).kind) != "masked":
+        if (kind := drafter_of(draft_model).kind) != "masked":
             raise ValueError(f"only a masked drafter can decode alone, but draft_model is a {kind} drafter")
         checks.integer("tokens_per_step", tokens_per_step, 1, MAX_WINDOW)
         options = Options(

@@ -9,6 +9,7 @@ from poebridge_fast import backends
 from poebridge_fast.config import OPTIONS, Options
 from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.method import Runtime
+from poebridge_fast.hf.assistant import drafter_of
 from poebridge_fast.hf.inputs import read_call
 from poebridge_fast.host.planning import plan
 from poebridge_fast.models.pair import Pair
@@ -24,6 +25,7 @@ def request_for(target, input_ids, draft=None, **arguments):
 
 
 def engine_for(target, draft, request, kind=None, tokenizer=None, **runtime):
+    draft = drafter_of(draft)
     pair, workload = (
         Pair(target, draft, Vocabulary.of(target, tokenizer), end_ids(target, tokenizer)),
         request.workload,

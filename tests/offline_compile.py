@@ -99,7 +99,7 @@ def launch(models, launches, lacking=()):
     pair.device, pair.lacking = model.device, lacking
     for kind, batch, lengths, settings in launches:
         for length, top_p in itertools.product(lengths, (1.0, 0.95)):
-            options = (draft or LOOKUP).options(**settings)
+            options = draft.options(**settings)
             sampling = Sampling(options.temperatures(0.2), options.mixture_weight, 0.2, 0, top_p, 0)
             sequences = [Sequence([0] * length, 256, sampling) for _ in range(batch)]
             engine = Engine(kind(pair, Workload.of(sequences, options), Runtime(triton_backend)))
@@ -136,7 +136,7 @@ def launch_everything(target, brief):
     papers = random_pair("7b", meta, num_hidden_layers=2)
     block, causal = (random_qwen3_pair("8b", kind, meta, num_hidden_layers=2) for kind in WITH_QWEN3)
     launch(block, WITH_QWEN3["block"][: 1 if brief else None])
-    launch((block[0], None, block[2]), WITH_LOOKUP[: 1 if brief else None])
+    launch((block[0], LOOKUP, block[2]), WITH_LOOKUP[: 1 if brief else None])
     launch(papers, BRIEF if brief else LAUNCHES)
     if not brief:
         launch(causal, WITH_QWEN3["causal"])

@@ -24,6 +24,7 @@ from poebridge_fast import fast_generate, presets
 from poebridge_fast.evaluation.decoding import Answer, Decoding
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import markdown, write_json
+from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.models.loading import load_with_tokenizer
 
 from .llama_cpp import LOOKUPS, TYPES, LlamaCpp
@@ -78,7 +79,7 @@ def measure(
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     ids, sampling = tokenizer(prompt, return_tensors="pt").input_ids, sampling | {"max_new_tokens": TOKENS}
     grid = [{"mixture_weight": 0, "tree_size": size} for size in ("auto", ROWS)]
-    _, *ways = (decoding := Decoding(model, tokenizer, None)).methods(grid)
+    _, *ways = (decoding := Decoding(model, tokenizer, LOOKUP)).methods(grid)
     answers: dict[str, Answer] = {way.label: decoding.answer(way, ids, sampling, 0) for way in ways}
     row = {label: (a.decoded, a.decode_seconds, a.rounds) for label, a in answers.items()}
     runs = [peer.drafted(weights, flash, flags, prompt, TOKENS, sampling) for flags in LOOKUPS]

@@ -14,7 +14,9 @@ from ..hf import call
 from ..hf.batching import batching
 from ..hf.defaults import Defaults
 from ..host.batcher import Batcher, Sizes
+from ..models.drafters.base import DraftModel
 from ..models.drafters.loading import load_draft_model
+from ..models.drafters.lookup import LOOKUP
 from ..models.loading import load_with_tokenizer
 from .encoder import Encoded, SchemaError
 
@@ -49,7 +51,7 @@ class Tally:
 
 class LoadedPair:
     def __init__(self, draft: Placed, target: Placed) -> None:
-        self.draft = None
+        self.draft: DraftModel = LOOKUP
         if draft.name != presets.NO_DRAFTER:
             path = presets.draft_path(draft.name)
             self.draft = load_draft_model(path, draft.device, draft.dtype, quantize=draft.quantize)

@@ -105,7 +105,6 @@ def compare(
     from ..evaluation.comparison import Comparison
     from ..evaluation.decoding import Decoding
     from ..evaluation.environment import environment
-    from ..models.drafters.lookup import LOOKUP
     from .plan import plan_of
 
     for prompt in prompts:
@@ -119,8 +118,10 @@ def compare(
     if any(prompt.later_turns or prompt.settings.stop for prompt in prompts):
         terminal.note("warning: only first turns are compared, and stop strings are not applied")
     pair = plan.load()
-    points = [plan.options | x for x in grid if pair.draft or needs_bridge or not x["mixture_weight"]]
-    (pair.draft or LOOKUP).check(pair.model)  # now, and not after the baselines have run
+    points = [
+        plan.options | x for x in grid if pair.draft.is_model or needs_bridge or not x["mixture_weight"]
+    ]
+    pair.draft.check(pair.model)  # now, and not after the baselines have run
 
     cases = []
     for each in encoded:
@@ -159,7 +160,7 @@ def compare(
             about = ", ".join(filter(None, (machine["device"], machine["dtype"], weights)))
             print(f"prompts: {len(cases)}, one at a time; {about}\n")
             print(comparison.table())
-    print(f"\n{_advice(comparison, keywords, pair.draft is not None)}")
+    print(f"\n{_advice(comparison, keywords, pair.draft.is_model)}")
 
 
 def _results(comparison: "Comparison", keywords: dict[str, Any], tokenizer: Any) -> list[dict[str, Any]]:

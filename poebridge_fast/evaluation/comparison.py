@@ -27,6 +27,7 @@ from ..config import DraftPolicy
 from ..engine.interfaces import EngineConfig
 from ..engine.prefixes import Saved
 from ..engine.state import DeviceState
+from ..models.drafters.lookup import LOOKUP
 from ..models.pair import Pair
 from ..models.vocabulary import Vocabulary
 from . import report
@@ -127,7 +128,7 @@ class Comparison:
 @torch.no_grad()
 def log_probability(model: Any, vocabulary: Vocabulary, prompt: list[int], answer: list[int]) -> float:
     """Of the answer under the target, at temperature 1 and with no penalty or truncation."""
-    pair, rows = Pair(model, None, vocabulary, frozenset()), len(answer)
+    pair, rows = Pair(model, LOOKUP, vocabulary, frozenset()), len(answer)
     capacity = len(prompt) + rows
     state = DeviceState(1, capacity, 1, pair.device)
     state.write_texts([0], [prompt])

@@ -23,7 +23,6 @@ from ..config import Options
 from ..hf.call import take_options
 from ..hf.generation import fast_generate
 from ..models.drafters.base import DraftModel
-from ..models.drafters.lookup import LOOKUP
 from ..models.families import cache_argument
 from ..models.quantized import float_weights
 from .methods import Method
@@ -55,7 +54,7 @@ class Answer:
 
 
 class Decoding:
-    def __init__(self, model: Any, tokenizer: Any, draft: DraftModel | None) -> None:
+    def __init__(self, model: Any, tokenizer: Any, draft: DraftModel) -> None:
         self.model, self.tokenizer, self._draft = model, tokenizer, draft
 
     def methods(self, grid: Sequence[dict[str, Any]]) -> Iterator[Method]:
@@ -63,7 +62,8 @@ class Decoding:
         exact = Options(mixture_weight=0, backend=grid[0].get("backend", "auto"))
         yield Method("generate", exact, label="generate()")
         if self._assistance is not None:
-            yield Method("assisted", exact, label="assisted generation" if self._draft else "prompt lookup")
+            label = "assisted generation" if self._draft.is_model else "prompt lookup"
+            yield Method("assisted", exact, label=label)
             weights = dict.fromkeys(w for point in grid if 0 < (w := point["mixture_weight"]) < 1)
             for weight in weights if "assistant_ensemble_weight" in compat.GENERATION_SETTINGS else ():
                 label = f"assisted, assistant_ensemble_weight={1 - weight:g}"
@@ -90,7 +90,7 @@ class Decoding:
                 return partial(
                     diffusion_generate,
                     self.model,
-                    draft_model=self._draft or LOOKUP,
+                    draft_model=self._draft,
                     tokens_per_step=method.tokens_per_step,
                     max_lookahead=options.max_lookahead,
                     **ours,
@@ -105,7 +105,7 @@ class Decoding:
     def _assistance(self) -> dict[str, Any] | None:
         """generate()'s arguments for this drafter; None if it takes no such drafter."""
         model, draft = self.model, self._draft
-        if draft is None:  # without a cache, transformers' lookup gives a wrong text
+        if not draft.is_model:  # without a cache, transformers' lookup gives a wrong text
             return None if cache_argument(model) is None else {"prompt_lookup_num_tokens": THEIR_LOOKUP}
         if (
             draft.kind == "block"

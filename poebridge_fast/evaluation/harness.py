@@ -76,13 +76,13 @@ class PoeBridgeLM(HFLM):
         model, tokenizer = load_with_tokenizer(
             presets.target_path(pretrained), device, dtype, quantize=quantize
         )
-        self.draft_model, self._drafts = None, draft is not None
+        self.draft_model, self._drafts = LOOKUP, draft is not None
         if draft is not None and draft != presets.NO_DRAFTER:
             path = presets.draft_path(draft)
             self.draft_model = load_draft_model(
                 path, draft_device or device, draft_dtype or dtype, quantize=draft_quantize
             )
-        drafter = self.draft_model or LOOKUP
+        drafter = self.draft_model
         if draft is not None:
             defaults = tree_defaults(
                 drafter.spec.defaults((drafter.device.type, model.device.type), FIXED_TREE)

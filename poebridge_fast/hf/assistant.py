@@ -6,14 +6,15 @@ from typing import Any
 from .. import compat
 from ..models.drafters.base import DraftModel
 from ..models.drafters.causal import CausalDraftModel
+from ..models.drafters.lookup import LOOKUP
 from ..models.families import is_causal_lm
 from ..models.loading import find_tokenizer
 
 drafters: weakref.WeakKeyDictionary[Any, DraftModel] = weakref.WeakKeyDictionary()  # by their assistant
 
 
-def drafter_of(draft_model: Any, assistant: Any = None, tokenizer: Any = None) -> DraftModel | None:
-    """The one that a call names by either argument. `tokenizer` is the assistant's."""
+def drafter_of(draft_model: Any, assistant: Any = None, tokenizer: Any = None) -> DraftModel:
+    """The one that a call names by either argument, or else `LOOKUP`. `tokenizer` is the assistant's."""
     if assistant is not None and draft_model is not None:
         raise ValueError("draft_model and assistant_model both name the drafter: pass one")
     if assistant is None or isinstance(assistant, DraftModel):
@@ -22,7 +23,7 @@ def drafter_of(draft_model: Any, assistant: Any = None, tokenizer: Any = None) -
                 f"draft_model must come from load_draft_model(), but is {type(found).__name__}; "
                 "pass a loaded causal LM as assistant_model, unless the two models are swapped"
             )
-        return found
+        return LOOKUP if found is None else found
     if not is_causal_lm(assistant := compat.uncompiled(assistant)):
         raise TypeError(
             f"assistant_model must be a transformers causal LM, not {type(assistant).__name__}; "

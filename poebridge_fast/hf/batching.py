@@ -23,7 +23,7 @@ from .processors import PaddedProcessors
 
 @contextlib.contextmanager
 def batching(
-    model: Any, draft: DraftModel | None, tokenizer: Any, options: Options, sizes: Sizes
+    model: Any, draft: DraftModel, tokenizer: Any, options: Options, sizes: Sizes
 ) -> Iterator[Batcher]:
     """For this thread alone. `options` are those that most sequences will have."""
     workload = Workload(options, sizes.slots, 1, 1, sizes.max_new_tokens)
@@ -38,7 +38,7 @@ def batching(
 class _Preparer:
     """It adds generate()'s own steps, and the config's uncaptured processors and stopping criteria."""
 
-    def __init__(self, model: Any, draft: DraftModel | None, tokenizer: Any, pair: Pair) -> None:
+    def __init__(self, model: Any, draft: DraftModel, tokenizer: Any, pair: Pair) -> None:
         self._model, self._draft, self._tokenizer, self._pair = model, draft, tokenizer, pair
         value, names = arguments.lookup(model, {}), (*arguments.UNCAPTURED, "max_time", "stop_strings")
         self._config_asks = any(value(name) not in (None, GENERATION_DEFAULTS.get(name)) for name in names)

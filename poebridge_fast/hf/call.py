@@ -16,7 +16,6 @@ from ..host.engine_cache import EngineCache
 from ..host.lane import Lane, Trace
 from ..host.planning import Plan
 from ..models.drafters.base import DraftModel
-from ..models.drafters.lookup import LOOKUP
 from ..models.layers import device_of
 from .arguments import lookup
 from .delivery import Delivery, GenerateOutput
@@ -24,12 +23,12 @@ from .fallbacks import plan_call
 from .inputs import Inputs, read_call, unwrap
 
 
-def take_options(model: Any, draft: DraftModel | None, arguments: dict[str, Any]) -> Options:
+def take_options(model: Any, draft: DraftModel, arguments: dict[str, Any]) -> Options:
     """Remove ours from a call's arguments, which leaves generate()'s."""
     model, name = unwrap(model), "prompt_lookup_num_tokens"  # the one that a generation config can hold too
     given = {name: lookup(model, arguments)(name)}
     given |= {name: arguments.pop(name) for name in OPTIONS if name in arguments}
-    return (draft or LOOKUP).options(device_of(model), **given)
+    return draft.options(device_of(model), **given)
 
 
 @contextlib.contextmanager
@@ -93,7 +92,7 @@ def run(
     model: Any,
     tokenizer: Any,
     inputs: Inputs,
-    draft: DraftModel | None,
+    draft: DraftModel,
     streamer: Any = None,
     trace: Trace | None = None,
     method: type[Method] | None = None,  # a baseline's

@@ -21,7 +21,7 @@ _STOCK_STREAMERS = (type(None), transformers.TextStreamer, transformers.TextIter
 def plan_call(
     model: Any,
     pair: Pair,
-    draft: DraftModel | None,
+    draft: DraftModel,
     inputs: Inputs,
     method: type[Method] | None = None,  # a baseline's
     streamer: Any = None,
@@ -35,9 +35,9 @@ def plan_call(
         pair if stepped is None else SteppedPair(pair, GenerateSteps(model, inputs), options.mixture_weight)
     )
     if method is not None:
-        fitted = options if draft is None else draft.options_for(workload, pair.device, pair.format)
+        fitted = draft.options_for(workload, pair.device, pair.format)
         return Plan(method, models, replace(workload, options=fitted), stepped)
-    if stepped is not None and draft is not None and draft.spec.reads_target and options.mixture_weight > 0:
+    if stepped is not None and draft.spec.reads_target and options.mixture_weight > 0:
         raise ValueError(
             f"a {draft.kind} drafter gets no hidden states, so mixture_weight must be 0: {stepped}"
         )

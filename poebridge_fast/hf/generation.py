@@ -30,7 +30,6 @@ from ..config import OPTIONS
 from ..host import engine_cache
 from ..host.lane import Lane
 from ..models.drafters.base import DraftModel
-from ..models.drafters.lookup import LOOKUP
 from ..results import Round
 from . import assistant, call
 from .arguments import check_arguments
@@ -103,7 +102,7 @@ def fast_generate(
         return call.enter(model, input_ids, tokenizer, options, arguments, decode)
 
 
-def _take_drafter(draft_model: Any, arguments: dict[str, Any]) -> DraftModel | None:
+def _take_drafter(draft_model: Any, arguments: dict[str, Any]) -> DraftModel:
     return drafter_of(draft_model, *(arguments.pop(f"assistant_{x}", None) for x in ("model", "tokenizer")))
 
 
@@ -166,7 +165,7 @@ def poe_bridge(
         raise TypeError(
             f"poe_bridge() has no argument {unknown[0]!r}; generate()'s settings go to generate()"
         )
-    (drafter_of(draft_model) or LOOKUP).options(**options)  # so that a bad one is refused now
+    drafter_of(draft_model).options(**options)  # so that a bad one is refused now
 
     def method(
         model: Any,

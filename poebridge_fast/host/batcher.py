@@ -71,7 +71,7 @@ def later_slots(slots: int) -> int:
 class Batcher:
     """At w=0 on a tree, each sequence gets the tokens that `fast_generate` would give it."""
 
-    def __init__(self, draft: DraftModel | None, cache: EngineCache, sizes: Sizes, prepare: Prepare) -> None:
+    def __init__(self, draft: DraftModel, cache: EngineCache, sizes: Sizes, prepare: Prepare) -> None:
         self._draft, self._cache, self._sizes, self._prepare = draft, cache, sizes, prepare
         self._entries: dict[Sequence, _Entry] = {}
         self._shared: dict[Hashable, Lane] = {}

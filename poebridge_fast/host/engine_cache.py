@@ -183,7 +183,7 @@ def turn_of(model: Any) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def opened(
-    model: Any, draft: DraftModel | None, tokenizer: Any, workload: Workload, uses_target: bool = True
+    model: Any, draft: DraftModel, tokenizer: Any, workload: Workload, uses_target: bool = True
 ) -> Iterator[EngineCache]:
     """The pair's cache, up to date, for the length of one call."""
     _check(model, draft, workload)
@@ -191,36 +191,31 @@ def opened(
     # Buffers made in a caller's inference mode could not be written outside it.
     with kept.lock, torch.inference_mode(False), torch.no_grad():
         cache = _cache_for(kept, model, draft, tokenizer, workload)
-        if draft is not None:
-            _warn_of_own_forward(cache, "drafter", draft, cache.pair.drafter_route.own_forward)
+        _warn_of_own_forward(cache, "drafter", draft, cache.pair.drafter_route.own_forward)
         if uses_target:
             _warn_of_own_forward(cache, "target", model, cache.pair.target_route.own_forward)
             _warn_of_lacking_tokens(cache)
         yield cache
 
 
-def _cache_for(
-    kept: _Kept, model: Any, draft: DraftModel | None, tokenizer: Any, workload: Workload
-) -> EngineCache:
+def _cache_for(kept: _Kept, model: Any, draft: DraftModel, tokenizer: Any, workload: Workload) -> EngineCache:
     vocabulary, ends = kept.vocabulary_of(model, tokenizer), end_ids(model, tokenizer)
-    owner = model if draft is None else draft
-    devices = {device_of(model), device_of(owner)}
+    models = (model, draft) if draft.is_model else (model,)
+    devices = set(map(device_of, models))
     signature: tuple[Any, ...] = (vocabulary, ends)
     with _holding(devices):  # a new route runs the model
-        readings = [route.read(model)]
-        if draft is not None:
-            readings.append(draft.reading())
+        readings = [route.read(model), draft.reading()]
     signature += tuple((reading.route, reading.borrowed) for reading in readings)
-    cache = kept.caches.get(owner)
+    cache = kept.caches.get(draft)
     if cache is None or cache.signature != signature:
-        cache = kept.caches[owner] = EngineCache(Pair(model, draft, vocabulary, ends), signature, devices)
-        if draft is not None and (doubt := swap_doubt(model, draft)):
+        cache = kept.caches[draft] = EngineCache(Pair(model, draft, vocabulary, ends), signature, devices)
+        if doubt := swap_doubt(model, draft):
             cache.warn_once(doubt)
     if workload.options.reuse_prefix and readings[0].route.one_token is None:
         # Past a length that changes the rotary scaling, the same tokens have other keys.
         passed = [workload.max_length > switch.length for switch in readings[0].route.switches]
         with _holding(devices):
-            marks = [edits.fingerprint(each) for each in (model, draft) if each is not None]
+            marks = [edits.fingerprint(each) for each in models]
         prefix_signature = None if None in marks else ([each.state for each in readings], marks, passed)
         if cache.prefix_signature != prefix_signature:
             cache.prefixes, cache.prefix_signature = [], prefix_signature
@@ -245,13 +240,12 @@ def _warn_of_lacking_tokens(cache: EngineCache) -> None:
         )
 
 
-def _check(model: Any, draft: DraftModel | None, workload: Workload) -> None:
+def _check(model: Any, draft: DraftModel, workload: Workload) -> None:
     """What can be refused before any model runs."""
     options, device = workload.options, device_of(model)
     backends.choose_attention(options.attention, backends.choose(options.backend, device), device)
-    if draft is not None:
-        if draft.dtype.itemsize == 1 and not hasattr(draft.model, "hf_quantizer"):
-            raise ValueError(
-                f"draft_model is in {draft.dtype}, which has no scales: load it with quantize='fp8' instead"
-            )
-        draft.check(model)
+    if draft.dtype.itemsize == 1 and not hasattr(draft.model, "hf_quantizer"):
+        raise ValueError(
+            f"draft_model is in {draft.dtype}, which has no scales: load it with quantize='fp8' instead"
+        )
+    draft.check(model)

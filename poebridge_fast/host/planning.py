@@ -11,7 +11,6 @@ from ..engine.sized_tree import SizedTreeMethod
 from ..engine.tree import TreeMethod
 from ..engine.windows import WindowsMethod
 from ..models.drafters.base import DraftModel
-from ..models.drafters.lookup import LOOKUP
 from ..models.pair import Pair
 
 
@@ -22,9 +21,9 @@ class Plan(NamedTuple):
     why_slow: str | None = None  # why each round makes one token
 
 
-def plan(pair: Pair, draft: DraftModel | None, workload: Workload, is_traced: bool = False) -> Plan:
+def plan(pair: Pair, draft: DraftModel, workload: Workload, is_traced: bool = False) -> Plan:
     """A tree of the root alone still draws from the bridge. At w=0, only a trace has any use for it."""
-    options = (draft or LOOKUP).options_for(workload, pair.device, pair.format)
+    options = draft.options_for(workload, pair.device, pair.format)
     method: type[Method] = TreeMethod if options.tree_size else WindowsMethod
     if options.tree_size == "auto":
         method = SizedTreeMethod

@@ -109,10 +109,10 @@ def token_bytes(model: Any, spec: DrafterSpec | None = None) -> int:
     return (2 * getattr(config, "num_hidden_layers", 0) * key_width + states) * model.dtype.itemsize
 
 
-def cacheable_tokens(target: Any, draft: DraftModel | None) -> int:
+def cacheable_tokens(target: Any, draft: DraftModel) -> int:
     """For a pair that is loaded: how many tokens' caches would fill the memory that a round leaves."""
     needs, weights = Counter[torch.device](), Counter[torch.device]()
-    for model, spec in [(target, None), *([] if draft is None else [(draft.model, draft.spec)])]:
+    for model, spec in [(target, None), *([(draft.model, draft.spec)] if draft.is_model else [])]:
         needs[device_of(model)] += token_bytes(model, spec)
         weights[device_of(model)] += sum(p.nbytes for p in model.parameters())
     return min(int(_for_caches(device, weights[device]) / max(need, 1)) for device, need in needs.items())

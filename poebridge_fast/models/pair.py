@@ -14,7 +14,6 @@ from .drafters.base import DraftModel, Setup
 from .formats import PLAIN, WeightFormat
 from .layers import device_of
 from .quantized import QuantizedLinear, parameter_count
-from .route import Route
 from .vocabulary import Vocabulary
 
 STEP_OVERHEAD = 0.02  # of a drafter's step, beside reading its weights, as a share of the target's pass
@@ -26,26 +25,25 @@ class Pair:
     It is good until a model's weights are replaced or moved, or its modules change.
     """
 
-    def __init__(
-        self, model: Any, draft: DraftModel | None, vocabulary: Vocabulary, ends: frozenset[int]
-    ) -> None:
+    def __init__(self, model: Any, draft: DraftModel, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
         self.device, self.vocab_size = device_of(model), vocabulary.size
-        self.draft_device = self.device if draft is None else draft.device
+        self.has_drafter = draft.is_model
+        self.draft_device = draft.device if self.has_drafter else self.device
         formats = (each.format for each in model.modules() if isinstance(each, QuantizedLinear))
         self.format: WeightFormat = next(formats, PLAIN)  # of the target's layers
         self.target_route = route.read(model).route
-        self.drafter_route = Route() if draft is None else draft.reading().route
+        self.drafter_route = draft.reading().route
         self.scores_trees = self.target_route.best_path is None
-        self.has_drafter = draft is not None
-        self.takes_lookup = draft is None or (self.scores_trees and self.drafter_route.best_path is None)
+        both_branch = self.scores_trees and self.drafter_route.best_path is None
+        self.takes_lookup = both_branch or not self.has_drafter
         self.first_step = self.later_step = 0.0
-        if draft is not None:
+        if self.has_drafter:
             size, read = _bytes(model), (_bytes(draft), draft.step_bytes())
             self.first_step, self.later_step = (STEP_OVERHEAD + each / size for each in read)
-        self._model, self._draft = weakref.ref(model), None if draft is None else weakref.ref(draft)
-        self._aligner = None if draft is None else draft.aligner(vocabulary, ends)
+        self._model, self._draft = weakref.ref(model), weakref.ref(draft)
+        self._aligner = draft.aligner(vocabulary, ends)
         unmatched = () if self._aligner is None else self._aligner.lacking
-        self.lacking = unmatched + (() if draft is None else draft.left_out())
+        self.lacking = unmatched + draft.left_out()
         # It is no news that a drafter lacks what its makers left out, or the padding rows of a head.
         self.lacking_named = len(set(unmatched) - vocabulary.unnamed)
         self.named = vocabulary.size - len(vocabulary.unnamed)
@@ -67,8 +65,8 @@ class Pair:
         )
 
     def drafter(self, config: EngineConfig, capacity: int, backend: Backend) -> Drafter:
-        draft, routes = self._draft and self._draft(), (self.target_route, self.drafter_route)
-        assert isinstance(draft, DraftModel), "this pair has no drafter, or it has been deleted"
+        draft, routes = self._draft(), (self.target_route, self.drafter_route)
+        assert draft is not None, "the drafter has been deleted"
         return draft.drafter(Setup(self._model(), *routes, self._aligner, config, capacity, backend))
 
 

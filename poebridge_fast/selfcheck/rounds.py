@@ -17,7 +17,6 @@ from ..engine.method import Runtime
 from ..engine.sequence import Logprobs, Penalties, Sequence, Workload
 from ..host.planning import plan
 from ..models.drafters.base import DraftModel
-from ..models.drafters.lookup import LOOKUP
 from ..models.formats import FP8, FormatError, Quantized
 from ..models.pair import Pair
 from ..models.vocabulary import Vocabulary
@@ -61,10 +60,10 @@ def check(case: Case, device: torch.device, backend_name: str) -> str:
         raise Skipped(str(error)) from error
     backend, dtype = backends.choose(backend_name, device), half_precision(device, backend_name)
     pair = tiny.target(device, dtype, case.form), tiny.drafter(case.kind, device, dtype, case.form)
-    lockstep = Lockstep(pair[1] is not None, FP8_TOLERANCE if case.form is FP8 else TOLERANCE)
+    lockstep = Lockstep(pair[1].is_model, FP8_TOLERANCE if case.form is FP8 else TOLERANCE)
     with graphs.eager():
         eager = _run(case, *pair, Runtime(lockstep.recording(backend)))
-    model, draft = (each and copy.deepcopy(each).to("cpu", torch.float32) for each in pair)
+    model, draft = (copy.deepcopy(each).to("cpu", torch.float32) for each in pair)
     followed = _run(case, model, draft, Runtime(lockstep.following()))
     lockstep.finish()
     require([x[0] for x in eager] == [x[0] for x in followed], "it keeps other tokens than it chose")
@@ -84,14 +83,14 @@ def _captures(backend: backends.Backend, device: torch.device) -> bool:
     return backend.capturable and device.type == "cuda"
 
 
-def _run(case: Case, model: Any, draft: DraftModel | None, runtime: Runtime) -> list[tuple[list[int], Any]]:
+def _run(case: Case, model: Any, draft: DraftModel, runtime: Runtime) -> list[tuple[list[int], Any]]:
     """Each round's chunks, with the target's log-probabilities. No sequence ends, so no row is padding.
 
     A random drafter never agrees with a random target. So the bridge leans to it, and drafts are kept.
     """
-    options = (draft or LOOKUP).options(
+    options = draft.options(
         model.device,
-        mixture_weight=0.8 if draft else 0,
+        mixture_weight=0.8 if draft.is_model else 0,
         n_parallel_samples=2,
         tree_size=case.tree_size,
         verify_window_size=tiny.DEPTH,
@@ -99,7 +98,7 @@ def _run(case: Case, model: Any, draft: DraftModel | None, runtime: Runtime) -> 
         prompt_lookup_num_tokens=tiny.DEPTH if case.kind != "masked" and case.tree_size > 1 else 0,
     )
     sampling = Sampling(options.temperatures(0.7), options.mixture_weight, 0.7, 0, 1.0, 0.0)
-    used = _FEW_TOKENS if draft is None and case.tree_size > 1 else tiny.VOCAB
+    used = _FEW_TOKENS if not draft.is_model and case.tree_size > 1 else tiny.VOCAB
     generator = torch.Generator().manual_seed(0)
     sequences = [
         Sequence(

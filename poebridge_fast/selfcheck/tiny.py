@@ -19,6 +19,7 @@ from ..models.drafters.causal import CausalDraftModel
 from ..models.drafters.dflash2 import DFlash2DraftModel
 from ..models.drafters.dspark import DSparkDraftModel
 from ..models.drafters.eagle import EagleDraftModel
+from ..models.drafters.lookup import LOOKUP
 from ..models.drafters.masked import MaskedDraftModel
 from ..models.eagle import EagleModel
 from ..models.formats import QUANTIZED, Packed, Quantized
@@ -54,10 +55,9 @@ def target(device: torch.device, dtype: torch.dtype, form: Quantized | None) -> 
     return _made(Qwen3ForCausalLM(Qwen3Config(num_hidden_layers=2, **_SIZES)), 0, device, dtype, form)
 
 
-def drafter(kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None) -> DraftModel | None:
-    """None for the lookup."""
+def drafter(kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None) -> DraftModel:
     if kind == "lookup":
-        return None
+        return LOOKUP
     wrap, network, settings = _TRAINED.get(kind, (CausalDraftModel, Qwen3ForCausalLM, {}))
     config = Qwen3Config(num_hidden_layers=1, **_SIZES | {"architectures": [wrap.__name__]} | settings)
     model = _made(network(config), 1, device, dtype, form)

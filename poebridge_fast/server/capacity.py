@@ -43,7 +43,7 @@ def choose(
 
     slots = slots or min(max(1, tokens // cached(context or min(longest, WANTED_CONTEXT))), MOST_SLOTS)
     share = tokens // slots
-    if context is None and pair.draft is not None:  # another mixture weight brings a second engine
+    if context is None and pair.draft.is_model:  # another mixture weight brings a second engine
         share = min(share, most // (slots + later_slots(slots)))
     fitting = bisect.bisect(range(1, longest + 1), share, key=cached)
     if fitting < (context or min(longest, 256)):

@@ -14,6 +14,7 @@ from poebridge_fast.hf import call
 from poebridge_fast.hf.batching import batching
 from poebridge_fast.hf.defaults import Defaults
 from poebridge_fast.host.batcher import Sizes
+from poebridge_fast.models.drafters.lookup import LOOKUP
 
 from .. import drafters, factory
 from ..models.test_own_forward import DYNAMIC, LONGROPE
@@ -23,7 +24,7 @@ POISON = 13  # the seed of a sequence that makes a step raise
 
 class Host:
     def __init__(self, target, kind=None, **options):
-        self.target, self.draft = target, kind and drafters.full(kind, target)
+        self.target, self.draft = target, drafters.full(kind, target) if kind else LOOKUP
         self.options = call.take_options(target, self.draft, options)
         self.faults, self.together = 0, []  # for each step, the sequences that took part
 

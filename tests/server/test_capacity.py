@@ -9,6 +9,7 @@ import torch
 from poebridge_fast import devices
 from poebridge_fast.config import Options
 from poebridge_fast.models import memory
+from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.server import capacity
 
 from .. import drafters, engines, factory, machines
@@ -29,7 +30,7 @@ from .. import drafters, engines, factory, machines
 )
 def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wanted):
     monkeypatch.setattr(memory, "cacheable_tokens", lambda *_: tokens * 5 // 4)
-    pair = SimpleNamespace(model=SimpleNamespace(device=torch.device(device)), draft=None)
+    pair = SimpleNamespace(model=SimpleNamespace(device=torch.device(device)), draft=LOOKUP)
     if wanted is None:
         with pytest.raises(ValueError, match="lower --batch-size"):
             capacity.choose(pair, Options(), 40_000, slots, context)
@@ -40,7 +41,7 @@ def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wa
 @pytest.mark.parametrize(("slots", "wanted"), [(1, 5000), (2, 3333), (4, 2000), (8, 1000)])
 def test_a_second_engine_fits_beside_the_first(monkeypatch, slots, wanted):
     monkeypatch.setattr(memory, "cacheable_tokens", lambda *_: 10_000)
-    pair = SimpleNamespace(model=SimpleNamespace(device=torch.device("cpu")), draft=object())
+    pair = SimpleNamespace(model=SimpleNamespace(device=torch.device("cpu")), draft=factory.tiny_drafter())
     assert capacity.choose(pair, Options(), 40_000, slots, None) == (slots, wanted)
 
 

@@ -95,6 +95,7 @@ class DraftModel(nn.Module):
     """What `load_draft_model` returns. Public: `kind`, `tokenizer`, `device`, `dtype` and `to()`."""
 
     spec: ClassVar[DrafterSpec]
+    is_model: ClassVar[bool] = True  # or else it is `LOOKUP`, which stands for no drafter
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()

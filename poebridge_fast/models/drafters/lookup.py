@@ -1,4 +1,4 @@
-"""The settings of a call with no drafter, where the engine's `Lookup` makes all the guesses."""
+"""`LOOKUP` stands for no drafter, past the public functions. The engine's `Lookup` then makes the guesses."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ def _load(*_: Any) -> DraftModel:
 
 
 class _NoDrafter(DraftModel):
+    is_model = False
     spec = DrafterSpec(
         "lookup",
         lambda _: False,
@@ -35,4 +36,4 @@ class _NoDrafter(DraftModel):
         return options if options.prompt_lookup_num_tokens else replace(options, tree_size=1)
 
 
-LOOKUP = _NoDrafter(None, None)
+LOOKUP: DraftModel = _NoDrafter(None, None)
