@@ -7,10 +7,6 @@
 #include "program.h"
 
 #ifdef BUILDS_AMX
-#ifndef FEATURES
-#define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16"
-#endif
-
 #ifndef EMULATES_AVX512
 #define AMX(instruction, ...) __asm__ volatile(instruction : : __VA_ARGS__ : "memory")
 #define amx_configure(shapes) AMX("ldtilecfg (%0)", "r"(shapes))

@@ -20,6 +20,21 @@ static int64_t amx_batch(int64_t width) {
     return 2 * AMX_ROWS * least(8, most(1, AMX_BATCH_BYTES / (2 * AMX_BYTES) / most(1, pieces(width, SPAN))));
 }
 
+/* One part of the weight, by one batch of tokens. A thread begins with `start` at -1. */
+typedef struct {
+    int64_t part, start, count;
+    int is_tiled; /* the thread's last job had the same batch, so its scratch holds that already */
+} AmxJob;
+
+/* Replaces a thread's job with its next one. Returns 0 if none is left. */
+INLINE int next_amx_job(Worker *w, AmxJob *job, int64_t parts, int64_t batch) {
+    const int64_t tokens = w->pass->row_count, next = next_job(w, pieces(tokens, batch) * parts);
+    if (next < 0) return 0;
+    const int64_t start = next / parts * batch;
+    *job = (AmxJob){next % parts, start, least(batch, tokens - start), start == job->start};
+    return 1;
+}
+
 /* Each tile of input has room for a line of scales. */
 static int64_t amx_scratch_bytes(int64_t tokens, int64_t width) {
     return pieces(least(tokens, amx_batch(width)), AMX_ROWS) * pieces(width, SPAN) * (AMX_BYTES + LINE);

@@ -79,16 +79,15 @@ static void amx_float_matmul(Worker *w, const Step *step) {
     Product p = product_of(w->pass, step);
     const Matrix out = p.out;
     const int64_t side = 2 * AMX_ROWS, tokens = w->pass->row_count, batch = amx_batch(p.width);
-    const int64_t jobs = pieces(p.outputs, side), tiles_bytes = pieces(p.width, SPAN) * AMX_BYTES;
+    const int64_t parts = pieces(p.outputs, side), tiles_bytes = pieces(p.width, SPAN) * AMX_BYTES;
 
     amx_configure(&shapes);
-    for (int64_t job, held = -1; (job = next_job(w, pieces(tokens, batch) * jobs)) >= 0;) {
-        const int64_t start = job / jobs * batch, count = least(batch, tokens - start);
-        if (held != start) tile_float_input(w->scratch, (float *)w->prepared + start * BLOCK, count, tokens, p.width);
-        held = start;
-        for (int64_t first = 0; first < count; first += side) {
-            p.x = w->scratch + first / AMX_ROWS * tiles_bytes, p.out.data = row_of(out, start + first);
-            amx_float_tiles(&p, job % jobs * side, least(side, count - first));
+    for (AmxJob job = {.start = -1}; next_amx_job(w, &job, parts, batch);) {
+        const float *x = (float *)w->prepared + job.start * BLOCK;
+        if (!job.is_tiled) tile_float_input(w->scratch, x, job.count, tokens, p.width);
+        for (int64_t first = 0; first < job.count; first += side) {
+            p.x = w->scratch + first / AMX_ROWS * tiles_bytes, p.out.data = row_of(out, job.start + first);
+            amx_float_tiles(&p, job.part * side, least(side, job.count - first));
         }
     }
     amx_release();

@@ -126,27 +126,26 @@ OUTLINE void amx_multiply_ints(Product *p, int tokens) {
 static void amx_int_matmul(Worker *w, const Step *step) {
     Product p = product_of(w->pass, step);
     const Matrix out = p.out;
-    const int64_t tokens = w->pass->row_count, batch = least(tokens, amx_batch(p.width));
-    const int64_t jobs = pieces(p.outputs, PANEL), groups = pieces(p.width, GROUP);
+    const int64_t batch = least(w->pass->row_count, amx_batch(p.width));
+    const int64_t panels = pieces(p.outputs, PANEL), groups = pieces(p.width, GROUP);
     const int64_t tiles_bytes = groups * input_bytes(p.weight.format);
     /* A tile's time goes by its rows, so the batch is shared evenly, in fours. */
     const uint8_t n = pieces(batch, 4 * pieces(batch, AMX_ROWS)) * 4;
     const AmxShapes shapes = {1, {0}, {64, 64, 64, 64, GROUP, GROUP, 64, 64}, {n, n, n, n, n, n, GROUP / 4, GROUP / 4}};
 
     amx_configure(&shapes);
-    for (int64_t job, held = -1; (job = next_job(w, pieces(tokens, batch) * jobs)) >= 0;) {
-        const int64_t start = job / jobs * batch, count = least(batch, tokens - start);
-        p.first = job % jobs, p.ratio = pieces(count, n);
+    for (AmxJob job = {.start = -1}; next_amx_job(w, &job, panels, batch);) {
+        p.first = job.part, p.ratio = pieces(job.count, n);
         for (int s = 0; s < STREAMS; s++)
             p.ahead[s] = (char *)row_of(p.weight, p.first + 1) + s * p.weight.stride / STREAMS;
-        for (int64_t first = 0; first < count; first += n) {
-            const Input *inputs = (Input *)w->prepared + (start + first) * groups;
+        for (int64_t first = 0; first < job.count; first += n) {
+            const Input *inputs = (Input *)w->prepared + (job.start + first) * groups;
+            const int64_t tokens = least(n, job.count - first);
             char *tiles = w->scratch + first / n * tiles_bytes;
-            if (held != start) tile_int_input(tiles, inputs, least(n, count - first), groups, p.weight.format);
-            p.x = tiles, p.out.data = row_of(out, start + first);
-            amx_multiply_ints(&p, least(n, count - first));
+            if (!job.is_tiled) tile_int_input(tiles, inputs, tokens, groups, p.weight.format);
+            p.x = tiles, p.out.data = row_of(out, job.start + first);
+            amx_multiply_ints(&p, tokens);
         }
-        held = start;
     }
     amx_release();
 }

@@ -1,7 +1,13 @@
-/* The kernels on AVX-512 with VNNI. The including file names their FEATURES and STREAMS. */
+/* The kernels on AVX-512 with VNNI. The including file names their STREAMS, and any more instructions. */
 
 #define LANES 16
 #include "base.h"
+
+#if !defined FEATURES && defined HAS_BFLOAT16_DOT
+#define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16"
+#elif !defined FEATURES
+#define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
+#endif
 
 #ifdef __x86_64__
 #ifndef EMULATES_AVX512

@@ -1,8 +1,5 @@
 /* AVX-512 with VNNI and BF16, as on Zen 4 and Cooper Lake. It rounds a bfloat16 matmul's input to bfloat16. */
 
-#ifndef FEATURES
-#define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16"
-#endif
 #define HAS_BFLOAT16_DOT
 #define STREAMS 1
 #define RUN run_avx512_bf16
