@@ -17,6 +17,7 @@ from poebridge_kernels.layout import TreeLayout
 from poebridge_kernels.outputs import Expanded
 
 from ..backends import Backend
+from ..backends.pytorch.bridge import copy_rows
 from .interfaces import Drafter, EngineConfig
 from .paths import Path
 from .state import DeviceState
@@ -73,6 +74,6 @@ class TreeBuilder:
             self._paths = list(paths)
             return self._d[:, 0] if len(paths) == len(wanted) else self._d[wanted, 0]
         if not model.is_conditional:
-            return torch.stack([self._d[path[0], len(path) - 1] for path in paths])
+            return copy_rows(self._d, [(path[0], len(path) - 1) for path in paths])
         self._paths += paths
         return model.expand_paths(state, self._paths, len(paths))

@@ -25,6 +25,7 @@ import math
 import os
 import shutil
 import warnings
+from itertools import product
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.models.quantized import QuantizedLinear
 from poebridge_fast.selfcheck.pair import describe
 
-from .. import factory
+from .. import drafters, factory
 from ..checkpoints import edit_json, edit_weights
 from ..drafters import MINI_DFLASH, MINI_TRAINED, eagle_logits
 from ..engines import Uncaptured, backend_with, engine_for, request_for, steps, watched_engine
@@ -215,6 +216,29 @@ def test_a_callers_autocast_leaves_the_drafters_logits_alone(target, name):
     plain = next(forced_rounds(target, draft, "auto"))
     with torch.autocast("cpu"):
         torch.testing.assert_close(next(forced_rounds(target, draft, "auto")), plain, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *product(("masked", "block"), [{"tree_size": 0, "mixture_weight": 0.5}]),
+        *product(("causal", "dspark"), [{"tree_size": 6, "mixture_weight": 0.5}]),
+        *product(("block", "eagle3", "dflash2"), [{"tree_size": "auto"}]),
+    ],
+)
+@pytest.mark.parametrize(
+    ("dtype", "cast"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)]
+)
+def test_logits_in_one_half_dtype_run_under_autocast_to_the_other(kind, options, dtype, cast):
+    target = factory.full_target("qwen2").to(dtype)
+    arguments = (
+        factory.padded([[5, 6, 7], [4]]) | options | {"do_sample": True, "seed": 1, "max_new_tokens": 6}
+    )
+    for backend in ("torch", "auto"):
+        arguments |= {"draft_model": drafters.full(kind, target), "backend": backend}
+        with torch.autocast("cpu", dtype=cast):
+            found = fast_generate(target, **arguments)
+        assert torch.equal(found, fast_generate(target, **arguments))
 
 
 BRIDGE = {

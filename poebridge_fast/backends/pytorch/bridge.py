@@ -1,5 +1,7 @@
 """The bridge b and the target p on chosen rows, for windows and trees alike."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -10,9 +12,13 @@ from .rows import Truncation, fields, finalize_rows, log_probability, rows_at_a_
 
 def gather(logits: Tensor, index: Tensor) -> Tensor:
     """logits[index[:, 0], index[:, 1], ...]. A few long rows are far quicker to copy than to index."""
-    if len(index) <= 16:
-        return torch.stack([logits[tuple(place)] for place in index.tolist()])
-    return logits[index.unbind(1)]
+    return copy_rows(logits, index.tolist()) if len(index) <= 16 else logits[index.unbind(1)]
+
+
+def copy_rows(logits: Tensor, places: Iterable[Iterable[int]]) -> Tensor:
+    """A CPU's autocast to one half dtype refuses to stack rows of the other."""
+    with torch.autocast("cpu", enabled=False):
+        return torch.stack([logits[tuple(place)] for place in places])
 
 
 def mix(d: Tensor, a: Tensor, weight: Tensor) -> Tensor:
