@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import os
 import struct
+import warnings
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from ..packed import Format
 
+INTERFACE = 1  # as in program.h
 MAX_HEAD_SIZE = 256  # the least `BLOCK` in float_tiles.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
@@ -89,11 +91,15 @@ class _Pass(ctypes.Structure):
 
 
 def _load() -> Any:
-    """None if the install had no C compiler with OpenMP."""
+    """None if the install had no C compiler with OpenMP, or if the library was built for other structures."""
     spec = importlib.util.find_spec(f"{__package__}._native")
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
+    if not hasattr(library, "poebridge_interface") or library.poebridge_interface() != INTERFACE:
+        stale = f"{spec.origin} was built from another version of its source, so it is not used"
+        warnings.warn(f"{stale}: install this package again", stacklevel=1)
+        return None
     library.poebridge_instruction_set.restype = ctypes.c_char_p
     return library
 

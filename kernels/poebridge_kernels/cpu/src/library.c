@@ -59,6 +59,8 @@ static InstructionSet supported(int i) {
     return (InstructionSet){0};
 }
 
+int poebridge_interface(void) { return INTERFACE; }
+
 const char *poebridge_instruction_set(int i) { return supported(i).name; }
 
 int poebridge_run(int i, const Pass *pass) { return supported(i).run(pass); }

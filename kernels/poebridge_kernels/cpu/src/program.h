@@ -48,6 +48,10 @@ typedef struct {
     int64_t threads;
 } Pass;
 
+/* Raise it, here and in `program.py`, with any change to these types, to what a step does or to a packed layout. */
+enum { INTERFACE = 1 };
+int poebridge_interface(void);
+
 /* The name of the i-th best instruction set that this CPU has, or NULL after the last. */
 const char *poebridge_instruction_set(int i);
 
