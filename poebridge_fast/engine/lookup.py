@@ -23,7 +23,7 @@ from poebridge_kernels.lookup.tables import Match, Successors, TextIndex
 from poebridge_kernels.outputs import Tree
 
 from ..backends import Backend
-from ..backends.pytorch.lookup import successors
+from ..backends.pytorch.lookup import continues, successors
 from .interfaces import EngineConfig, Models
 from .paths import Path
 from .sizing import Offer, Source
@@ -83,7 +83,8 @@ class Lookup:
 
         def offered(path: Path) -> dict[Source, Offer]:
             (b, *passed), found = path, {}
-            if (depth := len(passed)) < self._depth and passed == tokens[b][:depth] and tokens[b][0] >= 0:
+            if continues(tokens[b], passed):
+                depth = len(passed)
                 found[Source.MATCH] = [(tokens[b][depth], math.exp(log_chances[b][depth]))]
             if after is not None:
                 children, chances = after(b, *(context[b] + passed)[-2:])

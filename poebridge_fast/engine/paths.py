@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from poebridge_kernels.outputs import Tree
+
+from ..backends.pytorch.tree import Nodes, lay_out
 
 Path = tuple[int, ...]  # a slot, and then the tokens after its text
 
@@ -15,22 +16,12 @@ def tree_of(paths: Sequence[Path], batch: int, device: torch.device) -> tuple[Tr
 
     No node has a row of the drafter's.
     """
-    ranks: dict[Path, tuple[int, ...]] = {(): ()}
-    for rank, path in enumerate(paths):
-        ranks[path] = (*ranks[path[:-1]], rank)
-    sizes = np.bincount([path[0] for path in paths], minlength=batch)
-    tokens, parents, depths, ends, draft_rows = table = np.zeros((5, batch, sizes.max()), dtype=np.int64)
-    table[:2] = -1
-    rows: dict[Path, int] = {}
-    for path in sorted(paths, key=ranks.__getitem__):  # depth first
-        b = path[0]
-        row = rows[path] = int(ends[b, 0])
-        if len(path) > 1:
-            tokens[b, row], parents[b, row], depths[b, row] = path[-1], rows[path[:-1]], len(path) - 1
-        for length in range(1, len(path) + 1):
-            ends[b, rows[path[:length]]] = row + 1
-    fields = (tokens, parents, depths, ends, sizes, np.zeros((batch, 0), dtype=bool), draft_rows)
-    return Tree._make(torch.from_numpy(field).to(device) for field in fields), rows
+    slots: list[Nodes] = [{} for _ in range(batch)]
+    for path in paths:
+        slots[path[0]][path[1:]] = 0
+    broken = torch.empty(batch, 0, dtype=torch.bool, device=device)
+    tree, rows = lay_out(slots, max(map(len, slots)), broken)
+    return tree, {path: rows[path[0]][path[1:]] for path in paths}
 
 
 def paths_of(tree: Tree) -> list[Path]:

@@ -86,9 +86,13 @@ class Offers:
         self._children: dict[Path, Offer] = {}
 
     def add(self, path: Path, drafted: Offer) -> None:
-        self.children(path)
-        self.known[path][Source.DRAFTER] = drafted
-        del self._children[path]
+        self._offered(path)[Source.DRAFTER] = drafted
+        self._children.pop(path, None)
+
+    def _offered(self, path: Path) -> dict[Source, Offer]:
+        if path not in self.known:
+            self.known[path] = self._recall(path) if self._recall else {}
+        return self.known[path]
 
     def is_read(self, path: Path) -> bool:
         return Source.DRAFTER in self.known.get(path, ())
@@ -96,10 +100,8 @@ class Offers:
     def children(self, path: Path) -> Offer:
         """With their chances once the walk is at this node, the likeliest first."""
         if path not in self._children:
-            if path not in self.known:
-                self.known[path] = self._recall(path) if self._recall else {}
             chances: dict[int, float] = {}
-            for source, offer in self.known[path].items():
+            for source, offer in self._offered(path).items():
                 trust = self._trust[source]
                 for token, probability in offer:
                     chances[token] = max(chances.get(token, 0.0), trust(probability))

@@ -108,7 +108,8 @@ def test_paths_become_a_tree_in_depth_first_order():
     paths = [(0,), (2,), (0, 5), (0, 6), (2, 1), (0, 6, 3), (0, 5, 4)]
     tree, rows = tree_of(paths, 3, torch.device("cpu"))
     assert tree.tokens[0].tolist() == [-1, 5, 4, 6, 3] and tree.ends[0].tolist() == [5, 3, 3, 5, 5]
-    assert tree.sizes.tolist() == [5, 0, 2] and paths_of(tree) == list(rows)
+    assert tree.sizes.tolist() == [5, 0, 2]
+    assert paths_of(tree) == sorted(paths, key=lambda path: (path[0], rows[path]))
 
 
 @pytest.mark.parametrize(

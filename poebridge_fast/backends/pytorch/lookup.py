@@ -81,6 +81,11 @@ def match(
     return Match._make(torch.tensor(field, dtype=dtype, device=lengths.device) for field, dtype in fields)
 
 
+def continues(match: list[int], path: list[int]) -> bool:
+    """Whether a slot's match begins with the tokens that lead to a node, and has another to offer it."""
+    return len(path) < len(match) and match[0] >= 0 and path == match[: len(path)]
+
+
 def successors(table: Successors) -> Callable[[int, int, int], tuple[list[int], list[float]]]:
     """A function that gives a slot's tokens and log chances after a previous token and a token."""
     keys, tokens, log_chances = (x.cpu().numpy() for x in table[:3])

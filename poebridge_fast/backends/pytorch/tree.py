@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +15,12 @@ from poebridge_kernels.outputs import Expanded, Tree, Walk
 
 from ..params import by_settings
 from .bridge import finalize_bridge, gather, target_log_probabilities
-from .lookup import successors
+from .lookup import continues, successors
 from .rows import draw, fields, log_probability, rows_at_a_time, tiled
 
 # Given the tokens that lead to a node: its draft row, and the tokens that it is offered with their log q.
 Offered = Callable[[tuple[int, ...]], tuple[int, list[int], list[float]]]
+Nodes = dict[tuple[int, ...], int]  # a row for each of a slot's nodes, by the tokens that lead to it
 
 
 def build_tree(
@@ -62,14 +64,11 @@ def lookup_tree(table: Successors, match: Match, rows: int, branches: bool, limi
 def _trees(
     offers: Callable, match: Match | None, rows: int, branches: bool, limits: Tensor, broken: Tensor
 ) -> Tree:
-    trees, padding = [], (-1, -1, 0, 0, 0)
+    slots = []
     for b, limit in enumerate(limits.tolist()):
         matched = ([], []) if match is None else (match.tokens[b].tolist(), match.log_chances[b].tolist())
-        tree = _laid_out(_grow(partial(offers, b), *matched, limit, rows, branches))
-        trees.append(tree + [padding] * (rows - len(tree)))
-    table = torch.tensor(trees, device=limits.device)
-    tokens, parents, depths, ends, draft_rows = table.permute(2, 0, 1).contiguous()
-    return Tree(tokens, parents, depths, ends, ends[:, 0].clone(), broken, draft_rows)
+        slots.append(_grow(partial(offers, b), *matched, limit, rows, branches))
+    return lay_out(slots, rows, broken)[0]
 
 
 def likeliest(logits: Tensor, n: int) -> tuple[Tensor, Tensor]:
@@ -97,12 +96,12 @@ def _top(x: Tensor, ids: Tensor, n: int) -> Tensor:
 
 def _grow(
     offered: Offered, match: list[int], log_chances: list[float], limit: int, rows: int, branches: bool
-) -> dict[tuple[int, ...], int]:
+) -> Nodes:
     """One sequence's nodes in the order of their scores, with their draft rows.
 
     A heap holds each node's next child, and the match's. Of equals, the match's and younger nodes' come last.
     """
-    nodes: dict[tuple[int, ...], int] = {}
+    nodes: Nodes = {}
     heap: list[tuple[float, int, int, tuple[int, ...]]] = [(0.0, rows, 0, ())] if limit > 0 else []
     grown: list[tuple[float, tuple[int, ...], list[int], list[float]]] = []
 
@@ -121,30 +120,31 @@ def _grow(
             nodes[path], tokens, log_q = offered(path)
             grown.append((cost, path, tokens, log_q))
             offer(len(grown) - 1, 0)
-            if (
-                (depth := len(path)) < min(len(match), limit - 1)
-                and [*path] == match[:depth]
-                and match[0] >= 0
-            ):
+            if (depth := len(path)) + 1 < limit and continues(match, [*path]):
                 heapq.heappush(heap, (cost - log_chances[depth], rows, 0, (*path, match[depth])))
     return nodes
 
 
-def _laid_out(nodes: dict[tuple[int, ...], int]) -> list[tuple[int, ...]]:
-    """Depth first, each node's token, parent, depth, end and draft row."""
-    size = dict.fromkeys(nodes, 1)  # of each subtree
-    for path in reversed(nodes):
-        size[path[:-1]] += size[path] * bool(path)
-    row, next_free = (
-        dict.fromkeys(nodes, 0),
-        dict.fromkeys(nodes, 1),
-    )  # each node's row, and the row for its next child
-    laid_out: list[tuple[int, ...]] = [(-1, -1, 0, len(nodes), 0)] * len(nodes)
-    for path in filter(None, nodes):
-        own = row[path] = next_free[path[:-1]]
-        next_free[path], next_free[path[:-1]] = own + 1, own + size[path]
-        laid_out[own] = (path[-1], row[path[:-1]], len(path), own + size[path], nodes[path])
-    return laid_out
+def lay_out(slots: list[Nodes], rows: int, broken: Tensor) -> tuple[Tree, list[Nodes]]:
+    """The `Tree` of each slot's nodes, depth first and on the device of `broken`; and each node's row in it.
+
+    The nodes come with their draft rows. Parents and likelier siblings must come first.
+    """
+    table, placed = np.zeros((5, len(slots), rows), dtype=np.int64), []
+    table[:2] = -1
+    for b, nodes in enumerate(slots):
+        size = dict.fromkeys(nodes, 1)  # of each subtree
+        for path in reversed(nodes):
+            size[path[:-1]] += size[path] * bool(path)
+        row, next_child = dict.fromkeys(nodes, 0), dict.fromkeys(nodes, 1)
+        table[3, b, 0] = len(nodes)  # the root's end
+        for path in filter(None, nodes):
+            own = row[path] = next_child[path[:-1]]
+            next_child[path], next_child[path[:-1]] = own + 1, own + size[path]
+            table[:, b, own] = path[-1], row[path[:-1]], len(path), own + size[path], nodes[path]
+        placed.append(row)
+    tokens, parents, depths, ends, draft_rows = torch.from_numpy(table).to(broken.device)
+    return Tree(tokens, parents, depths, ends, ends[:, 0].clone(), broken, draft_rows), placed
 
 
 @by_settings

@@ -35,8 +35,8 @@ class DrafterSpec:
     """All that is known of a kind before its weights load. `loading.SPECS` lists them."""
 
     kind: str
-    recognises: Callable[[Checkpoint], bool]  # from the config alone
-    load: Callable[[Checkpoint, torch.device, Dtype, Quantized | None], "DraftModel"]
+    recognises: Callable[[Checkpoint], bool] = lambda _: False  # from the config alone
+    load: Callable[[Checkpoint, torch.device, Dtype, Quantized | None], "DraftModel"] | None = None
     # Its fixed tree, on a CPU and on a GPU. With one, it is exact by default; without, the paper's.
     trees: tuple[Shape, Shape] | None = None
     max_depth: Callable[[Checkpoint], int | None] = lambda _: None

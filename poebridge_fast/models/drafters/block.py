@@ -151,7 +151,7 @@ class ConditionedBlockDrafter(BlockDrafter):
     def __init__(self, draft: BlockDraftModel, setup: Setup) -> None:
         super().__init__(draft, setup)
         self.branches = setup.target_route.best_path is None
-        self._depth = min(max(setup.config.max_chunk - 1, 1), self.positions)
+        self._depth = min(max(setup.config.draft_depth, 1), self.positions)
 
     @abstractmethod
     def _prepare(self, states: Tensor) -> None:

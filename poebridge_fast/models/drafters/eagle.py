@@ -155,7 +155,7 @@ class EagleDrafter(TrainedDrafter):
         # A target on its own forward may put off reading a prompt, so that its features come late.
         self._prefills = setup.target_route.own_forward is None
         self._cached = torch.zeros_like(self._zeros)  # rows of each text
-        self._prefilled = np.zeros(config.slots, dtype=np.int64)
+        self._prefilled = np.zeros(config.slots, dtype=np.int64)  # on the host, so a prefill never waits
         self._outputs: dict[Path, Tensor] = {}  # at the nodes that the host has asked about in this round
 
     def grow(self, capacity: int) -> None:

@@ -62,6 +62,7 @@ def drafter_from(
     """See `load_model` for the meta device."""
     spec = spec_of(checkpoint)
     check_quantizable(checkpoint, form)
+    assert spec.load is not None  # only the lookup has none, and it recognises no checkpoint
     draft = spec.load(checkpoint, device, dtype, form).eval()
     if has_our_layers(checkpoint):
         packing.pack(draft.model.base_model)

@@ -1,7 +1,6 @@
 """`LOOKUP` stands for no drafter, past the public functions. The engine's `Lookup` then makes the guesses."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -9,16 +8,10 @@ from ...config import Options
 from .base import LOOKUP_DEPTH, DrafterSpec, DraftModel, Shape
 
 
-def _load(*_: Any) -> DraftModel:
-    return LOOKUP
-
-
 class _NoDrafter(DraftModel):
     is_model = False
     spec = DrafterSpec(
         "lookup",
-        lambda _: False,
-        _load,
         trees=(Shape(16, LOOKUP_DEPTH), Shape(32, LOOKUP_DEPTH)),
         drafts_windows=False,
     )
