@@ -52,9 +52,11 @@ class Host:
         assert len(set(finished)) == len(finished)
         return [made[each] if each in finished else None for each in sequences]
 
-    def generated(self, sequence):
+    def generated(self, sequence, **more):
         ids, budget = factory.padded([sequence.prompt]), sequence.max_new_tokens
-        return self.target.generate(**ids, max_new_tokens=budget, do_sample=False)[0, -budget:].tolist()
+        return self.target.generate(**ids, max_new_tokens=budget, do_sample=False, **more)[
+            0, -budget:
+        ].tolist()
 
 
 def plant(monkeypatch, place, after=0):
@@ -117,7 +119,8 @@ def test_phi_3_is_batched_and_exact_on_both_sides_of_its_switch(kind):
     host = Host(factory.full_target("phi3", original_max_position_embeddings=24, sliding_window=None), kind)
     sizes = [(12, 40), (20, 35), (23, 2), (23, 3), (24, 9), (25, 9), (3, 4), (40, 9)]
     sequences = [host.sequence(*each) for each in sizes]
-    assert host.run(sequences, slots=8) == [host.generated(each) for each in sequences]
+    # With a cache, transformers 5.17 loses the text at the switch. Later versions read it again, as we do.
+    assert host.run(sequences, slots=8) == [host.generated(each, use_cache=False) for each in sequences]
     a, b = sequences[:2]
     shared = [len(a.prompt) + step[a] for step in host.together if a in step and b in step]
     assert min(shared) < 24 < max(shared)
