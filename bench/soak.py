@@ -1,7 +1,7 @@
 """A soak of the server on loopback: `python -m bench.soak OUTPUT`. It exits with 1 if a good request is lost.
 
-Sixteen clients send mixed requests, of which a tenth are bad or abandoned. Each good one is seeded, and must
-get the answer that it got when it was sent alone.
+Sixteen clients send mixed requests, of which a tenth are bad or abandoned, and a twentieth have a hostile
+schema. Each good one is seeded, and must get the answer that it got when it was sent alone.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import psutil
 from poebridge_fast import toy
 from poebridge_fast.evaluation.report import write_json
 
+from .hostile_schemas import COSTLY, TOO_LARGE
 from .servers import POEBRIDGE, Server, serving
 
 CLIENTS, SAMPLES = 16, 10  # of the server's memory
@@ -46,9 +47,19 @@ BAD: tuple[dict[str, Any] | bytes, ...] = (
     {"temperature": -1},
     {"model": "another"},
     {"messages": [{"role": "user", "content": "word " * 50_000}]},
-    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": []}}}},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": []}, "strict": True}}},
     {"chat_template": "{{ 1 }}"},
 )
+HOSTILE = TOO_LARGE | COSTLY
+
+
+def with_schema(name: str, is_strict: bool, is_tool: bool) -> dict[str, Any]:
+    """As a tool's, most schemas would make the prompt too long, so only short ones are sent that way."""
+    if is_tool and len(json.dumps(HOSTILE[name])) < 400:
+        function = {"name": "f", "parameters": HOSTILE[name], "strict": is_strict}
+        return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+    wanted = {"name": "x", "schema": HOSTILE[name], "strict": is_strict}
+    return {"response_format": {"type": "json_schema", "json_schema": wanted}}
 
 
 def body_of(kind: str, number: int) -> dict[str, Any]:
@@ -89,6 +100,15 @@ def soak(server: Server, requests: int, variants: int) -> dict[str, Any]:
     good = [(kind, number) for kind in KINDS for number in range(variants)]
     alone = {each: said(send(server, body_of(*each))[1]) for each in good}
 
+    def hostile(name: str, number: int, way: int) -> str:
+        """One that is within the limits may be answered, if the client waits."""
+        body = body_of("plain", number) | with_schema(name, way % 2 == 0, way % 3 == 0)
+        status, text = send(server, body, lines=0 if way % 5 == 4 else None)
+        if status == 0 or (status == 400 and "schema" in text) or (status == 200 and name in COSTLY):
+            return "hostile"
+        print(f"lost {name}: {status} {text[:2000]}", file=sys.stderr)
+        return "lost"
+
     def one(plan: tuple[float, tuple[str, int], int]) -> str:
         luck, case, pick = plan
         if luck < 0.05:
@@ -99,6 +119,8 @@ def soak(server: Server, requests: int, variants: int) -> dict[str, Any]:
             endless = {"stream": True, "ignore_eos": True, "max_tokens": 1500}
             send(server, body_of("plain", case[1]) | endless, lines=pick % 6)
             return "abandoned"
+        if luck < 0.15:
+            return hostile(list(HOSTILE)[pick % len(HOSTILE)], case[1], pick // len(HOSTILE))
         status, text = send(server, body_of(*case))
         if status == 200 and '"error"' not in text and said(text) == alone[case]:
             return "answered"

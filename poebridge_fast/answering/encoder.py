@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from ..chat import chats, grammar
+from ..chat import chats, grammar, token_bytes
 from ..chat.form import Form
 from ..chat.rendering import Renderer
 from ..models.families import position_limit
@@ -46,6 +46,12 @@ class Encoded:
         """Whether `Encoder.shaped` has any to compile, which can be slow."""
         return self.settings.response_format is not None or self.form.is_enforced
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether any of its schemas is."""
+        wanted = (self.settings.response_format or {}).get("json_schema")
+        return any(isinstance(x, dict) and x.get("strict") for x in (wanted, *self.form.functions.values()))
+
 
 class Encoder:
     def __init__(
@@ -61,7 +67,7 @@ class Encoder:
         unloaded, self._tokenizer = _without_weights(target) or load_with_tokenizer(target, "cpu")
         self.positions, self._defaults, self.flags = position_limit(unloaded), defaults, flags or Settings()
         self._vocab_size = unloaded.config.get_text_config().vocab_size
-        self._added, self._is_live = self._tokenizer.get_added_vocab(), False
+        self._added, self._is_live = token_bytes.special(self._tokenizer), False
         self.chats = chat_template and self._tokenizer.chat_template is not None
         self._render = Renderer(self._tokenizer, thinks)
 
@@ -112,6 +118,8 @@ class Encoder:
                 matcher.check(rules)
         except ValueError as error:
             raise SchemaError(f"{origin}: {error}") from error
+        except RecursionError as error:
+            raise SchemaError(f"{origin}: a schema is nested too deeply") from error
         if rules is not None and (own.min_new_tokens or own.ignore_eos):
             raise ValueError(
                 f'{origin}: a schema says where an answer ends, so leave out "min_tokens" and "ignore_eos"'

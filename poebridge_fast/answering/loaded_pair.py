@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from .. import presets
+from ..chat import token_bytes
 from ..chat.completion import Completion
 from ..chat.reply import Reply
 from ..config import Options
@@ -63,10 +64,8 @@ class LoadedPair:
     @cached_property
     def vocabulary(self) -> Any:
         """llguidance's, which has each token's bytes."""
-        from ..chat import matcher
-
         size = self.model.config.get_text_config().vocab_size
-        return matcher.vocabulary(self.tokenizer, size, self._config.stop_ids)
+        return token_bytes.vocabulary(self.tokenizer, size, self._config.stop_ids)
 
     def options(self, given: dict[str, Any]) -> Options:
         """Those given, over the drafter's defaults."""
@@ -120,6 +119,6 @@ class LoadedPair:
                 raise ValueError(
                     "a schema cannot be enforced: the target's generation config has no end token"
                 )
-            return Matcher(self.vocabulary, prompt.grammar)
+            return Matcher(self.vocabulary, prompt.grammar, prompt.is_strict)
         except ValueError as error:
             raise SchemaError(f"{prompt.origin}: {error}") from error

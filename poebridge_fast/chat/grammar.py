@@ -10,7 +10,7 @@ from .rules import SPACE, Rules, either, literal
 def of_reply(form: Form, wanted: Any, added: Mapping[str, int]) -> str | None:
     """For the `wanted` response_format; None if any text will do.
 
-    `added` has the ids of the tags that are tokens of their own.
+    `added` has the ids of the special tokens.
     """
     if not (wanted or form.is_enforced):
         return None
@@ -39,4 +39,7 @@ def _thought(rules: Rules, tags: Tags, is_open: bool, may_talk: bool) -> str:
 
 def _answer(rules: Rules, response_format: Any) -> str:
     wanted = response_format["json_schema"] if response_format["type"] == "json_schema" else {}
-    return rules.rule(rules.whole(wanted.get("schema", {"type": "object"}), bool(wanted.get("strict"))))
+    try:
+        return rules.rule(rules.whole(wanted.get("schema", {"type": "object"}), bool(wanted.get("strict"))))
+    except ValueError as error:
+        raise ValueError(f'in "response_format", {error}') from error

@@ -1,45 +1,42 @@
 """The engine's `Constraint` on llguidance, which says what tokens a grammar allows next."""
 
-import re
-from collections.abc import Sequence
-from typing import Any
+import functools
+import time
+from dataclasses import dataclass
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.hf import from_tokenizer
+from llguidance import LLMatcher, LLTokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones would quote the text
+from .schemas import trial, trial_process
+
 MOST_RESTARTS = 8
-
-
-def vocabulary(tokenizer: Any, size: int, end_ids: Sequence[int]) -> LLTokenizer:
-    """Each token's bytes. It takes a second or so."""
-    try:
-        return from_tokenizer(tokenizer, max(size, len(tokenizer)), list(end_ids) or None)
-    except ValueError as error:
-        raise ValueError(
-            f"schemas and logprobs need a tokenizer that llguidance can read: {error}"
-        ) from error
+_COMPILE_SECONDS = 0.8  # of CPU time, like the next two
+# All sequences wait for a mask. Masks may take so long on average, and together run over by so much.
+MASK_SECONDS, SPARE_SECONDS = 0.01, 0.25
 
 
 def check(grammar: str) -> None:
-    """What can be told without a vocabulary."""
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
-    if is_error:
-        raise ValueError(_explained(messages[0]))
+    """What can be told without a vocabulary. A grammar must pass before this process compiles it."""
+    if cause := trial.run(grammar, _COMPILE_SECONDS)[0]:
+        raise ValueError(_refusal(cause))
+
+
+@dataclass
+class _Overrun:
+    seconds: float = 0.0
 
 
 class Matcher:
     """It walks to each path that it is asked about, and rolls back only as far as the next one needs.
 
-    Until it is first used, a shallow copy is a matcher of its own.
+    Until it is first used, a shallow copy is a matcher of its own. Copies share their spare time.
     """
 
-    def __init__(self, tokens: LLTokenizer, grammar: str) -> None:
-        self._fresh = LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)  # never advanced
-        self._fresh.compute_bitmask()
-        if self._fresh.is_error():
-            raise ValueError(_explained(self._fresh.get_error()))
+    def __init__(self, tokens: LLTokenizer, grammar: str, is_strict: bool = True) -> None:
+        """Unless it `is_strict`, it allows any token where llguidance cannot follow the grammar."""
+        self._fresh, self._overrun, self._is_strict = _compiled(tokens, grammar), _Overrun(), is_strict
+        if is_strict and self._fresh.is_error():
+            raise ValueError(_refusal(trial.cause(self._fresh.get_error())))
         self._matcher: LLMatcher | None = None  # at the text, and then the path
         self._text: tuple[int, ...] = ()
         self._path: tuple[int, ...] = ()
@@ -48,17 +45,23 @@ class Matcher:
 
     def allowed(self, path: tuple[int, ...]) -> np.ndarray:
         """A fault may lie on a path that the text never takes. So it bans only what follows that path."""
-        if self._restarts <= MOST_RESTARTS:
+        cause = "it is too slow to follow" if self._overrun.seconds > SPARE_SECONDS else None
+        if cause is None and self._restarts <= MOST_RESTARTS:
+            began = time.thread_time()
             matcher = self._at(path)
             mask = matcher.compute_bitmask()
+            self._overrun.seconds = max(self._overrun.seconds + time.thread_time() - began - MASK_SECONDS, 0)
             if not matcher.is_error():
                 return np.frombuffer(mask, np.uint8)
-            self.error, self._matcher = _explained(matcher.get_error()), None
+            cause, self._matcher = trial.cause(matcher.get_error()), None
             self._restarts += 1
-        return np.zeros(self._mask_bytes, np.uint8)
+        if cause and self._is_strict:
+            self.error = _refusal(cause)
+        return np.full(self._mask_bytes, 0 if self._is_strict else 255, np.uint8)
 
     def advance(self, tokens: list[int]) -> None:
-        self._at(tuple(tokens))
+        if self._matcher is not None and self._overrun.seconds <= SPARE_SECONDS:
+            self._at(tuple(tokens))
         self._text, self._path = (*self._text, *tokens), ()
 
     def _at(self, path: tuple[int, ...]) -> LLMatcher:
@@ -74,7 +77,13 @@ class Matcher:
         return self._matcher
 
 
-def _explained(error: str) -> str:
-    cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error.partition("\n")[0])
-    cause = "no text can go on to satisfy it" if cause.startswith("NoExtension") else cause
-    return f"the schema cannot be enforced: {cause[:300]}"
+@functools.lru_cache(maxsize=8)
+def _compiled(tokens: LLTokenizer, grammar: str) -> LLMatcher:
+    """It is never advanced."""
+    matcher = LLMatcher(tokens, grammar, log_level=0, limits=trial_process.limits())
+    matcher.compute_bitmask()
+    return matcher
+
+
+def _refusal(cause: str) -> str:
+    return f"the schema cannot be enforced: {cause}"

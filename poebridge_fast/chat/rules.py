@@ -8,7 +8,7 @@ from typing import Any
 from . import schemas
 
 TEXT, SPACE = "/(?s:.)*/", r"/[ \t\r\n]*/"
-_BITS = 64  # in a rule's parameter
+BITS = 64  # in a rule's parameter
 
 
 def literal(text: str) -> str:
@@ -28,7 +28,7 @@ class Rules:
     """Most methods return an expression, and define the rules that it names."""
 
     def __init__(self, added: Mapping[str, int]) -> None:
-        """`added` has the ids of the tags that are tokens of their own."""
+        """`added` has the ids of the special tokens. Any other tag is text."""
         self.added, self._count = added, 0
         self._lines: dict[str, str] = {}  # by name
         self._names: dict[str, str] = {}  # by expression
@@ -107,10 +107,10 @@ class Rules:
         A rule's parameter has a bit for each member that has been written. Where the bits run out, required
         members come first, and optional ones may be repeated.
         """
-        leading, required = required[_BITS:], required[:_BITS]
+        leading, required = required[BITS:], required[:BITS]
         counted = [*required, *optional]
-        steps = [(each, f"set_bit({i})", f"%if bit_clear({i})") for i, each in enumerate(counted[:_BITS])]
-        steps += [(each, "_", "") for each in (*counted[_BITS:], extra) if each]
+        steps = [(each, f"set_bit({i})", f"%if bit_clear({i})") for i, each in enumerate(counted[:BITS])]
+        steps += [(each, "_", "") for each in (*counted[BITS:], extra) if each]
         if not steps:
             return '""'
         member, rest = self.name(), self.name()

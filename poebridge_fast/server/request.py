@@ -71,7 +71,8 @@ class Reader:
         with _refusals():
             if request.top_logprobs is not None:
                 _ = self._pair.vocabulary  # which names the tokens
-            for prompt in map(self._encoder.shaped, request.prompts):
+            grammar = self._encoder.shaped(request.prompts[0]).grammar  # all have the same schemas
+            for prompt in (replace(each, grammar=grammar) for each in request.prompts):
                 shared = replace(
                     self._pair.sequence(prompt, request.options), top_logprobs=request.top_logprobs
                 )

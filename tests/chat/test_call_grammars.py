@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import transformers
 
-from poebridge_fast.chat import grammar
+from poebridge_fast.chat import grammar, token_bytes
 from poebridge_fast.chat.calls import FORMATS, HERMES, LLAMA3, QWEN3_CODER
 from poebridge_fast.chat.completion import Completion
 from poebridge_fast.chat.dialect import THOUGHTS
@@ -38,10 +38,12 @@ class Model:
         self._plain = transformers.AutoTokenizer.from_pretrained(TARGET)
         self.tokenizer.add_tokens([] if kind == "text" else TAGS, special_tokens=kind == "special")
         self.end = self.tokenizer.eos_token_id
-        self._tokens = matcher.vocabulary(self.tokenizer, len(self.tokenizer), [self.end])
+        self._tokens = token_bytes.vocabulary(self.tokenizer, len(self.tokenizer), [self.end])
 
     def matcher(self, form, wanted=None):
-        return matcher.Matcher(self._tokens, grammar.of_reply(form, wanted, self.tokenizer.get_added_vocab()))
+        return matcher.Matcher(
+            self._tokens, grammar.of_reply(form, wanted, token_bytes.special(self.tokenizer))
+        )
 
     def allows(self, form, text, wanted=None, spells_tags=False):
         constraint, tokenizer = self.matcher(form, wanted), self._plain if spells_tags else self.tokenizer

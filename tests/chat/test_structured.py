@@ -11,6 +11,7 @@ from poebridge_fast.answering import fields
 from poebridge_fast.answering.encoder import Encoder
 from poebridge_fast.answering.prompt import Prompt
 from poebridge_fast.answering.settings import Settings
+from poebridge_fast.chat import token_bytes
 from poebridge_fast.chat.calls import HERMES, LLAMA3, MISTRAL
 
 from ..batch import test_prompting
@@ -69,7 +70,7 @@ def dialects(tmp_path_factory):
         changes = {"chat_template": text, "extra_special_tokens": ["[TOOL_CALLS]"]}
         target = edited_target(tmp_path_factory.mktemp(name), "tokenizer_config.json", **changes)
         tokenizer = transformers.AutoTokenizer.from_pretrained(target)
-        tokens = matcher.vocabulary(tokenizer, 304, [tokenizer.eos_token_id])
+        tokens = token_bytes.vocabulary(tokenizer, 304, [tokenizer.eos_token_id])
         found[name] = Encoder(str(target), Settings(max_new_tokens=9), True).live(2000), tokenizer, tokens
     return found
 
@@ -194,7 +195,7 @@ def test_a_matcher_gives_each_path_the_mask_of_that_text(dialects):
 def test_a_tokenizer_that_llguidance_cannot_read_is_named():
     words = transformers.BertTokenizer({word: i for i, word in enumerate(["[UNK]", "[CLS]", "[SEP]", "a"])})
     with pytest.raises(ValueError, match="need a tokenizer that llguidance can read"):
-        matcher.vocabulary(words, 9, [2])
+        token_bytes.vocabulary(words, 9, [2])
 
 
 def test_only_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(dialects):
@@ -203,7 +204,7 @@ def test_only_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enfor
         {"type": "json_schema", "json_schema": {"schema": schema} | each}
         for each in ({"strict": True}, {"strict": False}, {"strict": None}, {})
     )
-    with pytest.raises(ValueError, match=r"cannot be enforced.*uniqueItems"):
+    with pytest.raises(ValueError, match=r"cannot be enforced at #/uniqueItems"):
         encode(dialects, "none", response_format=strict)
     assert all(allows(dialects, "none", "[1]", response_format=each) for each in lenient)
 

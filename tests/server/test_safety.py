@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bench.hostile_schemas import TOO_LARGE
 from poebridge_fast.cli.main import main
 
 from ..chat.test_structured import FORMAT, TOOL
@@ -22,7 +23,7 @@ def message(content, role="user", **more):
 
 
 def schema(body):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": body}}}
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": body, "strict": True}}}
 
 
 BAD = [
@@ -69,6 +70,10 @@ BAD = [
         '"tool_choice" needs',
     ),
     (schema({"enum": ["x" * 2**18]}), "262144"),
+    (schema(TOO_LARGE["chained links"]), "limit of 100 levels"),
+    (schema(TOO_LARGE["optional properties"]), "limit of 1000 properties"),
+    (schema(TOO_LARGE["a long const"]), "limit of 8192 characters"),
+    (schema({"const": 1234567890123456789}), '"response_format", the schema cannot be enforced at #/const'),
     (schema({"$ref": "#"}), "cannot be enforced"),
     ({"response_format": FORMAT, "ignore_eos": True}, '"ignore_eos"'),
 ]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ..rules import Rules, either, literal
+from ..schemas import ENDLESS, may_force_much
 
 _NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _NOTES |= {"$schema", "$id", "$comment", "$defs", "definitions"}
@@ -123,7 +124,12 @@ class Arguments:
         items, least, most = own.pop("items", True), own.pop("minItems", 0), own.pop("maxItems", None)
         if own != {"type": "array"} or type(least) is not int or type(most) not in (int, type(None)):
             return None
-        if (most is not None and most < max(least, 1)) or not (item := self._reordered(rules, items)):
+        most = None if most is None or most >= ENDLESS else most
+        if (
+            least >= ENDLESS
+            or (most is not None and most < max(least, 1))
+            or not (item := self._reordered(rules, items))
+        ):
             return None
         count = f"{max(least - 1, 0)},{'' if most is None else most - 1}"
         more = "" if most == 1 else f'(", " {item}){{{count}}}'
@@ -137,11 +143,14 @@ class Arguments:
         if not (may_skip or any(self._reordered(rules, each) for each in values)):
             return None
         keys = {key: literal(json.dumps(key, ensure_ascii=False)) for key in members.schemas}
-        named = {key: f'{keys[key]} ": " {self.value(rules, each)}' for key, each in members.schemas.items()}
+        colon = either(*map(literal, [": ", ":\t"] if may_force_much(self._whole) else [": "]))
+        named = {
+            key: f"{keys[key]} {colon} {self.value(rules, each)}" for key, each in members.schemas.items()
+        }
         extra = ""
         if members.extra is not False:  # with an escape, another key could spell a named one
             unnamed = rules.terminal(" & ~".join([r'/"[^"\\\x00-\x1f]*"/', *keys.values()]))
-            extra = f'{unnamed} ": " {self.value(rules, members.extra)}'
+            extra = f"{unnamed} {colon} {self.value(rules, members.extra)}"
         return f'"{{" {members.grammar(rules, named, extra, literal(", "))} "}}"'
 
     def _target(self, link: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..form import MalformedError
 from ..rules import TEXT, Rules, either, literal
+from ..schemas import ENDLESS
 from .arguments import Arguments, branches, keywords
 from .json_calls import loaded
 
@@ -144,6 +145,6 @@ def _needs_quotes(schema: dict[str, Any]) -> bool:
     lengths = [schema.get(name, 0) for name in ("minLength", "maxLength")]
     return bool(
         schema.keys() - {"type", "minLength", "maxLength", "pattern"}
-        or any(type(each) is not int or each < 0 for each in lengths)
+        or any(type(each) is not int or not 0 <= each < ENDLESS for each in lengths)
         or not _ANCHORED.fullmatch(str(schema.get("pattern", "^$")))
     )

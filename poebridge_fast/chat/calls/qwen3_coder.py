@@ -14,8 +14,9 @@ import re
 from typing import Any
 
 from ..form import CallFormat, Form, MalformedError, Reading
-from ..rules import TEXT, Rules, either, holding, literal
+from ..rules import BITS, TEXT, Rules, either, holding, literal
 from ..scanner import SPACE, Scanner, Waiting
+from ..schemas import may_force_much
 from . import json_calls
 from .arguments import Arguments
 from .bare_values import BareValue
@@ -80,6 +81,8 @@ def _function(rules: Rules, name: str, arguments: Arguments) -> str:
     members = arguments.members(arguments.root)
     if members is None or not all(re.fullmatch(f"[{_NAME}]+", key) for key in (name, *members.schemas)):
         raise ValueError("the tags cannot hold this function")
+    if len(members.required) > BITS and may_force_much(arguments.check(rules)):
+        raise ValueError("its required members come in a fixed order, so the tags would force too much")
     tags = (_KEY, _END_VALUE, _END_FUNCTION)
     lines = f"~{holding(*(chr(10) + tag for tag in tags))} & ~({either(*map(literal, tags))} {TEXT})"
 
