@@ -7,6 +7,7 @@ import sys
 import pytest
 import transformers
 
+from bench.hostile_schemas import TOO_LARGE
 from poebridge_fast.answering.encoder import Encoder, TooLongError
 from poebridge_fast.answering.prompt import Prompt
 from poebridge_fast.answering.settings import Settings
@@ -286,15 +287,17 @@ def test_a_bad_schema_costs_only_its_own_line(generate, tmp_path):
     deep = {"type": "null"}
     for _ in range(400):
         deep = {"type": "array", "items": deep}
+    chained = TOO_LARGE["chained links"]
     schemas = [{"type": "nonsense"}, {"$ref": "#/none"}, {"enum": []}, deep, "text", None, {"const": 1}]
     formats = [{"type": "json_schema", "json_schema": {"schema": x, "strict": True}} for x in schemas]
     tool = {"name": "f", "parameters": schemas[1], "strict": True}
     records = [{"response_format": x} for x in formats] + [{"tools": [tool], "tool_choice": "required"}, {}]
+    records.append({"response_format": {"type": "json_schema", "json_schema": {"schema": chained}}})
     (tmp_path / "in.jsonl").write_text(lines(*({"prompt": "a"} | each for each in records)))
     code, out, err = generate("--input", tmp_path / "in.jsonl", "--output", "-", *MINI, *GREEDY)
     found = {each["index"]: each["completion"] for each in map(json.loads, out.splitlines())}
     assert (code, found) == (1, {6: "1", 8: greedy_answers("a")[0]})
-    assert all(f"line {number}: " in err for number in (1, 2, 3, 4, 5, 6, 8))
+    assert all(f"line {number}: " in err for number in (1, 2, 3, 4, 5, 6, 8, 10))
 
 
 def test_a_record_is_encoded_once_and_a_stream_needs_no_digest(generate, monkeypatch, tmp_path):
