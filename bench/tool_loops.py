@@ -62,6 +62,8 @@ PRACTICE = (
     "Do we have any [ladder]s? How many?",
     "Count the [towel]s in the warehouse.",
     "Give me the temperature in [Athens] and the stock of [fan]s.",
+    "Which is warmer, [Porto] or [Riga]? Give both temperatures.",
+    "Find the stock of [broom]s. After that, find the stock of [bucket]s.",
 )
 _CALL_AS_TEXT = re.compile(r'tool_call|"name"|"arguments"|^\W*$')
 

@@ -22,7 +22,8 @@ If one of them is needed, call it by writing:
 {{"name": "the function's name", "arguments": {{"a parameter's name": "its value"}}}}
 </tool_call>
 You will then be given its result."""
-_AFTER_RESULTS = "Now answer my question in words."
+# Without this, a small model answers a result with the same call. bench/tool_loops.py measures it.
+_AFTER_RESULTS = "Now answer my question in words, unless it needs a different call."
 
 
 class Rewrite(NamedTuple):
@@ -73,6 +74,10 @@ class Dialect:
             yield chat
             if first + rest != messages:
                 yield chat._replace(messages=first + rest)
+        if knows_calls:  # such a template may have a role for results, but leave the calls to the content
+            written = (_with_calls_written(message, chat.calls) for message in first + rest)
+            role = chat.calls.result_role
+            yield chat._replace(messages=[m | {"role": role} if m["role"] == "tool" else m for m in written])
         after_results = "" if knows_calls else _AFTER_RESULTS
         yield chat._replace(messages=first + _in_turns(_as_text(rest, chat.calls, after_results)))
         if first:
@@ -99,18 +104,23 @@ class Dialect:
             return ""
 
 
+def _with_calls_written(message: Message, calls: CallFormat) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    functions = (call.get("function", call) for call in message["tool_calls"])
+    written = calls.written([(each.get("name"), each.get("arguments")) for each in functions])
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": f"{message['content']}\n{written}".lstrip()}
+
+
 def _as_text(messages: list[Message], calls: CallFormat, after_results: str) -> Iterator[Message]:
     """`after_results` follows each result that the assistant is the next to speak after."""
     reply: Message = {"role": "assistant"}
     for message, following in itertools.pairwise([*messages, reply]):
-        role, content = message["role"], message["content"]
+        role, content = message["role"], _with_calls_written(message, calls)["content"]
         if role == "tool":
             content = f"The function returned:\n{content}"
             content += f"\n\n{after_results}" if after_results and following["role"] == "assistant" else ""
-        elif message.get("tool_calls"):
-            functions = (call.get("function", call) for call in message["tool_calls"])
-            written = calls.written([(each.get("name"), each.get("arguments")) for each in functions])
-            content = f"{content}\n{written}".lstrip()
         yield {"role": "user" if role in ("tool", "system", "developer") else role, "content": content}
 
 

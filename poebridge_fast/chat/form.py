@@ -45,6 +45,7 @@ class CallFormat(ABC):
     tags: tuple[str, ...] = ()  # those that may be tokens of their own
     openings: tuple[str, ...]  # where `read` takes over
     opens_anywhere = True  # or only at the start of the answer
+    result_role = "tool"  # in a template that writes no calls itself
 
     @abstractmethod
     def read(self, text: Scanner, form: "Form") -> Reading:

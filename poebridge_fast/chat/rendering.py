@@ -31,18 +31,19 @@ class Renderer:
         self._losses: dict[str, str] = {}  # what the template has no use for, and the first prompt with it
 
     def __call__(self, chat: Chat, continues: bool) -> tuple[str, Form]:
-        """Without a schema or a call, a record gets the template's own prompt, and the model's own text.
+        """Without a schema or a required call, a record gets the template's own prompt and the model's text.
 
-        A record whose tools or calls the template cannot take is rendered and read as on the server.
+        If the template cannot take its tools or calls, it is rendered as on the server. Calls in a format
+        that we chose for the model are then read as on the server too.
         """
         arguments = chat.template_arguments
         template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
         messages = chats.for_template(chat.messages, chat.system_prompt, template)
-        if not (self._is_live or chat.response_format is not None or chat.tool_choice != "auto"):
+        if is_raw := not (self._is_live or chat.response_format is not None or chat.tool_choice != "auto"):
             try:
                 return self._text(messages, arguments, continues, chat.origin), Form()
             except ValueError:
-                if not arguments.get("tools"):
+                if not (arguments.get("tools") or any(message.get("tool_calls") for message in messages)):
                     raise
         form = _tool_form(chat)
         others = {name: value for name, value in arguments.items() if name != "tools"}
@@ -54,6 +55,8 @@ class Renderer:
             except ValueError as error:
                 refusal = str(error)
                 continue
+            if is_raw and tools == offered:
+                return text, Form()
             thought, in_thought = (None, False) if continues else self._dialect.thought(template, text)
             return text, replace(
                 form, thought=thought, in_thought=in_thought, calls=calls if form.functions else None

@@ -123,6 +123,25 @@ def test_what_the_template_passes_over_is_named(rendered, record, fault):
         assert rendered(record) == "[user]a;[assistant]"
 
 
+@pytest.mark.parametrize(
+    ("start", "is_read"),
+    [
+        ("{% if 'tools' in messages[0] %}{{ messages[0]['tools'] }}{% endif %}", True),  # as Phi-4-mini's
+        ('{{ tools | tojson }}<tool_call>{"name": ...}', False),  # as SmolLM3's, which writes no calls
+    ],
+)
+def test_a_record_gets_the_tools_and_calls_that_a_template_ignores(tmp_path, tokenizer, start, is_read):
+    template = start + "{% for m in messages %}[{{ m.role }}]{{ m.content }};{% endfor %}"
+    target = edited_target(tmp_path, "tokenizer_config.json", chat_template=template)
+    messages = [user("a"), CALL, {"role": "tool", "content": "It is 42."}]
+    (tmp_path / "in.jsonl").write_text(lines({"messages": messages, "tools": [{"name": "find_it"}]}))
+    (prompt,) = read_prompts(tmp_path / "in.jsonl")
+    encoder = Encoder(str(target), Settings(max_new_tokens=6), True)
+    record, request = prompt.encoded(encoder), prompt.encoded(encoder.live(None))
+    assert all(each in tokenizer.decode(record.ids) for each in ("find_it", '{"x": 1}', "It is 42."))
+    assert record.ids == request.ids and (record.form == request.form) == is_read
+
+
 def test_a_message_that_the_template_would_leave_out_is_refused(rendered):
     with pytest.raises(ValueError, match='line 1 has a "Player" message'):
         rendered({"messages": [{"role": "Player", "content": "Quiet"}, user("a")]})

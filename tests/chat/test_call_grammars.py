@@ -15,7 +15,7 @@ from poebridge_fast.chat.dialect import THOUGHTS
 from poebridge_fast.chat.form import Form
 
 from ..cli.test_cli import TARGET
-from .test_reply import function, parsed, wrapped
+from .test_reply import function, junk_schema, parsed, wrapped
 
 matcher = pytest.importorskip("poebridge_fast.chat.matcher")
 jsonschema = pytest.importorskip("jsonschema")
@@ -186,6 +186,19 @@ def test_an_answer_in_json_is_not_taken_for_a_bare_call(plain):
     texts = (good, bad, f"{bad}\n", '{"n": 1}\n')
     assert [plain.allows(form, text, {"type": "json_object"}) for text in texts] == [True, False, True, True]
     assert [len(parsed(form, text)[2]) for text in (good, f"{bad}\n")] == [1, 0]
+
+
+@pytest.mark.parametrize("calls", [HERMES, QWEN3_CODER], ids=lambda calls: type(calls).__name__)
+def test_a_tool_that_is_not_strict_is_never_refused_for_its_keywords(plain, calls):
+    draw = random.Random(0)
+    lookahead = STRING | {"pattern": "^(?!-)[a-z-]{1,8}$"}
+    for schema in [lookahead, *(junk_schema(draw) for _ in range(150))]:
+        functions = form_of(calls, of("n", n=SMALL)).functions
+        functions["g"] = {"name": "g", "parameters": of(x=schema, y=STRING)}
+        form, text = Form(calls=calls, functions=functions), calls.written([("g", {"y": "a"})])
+        assert plain.allows(form, text), schema
+    with pytest.raises(ValueError, match='in the tool "f"'):
+        plain.matcher(form_of(calls, of(x=lookahead)))
 
 
 LEAVES = [

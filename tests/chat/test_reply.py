@@ -175,6 +175,28 @@ def test_the_schema_gives_a_bare_value_its_type(schema, values):
     assert repr(found) == repr(values)
 
 
+KEYWORDS = "type enum const anyOf oneOf allOf $ref properties required additionalProperties items pattern x"
+JUNK = [None, True, False, 0, 1.5, "string", "object", "array", "#", "#/properties/x", "^(", [], {}]
+
+
+def junk_schema(draw, depth=0):
+    """Keywords with values of any type."""
+    if depth > 2 or (depth and draw.random() < 0.5):
+        return draw.choice(JUNK)
+    if depth and draw.random() < 0.3:
+        return [junk_schema(draw, depth + 1) for _ in range(2)]
+    return {key: junk_schema(draw, depth + 1) for key in draw.sample(KEYWORDS.split(), draw.randint(1, 3))}
+
+
+def test_a_schema_that_nothing_has_checked_loses_no_argument():
+    draw = random.Random(0)
+    for _ in range(1000):
+        parameters = draw.choice([junk_schema(draw), *[{"properties": {"x": junk_schema(draw)}}] * 2])
+        form, parts = Form(calls=QWEN3_CODER, functions={"f": {"parameters": parameters}}), Parts()
+        Parser(form).feed(wrapped(function(("x", "[1]"))), parts, is_last=True)
+        assert json.loads(parts.calls[0].arguments) in ({"x": [1]}, {"x": "[1]"})
+
+
 SCRAPS = [*'{}[]",;:\\ \n<>', "é", "null", *THOUGHTS[0], *re.findall("<[^>]*>", TAGGED), "[TOOL_CALLS]"]
 
 
@@ -191,7 +213,8 @@ def test_a_damaged_reply_loses_no_word(calls):
             place, scrap = draw.randrange(len(pieces)), draw.choice([*SCRAPS, *[next(words)] * 9, *[""] * 9])
             pieces[place : place + draw.randrange(2)] = [scrap]
         text = "".join(pieces)[: draw.choice([None, None, draw.randrange(len(text))])]
-        found = parsed(Form(THOUGHTS[0], draw.random() < 0.1, calls, FUNCTIONS), text)
+        functions = {"f": {"parameters": SCHEMA, "strict": draw.random() < 0.3}}
+        found = parsed(Form(THOUGHTS[0], draw.random() < 0.1, calls, functions), text)
         assert sorted(re.findall(r"w\d+x", str(found))) == sorted(re.findall(r"w\d+x", text)), text
         called += bool(found[2])
     assert 60 < called < 280

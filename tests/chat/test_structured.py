@@ -12,7 +12,7 @@ from poebridge_fast.answering.encoder import Encoder
 from poebridge_fast.answering.prompt import Prompt
 from poebridge_fast.answering.settings import Settings
 from poebridge_fast.chat import token_bytes
-from poebridge_fast.chat.calls import HERMES, LLAMA3, MISTRAL
+from poebridge_fast.chat.calls import GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_CODER
 
 from ..batch import test_prompting
 from ..batch.test_reading import lines, user
@@ -57,6 +57,9 @@ TEMPLATES = {
     "llama": template(written("parameters")),
     "unknown": template("call {{ c.function.name }} with {{ c.function.arguments }}"),
     "none": template(tools=False, roles="user assistant"),
+    "coder": template("<tool_call>\n<function={{ c.function.name }}>{{ c.function.arguments | tojson }}"),
+    "smollm3": '<tool_call>{"name": ...}' + template(),
+    "granite": "<|tool_call|> followed by a JSON list" + template(roles="user assistant tool tool_response"),
     "strict": STRICT_TURNS + template(written("parameters")),
     "opened": template(tools=False, ending="<think>{# </think> #}"),
     "switch": template(tools=False, ending="{% if enable_thinking is false %}<think></think>{% endif %}"),
@@ -99,6 +102,7 @@ def hermes(arguments, name="f"):
 @pytest.mark.parametrize(
     ("name", "calls", "is_own"),
     [("hermes", HERMES, True), ("mistral", MISTRAL, True), ("llama", LLAMA3, True)]
+    + [("coder", QWEN3_CODER, True), ("smollm3", HERMES, True), ("granite", GRANITE, True)]
     + [(name, HERMES, False) for name in ("unknown", "none")],
 )
 def test_every_template_gets_the_tools_the_calls_and_their_results(dialects, name, calls, is_own):
@@ -115,6 +119,27 @@ def test_every_template_gets_the_tools_the_calls_and_their_results(dialects, nam
     assert ("You can call these functions" not in text) == is_own and text.count('"maximum": 99') == 1
     places = [text.index(each) for each in ("Be brief.", '{"n": 41}', "It is 42.", "Now in French.")]
     assert places == sorted(places) and (name != "none" or text.count("[user]") == 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("smollm3", f"[assistant]{hermes('{}')};[tool]a;[tool]b;"),
+        ("granite", '<|tool_call|>[{"name": "f", "arguments": {}}];[tool_response]a;[tool_response]b;'),
+        (
+            "none",
+            f"[assistant]{hermes('{}')};[user]The function returned:\na\n\nThe function returned:\nb\n\n"
+            "Now answer my question in words, unless it needs a different call.;",
+        ),
+    ],
+)
+def test_results_come_in_the_models_own_way_or_ask_for_an_answer(dialects, name, ending):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": ""}}]}
+    messages = [user("q"), call, *({"role": "tool", "content": each} for each in "ab")]
+    text = encode(dialects, name, messages, [TOOL])[1]
+    assert text.endswith(f"{ending}[assistant]")
+    later = [*messages, {"role": "assistant", "content": "c"}, user("r")]
+    assert encode(dialects, name, later, [TOOL])[1].startswith(text)  # so its prefix stays cached
 
 
 def test_a_chat_that_a_strict_template_refuses_is_given_to_it_as_text(dialects):

@@ -14,6 +14,7 @@ from ..schemas import ENDLESS, may_force_much
 
 _NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _NOTES |= {"$schema", "$id", "$comment", "$defs", "definitions"}
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _MOST_LINKS = 32  # in a row
 
 
@@ -28,7 +29,7 @@ def branches(schema: Any) -> list[Any]:
         case {"anyOf": list(found)} if len(own) == 1:
             return found
         case {"type": list(types)}:
-            return [own | {"type": each} for each in types if isinstance(each, str)]
+            return [own | {"type": each} for each in _TYPES if each in types]
     return []
 
 

@@ -16,7 +16,6 @@ from .json_calls import loaded
 _WORDS = {"null": None, "None": None, "true": True, "True": True, "false": False, "False": False}
 _TYPES = {str: "string", int: "integer", float: "number", list: "array", dict: "object"}
 _FIRST = {"string": '"', "integer": r"\-0-9", "number": r"\-0-9", "array": r"\[", "object": "{"}
-_MOST_BRANCHES = 1024
 # A pattern with anchors at its ends and nowhere else, so that it means the same as a lexeme.
 _ANCHORED = re.compile(r"\^((?:\[\^|\(\?:|\\[^bBAzZ<>]|\((?!\?)|[^\\^$(])*+)\$")
 
@@ -31,16 +30,15 @@ class BareValue:
         self._types: set[str] = set()  # what those may be
         extra = keywords(arguments.resolved(arguments.root)).get("additionalProperties")
         schema = arguments.properties.get(key, extra if isinstance(extra, dict) else {"type": "string"})
-        waiting = [schema]
-        for _ in range(_MOST_BRANCHES):
-            if not waiting:
-                return
-            try:
-                waiting += self._sort(arguments.resolved(waiting.pop(), arguments.is_strict))
-            except ValueError:
-                break
-        self._choices, self._strings, self._words = set(), [], set()
-        self._json, self._types = [schema], set(_FIRST)
+        waiting, seen = [schema], dict[int, Any]()  # by a branch's id, which it keeps in use
+        try:
+            while waiting:
+                if id(branch := arguments.resolved(waiting.pop(), arguments.is_strict)) not in seen:
+                    seen[id(branch)] = branch
+                    waiting += self._sort(branch)
+        except ValueError:
+            self._choices, self._strings, self._words = set(), [], set()
+            self._json, self._types = [schema], set(_FIRST)
 
     def read(self, text: str) -> str:
         """The value as JSON."""

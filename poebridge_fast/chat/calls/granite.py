@@ -5,4 +5,4 @@
 
 from .mistral import TaggedList
 
-GRANITE = TaggedList("<|tool_call|>", sign=r"<\|tool_call\|> followed by a JSON list")
+GRANITE = TaggedList("<|tool_call|>", sign=r"<\|tool_call\|> followed by a JSON list", result_role="tool_response")

@@ -12,8 +12,9 @@ from . import json_calls
 
 
 class TaggedList(CallFormat):
-    def __init__(self, tag: str, sign: str) -> None:
-        self._tag, self.sign, self.tags, self.openings = tag, sign, (tag,), (tag,)
+    def __init__(self, tag: str, sign: str, result_role: str = "tool") -> None:
+        self._tag, self.sign, self.result_role = tag, sign, result_role
+        self.tags = self.openings = (tag,)
 
     def read(self, text: Scanner, form: Form) -> Reading:
         yield from text.skip(self._tag)
