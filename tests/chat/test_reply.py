@@ -78,6 +78,7 @@ CASES = {
     "a bare call and JSON": (BARE, f'{BARE_CALL}; {{"a": 1}}', "", '; {"a": 1}', [{"n": 1}]),
     "a list and words": (LISTED, f"[TOOL_CALLS][{JSON}]\n\nWait [1].", "", "Wait [1].", [{"n": 1}]),
     "Granite's list": (Form(calls=GRANITE), f"<|tool_call|>[{JSON}]", "", "", [{"n": 1}]),
+    "Granite 3.1's list": (Form(calls=GRANITE), f"<tool_call>[{JSON}]", "", "", [{"n": 1}]),
     "JSON in place of tags": (CODER, CALL, "", "", [{"n": 1}]),
 }
 

@@ -12,19 +12,20 @@ from . import json_calls
 
 
 class TaggedList(CallFormat):
-    def __init__(self, tag: str, sign: str, result_role: str = "tool") -> None:
-        self._tag, self.sign, self.result_role = tag, sign, result_role
-        self.tags = self.openings = (tag,)
+    def __init__(self, *tags: str, sign: str, result_role: str = "tool") -> None:
+        """Any of the `tags` opens a list. The first is the one that we write."""
+        self.tags = self.openings = tags
+        self.sign, self.result_role = sign, result_role
 
     def read(self, text: Scanner, form: Form) -> Reading:
-        yield from text.skip(self._tag)
-        yield from json_calls.read_calls(text, self._tag)
+        yield from text.skip(*self.tags)
+        yield from json_calls.read_calls(text, *self.tags)
 
     def grammar(self, rules: Rules, form: Form, may_talk: bool) -> str:
-        return rules.among_text({self._tag: json_calls.any_list(rules, form)}, may_talk)
+        return rules.among_text(dict.fromkeys(self.tags, json_calls.any_list(rules, form)), may_talk)
 
     def written(self, calls: list[tuple[str, Any]]) -> str:
-        return f"{self._tag}[{', '.join(json_calls.written(calls))}]"
+        return f"{self.tags[0]}[{', '.join(json_calls.written(calls))}]"
 
 
 MISTRAL = TaggedList("[TOOL_CALLS]", sign=r'\[TOOL_CALLS\]\s*\[\{"name"')
