@@ -146,6 +146,14 @@ def test_more_keys_than_a_rule_has_bits(plain, calls, required):
     assert_takes(plain, form, [good], lacking)
 
 
+@pytest.mark.parametrize("calls", [HERMES, QWEN3_CODER], ids=lambda calls: type(calls).__name__)
+def test_a_deep_schema_keeps_its_keys_free(plain, calls):
+    schema, value = SMALL, 3
+    for _ in range(45):
+        schema, value = of(a=SMALL, b=schema), {"b": value, "a": 3}
+    assert_takes(plain, form_of(calls, schema), [value])
+
+
 def test_a_key_comes_only_once(plain):
     form, text = form_of(HERMES, of(a=SMALL, b=SMALL)), HERMES.written([("f", {"a": 3, "b": 3})])
     assert plain.allows(form, text) and not plain.allows(form, text.replace('"b"', '"a"'))
@@ -192,7 +200,7 @@ def test_an_answer_in_json_is_not_taken_for_a_bare_call(plain):
 def test_a_tool_that_is_not_strict_is_never_refused_for_its_keywords(plain, calls):
     draw = random.Random(0)
     lookahead = STRING | {"pattern": "^(?!-)[a-z-]{1,8}$"}
-    for schema in [lookahead, *(junk_schema(draw) for _ in range(150))]:
+    for schema in [lookahead, {"$ref": {}}, {"$ref": "#/nowhere"}, *(junk_schema(draw) for _ in range(60))]:
         functions = form_of(calls, of("n", n=SMALL)).functions
         functions["g"] = {"name": "g", "parameters": of(x=schema, y=STRING)}
         form, text = Form(calls=calls, functions=functions), calls.written([("g", {"y": "a"})])

@@ -169,8 +169,6 @@ class Arguments:
 
         def copied(value: Any, key: str = "") -> Any:
             if key == "$ref":
-                if not isinstance(value, str) or self._target(value) is None:
-                    raise ValueError("only a pointer can be followed")
                 links.extend([] if value in links else [value])
                 return f"#/$defs/{links.index(value)}"
             if key in ("const", "enum") or not isinstance(value, dict | list):
@@ -179,7 +177,11 @@ class Arguments:
                 return [copied(each) for each in value]
             if key in ("properties", "patternProperties", "dependentSchemas"):
                 return {name: copied(each) for name, each in value.items()}
-            return {name: copied(each, name) for name, each in keywords(value).items()}
+            if "$ref" in (own := keywords(value)) and self._target(str(own["$ref"])) is None:
+                if self.is_strict:
+                    raise ValueError("only a pointer can be followed")
+                del own["$ref"]
+            return {name: copied(each, name) for name, each in own.items()}
 
         alone = copied(schema) if isinstance(schema, dict) else {}
         # `links` grows while it is read.
