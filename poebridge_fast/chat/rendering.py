@@ -31,7 +31,7 @@ class Renderer:
         self._losses: dict[str, str] = {}  # what the template has no use for, and the first prompt with it
 
     def __call__(self, chat: Chat, continues: bool) -> tuple[str, Form]:
-        """Without a schema or a required call, a record gets the template's own prompt and the model's text.
+        """A record that puts no rule on its reply gets the template's own prompt and the model's text.
 
         If the template cannot take its tools or calls, it is rendered as on the server. Calls in a format
         that we chose for the model are then read as on the server too.
@@ -39,7 +39,7 @@ class Renderer:
         arguments = chat.template_arguments
         template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
         messages = chats.for_template(chat.messages, chat.system_prompt, template)
-        if is_raw := not (self._is_live or chat.response_format is not None or chat.tool_choice != "auto"):
+        if is_raw := not (self._is_live or _has_rules(chat)):
             try:
                 return self._text(messages, arguments, continues, chat.origin), Form()
             except ValueError:
@@ -83,7 +83,7 @@ class Renderer:
         fields = [name for m in messages for name, value in m.items() if value and name not in _PLAIN_FIELDS]
         named = {*re.findall(r"\w+", template), *_NEEDED}
         unused = [name for name in dict.fromkeys((*arguments, *fields)) if name not in named]
-        if self._is_live and "reasoning_effort" in unused:
+        if "reasoning_effort" in unused:
             lost.append('"reasoning_effort"')
         if lost:
             raise ValueError(f"{origin} has {lost[0]}, which the target's chat template would leave out")
@@ -92,14 +92,24 @@ class Renderer:
         return text
 
     def _with_thinking(self, arguments: dict[str, Any], template: str) -> dict[str, Any]:
-        """A request's `reasoning_effort` turns thinking on or off, unless the template reads it."""
+        """A `reasoning_effort` turns thinking on or off, unless the template reads it."""
         has_switch = "enable_thinking" in template
-        if self._is_live and "reasoning_effort" in arguments and "reasoning_effort" not in template:
+        if "reasoning_effort" in arguments and "reasoning_effort" not in template:
             thinks = arguments["reasoning_effort"] not in ("none", "minimal")
             if has_switch or thinks == (self._dialect.thought(template, "")[0] is not None):
                 arguments = {"enable_thinking": thinks} | arguments
                 del arguments["reasoning_effort"]
         return {"enable_thinking": False} | arguments if has_switch and not self.thinks else arguments
+
+
+def _has_rules(chat: Chat) -> bool:
+    """Whether it asks anything of its reply's form. Tools that are not in OpenAI's layout ask nothing."""
+    if chat.response_format is not None or chat.tool_choice != "auto":
+        return True
+    with contextlib.suppress(ValueError):
+        functions = chats.functions(chat.template_arguments.get("tools") or []).values()
+        return any(each.get("strict") or not chat.parallel_tool_calls for each in functions)
+    return False
 
 
 def _tool_form(chat: Chat) -> Form:

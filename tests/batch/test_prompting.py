@@ -142,6 +142,30 @@ def test_a_record_gets_the_tools_and_calls_that_a_template_ignores(tmp_path, tok
     assert record.ids == request.ids and (record.form == request.form) == is_read
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
+        {"tools": [{"name": "f"}], "parallel_tool_calls": False},
+    ],
+    ids=["strict", "one call"],
+)
+def test_a_records_rules_for_calls_hold_as_on_the_server(tmp_path, fields):
+    (tmp_path / "in.jsonl").write_text(lines({"prompt": "a"} | fields))
+    (prompt,) = read_prompts(tmp_path / "in.jsonl")
+    target = edited_target(tmp_path, "tokenizer_config.json", chat_template=TEMPLATE)
+    encoder = Encoder(str(target), Settings(max_new_tokens=6), True)
+    record = prompt.encoded(encoder)
+    assert record == prompt.encoded(encoder.live(None)) and (record.grammar or record.form.one_call)
+
+
+def test_a_records_reasoning_effort_switches_thinking_or_is_refused(rendered, generate, tmp_path):
+    assert rendered({"prompt": "a", "reasoning_effort": "none"}) == "[user]a;[assistant]!"
+    (tmp_path / "in.jsonl").write_text(lines({"prompt": "a", "reasoning_effort": "high"}))
+    result = generate("--input", tmp_path / "in.jsonl", "--output", "-", *MINI)
+    assert_refused(result, 'line 1 has "reasoning_effort"')
+
+
 def test_a_message_that_the_template_would_leave_out_is_refused(rendered):
     with pytest.raises(ValueError, match='line 1 has a "Player" message'):
         rendered({"messages": [{"role": "Player", "content": "Quiet"}, user("a")]})
