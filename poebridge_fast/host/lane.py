@@ -90,12 +90,20 @@ class Lane:
 
     def close(self, keeps_engine: bool = True) -> None:
         """The sequences in its slots end here. Those that wait would get another engine."""
-        scheduler, self._scheduler = self._scheduler, None
-        if scheduler is not None and scheduler.engine.fault is None:
+        if (engine := self._let_go()) is not None:
             with self._cache.devices():
-                scheduler.engine.drain()
+                engine.drain()
             if keeps_engine:
-                self._cache.take_back(scheduler.engine, self.plan)
+                self._cache.take_back(engine, self.plan)
+
+    def _let_go(self) -> Engine | None:
+        """Its engine, unless that holds a fault."""
+        scheduler, self._scheduler = self._scheduler, None
+        if scheduler is None:
+            return None
+        # A fault's traceback refers to the engine. That cycle would keep memory that the next one needs.
+        fault, scheduler.engine.fault = scheduler.engine.fault, None
+        return scheduler.engine if fault is None else None
 
     def _begun(self) -> Scheduler:
         if self._scheduler is None:
@@ -113,5 +121,5 @@ class Lane:
             with self._cache.devices():
                 yield self._begun()
         except BaseException:
-            self._scheduler = None
+            self._let_go()
             raise

@@ -1,6 +1,8 @@
 """Sequences that move between engines, after a fault or at a rotary switch, keep their texts."""
 
 import contextlib
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -133,3 +135,27 @@ def test_other_targets_are_batched_until_only_their_own_steps_are_right(settings
     sequences = [host.sequence(*each) for each in [(12, 30), (8, 30), (23, 5), (24, 5), (30, 5)]]
     assert host.run(sequences) == [host.generated(each) for each in sequences]
     assert any(step.keys() >= set(sequences[:2]) for step in host.together)
+
+
+@pytest.mark.parametrize("kind", [None, "causal", "block"])
+@pytest.mark.parametrize("goes_on", [True, False], ids=["raised", "discarded"])
+def test_an_engine_that_failed_ahead_is_freed_without_a_collection(monkeypatch, goes_on, kind):
+    """A server's engine takes most of a GPU, so the next would find no room beside it."""
+    monkeypatch.setattr(pytorch, "capturable", True)
+    monkeypatch.setattr(backends, "has_native", lambda: False)
+    host, failed, launch = Host(factory.full_target(), kind, tree_size=4), [], Engine.launch
+    sequence = host.sequence(3, 30, top_logprobs=1)  # so that each round is read before the next is queued
+
+    def faulty(engine):
+        if engine.snapshot.new_tokens.any() and not failed:
+            failed.append(weakref.ref(engine.method))
+            raise ZeroDivisionError
+        launch(engine)
+
+    monkeypatch.setattr(Engine, "launch", faulty)
+    gc.disable()
+    try:
+        (made,) = host.run([sequence], between=lambda batcher: goes_on or batcher.abort(sequence))
+        assert (made is not None) == goes_on and failed[0]() is None
+    finally:
+        gc.enable()
