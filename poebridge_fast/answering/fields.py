@@ -73,6 +73,17 @@ FIELDS: dict[str, Field] = {
     **_each("skip_special_tokens", None, 1),
     **_each("modalities", None, ["text"]),
 }
+# What to use in place of a refused field. None means quite the same: `repeat_penalty` sees only 64 tokens.
+_INSTEAD = {
+    "repeat_penalty": '"repetition_penalty", which counts the whole text and not only its last tokens',
+    **dict.fromkeys(("guided_json", "json_schema", "format", "output_format"), '"response_format"'),
+    **dict.fromkeys(("structured_outputs", "guided_choice", "guided_regex", "regex"), '"response_format"'),
+    **dict.fromkeys(("reasoning", "thinking", "think"), '"reasoning_effort"'),
+    "suppress_tokens": '"logit_bias"',
+    "eos_token_id": '"stop_token_ids"',
+    "functions": '"tools"',
+    "function_call": '"tool_choice"',
+}
 _GROUPS = ("options", "sampling_params", "parameters", "extra_body")  # where other APIs keep their settings
 
 
@@ -91,6 +102,11 @@ def refused(fields: Mapping[str, Any]) -> list[str]:
     """Those that would change the answer, but are not implemented."""
     rules = ((name, FIELDS[name], value) for name, value in fields.items() if name in FIELDS)
     return [name for name, rule, value in rules if rule.setting is None and value not in rule.neutral]
+
+
+def remedy(name: str) -> str:
+    """For a field that is refused."""
+    return f"leave it out, or use {_INSTEAD[name]}" if name in _INSTEAD else "leave it out"
 
 
 def read(fields: Mapping[str, Any], origin: str) -> Settings:

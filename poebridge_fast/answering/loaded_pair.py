@@ -103,7 +103,8 @@ class LoadedPair:
     def reply(self, prompt: Encoded) -> Reply:
         context, stops = prompt.ids if prompt.continues else (), prompt.settings.stop or ()
         completion = Completion(self.tokenizer, self._stop_ids(prompt), stops, context, prompt.form.tags)
-        return Reply(completion, prompt.form, prompt.budget)
+        is_json = prompt.settings.response_format is not None
+        return Reply(completion, prompt.form, prompt.budget, is_json, self._config.stop_ids)
 
     def _stop_ids(self, prompt: Encoded) -> tuple[int, ...]:
         own = prompt.settings

@@ -39,7 +39,8 @@ class FilePrompt(Prompt):
     later_turns: Sequence[str] = ()  # the user's, each sent once the one before is answered
     unused: Sequence[str] = ()  # fields of its record that change nothing
     overridden: Sequence[str] = ()  # those that a flag took the place of
-    refused: Sequence[str] = ()  # those that ask for what is not implemented
+    refusal: str | None = None  # why its fields keep it from being answered
+    unread: Sequence[str] = ()  # the settings for which it has a bad value
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,11 +57,8 @@ class FilePrompt(Prompt):
 
     def encoded(self, encoder: "Encoder") -> "Encoded":
         """Its fields are refused only here, so that a record that has its answer stops no resume."""
-        if self.refused:
-            raise ValueError(
-                f'{self.origin} has "{self.refused[0]}", which is not implemented for prompt files. '
-                "Remove that field to get an answer without it"
-            )
+        if self.refusal:
+            raise ValueError(self.refusal)
         if self.later_turns and not encoder.chats:
             raise ValueError(f"{self.origin} has several turns, but no chat template is in use: give one")
         return encoder(self)
@@ -71,8 +69,13 @@ def read_prompts(
     fields: Sequence[str] = (),
     last_assistant: str | None = None,
     flags: Settings | None = None,
+    is_resumed: bool = False,
 ) -> list[FilePrompt]:
-    """`fields` are those of --prompt-field, and `flags` the settings that the command was given."""
+    """`fields` are those of --prompt-field, and `flags` the settings that the command was given.
+
+    If it `is_resumed`, a bad setting is refused only once its record is encoded. An earlier release may have
+    passed over that field, and answered the record.
+    """
     records = [(origin, _unwrapped(record)) for origin, record in read_records(str(source), fields)]
     if not records:
         raise ValueError(f"--input {source} holds no prompts")
@@ -80,7 +83,8 @@ def read_prompts(
         if not any(name in record for _, record in records):
             raise ValueError(_missing([name], *records[0]))
     return [
-        _prompt(origin, record, fields, last_assistant, flags or Settings()) for origin, record in records
+        _prompt(origin, record, fields, last_assistant, flags or Settings(), is_resumed)
+        for origin, record in records
     ]
 
 
@@ -92,7 +96,12 @@ def _unwrapped(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _prompt(
-    origin: str, record: dict[str, Any], fields: Sequence[str], last_assistant: str | None, flags: Settings
+    origin: str,
+    record: dict[str, Any],
+    fields: Sequence[str],
+    last_assistant: str | None,
+    flags: Settings,
+    is_resumed: bool,
 ) -> FilePrompt:
     names = fields or [_default_field(origin, record)]
     # An empty cell is a missing value. JSON's own "" and [] are values.
@@ -109,7 +118,8 @@ def _prompt(
         system = chats.own_system(content)
     rest = {name: typed(name, value) for name, value in table.flattened(rest).items()}
     asked = {name: rest.pop(name) for name in list(rest) if _is_setting(name, rest[name])}
-    own, overridden = _settings(asked, flags, origin)
+    faults = _faults(asked, flags, origin) if is_resumed else {}
+    own, overridden = _settings({name: x for name, x in asked.items() if name not in faults}, flags, origin)
     if system is not None and (own | flags).system_prompt not in (None, system):
         if flags.system_prompt is None:
             raise ValueError(f'{origin} has both a "system" field and another system message: keep one')
@@ -117,8 +127,26 @@ def _prompt(
     rest = {name: value for name, value in rest.items() if value not in ("", [])}
     ids = (name for known in ID_NAMES for name in rest if name.lower() == known)
     own_id = rest.pop(next(ids, "id"), None)
-    refused = table.refused(asked)
-    return FilePrompt(content, origin, own, own_id, later_turns, tuple(rest), tuple(overridden), refused)
+    refusals = [*faults.values(), *(_unsupported(origin, name) for name in table.refused(asked))]
+    refusal, unread = next(iter(refusals), None), [str(table.FIELDS[name].setting) for name in faults]
+    return FilePrompt(
+        content, origin, own, own_id, later_turns, tuple(rest), tuple(overridden), refusal, unread
+    )
+
+
+def _unsupported(origin: str, name: str) -> str:
+    return f'{origin} has "{name}", which is not implemented for prompt files: {table.remedy(name)}'
+
+
+def _faults(asked: dict[str, Any], flags: Settings, origin: str) -> dict[str, str]:
+    """What is wrong with each field that cannot be read."""
+    found = {}
+    for name, value in asked.items():
+        try:
+            check_unicode(origin, _settings({name: value}, flags, origin)[0].given)
+        except ValueError as error:
+            found[name] = str(error)
+    return found
 
 
 def _is_setting(name: str, value: Any) -> bool:

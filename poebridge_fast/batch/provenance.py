@@ -96,7 +96,8 @@ class History:
 
 def _changes(run: Run, prompt: FilePrompt, line: Made) -> Iterator[str]:
     now, before = ({"min_new_tokens": 0} | each for each in (run.fields(prompt)["settings"], line.settings))
-    for name in sorted((now.keys() | before.keys()) - {"do_sample"}):  # the temperature shows its effect
+    passed = {"do_sample", *prompt.unread}  # the temperature shows the first one's effect
+    for name in sorted((now.keys() | before.keys()) - passed):
         if now.get(name) != before.get(name):
             yield f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
 

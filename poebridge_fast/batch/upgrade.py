@@ -39,7 +39,9 @@ def upgraded(made_by: Mapping[int, Json], prompts: Sequence[FilePrompt]) -> Earl
     for index, line in made_by.items():
         own, settings, flags = prompts[index].settings, line["settings"], line.get("flags", {})
         implied = ["temperature"] * ("do_sample" in settings)  # by the other settings
-        defaults |= {x: settings.get(x) for x in _DEFAULTS if x not in (*own.given, *implied)}
+        defaults |= {
+            x: settings.get(x) for x in _DEFAULTS if x not in (*own.given, *prompts[index].unread, *implied)
+        }
         if line["format"] is None:  # the fields that were passed over count as applied
             flags = flags | {name: settings[name] for name in ("seed",) if name in settings}
             settings = recorded(settings | (_typed(settings) | own | _typed(flags)).settled().given)

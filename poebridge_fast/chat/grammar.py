@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .form import Form, Tags
+from .key_order import Schema
 from .rules import SPACE, Rules, either, literal
 
 
@@ -39,7 +40,5 @@ def _thought(rules: Rules, tags: Tags, is_open: bool, may_talk: bool) -> str:
 
 def _answer(rules: Rules, response_format: Any) -> str:
     wanted = response_format["json_schema"] if response_format["type"] == "json_schema" else {}
-    try:
-        return rules.rule(rules.whole(wanted.get("schema", {"type": "object"}), bool(wanted.get("strict"))))
-    except ValueError as error:
-        raise ValueError(f'in "response_format", {error}') from error
+    root, is_strict = wanted.get("schema", {"type": "object"}), bool(wanted.get("strict"))
+    return Schema(root, is_strict, '"response_format"', is_answer=True).as_json(rules)

@@ -3,7 +3,9 @@
 It reads a token at a time, so the result is the same however many tokens each round makes.
 """
 
+import json
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,8 +40,18 @@ class Parts:
 class Reply:
     """`add` takes a sequence's deltas, until there is a `finish_reason`."""
 
-    def __init__(self, completion: Completion, form: Form, budget: int) -> None:
+    def __init__(
+        self,
+        completion: Completion,
+        form: Form,
+        budget: int,
+        is_json: bool = False,
+        own_ends: Collection[int] = (),
+    ) -> None:
+        """It `is_json` under a `response_format`. Only the target's `own_ends` wait for a grammar's end."""
         self.completion, self._parser, self._budget = completion, Parser(form), budget
+        self._form, self._is_json, self._own_ends = form, is_json, own_ends
+        self._content: list[str] = []
         self._parsed = 0  # characters
         self._tokens: deque[Token] = deque()  # those whose text has not settled
         self.finish_reason: str | None = None
@@ -47,6 +59,7 @@ class Reply:
     def add(self, delta: Delta) -> Parts:
         """Return what has become certain."""
         completion, parser, parts = self.completion, self._parser, Parts()
+        token = None
         for i, token in enumerate(delta.tokens):
             if delta.logprobs and token not in completion.end_ids:
                 self._tokens.append(Token(token, len(completion.text), delta.logprobs[i]))
@@ -61,8 +74,22 @@ class Reply:
             self._parse(len(completion.text), parts, is_last=True)
             is_cut = not (completion.stopped or parser.is_done) and completion.tokens == self._budget
             parts.tokens += self._tokens if is_cut else ()
+            is_cut |= completion.stopped and token not in self._own_ends and not self._is_whole(parts.content)
             self.finish_reason = "length" if is_cut else "tool_calls" if parser.calls else "stop"
+        self._content += [parts.content] if self._is_json else []
         return parts
+
+    def _is_whole(self, last_content: str) -> bool:
+        """Whether what was enforced is complete, though a stop string or a stop token has ended it."""
+        form, parser = self._form, self._parser
+        if parser.calls or form.must_call or not self._is_json:
+            return not (form.is_enforced and parser.has_broken_call) and bool(
+                parser.calls or not form.must_call
+            )
+        try:  # nothing shows that a bare number has all its digits
+            return type(json.loads("".join([*self._content, last_content]))) not in (int, float)
+        except (ValueError, RecursionError):
+            return False
 
     def _parse(self, end: int, parts: Parts, is_last: bool = False) -> None:
         self._parser.feed(self.completion.text[self._parsed : end], parts, is_last)
@@ -82,6 +109,7 @@ class Parser:
         self._space: list[str] = []  # whitespace that is kept only if more than a tag follows
         self._steps, self._has_content = self._reply(), False
         self.calls: set[tuple[str, str]] = set()  # names and arguments
+        self.has_broken_call = False
         self.is_done = False  # the reply ends here, whatever the model would add
 
     def feed(self, text: str, parts: Parts, is_last: bool = False) -> None:
@@ -134,6 +162,7 @@ class Parser:
                     self.is_done = True
                     return
         except MalformedError:
+            self.has_broken_call = True
             self._say(text.taken(), holds_space=calls.opens_anywhere)
             return
         space = yield from text.space()

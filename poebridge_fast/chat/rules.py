@@ -83,6 +83,12 @@ class Rules:
         """For a part that is written without `part`. Many links to one part must not swell the grammar."""
         schemas.expression(schema, False, self._parts)
 
+    def tried(self, name: str) -> str:
+        """The rule, if llguidance can compile it. It raises otherwise."""
+        if cause := schemas.Trials().fault("\n".join([name, *self._lines.values()])):
+            raise ValueError(cause)
+        return name
+
     def tag(self, tag: str) -> str:
         return f"<[{self.added[tag]}]>" if tag in self.added else literal(tag)
 
@@ -101,15 +107,23 @@ class Rules:
         tag, rest = next(iter(rests.items()))
         return more if may_talk else f"{self.tag(tag)} {rest} {more}"
 
-    def any_order(self, required: Sequence[str], optional: Sequence[str], extra: str, between: str) -> str:
+    def any_order(
+        self, required: Sequence[str], optional: Sequence[str], extra: str, between: str, keeps_order: bool
+    ) -> str:
         """Each member at most once, in any order, and `extra` any number of times.
+
+        If it `keeps_order`, each required member follows the required one before it.
 
         A rule's parameter has a bit for each member that has been written. Where the bits run out, required
         members come first, and optional ones may be repeated.
         """
-        leading, required = required[BITS:], required[:BITS]
+        leading, required = (
+            (required[:-BITS], required[-BITS:]) if keeps_order else (required[BITS:], required[:BITS])
+        )
         counted = [*required, *optional]
         steps = [(each, f"set_bit({i})", f"%if bit_clear({i})") for i, each in enumerate(counted[:BITS])]
+        for i in range(1, len(required) if keeps_order else 0):
+            steps[i] = (*steps[i][:2], f"%if and(bit_clear({i}), bit_set({i - 1}))")
         steps += [(each, "_", "") for each in (*counted[BITS:], extra) if each]
         if not steps:
             return '""'

@@ -102,9 +102,9 @@ def _run_file(args: argparse.Namespace) -> None:
         return
     with contextlib.nullcontext() if queue is None else contextlib.closing(queue):
         flags = arguments.settings(args)
-        prompts = read_prompts(args.input, args.prompt_field or (), args.last_assistant, flags)
-        both_files = STANDARD_STREAM not in (args.input, args.output) and os.path.exists(args.output)
-        if both_files and os.path.samefile(args.input, args.output):
+        is_resumed = args.output != STANDARD_STREAM and os.path.exists(args.output)
+        prompts = read_prompts(args.input, args.prompt_field or (), args.last_assistant, flags, is_resumed)
+        if is_resumed and args.input != STANDARD_STREAM and os.path.samefile(args.input, args.output):
             raise ValueError(f"--output {args.output} is the input file")
         with open_answers(args.output, prompts) as answers:
             from ..batch.job import lead

@@ -172,7 +172,9 @@ def _refuse_unsupported(fields: dict[str, Any], n: int, is_chat: bool) -> None:
     if names and names[0] in OPTIONS:
         raise ValueError(f'"{names[0]}" cannot change between requests: start the server with its flag')
     if names:
-        raise ValueError(f'"{names[0]}" is not supported here, and would change the answer: leave it out')
+        raise ValueError(
+            f'"{names[0]}" is not supported here, and would change the answer: {table.remedy(names[0])}'
+        )
 
 
 def _top_logprobs(fields: dict[str, Any], is_chat: bool) -> int | None:

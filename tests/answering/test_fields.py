@@ -51,6 +51,15 @@ def test_what_would_change_the_answer_is_refused(given):
     assert fields.refused(flat) == list(flat) and len(flat) == 1
 
 
+def test_a_refusal_names_our_nearest_field():
+    assert fields.refused({"repeat_penalty": 1.1}) and '"repetition_penalty"' in fields.remedy(
+        "repeat_penalty"
+    )
+    for name in fields.FIELDS:
+        for ours in fields.remedy(name).split('"')[1::2]:
+            assert fields.FIELDS[name].setting is None and fields.FIELDS[ours].setting
+
+
 def test_a_neutral_value_is_neither_a_setting_nor_refused():
     for name, rule in fields.FIELDS.items():
         for value in (None, *rule.neutral):

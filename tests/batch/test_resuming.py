@@ -192,6 +192,33 @@ def test_a_file_of_the_last_release_resumes_with_its_own_settings(generate, call
     assert generate(*files)[0] == 0 and calls[-1]["temperature"] == 0.2
 
 
+@pytest.mark.parametrize(
+    "field",
+    [{"n": 3}, {"seed": 1.5}, {"stop_token_ids": "x"}, {"options": {"top_p": 7}}, {"tool_choice": "any"}],
+    ids=str,
+)
+def test_a_field_that_the_last_release_passed_over_stops_only_an_unanswered_record(
+    answer, generate, tmp_path, output, field
+):
+    (first,) = answer([ABC[0] | {"max_tokens": 2}])[1]
+    output.write_text(lines({name: x for name, x in first.items() if name != "format"}))
+    records = [ABC[0] | {"max_tokens": 2} | field, ABC[1]]
+    code, found, _ = answer(records)
+    assert (code, len(found)) == (0, 2)
+    (tmp_path / "in.jsonl").write_text(lines(*records, ABC[2] | field))
+    assert_refused(generate("--input", tmp_path / "in.jsonl", "--output", output), "line 3")
+
+
+def test_a_value_that_only_the_last_release_took_becomes_no_default(answer, output):
+    (first,) = answer(ABC[:1], "--max-new-tokens", 2)[1]
+    usual, odd = first["settings"], {"repetition_penalty": 200}
+    output.write_text(
+        lines({name: x for name, x in first.items() if name != "format"} | {"settings": usual | odd})
+    )
+    code, found, _ = answer([ABC[0] | odd, ABC[1]])
+    assert (code, found[1]["settings"]) == (0, usual)
+
+
 def test_a_full_disk_is_named_with_its_file(generate, monkeypatch, tmp_path, output):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

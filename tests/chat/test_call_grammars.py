@@ -154,6 +154,42 @@ def test_a_deep_schema_keeps_its_keys_free(plain, calls):
     assert_takes(plain, form_of(calls, schema), [value])
 
 
+def answers(model, schema, strict, values):
+    """Those that a `response_format` allows."""
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+    return [each for each in values if model.allows(Form(), json.dumps(each), wanted)]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_no_order_of_keys_drops_an_optional_value_from_an_answer(plain, strict):
+    span, backwards = of(count=INTEGER, start=INTEGER), {"start": 1, "count": 2}
+    good = [backwards, {"count": 2, "start": 1}, {"z": 1, "count": 2}, {}]
+    for schema in (span, span | {"x-note": 1}, {"properties": span["properties"]}):
+        assert answers(plain, schema, strict, [*good, {"start": 1, "count": "x"}]) == good
+    assert answers(plain, of(count=INTEGER), strict, good) == good
+    union = {"anyOf" if strict else "oneOf": [{"$ref": "#/$defs/span"}, NULL]}
+    listed = {"type": "array", "items": union, "$defs": {"span": span}}
+    assert answers(plain, listed, strict, [[backwards, None], [1]]) == [[backwards, None]]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_required_keys_of_an_answer_keep_their_order(plain, strict):
+    values = {"why": "a", "span": {"start": 1, "count": 2}, "note": "b"}
+    orders = [*map(dict, itertools.permutations(values.items()))]
+    named = {"why": STRING, "span": of(count=INTEGER, start=INTEGER), "note": STRING}
+    assert [list(x) for x in answers(plain, of(*named, **named), strict, orders)] == [list(named)]
+    found = answers(plain, of("span", "why", **named), strict, orders)
+    assert [[key for key in each if key != "note"] for each in found] == [["why", "span"]] * 3
+    keys = [f"k{i}" for i in range(70)]
+    many, good = of(*keys, **dict.fromkeys(["last", *keys], SMALL)), dict.fromkeys([*keys, "last"], 3)
+    assert len(answers(plain, many, strict, [good, {"k1": 3} | good, {"k69": 3} | good])) == 1
+
+
+def test_a_link_by_name_still_holds_beside_optional_keys(plain):
+    schema = of(a={"$ref": "#small"}, b=SMALL) | {"$defs": {"small": SMALL | {"$anchor": "small"}}}
+    assert answers(plain, schema, False, [{"a": 3}, {"a": 1}]) == [{"a": 3}]
+
+
 def test_a_key_comes_only_once(plain):
     form, text = form_of(HERMES, of(a=SMALL, b=SMALL)), HERMES.written([("f", {"a": 3, "b": 3})])
     assert plain.allows(form, text) and not plain.allows(form, text.replace('"b"', '"a"'))

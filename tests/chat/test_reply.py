@@ -251,6 +251,17 @@ def replied(tokenizer, text, size, form=THINKS, stops=(), budget=None):
     return parts.reasoning, parts.content, len(parts.calls), reply.finish_reason, completion.tokens, spoken
 
 
+@pytest.mark.parametrize("calls", FORMATS, ids=lambda calls: calls.openings[0])
+def test_no_stop_inside_a_strict_call_passes_for_its_end(tokenizer, calls):
+    parameters = {"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
+    form = Form(calls=calls, functions={"f": {"name": "f", "parameters": parameters, "strict": True}})
+    text = calls.written([("f", {"a": 1, "b": 23})])
+    for cut in range(text.index("1"), text.index("3") + 1):
+        assert replied(tokenizer, f"{text[:cut]}~", 2, form, ["~"])[2:4] == (0, "length"), text[:cut]
+    assert replied(tokenizer, f"{text}~", 2, form, ["~"])[2:4] == (1, "tool_calls")
+    assert replied(tokenizer, "No call.~", 2, form, ["~"])[2:4] == (0, "stop")
+
+
 @pytest.mark.parametrize("size", [1, 2, 5, 100])
 def test_stops_characters_and_tags_may_fall_inside_one_round(tokenizer, size):
     def count(text):

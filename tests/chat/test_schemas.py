@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import re
+import signal
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -129,6 +130,33 @@ def test_a_grammar_that_ends_its_trial_is_refused_and_the_next_is_compiled(name)
         matcher.check(f"start: missing_{len(name)}")
 
 
+def signalled(monkeypatch, *signals):
+    """The next trials' own processes get these."""
+    borrow, left = trial._borrow, list(signals)
+
+    def doomed():
+        process = borrow()
+        if left:
+            process.send_signal(left.pop())
+            process.wait()
+        return process
+
+    monkeypatch.setattr(trial, "_borrow", doomed)
+    monkeypatch.setattr(trial, "_known", {})
+
+
+def test_a_kill_from_outside_is_not_held_against_a_grammar(monkeypatch):
+    signalled(monkeypatch, signal.SIGKILL, signal.SIGTERM, signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="killed twice"):
+        trial.run('start: "a"', 1)
+    assert trial.run('start: "a"', 1)[0] is None
+
+
+def test_a_crash_is_remembered(monkeypatch):
+    signalled(monkeypatch, signal.SIGABRT)
+    assert [trial.run('start: "a"', 1)[0] for _ in range(2)] == [trial.TOO_COSTLY] * 2
+
+
 def test_slow_masks_end_all_the_answers_of_a_request_and_no_other(writer, monkeypatch):
     clock = iter(np.arange(0, 100, matcher.MASK_SECONDS + matcher.SPARE_SECONDS / 2.5))
     monkeypatch.setattr(matcher, "time", SimpleNamespace(thread_time=lambda: next(clock)))
@@ -199,6 +227,10 @@ UNENFORCED = [
     (NUMBER | {"enum": [0.30000000000000004]}, "/enum", "more digits", "0.30000000000000004"),
     (INTEGER | {"minimum": 10**30}, "", "beyond", f"{10**30}"),
     (INTEGER | {"minimum": 2**60 + 1, "maximum": 2**60 + 2}, "", "no number between", f"{2**60 + 1}"),
+    (NUMBER | {"minimum": 5, "maximum": 1}, "", "range is empty: no number", "3"),
+    (NUMBER | {"minimum": 1, "exclusiveMaximum": 1}, "", "range is empty", "3"),
+    (INTEGER | {"exclusiveMinimum": 1, "maximum": 1.8}, "", "range is empty: no integer", "3"),
+    ({"type": "string", "format": "date", "maxLength": 9}, "/format", "(?i)unsatisfiable|empty", '"b"'),
     (INTEGER | {"multipleOf": 0}, "/multipleOf", "wrong form", "1"),
     (INTEGER | {"oneOf": [{"minimum": 0}, {"maximum": 5}]}, "/oneOf", "may overlap", "1"),
     (INTEGER | {"$ref": "other.json"}, "/$ref", "its own schema", "1"),
@@ -241,6 +273,12 @@ def test_only_a_strict_tool_is_refused_and_by_its_name(calls):
         assert '"loose' in call_grammar(calls, loose=schema, strict=COSTLY["a huge length"]).replace("\\", "")
         with pytest.raises(ValueError, match=f'"strict", .* at #/.defs/X{re.escape(place)}: '):
             call_grammar(calls, loose=schema, strict=closed(x={"$ref": "#/$defs/X"}) | {"$defs": {"X": part}})
+
+
+@pytest.mark.parametrize("schema", [optional(1000), COSTLY["wide objects"]], ids=["one", "several"])
+def test_freeing_its_keys_gets_no_wide_answer_refused(schema):
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    assert trial.run(grammar.of_reply(Form(), wanted, {}), 0.8)[0] is None
 
 
 def test_a_call_with_its_keys_in_any_order_forces_little_too(writer):

@@ -255,6 +255,26 @@ def test_a_prompt_file_gets_schemas_and_calls_and_resumes(answer, flags):
     assert (code, resumed[:4], len(resumed)) == (0, answers, 5)
 
 
+def test_a_record_that_a_stop_cuts_short_of_its_schema_reports_length(answer):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(test_cli.TARGET)
+    commas = [i for name, i in tokenizer.get_vocab().items() if "," in name]
+    number = {"type": "json_schema", "json_schema": {"schema": {"const": 12}}}
+    call = {"tools": [TOOL], "tool_choice": "required"}
+    cases = [
+        ({"response_format": FORMAT, "stop": ","}, "length"),
+        ({"response_format": FORMAT, "stop": "}"}, "length"),
+        ({"response_format": FORMAT, "stop_token_ids": commas}, "length"),
+        ({"response_format": FORMAT, "stop_token_ids": [tokenizer.eos_token_id]}, "stop"),
+        ({"response_format": number, "stop": "2"}, "length"),
+        ({"response_format": number}, "stop"),
+        (call | {"stop_token_ids": commas}, "length"),
+        (call | {"stop": "<tool_call>"}, "length"),
+        (call | {"stop": "</tool_call>"}, "tool_calls"),
+    ]
+    _, found, _ = answer([{"prompt": "a"} | fields for fields, _ in cases], "--seed", 0)
+    assert [each["finish_reason"] for each in found] == [reason for _, reason in cases]
+
+
 @pytest.mark.parametrize(
     ("field", "cause"),
     [

@@ -172,6 +172,14 @@ def test_a_schema_holds_and_still_makes_several_tokens_a_round(server, seed):
     assert reason == "stop" and made == tokens > rounds
 
 
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_a_stop_that_cuts_a_schema_short_reports_length(server, ask):
+    fields = {"seed": 0, "max_tokens": 200}
+    for shaped in ({"response_format": FORMAT}, {"tools": [TOOL], "tool_choice": "required"}):
+        assert ask(server, **fields, **shaped, stop=",")[0][0][1] == "length"
+        assert ask(server, **fields, **shaped, stop="no such text")[0][0][1] != "length"
+
+
 def test_a_call_goes_out_and_its_result_comes_back(server):
     fields = {"tools": [TOOL], "max_tokens": 200, "seed": 0}
     named = fields | {"tool_choice": {"type": "function", "function": {"name": "f"}}}

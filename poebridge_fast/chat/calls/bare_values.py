@@ -8,9 +8,10 @@ import re
 from typing import Any
 
 from ..form import MalformedError
+from ..key_order import branches, keywords
 from ..rules import TEXT, Rules, either, literal
 from ..schemas import ENDLESS
-from .arguments import Arguments, branches, keywords
+from .arguments import Arguments
 from .json_calls import loaded
 
 _WORDS = {"null": None, "None": None, "true": True, "True": True, "false": False, "False": False}

@@ -8,10 +8,10 @@ from typing import Any
 
 from .document import Document
 from .forcing import may_force_much
-from .limits import ENDLESS, Budget
-from .rewriting import Rewriter
+from .limits import ENDLESS, Budget, Trials
+from .rewriting import KEYWORDS, Rewriter
 
-__all__ = ["ENDLESS", "Budget", "expression", "may_force_much"]
+__all__ = ["ENDLESS", "KEYWORDS", "Budget", "Trials", "expression", "may_force_much"]
 
 
 def expression(schema: dict[str, Any], is_strict: bool, budget: Budget) -> str:

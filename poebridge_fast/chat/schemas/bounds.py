@@ -13,6 +13,7 @@ KEYWORDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _LARGEST = 9_220_000_000_000_000_000  # a round number that fits 64 bits, and a float
 _DECIMALS = 22  # a float holds the powers of ten up to this one
 _UPWARDS = Context(prec=15, rounding=ROUND_CEILING, Emin=14 - _DECIMALS)
+_End = tuple[float, bool]  # a bound, and whether it is open
 
 
 def exact(number: float) -> float:
@@ -30,8 +31,12 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
     """A schema that stands for this one's bounds."""
     kinds = schema.get("type")
     is_integer = kinds == "integer" or (isinstance(kinds, list) and "number" not in kinds)
-    least = _least(schema.get("minimum"), schema.get("exclusiveMinimum"), 1, is_integer)
-    most = _least(schema.get("maximum"), schema.get("exclusiveMaximum"), -1, is_integer)
+    lower = _ends(schema.get("minimum"), schema.get("exclusiveMinimum"), 1)
+    upper = _ends(schema.get("maximum"), schema.get("exclusiveMaximum"), -1)
+    if lower and upper and _is_empty(max(lower), max(upper), is_integer):
+        kind = "integer" if is_integer else "number"
+        raise ValueError(f"the range is empty: no {kind} lies between its minimum and its maximum")
+    least, most = _least(lower, 1, is_integer), _least(upper, -1, is_integer)
     most = None if most is None else -most
     if least is not None and most is None and least >= 10**17:  # llguidance has no open range from there
         most = Decimal(_LARGEST)
@@ -48,20 +53,29 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": [found, {"enum": [float(x) for x in inside]}]} if inside else found
 
 
-def _least(bound: Any, open_bound: Any, sign: int, is_integer: bool) -> Decimal | None:
-    """The closed lower bound of the numbers times `sign`."""
+def _ends(bound: Any, open_bound: Any, sign: int) -> list[_End]:
+    """The lower bounds of the numbers times `sign`."""
     if isinstance(open_bound, bool):  # as in draft 4
         bound, open_bound = (None, bound) if open_bound else (bound, None)
-    found = []
-    for value, is_open in ((bound, False), (open_bound, True)):
-        if value is None:
-            continue
-        if type(value) not in (int, float) or value != value:
-            raise ValueError("a bound must be a number")
-        if sign * value >= _LARGEST:
-            raise ValueError(f"a number beyond {sign * _LARGEST:.2e} cannot be enforced")
-        found.append((_integer_from if is_integer else _number_from)(max(sign * value, -_LARGEST), is_open))
-    return max(found, default=None)
+    given = [(value, is_open) for value, is_open in ((bound, False), (open_bound, True)) if value is not None]
+    if any(type(value) not in (int, float) or value != value for value, _ in given):
+        raise ValueError("a bound must be a number")
+    return [(sign * value, is_open) for value, is_open in given]
+
+
+def _is_empty(lower: _End, negated_upper: _End, is_integer: bool) -> bool:
+    (least, is_least_open), (most, is_most_open) = lower, (-negated_upper[0], negated_upper[1])
+    if is_integer and -math.inf < least < math.inf:
+        least, is_least_open = math.floor(least) + 1 if is_least_open else math.ceil(least), False
+    return least > most or (least == most and (is_least_open or is_most_open))
+
+
+def _least(ends: list[_End], sign: int, is_integer: bool) -> Decimal | None:
+    """The closed bound that stands for them."""
+    if any(value >= _LARGEST for value, _ in ends):
+        raise ValueError(f"a number beyond {sign * _LARGEST:.2e} cannot be enforced")
+    inwards = _integer_from if is_integer else _number_from
+    return max((inwards(max(value, -_LARGEST), is_open) for value, is_open in ends), default=None)
 
 
 def _integer_from(bound: float, is_open: bool) -> Decimal:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from . import bounds, forcing, trial
+from . import bounds, forcing, formats, trial
 from .document import Document
 from .limits import (
     ENDLESS,
@@ -34,6 +34,9 @@ _SUSPECTS = (
     ("patternProperties", "additionalProperties"), ("allOf",), ("oneOf",), ("anyOf",), ("$ref",),
     ("enum",), ("const",), ("minLength",), ("minItems",), ("required",),
 )  # fmt: skip
+# All that limit a value. Any other is a note.
+KEYWORDS = {"type", "properties", "items", "prefixItems", "additionalItems", *_COUNTS, *bounds.KEYWORDS}
+KEYWORDS |= _UNENFORCED | {key for keys in _SUSPECTS for key in keys}
 # Each keyword, the type that it limits, and the other keywords that go into the same lexeme.
 _LEXEMES = {
     "pattern": ("string", "format", "minLength", "maxLength"),
@@ -200,7 +203,7 @@ class Rewriter:
             ("patternProperties", {"type": "string", "pattern": x}) for x in part.get("patternProperties", ())
         ]
         for key, schema in alone:
-            text = "%json " + json.dumps(schema | {"x-guidance": {"lenient": True}})
+            text = "%json " + json.dumps(formats.spelt_out(schema) | {"x-guidance": {"lenient": True}})
             if self._is_strict and self._walks.is_spent:
                 return
             cause = self._walks.fault(text, _FULL_FUEL if self._is_strict else _LOW_FUEL)
@@ -251,7 +254,8 @@ class Rewriter:
                     self._escaped_at, 'a control character needs "additionalProperties": false in all objects'
                 )
             options |= {"json_allowed_escapes": 'nrbtf"\\'}
-        return "%json " + json.dumps(root | ({"$defs": linked} if linked else {}) | {"x-guidance": options})
+        whole = _with_formats(root | ({"$defs": linked} if linked else {}))
+        return "%json " + json.dumps(whole | {"x-guidance": options})
 
     @cached_property
     def _has_other_keys(self) -> bool:
@@ -261,6 +265,20 @@ class Rewriter:
             or (part.get("properties") and part.get("additionalProperties") is not False)
             for _, part in self._parts
         )
+
+
+def _with_formats(schema: Any) -> Any:
+    """Formats are spelt out last, so that a refusal names the keyword that the client wrote."""
+    if isinstance(schema, list):
+        return [_with_formats(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    found = dict(schema)
+    for key in schema.keys() & {"properties", "patternProperties", "$defs"}:
+        found[key] = {name: _with_formats(each) for name, each in schema[key].items()}
+    for key in schema.keys() & {"items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"}:
+        found[key] = _with_formats(schema[key])
+    return formats.spelt_out(found)
 
 
 def _bare(part: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from typing import Any
 TOO_COSTLY = "it takes too much time or memory to compile"
 TOO_COMPLEX = "it is too complex to follow"
 _MOST_KNOWN = 2**14
+# A process raises these itself, as when its stack overflows. Any other signal was sent from outside.
+_CRASHES = {-each for each in signal.Signals if each.name in ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL")}
 _known: dict[bytes, tuple[str | None, float]] = {}  # an agent sends the same tools in every turn
 _idle: list["subprocess.Popen[bytes]"] = []
 
@@ -29,7 +32,7 @@ def run(grammar: str, seconds: float, fuel: int = 0) -> tuple[str | None, float]
     if (found := _known.get(key := hashlib.sha256(request).digest())) is None:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        error, spent = _answer(request) or (TOO_COSTLY, seconds)
+        error, spent = _verdict(request, seconds)
         found = _known[key] = cause(error) if error else None, spent
     return found
 
@@ -46,17 +49,29 @@ def cause(error: str) -> str:
     return "no text can go on to satisfy it" if line.startswith("NoExtension") else line[:300]
 
 
-def _answer(request: bytes) -> list[Any] | None:
-    """None if it ends the process."""
+def _verdict(request: bytes, seconds: float) -> list[Any]:
+    """A kill from outside, such as the OOM killer's, says nothing of the grammar. So it gets a second try."""
+    for _ in range(2):
+        line, status = _answer(request)
+        if line:
+            return list(json.loads(line))
+        if status > 0 or status in _CRASHES:
+            return [TOO_COSTLY, seconds]
+    raise RuntimeError(f"the process that compiles schemas was killed twice, last by signal {-status}")
+
+
+def _answer(request: bytes) -> tuple[bytes, int]:
+    """The process's line, or else its exit status."""
     process, line = _borrow(), b""
     assert process.stdin and process.stdout
     try:
-        process.stdin.write(request)
-        process.stdin.flush()
-        line = process.stdout.readline()
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(request)
+            process.stdin.flush()
+            line = process.stdout.readline()
+        return line, 0 if line else process.wait()
     finally:
         (_idle.append if line else _end)(process)
-    return json.loads(line) if line else None
 
 
 def _borrow() -> "subprocess.Popen[bytes]":
