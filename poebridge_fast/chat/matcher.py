@@ -13,6 +13,7 @@ MOST_RESTARTS = 8
 _COMPILE_SECONDS = 0.8  # of CPU time, like the next two
 # All sequences wait for a mask. Masks may take so long on average, and together run over by so much.
 MASK_SECONDS, SPARE_SECONDS = 0.01, 0.25
+_MOST_CHARGED = 0.1  # for one mask, since a garbage collection inside it can take all the spare time
 
 
 def check(grammar: str) -> None:
@@ -50,7 +51,8 @@ class Matcher:
             began = time.thread_time()
             matcher = self._at(path)
             mask = matcher.compute_bitmask()
-            self._overrun.seconds = max(self._overrun.seconds + time.thread_time() - began - MASK_SECONDS, 0)
+            spent = min(time.thread_time() - began, _MOST_CHARGED)
+            self._overrun.seconds = max(self._overrun.seconds + spent - MASK_SECONDS, 0)
             if not matcher.is_error():
                 return np.frombuffer(mask, np.uint8)
             cause, self._matcher = trial.cause(matcher.get_error()), None

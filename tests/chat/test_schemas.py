@@ -1,6 +1,7 @@
 """Schemas: their limits, what a strict one lets through, and what is passed over in others."""
 
 import copy
+import itertools
 import json
 import random
 import re
@@ -164,6 +165,13 @@ def test_slow_masks_end_all_the_answers_of_a_request_and_no_other(writer, monkey
     twin = copy.copy(slow)
     assert [bool(options(each)) for each in (slow, twin, slow, twin, slow)] == [1, 1, 1, 0, 0]
     assert "too slow" in twin.error and options(writer.matcher(INTEGER))
+
+
+def test_a_pause_of_the_process_inside_a_mask_is_not_blamed_on_the_schema(writer, monkeypatch):
+    clock = itertools.chain([0, 5], itertools.repeat(5))
+    monkeypatch.setattr(matcher, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    paused = writer.matcher(INTEGER)
+    assert options(paused) == options(paused) != set() and paused.error is None
 
 
 @pytest.mark.parametrize(
