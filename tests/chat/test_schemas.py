@@ -171,7 +171,7 @@ def test_a_pause_of_the_process_inside_a_mask_is_not_blamed_on_the_schema(writer
     clock = itertools.chain([0, 5], itertools.repeat(5))
     monkeypatch.setattr(matcher, "time", SimpleNamespace(thread_time=lambda: next(clock)))
     paused = writer.matcher(INTEGER)
-    assert options(paused) == options(paused) != set() and paused.error is None
+    assert options(paused) == options(paused) != [] and paused.error is None
 
 
 @pytest.mark.parametrize(
