@@ -27,7 +27,7 @@ from poebridge_fast.evaluation.report import markdown, write_json
 from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.models.loading import load_with_tokenizer
 
-from .llama_cpp import LOOKUPS, TYPES, LlamaCpp
+from .llama_cpp import FOLDER, LOOKUPS, TYPES, LlamaCpp
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENS, ROWS = 256, 16
@@ -103,10 +103,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--format", choices=TYPES, default="bfloat16")
-    parser.add_argument("--folder", type=Path, default=Path("build/llama.cpp"), help="for llama.cpp")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="for llama.cpp")
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    args.folder.mkdir(parents=True, exist_ok=True)
     peer, rows = LlamaCpp(args.folder, torch.get_num_threads(), only_avx2=False), []
     model, tokenizer = load_with_tokenizer(TARGET, "cpu", quantize=args.format.replace("bfloat16", "none"))
     fast_generate(model, torch.tensor([[1]]), max_new_tokens=8)  # checks the model, and maps its pages

@@ -1,15 +1,15 @@
 """The tables and the chart for a record of `speed.py`."""
 
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from poebridge_fast.evaluation.report import markdown
 
+from ..prompts import TOPICS
 from .llama_cpp import TYPES
 
-TOPICS = ("maths", "code", "chat")  # of `presets.PROMPTS`, in turn
 Record = dict[str, Any]
 
 
@@ -46,17 +46,16 @@ def _column(record: Record, kind: str) -> dict[str, str]:
     bandwidth, sides = mean(row["bandwidth"] for row in greedy), ("ours", "theirs")
     shares = (_rate(greedy, f"{side}_plain") * about[f"{side}_bytes"] / bandwidth for side in sides)
     tokens, rounds = sum(r["ours_drafted"][0] for r in greedy), sum(r["rounds"] for r in greedy)
+    ratios = sorted(_rate([row], "ours_drafted") / _their_best([row]) for row in greedy)
     return {
-        "with the drafter" if record.get("has_drafter", True) else "with the lookup": drafted(greedy),
+        "with the drafter" if record["has_drafter"] else "with the lookup": drafted(greedy),
+        "... least, median and greatest ratio": f"{ratios[0]:.2f}, {median(ratios):.2f}, {ratios[-1]:.2f}",
         **{f"... on {topic}": drafted(_rows(record, kind, "greedy", topic)) for topic in TOPICS},
         "... at temperature 0.7, top-p 0.95": drafted(_rows(record, kind, "sampled")),
         "... after 4,000 tokens": drafted(long),
         "plain decoding": alone(greedy, "plain"),
         "... after 4,000 tokens, plain": alone(long, "plain"),
         "prefill of 256 tokens": alone(_rows(record, kind, "prefill"), "prefill"),
-        "seconds to the first token": " / ".join(
-            f"{mean(r[f'{side}_first_token'] for r in greedy):.2f}" for side in sides
-        ),
         "plain decoding's share of the bandwidth": " / ".join(f"{share:.0%}" for share in shares),
         "the bandwidth, GB/s": f"{bandwidth / 1e9:.0f}",
         "our tokens a round": f"{tokens / rounds:.2f}",

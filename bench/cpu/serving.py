@@ -28,7 +28,7 @@ from poebridge_fast.models.loading import load_with_tokenizer
 
 from ..servers import POEBRIDGE, serving
 from .batching import ASKS, TASKS
-from .llama_cpp import RELEASE, TYPES, Drafting, LlamaCpp
+from .llama_cpp import FOLDER, RELEASE, TYPES, Drafting, LlamaCpp
 
 DRAFTER, TARGET = presets.SMOL
 SLOTS, CONTEXT = 8, 1024
@@ -164,10 +164,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--formats", nargs="+", choices=TYPES, default=list(TYPES))
-    parser.add_argument("--folder", type=Path, default=Path("build/llama.cpp"))
+    parser.add_argument("--folder", type=Path, default=FOLDER)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    args.folder.mkdir(parents=True, exist_ok=True)
     peer = LlamaCpp(args.folder, torch.get_num_threads(), only_avx2=False)
     record: dict[str, Any] = {"llama_cpp_python": RELEASE, "target": TARGET, "rows": []}
     for kind in args.formats:
