@@ -91,7 +91,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.counts
 	$(BIN)/python -m bench.report
 
-# It builds llama.cpp with cmake, and takes about 110 minutes on two cores, with 30 GB of disk. Run nothing beside it.
+# It builds llama.cpp with cmake, and takes about two hours on two cores, with 30 GB of disk. Run nothing beside it.
 bench-cpu: .venv/.dev
 	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
@@ -101,7 +101,7 @@ bench-cpu: .venv/.dev
 	$(BIN)/python -m bench.cpu.serving docs/results/cpu-serving.json
 	$(BIN)/python -m bench.soak docs/results/soak.json
 	$(BIN)/python -m bench.cpu.lookup docs/results/cpu-lookup.json
-	$(BIN)/python -m bench.cpu.speed docs/results/cpu-smollm3.json --target HuggingFaceTB/SmolLM3-3B
+	$(BIN)/python -m bench.demo docs/results/demo.json
 
 gpu-test:
 	$(CHECKOUT) -c "import torch; assert torch.cuda.is_available(), 'gpu-test needs a CUDA device'"
