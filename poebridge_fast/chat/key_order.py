@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from .rules import Rules, either, literal
-from .schemas import ENDLESS, KEYWORDS, may_force_much
+from .schemas import ENDLESS, KEYWORDS, TYPES, may_force_much
 
-_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _MOST_LINKS = 32  # in a row
 
 
@@ -28,7 +27,7 @@ def branches(schema: Any) -> list[Any]:
         case {"anyOf": list(found)} if len(own) == 1:
             return found
         case {"type": list(types)}:
-            return [own | {"type": each} for each in _TYPES if each in types]
+            return [own | {"type": each} for each in TYPES if each in types]
     return []
 
 
@@ -117,7 +116,7 @@ class Schema:
         if "oneOf" in own and not self.is_strict:
             own = {"anyOf" if key == "oneOf" else key: each for key, each in own.items()}
         elif "properties" in own:
-            own = {"type": list(_TYPES)} | own
+            own = {"type": list(TYPES)} | own
         found = [each for each in branches(own) if each is not False]
         if not any(self._reordered(rules, each) for each in found):
             return None

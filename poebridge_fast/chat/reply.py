@@ -82,10 +82,10 @@ class Reply:
     def _is_whole(self, last_content: str) -> bool:
         """Whether what was enforced is complete, though a stop string or a stop token has ended it."""
         form, parser = self._form, self._parser
-        if parser.calls or form.must_call or not self._is_json:
-            return not (form.is_enforced and parser.has_broken_call) and bool(
-                parser.calls or not form.must_call
-            )
+        if form.must_call and not parser.calls:
+            return False
+        if parser.calls or not self._is_json:
+            return not (form.is_enforced and parser.has_broken_call)
         try:  # nothing shows that a bare number has all its digits
             return type(json.loads("".join([*self._content, last_content]))) not in (int, float)
         except (ValueError, RecursionError):

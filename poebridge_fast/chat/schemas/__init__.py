@@ -9,9 +9,9 @@ from typing import Any
 from .document import Document
 from .forcing import may_force_much
 from .limits import ENDLESS, Budget, Trials
-from .rewriting import KEYWORDS, Rewriter
+from .rewriting import KEYWORDS, TYPES, Rewriter
 
-__all__ = ["ENDLESS", "KEYWORDS", "Budget", "Trials", "expression", "may_force_much"]
+__all__ = ["ENDLESS", "KEYWORDS", "TYPES", "Budget", "Trials", "expression", "may_force_much"]
 
 
 def expression(schema: dict[str, Any], is_strict: bool, budget: Budget) -> str:

@@ -20,7 +20,7 @@ from .limits import (
     short,
 )
 
-_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _JOINING = {"allOf", "anyOf", "oneOf", "$ref"}
 _UNENFORCED = {
@@ -119,8 +119,8 @@ class Rewriter:
         value, place = schema[key], f"{self._document.place(schema)}/{key}"
         match key, value:
             case "type", _:
-                if not all(x in _TYPES for x in (value if value and isinstance(value, list) else [value])):
-                    raise ValueError(f"a type must be one of {', '.join(_TYPES)}")
+                if not all(x in TYPES for x in (value if value and isinstance(value, list) else [value])):
+                    raise ValueError(f"a type must be one of {', '.join(TYPES)}")
             case ("const", _) | ("enum", list()) | ("pattern" | "format", str()):
                 value = self._literal(value, place)
             case "required", list() if all(isinstance(each, str) for each in value):
