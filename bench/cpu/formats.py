@@ -1,9 +1,9 @@
 """What each weight format costs in accuracy and in memory: `python -m bench.cpu.formats OUTPUT`.
 
-Logits are compared with the model's own in float32, on six answers that it sampled. llama.cpp's formats are
-emulated in its favour: only the weights are rounded, and the head keeps 8 bits. Ours include the rounding of
-each matmul's input and of the cache. Our rounding was tuned on this model, so take the two 4-bit figures as
-equal. The peak while loading leaves out the interpreter's and the libraries' own memory.
+The text is the model's own sampled answers to prompts that nothing was tuned on. llama-perplexity cuts it
+into chunks, and scores the second half of each. Each side is compared with its own float32 logits at those
+positions, and runs its own kernels, so both include the rounding of inputs and of the cache. Our way of
+rounding was tuned on this model. The peak while loading leaves out the libraries' own memory.
 """
 
 import argparse
@@ -26,39 +26,36 @@ from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_fast.models.native_decoder import decoder_for
 from poebridge_kernels.layout import WindowLayout
 
-from .llama_cpp import TYPES
+from ..prompts import MEASURED, TOPICS
+from .llama_cpp import FOLDER, LlamaCpp
 
 DRAFTER, TARGET = presets.SMOL
+CONTEXT = 256  # tokens in a chunk
+THEIRS = ("Q8_0", "Q4_0", "Q4_K_M")
 
 
-def llama_cpps_rounding(weight: Tensor, bits: int) -> Tensor:
-    """Q8_0 or Q4_0: one float16 scale for each 32 weights, set by the one of the greatest size."""
-    groups = weight.unflatten(1, (-1, 32))
-    extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    scale, top = (extreme.abs() / 127, 127) if bits == 8 else (extreme / -8, 7)
-    return ((groups / scale).nan_to_num(0).round().clamp(max=top) * scale.half()).flatten(1)
-
-
-def _texts(name: str, tokens: int) -> list[tuple[Tensor, int]]:
-    """The model's own sampled answers, with their prompts' lengths."""
-    (model, tokenizer), draft, texts = load_with_tokenizer(name, "cpu"), load_draft_model(DRAFTER, "cpu"), []
-    for question in presets.PROMPTS:
-        chat = [{"role": "user", "content": question}]
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+def _text(name: str, tokens: int) -> str:
+    (model, tokenizer), draft, answers = (
+        load_with_tokenizer(name, "cpu"),
+        load_draft_model(DRAFTER, "cpu"),
+        [],
+    )
+    for prompt in MEASURED[: 2 * len(TOPICS)]:
+        inputs = tokenizer(prompt.text(tokenizer), return_tensors="pt")
         ids = fast_generate(model, **inputs, draft_model=draft, do_sample=True, seed=0, max_new_tokens=tokens)
-        texts.append((ids[:, :-1], inputs.input_ids.shape[1]))
-    return texts
+        answers += prompt.question, tokenizer.decode(ids[0, inputs.input_ids.shape[1] :], True)
+    return "\n\n".join(answers)
 
 
 @torch.no_grad()
-def _log_probabilities(model: Any, texts: list[tuple[Tensor, int]]) -> Tensor:
-    """On the native decoder, at each of the answers' tokens."""
+def _log_probabilities(model: Any, chunks: Tensor) -> Tensor:
+    """On the native decoder, at the positions that llama-perplexity scores."""
     rows, backend, zero = [], backends.native, torch.zeros(1, dtype=torch.int64)
-    for ids, prompt in texts:
-        size = ids.shape[1]
-        decoder = decoder_for(layers.borrow(model), backend, 1, size + 1, persistent=False)
-        hidden = decoder.hidden(ids, WindowLayout(size, zero, zero, zero + size, size, size), backend.attend)
-        rows.append(decoder.logits(hidden[0, prompt - 1 :]).log_softmax(-1))
+    decoder = decoder_for(layers.borrow(model), backend, 1, CONTEXT + 1, persistent=False)
+    layout = WindowLayout(CONTEXT, zero, zero, zero + CONTEXT, CONTEXT, CONTEXT)
+    for ids in chunks:
+        hidden = decoder.hidden(ids[None], layout, backend.attend)
+        rows.append(decoder.logits(hidden[0, CONTEXT // 2 : -1]).log_softmax(-1))
     return torch.cat(rows)
 
 
@@ -79,36 +76,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--target", default=TARGET)
-    parser.add_argument("--tokens", type=int, default=160, help="of each answer (default: %(default)s)")
+    parser.add_argument("--tokens", type=int, default=96, help="of each answer (default: %(default)s)")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="for llama.cpp and its weights")
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    texts = _texts(args.target, args.tokens)
-    exact = _log_probabilities(load_target(args.target, "cpu", "float32"), texts)
-    record: dict[str, Any] = {"target": args.target, "positions": len(exact), "rows": []}
+    peer, text = LlamaCpp(args.folder, torch.get_num_threads(), False), _text(args.target, args.tokens)
+    chunks = torch.from_numpy(peer.save_logits(peer.weights(args.target, "F32"), text, CONTEXT)).long()
+    model = load_target(args.target, "cpu", "float32")
+    exact, rows = _log_probabilities(model, chunks), []
+    record = {"target": args.target, "positions": len(exact), "environment": environment(model), "rows": rows}
+    del model
 
-    def add(label: str, model: Any, **more: float) -> None:
-        found = _log_probabilities(model, texts)
-        divergence = (exact.exp() * (exact - found)).sum(-1)
-        row = {
-            "mean_kl": float(divergence.mean()),
+    def add(label: str, row: dict[str, float]) -> None:
+        rows.append({"weights": label, **row})
+        print(rows[-1], flush=True)
+        write_json(args.output, record)
+
+    def divergence(model: Any) -> dict[str, float]:
+        found = _log_probabilities(model, chunks)
+        return {
+            "mean_kl": float((exact.exp() * (exact - found)).sum(-1).mean()),
             "same_top": float((exact.argmax(-1) == found.argmax(-1)).float().mean()),
         }
-        record["rows"].append({"weights": label, **row, **more})
-        print(record["rows"][-1], flush=True)
-        write_json(args.output, record | {"environment": environment(model)})
 
-    add("bfloat16", load_target(args.target, "cpu", "bfloat16"))
-    for kind, bits in (("int8", 8), ("int4", 4)):
+    add("bfloat16", divergence(load_target(args.target, "cpu", "bfloat16")))
+    for kind in ("int8", "int4"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             loading = pool.submit(_loading, args.target, kind).result()
-        add(kind, load_target(args.target, "cpu", quantize=kind), **loading)
-        # To llama.cpp's advantage: its activations and cache stay in float32 here, and its head in 8 bits.
-        model = load_target(args.target, "cpu", "float32")
-        for name, weight in model.named_parameters():
-            if weight.ndim == 2:
-                weight.data = llama_cpps_rounding(weight.data, bits if "_proj" in name else 8)
-        add(f"{TYPES[kind]}'s rounding", model)
-        del model
+        add(kind, divergence(load_target(args.target, "cpu", quantize=kind)) | loading)
+    for kind in THEIRS:
+        weights = peer.weights(args.target, kind)
+        add(kind, peer.divergence(weights, CONTEXT) | {"bytes": weights.stat().st_size})
 
 
 if __name__ == "__main__":

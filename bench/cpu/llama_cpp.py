@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub import snapshot_download
 
 RELEASE = "0.3.38"
 FOLDER = Path("build/llama.cpp")
-TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize", "llama-server")
+TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize", "llama-server", "llama-perplexity")
 TYPES = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}  # its counterpart of each of our formats
 _UNMAPPED = ("--load-mode", "none")  # it copies its weights, as we do, since mapped ones can be much slower
 _AVX2 = [
@@ -104,6 +105,25 @@ class LlamaCpp:
                 _run(self._build / "bin/llama-quantize", self.weights(name, "BF16"), partial, kind)
             os.replace(partial, path)
         return path
+
+    def save_logits(self, weights: Path, text: str, context: int) -> np.ndarray:
+        """As the base for `divergence`. Returns its tokens [chunks, context], which it reads one by one."""
+        (self._folder / "text").write_text(text, encoding="utf-8")
+        self._perplexity(weights, context, "-f", self._folder / "text", "--no-escape")
+        with (self._folder / "logits").open("rb") as file:
+            *_, chunks = np.fromfile(file, np.int32, 3, offset=len("_logits_"))
+            return np.fromfile(file, np.int32, chunks * context).reshape(chunks, context)
+
+    def divergence(self, weights: Path, context: int) -> dict[str, float]:
+        """From the saved logits, over the second half of each chunk without its last position."""
+        out = self._perplexity(weights, context, "--kl-divergence")
+        kl, same = (float(re.findall(rf"{name}: +(\S+)", out)[-1]) for name in ("Mean +KLD", "Same top p"))
+        return {"mean_kl": kl, "same_top": same / 100}
+
+    def _perplexity(self, weights: Path, context: int, *flags: Any) -> str:
+        sizes, base = ("-t", self._threads, "-c", context, "-b", context), self._folder / "logits"
+        tool = self._build / "bin/llama-perplexity"
+        return _run(tool, "-m", weights, *sizes, "--kl-divergence-base", base, *flags)
 
     def server(self, weights: Path, slots: int, context: int) -> tuple[Any, ...]:
         """The command, without its port."""

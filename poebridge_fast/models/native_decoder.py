@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from poebridge_kernels.cpu.fetching import Matrix, fastest, time_choices
 from poebridge_kernels.cpu.program import MAX_HEAD_SIZE, Op, Operand, Program, rows_of
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
@@ -35,6 +36,12 @@ def decoder_for(
     if backend.name == "native" and attention == "auto" and is_covered and weights.head_size <= MAX_HEAD_SIZE:
         return NativeDecoder(weights, backend, HeadMajorCache(weights, batch, capacity, persistent))
     return Decoder(weights, backend, KVCache(weights, batch, capacity, persistent))
+
+
+def _matrix(linear: Linear) -> Matrix:
+    form = linear.format.native(linear.weight)
+    assert form is not None
+    return Matrix(linear.weight, form, linear.outputs, linear.inputs)
 
 
 class _Steps:
@@ -67,10 +74,10 @@ class _Steps:
         """Their outputs follow each other."""
         program, prepared, biases = self.program, None, []
         for linear in linears:
-            weight = program.operand(linear.weight, form := linear.format.native(linear.weight))
+            weight = program.operand(linear.weight, form := _matrix(linear).form)
             if form != prepared:
                 program.add(Op.PREPARE, linear.inputs, x=x, weight=weight)
-            program.add(Op.MATMUL, linear.inputs, linear.outputs, weight=weight, out=out)
+            program.add(Op.MATMUL, linear.inputs, linear.outputs, weight=weight, out=out, fetching=fastest(form))
             if linear.bias is not None:
                 biases.append((out, linear.bias))
             out, prepared = out.at(linear.outputs), form
@@ -162,6 +169,7 @@ class NativeDecoder(Decoder):
 
     def __init__(self, weights: Weights, backend: Backend, cache: KVCache) -> None:
         super().__init__(weights, backend, cache)
+        time_choices(map(_matrix, weights.layer_linears))
         self._forget_programs()
 
     def grow(self, capacity: int) -> None:

@@ -8,6 +8,7 @@ from poebridge_fast.models.quantized import quantize
 
 from .. import factory
 
+DOT_WHOLE_BYTES = ("amx", "avx512_bf16", "avx512")  # the instruction sets whose int8 takes 8-bit inputs
 KINDS = ["float32", "bfloat16", "float16", "int8", "int4"]
 
 

@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 
-from bench.cpu.formats import llama_cpps_rounding
 from poebridge_fast.backends import pytorch
 from poebridge_kernels import packed
-from poebridge_kernels.cpu import ops, program
+from poebridge_kernels.cpu import fetching, ops, program
 from poebridge_kernels.cpu.program import Op, Program, rows_of
 from poebridge_kernels.packed import Format
+
+from .models import DOT_WHOLE_BYTES
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PACKED = [Format.INT8, Format.INT4]
@@ -21,7 +22,15 @@ SHAPES = [
     (70, 96),
     (131, 1100),
 ]  # outputs, inputs: with and without tails, and several blocks
-TOKENS = [*range(1, 10), 13, 17]
+TOKENS = [*range(1, 14), 16, 17, 37]
+
+
+def llama_cpps_rounding(weight, bits):
+    """Q8_0 or Q4_0: one float16 scale for each 32 weights, set by the one of the greatest size."""
+    groups = weight.unflatten(1, (-1, 32))
+    extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    scale, top = (extreme.abs() / 127, 127) if bits == 8 else (extreme / -8, 7)
+    return ((groups / scale).nan_to_num(0).round().clamp(max=top) * scale.half()).flatten(1)
 
 
 def unpacked(weight, shape, form):
@@ -65,7 +74,8 @@ def test_a_float_matmul_errs_only_by_float32s_rounding(instruction_set, dtype):
 
 @pytest.mark.parametrize("form", [*PACKED, *AFFINE], ids=lambda form: form.name)
 def test_a_packed_matmul_is_that_of_the_rounded_input_and_weight(instruction_set, form):
-    limit = 127 if form == Format.INT4 else 32767
+    takes_bytes = form == Format.INT4 or (form == Format.INT8 and instruction_set in DOT_WHOLE_BYTES)
+    limit = 127 if takes_bytes else 32767
     for shape in SHAPES:
         weight = random_packed(shape, form)
         exact = unpacked(weight, shape, form).double()
@@ -117,6 +127,16 @@ def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set,
     for tokens in TOKENS:
         torch.set_num_threads(1 + tokens % 3)
         assert torch.equal(multiply(x[-tokens:]), whole[-tokens:])
+
+
+@pytest.mark.parametrize("kind", [*DTYPES[:2], *PACKED, Format.AFFINE4_128], ids=str)
+def test_no_way_of_fetching_changes_a_bit(instruction_set, kind, monkeypatch):
+    multiply, x = multiplier(torch.randn(211, 600), kind), torch.randn(29, 600)
+    guessed = multiply(x)
+    for how in fetching.CHOICES:
+        monkeypatch.setattr(ops, "fastest", lambda _, how=how: (how, how))
+        for tokens in (1, 4, 11, 29):
+            assert torch.equal(multiply(x[:tokens]), guessed[:tokens])
 
 
 @pytest.mark.parametrize("kind", [torch.bfloat16, *PACKED, *AFFINE], ids=str)

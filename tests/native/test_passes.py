@@ -16,8 +16,8 @@ from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 from .. import factory
 from . import models
 
-# An error's share of the logits' norm, against float32 on the same weights. Half precision rounds the cache,
-# int8 that too, and int4 also the matmuls' inputs, to 8 bits.
+# An error's share of the logits' norm, against float32 on the same weights. Half precision rounds the cache.
+# The integer formats round the matmuls' inputs too. With AVX-512, int8 gives them int4's 8 bits, not 16.
 ERRORS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 1e-3, "int8": 1e-2, "int4": 3e-2}
 
 
@@ -66,7 +66,8 @@ def test_logits_are_pytorchs(instruction_set, kind, family):
     ours, theirs = decoder(model, batch=2), decoder(copy.deepcopy(model).float(), pytorch, 2)
     found, wanted = (text(each, ids, (0, 0), (75, 40)) for each in (ours, theirs))
     wanted[1, 40:] = found[1, 40:]  # padding
-    assert (found - wanted).norm() < ERRORS[kind] * wanted.norm()
+    like = "int4" if kind == "int8" and instruction_set in models.DOT_WHOLE_BYTES else kind
+    assert (found - wanted).norm() < ERRORS[like] * wanted.norm()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..packed import Format
 
-INTERFACE = 1  # as in program.h
+INTERFACE = 2  # as in program.h, like the next
+FEW_ROWS = 3
 MAX_HEAD_SIZE = 256  # the least `BLOCK` in float_tiles.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
@@ -71,8 +72,17 @@ class Operand(NamedTuple):
         return Operand(self.tensor, self.offset + 4 * column)
 
 
+class Fetching(NamedTuple):
+    """How a matmul fetches its weights ahead of their use. It changes no result."""
+
+    streams: int = 0  # far-apart places in the matrix that are read at once: 1 or 4; or 0, to guess all three
+    distance: int = 0  # in bytes, over all streams
+    cache: int = 0  # the level that they go to: 1 or 2
+
+
+GUESSED = (Fetching(), Fetching())  # for up to `FEW_ROWS` rows, and for more
 _NONE = Operand()
-_STEP = struct.Struct("7q2d10q")
+_STEP = struct.Struct("7q2d16q")
 _TENSOR = struct.Struct("3q")
 
 
@@ -152,10 +162,10 @@ class Program:
         out: Operand = _NONE,
         weight: Operand = _NONE,
         links: Operand = _NONE,
+        fetching: tuple[Fetching, Fetching] = GUESSED,
     ) -> None:
-        self.steps += _STEP.pack(
-            op, width, count, key_heads, window, causal, centred, eps, scale, *x, *y, *out, *weight, *links
-        )
+        tuples = itertools.chain(x, y, out, weight, links, *fetching)
+        self.steps += _STEP.pack(op, width, count, key_heads, window, causal, centred, eps, scale, *tuples)
 
     def run(
         self,

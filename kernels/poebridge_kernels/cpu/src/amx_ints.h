@@ -10,29 +10,31 @@ enum { AMX_LEAST_TOKENS = 7 }; /* with fewer, vectors keep up with memory */
 
 typedef int8_t signed_bytes __attribute__((vector_size(LINE)));
 
-/* One group of 16 tokens' input. int4's is 8 bits, so it ends before `low`. */
+/* One group of 16 tokens' input. One of 8 bits ends before `low`. */
 typedef struct {
     float scales[AMX_ROWS];
     int8_t high[AMX_ROWS][GROUP];
     uint8_t low[AMX_ROWS][GROUP];
 } AmxInput;
 
-INLINE int64_t input_bytes(Format format) { return format == INT4 ? offsetof(AmxInput, low) : sizeof(AmxInput); }
+INLINE int64_t amx_input_bytes(Format format) { return takes_bytes(format) ? offsetof(AmxInput, low) : sizeof(AmxInput); }
 
-/* From `prepare_ints`' layout to an `AmxInput` for each group. Rows past the last token are zero. */
-static void tile_int_input(char *out, const Input *x, int64_t tokens, int64_t groups, Format format) {
-    for (int64_t group = 0; group < groups; group++, out += input_bytes(format)) {
-        AmxInput *to = tokens < AMX_ROWS ? memset(out, 0, input_bytes(format)) : out;
+/* From `prepare_ints`' layout to an `AmxInput` for each group, from token `first` on. Rows past the last are zero. */
+static void tile_int_input(char *out, const Worker *w, int64_t first, int64_t tokens, int64_t groups, Format format) {
+    Places places[AMX_ROWS];
+    for (int64_t t = 0; t < tokens; t++) places[t] = places_of(int_tiling(w->pass->row_count), first + t, groups);
+    for (int64_t group = 0; group < groups; group++, out += amx_input_bytes(format)) {
+        AmxInput *to = tokens < AMX_ROWS ? memset(out, 0, amx_input_bytes(format)) : out;
         for (int64_t t = 0; t < tokens; t++) {
-            const Input from = x[t * groups + group];
-            to->scales[t] = from.scale;
-            if (format == INT4) {
-                memcpy(to->high[t], from.bytes, GROUP);
+            const Input *from = input_at(w->prepared, places[t].first + group * places[t].apart, format);
+            to->scales[t] = from->scale;
+            if (takes_bytes(format)) {
+                memcpy(to->high[t], from->levels, GROUP);
                 continue;
             }
-            int16_t levels[GROUP];
-            ROLLED for (int j = 0; j < GROUP / 2; j++)
-                levels[2 * j] = from.shorts[j], levels[2 * j + 1] = from.shorts[GROUP / 2 + j];
+            int16_t shorts[GROUP], levels[GROUP];
+            memcpy(shorts, from->levels, sizeof shorts);
+            ROLLED for (int j = 0; j < GROUP / 2; j++) levels[2 * j] = shorts[j], levels[2 * j + 1] = shorts[GROUP / 2 + j];
             ROLLED for (int j = 0; j < GROUP; j++) to->high[t][j] = levels[j] >> 8, to->low[t][j] = levels[j] & 255;
         }
     }
@@ -59,7 +61,7 @@ INLINE void centre_levels(signed_bytes *out, const char *panel, uint64_t group, 
         amx_load(weights, levels, LINE);                                                                         \
         amx_load(4, input->high, GROUP);                                                                         \
         amx_dot(tdpbssd, high_sums, 4, weights);                                                                 \
-        if (format != INT4) {                                                                                    \
+        if (!takes_bytes(format)) {                                                                              \
             amx_zero(low_sums);                                                                                  \
             amx_load(5, input->low, GROUP);                                                                      \
             amx_dot(tdpbusd, low_sums, 5, weights);                                                              \
@@ -69,14 +71,14 @@ INLINE void centre_levels(signed_bytes *out, const char *panel, uint64_t group, 
 #define STORE_GROUP(high_sums, low_sums, sums, format)                                                           \
     {                                                                                                            \
         amx_store(high_sums, sums[0], LINE);                                                                     \
-        if (format != INT4) amx_store(low_sums, sums[1], LINE);                                                  \
+        if (!takes_bytes(format)) amx_store(low_sums, sums[1], LINE);                                            \
     }
 
 /* One panel, by at most 16 tokens. Each stage of a group waits long for the one before it, so a turn of the loop
  * takes four groups, each through another stage. A group before the first wraps around, and so fails its test. */
 INLINE void amx_int_tiles(Product *p, int tokens, Format format) {
     const uint64_t groups = pieces(p->width, GROUP);
-    const int64_t advance = pieces(bundle_bytes(format) / bundle_groups(format), p->ratio), gap = LINE / p->ratio;
+    const int64_t advance = pieces(bundle_bytes(format) / bundle_groups(format), p->ratio);
     const char *panel = row_of(p->weight, p->first), *x = p->x;
     signed_bytes levels[2][GROUP / 4];
     ints sums[2][2][AMX_ROWS];
@@ -85,12 +87,13 @@ INLINE void amx_int_tiles(Product *p, int tokens, Format format) {
         uint64_t group = turn;
         if (group < groups) {
             const char **ahead = p->ahead + group % STREAMS;
-            UNROLLED for (int line = 0; line <= group_lines(format); line++) prefetch(*ahead + line * gap);
+            if (advance > LINE) prefetch(*ahead, group_lines(format) + 1, GUESSED.cache);
+            else prefetch(*ahead, 1, GUESSED.cache);
             *ahead += advance;
             centre_levels(levels[group % 2], panel, group, format);
         }
         if (--group < groups) {
-            const AmxInput *input = (const AmxInput *)(x + group * input_bytes(format));
+            const AmxInput *input = (const AmxInput *)(x + group * amx_input_bytes(format));
             if (group % 2) MULTIPLY_GROUP(0, 1, 6, levels[1], input, format)
             else MULTIPLY_GROUP(2, 3, 7, levels[0], input, format)
         }
@@ -99,13 +102,13 @@ INLINE void amx_int_tiles(Product *p, int tokens, Format format) {
             else STORE_GROUP(2, 3, sums[0], format)
         }
         if (--group < groups) {
-            const AmxInput *input = (const AmxInput *)(x + group * input_bytes(format));
+            const AmxInput *input = (const AmxInput *)(x + group * amx_input_bytes(format));
             const char *stored = panel + levels_at(group, format) + levels_to_scales(group, format);
             const floats scales = scales_of(stored, 0, format);
             const ints *high = sums[group % 2][0], *low = sums[group % 2][1];
             UNROLLED for (int t = 0; t < AMX_ROWS; t++) {
                 if (t % 4 == 0 && t >= tokens) break;
-                const ints exact = format == INT4 ? high[t] : high[t] * 256 + low[t];
+                const ints exact = takes_bytes(format) ? high[t] : high[t] * 256 + low[t];
                 totals[t] = fused(__builtin_convertvector(exact, floats), scales * input->scales[t], totals[t]);
             }
         }
@@ -128,7 +131,7 @@ static void amx_int_matmul(Worker *w, const Step *step) {
     const Matrix out = p.out;
     const int64_t batch = least(w->pass->row_count, amx_batch(p.width));
     const int64_t panels = pieces(p.outputs, PANEL), groups = pieces(p.width, GROUP);
-    const int64_t tiles_bytes = groups * input_bytes(p.weight.format);
+    const int64_t tiles_bytes = groups * amx_input_bytes(p.weight.format);
     /* A tile's time goes by its rows, so the batch is shared evenly, in fours. */
     const uint8_t n = pieces(batch, 4 * pieces(batch, AMX_ROWS)) * 4;
     const AmxShapes shapes = {1, {0}, {64, 64, 64, 64, GROUP, GROUP, 64, 64}, {n, n, n, n, n, n, GROUP / 4, GROUP / 4}};
@@ -139,10 +142,9 @@ static void amx_int_matmul(Worker *w, const Step *step) {
         for (int s = 0; s < STREAMS; s++)
             p.ahead[s] = (char *)row_of(p.weight, p.first + 1) + s * p.weight.stride / STREAMS;
         for (int64_t first = 0; first < job.count; first += n) {
-            const Input *inputs = (Input *)w->prepared + (job.start + first) * groups;
             const int64_t tokens = least(n, job.count - first);
             char *tiles = w->scratch + first / n * tiles_bytes;
-            if (!job.is_tiled) tile_int_input(tiles, inputs, tokens, groups, p.weight.format);
+            if (!job.is_tiled) tile_int_input(tiles, w, job.start + first, tokens, groups, p.weight.format);
             p.x = tiles, p.out.data = row_of(out, job.start + first);
             amx_multiply_ints(&p, tokens);
         }

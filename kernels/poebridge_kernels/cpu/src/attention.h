@@ -39,7 +39,7 @@ INLINE void value_tiles(float *sums, Matrix weights, Matrix values, int64_t n, i
         UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int half = 0; half < 2; half++)
             tile[q][half] = load(sums + q * BLOCK + column + half * LANES);
         ROLLED for (int64_t i = 0; i < n; i++, ahead += span_bytes) {
-            UNROLLED for (int line = 0; line < span_bytes; line += LINE) prefetch(ahead + line);
+            prefetch(ahead, pieces(span_bytes, LINE), GUESSED.cache);
             const char *span = row_of(values, i);
             const floats first = load_half(span, 0, format), second = load_half(span, 1, format);
             UNROLLED for (int q = 0; q < queries; q++) {
@@ -74,7 +74,8 @@ INLINE void read_run(const Queries *q, int64_t first, int64_t end, Matrix cache,
                      int64_t place, int are_keys) {
     const int64_t tiles = pieces(end - first, FLOAT_TOKENS), units = RUN_LENGTH / UNIT_ROWS;
     cache.data = row_of(cache, cache_pos);
-    Product keys = {.weight = cache, .outputs = n, .width = q->width, .run = pieces(n, UNIT_ROWS)};
+    Product keys = {.weight = cache, .outputs = n, .width = q->width, .height = UNIT_ROWS / STREAMS,
+                    .run = pieces(n, UNIT_ROWS), .fetching = GUESSED};
     for (int64_t done = 0; done < n; done += RUN_LENGTH) {
         const int64_t length = least(RUN_LENGTH, n - done);
         if (are_keys) aim(&keys, done / UNIT_ROWS, units, tiles, RUN_LENGTH / STREAMS * cache.stride);

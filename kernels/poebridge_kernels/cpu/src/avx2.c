@@ -7,7 +7,7 @@
 #include <immintrin.h>
 BEGIN_TARGET("avx2,fma,f16c")
 
-enum { TALL_TOKENS = 3, INT_TOKENS = 6, STREAMS = 4 };
+enum { TALL_TOKENS = 3, INT_TOKENS = 6, STREAMS = 4, DOTS_WHOLE_BYTES = 0 };
 
 /* A tile fills all 16 registers. Left to itself, the compiler would move its sums about, reorder the integer ones,
  * and spill some. So what touches them is written in assembly. */

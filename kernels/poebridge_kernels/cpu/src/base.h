@@ -12,16 +12,18 @@
  *   dot_shorts(sums, w, x)   adds to each lane the dot product of its two int16
  *   dot_bytes(sums, w, x)    the same for four bytes: w's from 0 to 15, x's signed. At most 8 calls may add up,
  *   settle_bytes(sums)       and then this turns the sums into int32
+ *   DOTS_WHOLE_BYTES         whether w's bytes may go up to 255, and the sums are int32 throughout
  *   dot_bfloat16(sums, w, x) only with HAS_BFLOAT16_DOT: adds each lane's dot product of two bfloat16
  *   amx_*                    only with HAS_AMX: see `amx.c`
  *   TALL_TOKENS              the most tokens with which a float tile of four rows fits in the registers
  *   INT_TOKENS               the most tokens in an integer tile
- *   STREAMS                  how many far-apart places in a matrix are read at once: 1 or 4
+ *   STREAMS                  a guess at the best `Fetching.streams`
  */
 #pragma once
 
 #include <math.h>
 #include <omp.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdlib.h>
@@ -33,6 +35,13 @@
 #define OUTLINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 32")
 #define ROLLED _Pragma("GCC unroll 1")
+
+/* Tells the core that this thread only spins. */
+#ifdef __x86_64__
+#define relax() __asm__ volatile("pause")
+#else
+#define relax() ((void)0)
+#endif
 
 /* From BEGIN_TARGET to END_TARGET, the compiler may use these features. So one build holds every set. */
 #define PRAGMA(text) _Pragma(#text)

@@ -65,31 +65,31 @@ INLINE void dot_span(floats *sums, const char *const *w, int64_t at, const float
 INLINE void float_tiles(Product *p, int tokens, Format format) {
     const int rows = tokens <= TALL_TOKENS ? UNIT_ROWS : 2;
     const int64_t span_bytes = SPAN * bytes_of(format), gap = pieces(span_bytes, p->ratio);
-    const int64_t apart = STREAMS == 1 ? 1 : p->run; /* a unit's rows */
+    const int64_t is_lone = p->fetching.streams == 1, apart = is_lone ? 1 : p->run; /* a unit's rows */
+    const int64_t pace = is_lone ? rows * gap : gap, cache = p->fetching.cache;
     floats carried[MOST_UNITS * UNIT_ROWS * FLOAT_TOKENS];
 
     for (int64_t column = 0; column < p->width; column += BLOCK) {
         const int64_t columns = least(BLOCK, p->width - column), whole = columns / SPAN * span_bytes;
         for (int64_t i = 0; i < p->count * UNIT_ROWS; i += rows) {
-            const int64_t row = (p->first + i / UNIT_ROWS) * unit_height(format) + i % UNIT_ROWS * apart;
+            const int64_t row = (p->first + i / UNIT_ROWS) * p->height + i % UNIT_ROWS * apart;
             if (row >= p->outputs) continue;
             const char *w[UNIT_ROWS], *ahead[UNIT_ROWS]; /* rows past the end repeat the last, and are not stored */
             UNROLLED for (int r = 0; r < rows; r++) {
                 w[r] = (char *)row_of(p->weight, least(row + r * apart, p->outputs - 1)) + column * bytes_of(format);
-                ahead[r] = STREAMS == 1 ? p->ahead[0] + r * gap : p->ahead[(i + r) % STREAMS];
+                ahead[r] = is_lone ? p->ahead[0] + r * gap : p->ahead[(i + r) % MOST_STREAMS];
             }
             floats sums[4 * FLOAT_TOKENS] = {0};
             if (column > 0) UNROLLED for (int j = 0; j < rows * tokens; j++) sums[j] = carried[i * tokens + j];
 
             const float *x = (const float *)p->x + column * p->all_tokens;
-            const int64_t pace = STREAMS == 1 ? rows * gap : gap;
             int64_t fetched = 0;
             ROLLED for (int64_t at = 0; at < whole; at += span_bytes, x += SPAN, fetched += pace) {
-                UNROLLED for (int r = 0; r < rows; r++)
-                    UNROLLED for (int line = 0; line < span_bytes; line += LINE) prefetch(ahead[r] + fetched + line);
+                UNROLLED for (int r = 0; r < rows; r++) prefetch(ahead[r] + fetched, pieces(span_bytes, LINE), cache);
                 dot_span(sums, w, at, x, rows, tokens, format);
             }
-            UNROLLED for (int r = 0; r < least(rows, STREAMS); r++) p->ahead[(i + r) % STREAMS] += fetched;
+            if (is_lone) p->ahead[0] += fetched;
+            else UNROLLED for (int r = 0; r < rows; r++) p->ahead[(i + r) % MOST_STREAMS] += fetched;
             if (__builtin_expect(columns % SPAN, 0)) {
                 char padded[4][SPAN * sizeof(float)] = {0};
                 for (int64_t j = 0; j < columns % SPAN * bytes_of(format); j++)

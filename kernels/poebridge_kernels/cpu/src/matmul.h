@@ -5,46 +5,75 @@
  */
 #pragma once
 
-enum {
-    BATCH_TOKENS = 256,    /* the most in a job, so that their input stays in the last cache */
-    NEAR = 4096 / STREAMS, /* bytes that a stream is fetched ahead, if it is read once, and in order */
-};
+enum { BATCH_TOKENS = 256 }; /* about the most in a job, so that their input stays in the last cache */
 
-static int64_t prepared_bytes(int64_t width) { return pieces(width, BLOCK) * BLOCK * sizeof(float); }
+/* No form of input takes more than float32 does, or has more than one token's worth of padding. */
+static int64_t prepared_bytes(int64_t tokens, int64_t width) {
+    return (tokens + 1) * pieces(width, BLOCK) * BLOCK * sizeof(float);
+}
 
 static void prepare(const Worker *w, const Step *step, int64_t token) {
     const float *x = row_of(matrix(w->pass, step->x), token);
     const Format format = matrix(w->pass, step->weight).format;
-    Input *inputs = (Input *)w->prepared + token * pieces(step->width, GROUP);
-    if (format == INT8) prepare_ints(inputs, x, step->width, INT8);
-    else if (format == INT4) prepare_ints(inputs, x, step->width, INT4);
-    else if (is_affine(format)) prepare_ints(inputs, x, step->width, AFFINE4_32);
-    else prepare_floats((float *)w->prepared, token, w->pass->row_count, x, step->width, format);
+    const int64_t tokens = w->pass->row_count;
+    if (format == INT8) prepare_ints(w->prepared, token, tokens, x, step->width, INT8);
+    else if (format == INT4) prepare_ints(w->prepared, token, tokens, x, step->width, INT4);
+    else if (is_affine(format)) prepare_ints(w->prepared, token, tokens, x, step->width, AFFINE4_32);
+#ifdef HAS_QUADS
+    else if (format == BFLOAT16) prepare_quads(w->prepared, token, tokens, x, step->width);
+#endif
+    else prepare_floats((float *)w->prepared, token, tokens, x, step->width, format);
+}
+
+/* How one kind of tile cuts a matmul into jobs. */
+typedef struct {
+    void (*multiply)(Product *, int tokens);
+    Tiling tiling;
+    int64_t token_bytes; /* in the prepared input, for each token before a tile's own */
+    int64_t units;       /* in a job */
+    int64_t at_once;     /* the rows or panels of a stream that a lone tile reads side by side */
+} Cut;
+
+INLINE Cut int_cut(Product *p) {
+    static void (*const multiply[])(Product *, int) = {multiply_int8, multiply_int4, multiply_affine_32,
+                                                       multiply_affine_128};
+    const Format format = p->weight.format;
+    p->height = 1, p->run = pieces(p->outputs, p->fetching.streams * PANEL);
+    /* A bundle's scales lie behind its levels, but its first group needs them. */
+    if (format == AFFINE4_128) p->fetching.distance += p->fetching.streams * bundle_bytes(format);
+    return (Cut){multiply[format - INT8], int_tiling(p->all_tokens), pieces(p->width, GROUP) * input_bytes(format), 1, 1};
+}
+
+INLINE Cut float_cut(Product *p) {
+    const int64_t tokens = p->all_tokens;
+#ifdef HAS_QUADS
+    if (p->weight.format == BFLOAT16) {
+        p->fetching.streams = 1, p->height = QUAD_UNIT, p->run = pieces(p->outputs, QUAD_UNIT);
+        return (Cut){multiply_quads, quad_tiling(tokens), pieces(p->width, SPAN) * LINE, 1, quad_height(pieces(tokens, QUAD))};
+    }
+#endif
+    /* With more tokens a job has more rows, so that each block of input is used more often from the L1 cache. */
+    const int64_t units = tokens <= 3 ? 1 : tokens <= 16 ? 2 : MOST_UNITS;
+    p->height = UNIT_ROWS / p->fetching.streams, p->run = pieces(p->outputs, UNIT_ROWS);
+    return (Cut){multiply_floats, tiling_of(tokens, FLOAT_TOKENS, 1), BLOCK * sizeof(float), units, units * p->height};
 }
 
 static void vector_matmul(Worker *w, const Step *step) {
     Product p = product_of(w->pass, step);
-    const Matrix weight = p.weight, out = p.out;
-    const int packed = is_packed(weight.format);
-    const int64_t tokens = w->pass->row_count, batches = pieces(tokens, BATCH_TOKENS);
-    const int64_t token_bytes = packed ? pieces(step->width, GROUP) * sizeof(Input) : BLOCK * sizeof(float);
-    /* With more tokens a job has more rows, so that each block of input is used more often from the L1 cache. */
-    const int64_t units = packed || tokens <= 3 ? 1 : tokens <= 16 ? 2 : MOST_UNITS;
-    p.run = pieces(p.outputs, packed ? STREAMS * PANEL : UNIT_ROWS);
-    const int64_t jobs = pieces(p.run, units), height = units * unit_height(weight.format);
-    /* A bundle's scales lie behind its levels, but its first group needs them. */
-    const int64_t near = NEAR + (weight.format == AFFINE4_128 ? bundle_bytes(AFFINE4_128) : 0);
+    const Matrix out = p.out;
+    const Cut cut = is_packed(p.weight.format) ? int_cut(&p) : float_cut(&p);
+    const int64_t tiles = cut.tiling.tiles, batches = pieces(p.all_tokens, BATCH_TOKENS), jobs = pieces(p.run, cut.units);
+    /* Fetching begins past all that is in use, unless that is read in order. */
+    const int64_t in_use = tiles > 1 ? cut.units * p.height : cut.at_once > 1 ? cut.at_once : 0;
+    const int64_t distance = in_use * p.weight.stride + p.fetching.distance / p.fetching.streams;
 
     for (int64_t job; (job = next_job(w, batches * jobs)) >= 0;) {
-        const int64_t start = tokens * (job / jobs) / batches, count = tokens * (job / jobs + 1) / batches - start;
-        const int64_t tiles = pieces(count, packed ? INT_TOKENS : FLOAT_TOKENS);
-        aim(&p, job % jobs * units, units, tiles, tiles == 1 && height == 1 ? near : height * weight.stride);
-        for (int64_t tile = 0, first = start, end; tile < tiles; tile++, first = end) {
-            end = start + count * (tile + 1) / tiles;
-            p.x = w->prepared + first * token_bytes, p.out.data = row_of(out, first);
-            if (weight.format == AFFINE4_32) multiply_affine_32(&p, end - first);
-            else if (weight.format == AFFINE4_128) multiply_affine_128(&p, end - first);
-            else (packed ? multiply_ints : multiply_floats)(&p, end - first);
+        const int64_t first = tiles * (job / jobs) / batches, end = tiles * (job / jobs + 1) / batches;
+        aim(&p, job % jobs * cut.units, cut.units, end - first, distance);
+        for (int64_t tile = first; tile < end; tile++) {
+            const int64_t start = tile_start(cut.tiling, tile);
+            p.x = w->prepared + start * cut.token_bytes, p.out.data = row_of(out, start);
+            cut.multiply(&p, least(tile_start(cut.tiling, tile + 1), p.all_tokens) - start);
         }
     }
 }

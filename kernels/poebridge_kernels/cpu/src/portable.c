@@ -3,7 +3,7 @@
 #define LANES 4
 #include "base.h"
 
-enum { TALL_TOKENS = 2, INT_TOKENS = 2, STREAMS = 4 };
+enum { TALL_TOKENS = 2, INT_TOKENS = 2, STREAMS = 4, DOTS_WHOLE_BYTES = 0 };
 
 INLINE floats fused(floats a, floats b, floats c) {
 #ifdef __FP_FAST_FMAF

@@ -27,11 +27,21 @@ typedef struct {
     int64_t offset; /* in bytes */
 } Operand;
 
+/* How a matmul fetches its weights ahead of their use. It changes no result. */
+typedef struct {
+    int64_t streams;  /* far-apart places in the matrix that are read at once: 1 or 4; or 0, to guess all three */
+    int64_t distance; /* in bytes, over all streams */
+    int64_t cache;    /* the level that they go to: 1 or 2 */
+} Fetching;
+
 typedef struct {
     int64_t op, width, count, key_heads, window, causal, centred;
     double eps, scale;
     Operand x, y, out, weight, links;
+    Fetching few, many; /* for up to FEW_ROWS rows, and for more */
 } Step;
+
+enum { FEW_ROWS = 3 };
 
 /* One token of a pass. It sees the cache positions from `start` up to `end`. If its own lies past those, it
  * also sees the path that the cache's links trace back from there. */
@@ -49,7 +59,7 @@ typedef struct {
 } Pass;
 
 /* Raise it, here and in `program.py`, with any change to these types, to what a step does or to a packed layout. */
-enum { INTERFACE = 1 };
+enum { INTERFACE = 2 };
 int poebridge_interface(void);
 
 /* The name of the i-th best instruction set that this CPU has, or NULL after the last. */

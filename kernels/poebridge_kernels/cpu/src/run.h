@@ -12,6 +12,9 @@
 #include "amx.h"
 #include "amx_floats.h"
 #include "amx_ints.h"
+#elif defined HAS_BFLOAT16_DOT
+#define HAS_QUADS
+#include "quad_tiles.h"
 #endif
 
 #include "attention.h"
@@ -37,21 +40,37 @@ static void run_on_row(const Worker *w, const Step *step, int64_t row) {
     }
 }
 
-/* Steps that work by row run back to back on each row, with no barrier between them. */
+/* Waits for the other threads, before this step. Meanwhile it fetches the start of its share of the next matmul. */
+static void wait_before(Worker *w, const Step *step, const Step *end) {
+    while (step < end && step->op != MATMUL) step++;
+    if (step == end) {
+        wait_for_all(w, NULL, 0);
+        return;
+    }
+    const Product p = product_of(w->pass, step);
+    const int64_t rows = is_packed(p.weight.format) ? pieces(p.outputs, PANEL) : p.outputs;
+    const int64_t run = rows / p.fetching.streams; /* with several streams, only the first is fetched */
+    wait_for_all(w, row_of(p.weight, first_job(w, w->thread, run)), run / w->threads * p.weight.stride);
+}
+
+/* Steps that work by row run back to back on each row, with no barrier between them. Nor is there one between
+ * matmuls, which share an input. */
 OUTLINE void work(Worker w) {
     const Step *step = w.pass->steps, *end = step + w.pass->step_count;
     while (step < end) {
         const Step *first = step++;
+        w.step = first - w.pass->steps, w.helped = w.next = w.end = 0;
         if (first->op == MATMUL) {
             matmul(&w, first);
         } else if (first->op == ATTEND) {
             attend(&w, first);
         } else {
             while (step < end && works_by_row(step)) step++;
-            for (int64_t row = w.thread; row < w.pass->row_count; row += w.threads)
+            const int64_t last = first_job(&w, w.thread + 1, w.pass->row_count);
+            for (int64_t row = first_job(&w, w.thread, w.pass->row_count); row < last; row++)
                 for (const Step *each = first; each < step; each++) run_on_row(&w, each, row);
         }
-        if (step < end) wait_for_all(&w);
+        if (step < end && (first->op != MATMUL || step->op != MATMUL)) wait_before(&w, step, end);
     }
 }
 
@@ -66,16 +85,17 @@ int RUN(const Pass *pass) {
     }
     /* One thread or all: for any team in between, libgomp would end the others, and then start them again. */
     const int threads = by_row && pass->row_count == 1 ? 1 : pass->threads;
-    const int64_t counters = threads * sizeof(Counter), prepared = pass->row_count * prepared_bytes(widest);
+    const int64_t team = sizeof(Team) + threads * counters(pass) * sizeof(int64_t);
+    const int64_t prepared = prepared_bytes(pass->row_count, widest);
     if (attends) scratch = most(scratch, attention_bytes(pass));
-    char *memory = aligned_alloc(LINE, counters + prepared + threads * scratch);
+    char *memory = aligned_alloc(LINE, team + prepared + threads * scratch);
     if (!memory) return 1;
-    memset(memory, 0, counters);
+    memset(memory, 0, team);
 #pragma omp parallel num_threads(threads)
     {
         const int thread = omp_get_thread_num();
-        char *own = memory + counters + prepared + thread * scratch;
-        work((Worker){pass, memory + counters, own, (Counter *)memory, thread, omp_get_num_threads(), 0, 0});
+        work((Worker){.pass = pass, .prepared = memory + team, .scratch = memory + team + prepared + thread * scratch,
+                      .team = (Team *)memory, .thread = thread, .threads = omp_get_num_threads()});
     }
     free(memory);
     return 0;
