@@ -35,11 +35,8 @@ THEIRS = ("Q8_0", "Q4_0", "Q4_K_M")
 
 
 def _text(name: str, tokens: int) -> str:
-    (model, tokenizer), draft, answers = (
-        load_with_tokenizer(name, "cpu"),
-        load_draft_model(DRAFTER, "cpu"),
-        [],
-    )
+    (model, tokenizer), draft = load_with_tokenizer(name, "cpu"), load_draft_model(DRAFTER, "cpu")
+    answers: list[str] = []
     for prompt in MEASURED[: 2 * len(TOPICS)]:
         inputs = tokenizer(prompt.text(tokenizer), return_tensors="pt")
         ids = fast_generate(model, **inputs, draft_model=draft, do_sample=True, seed=0, max_new_tokens=tokens)
@@ -83,7 +80,7 @@ def main() -> None:
     peer, text = LlamaCpp(args.folder, torch.get_num_threads(), False), _text(args.target, args.tokens)
     chunks = torch.from_numpy(peer.save_logits(peer.weights(args.target, "F32"), text, CONTEXT)).long()
     model = load_target(args.target, "cpu", "float32")
-    exact, rows = _log_probabilities(model, chunks), []
+    exact, rows = _log_probabilities(model, chunks), list[dict[str, Any]]()
     record = {"target": args.target, "positions": len(exact), "environment": environment(model), "rows": rows}
     del model
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from poebridge_kernels.outputs import Expanded
 
 from . import buckets
 from .graphs import GraphFactory
 from .interfaces import Drafter, DraftPlan, LookaheadDrafter
+from .profiling import record_function
 from .state import Array, DeviceState, Snapshot, State
 from .tree_builder import Drafted, TreeBuilder
 

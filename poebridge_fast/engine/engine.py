@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from torch.profiler import record_function
 
 from .. import backends
 from .method import Method
 from .prefixes import Prefix
+from .profiling import record_function
 from .rounds import RoundQueue, Step
 from .sequence import Sequence, Workload
 from .state import Snapshot

@@ -15,10 +15,10 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from .. import backends
 from ..backends.streams import capture_stream, side_streams
+from .profiling import record_function
 
 MAX_GRAPHS = 96  # for one engine and device, besides the pinned ones; the least recently used goes first
 MAX_RESERVE = 2**30  # bytes; a large batch of short texts never needs its longest pass

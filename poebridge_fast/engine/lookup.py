@@ -17,7 +17,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from poebridge_kernels.lookup.tables import Match, Successors, TextIndex
 from poebridge_kernels.outputs import Tree
@@ -26,6 +25,7 @@ from ..backends import Backend
 from ..backends.pytorch.lookup import continues, successors
 from .interfaces import EngineConfig, Models
 from .paths import Path
+from .profiling import record_function
 from .sizing import Offer, Source
 from .state import DeviceState
 

@@ -13,7 +13,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from poebridge_kernels.outputs import Chunks, Uniforms
 
@@ -24,6 +23,7 @@ from .constraints import Masks
 from .drafting import ProposalKey, Proposer
 from .graphs import Carrier, GraphFactory, Graphs
 from .interfaces import Cached, EngineConfig, Models
+from .profiling import record_function
 from .rounds import Outcome
 from .scoring import ScoreKey, Scorer
 from .sequence import Sequence, Workload

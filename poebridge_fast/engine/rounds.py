@@ -21,11 +21,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from poebridge_kernels.layout import Broken
 from poebridge_kernels.outputs import Chunks
 
+from .profiling import record_function
 from .scoring import TargetRows
 from .sequence import Delta, Logprobs, Sequence
 from .state import DeviceState, Reading, Snapshot

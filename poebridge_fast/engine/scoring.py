@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from poebridge_kernels.layout import CausalLayout, WindowLayout
 
@@ -13,6 +12,7 @@ from . import buckets
 from .constraints import Masks
 from .interfaces import Target
 from .penalties import ActivePenalties, PenaltyBuffers
+from .profiling import record_function
 from .sequence import Logprobs, Processors
 from .settings import SamplingKey
 from .state import DeviceState

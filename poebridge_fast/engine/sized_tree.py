@@ -60,7 +60,8 @@ class SizedTreeMethod(TreeMethod):
     def _new_sizer(self) -> TreeSizer:
         rows = self.config.max_rows
         costs = Costs(self.config.slots * rows, *self._step_costs)
-        return TreeSizer(costs, rows, self.target.model.batch_invariant, branches=self._children > 1)
+        is_timed, recycles = self.target.model.batch_invariant, self.proposer is None
+        return TreeSizer(costs, rows, is_timed, self._children > 1, recycles)
 
     def _launch(self, key: TreeKey, host: Snapshot) -> Outcome:
         self._host, self._is_first = host, not host.new_tokens[host.active].any()

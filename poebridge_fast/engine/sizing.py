@@ -1,8 +1,9 @@
 """tree_size="auto": growing the tree that should give the most tokens for the time.
 
 A node's chance is the probability that the target's walk reaches it, so a tree's expected tokens are the sum
-of its chances. Time is worth the tokens that it has lately bought. A node gets a row, and the drafter takes
-another step, only if the tokens to expect from it exceed that worth.
+of its chances. A row is added only if its expected tokens exceed what the same time yields at the recent
+rate, and the same goes for a step of the drafter. Where the lookup recycles the target's rows, a rejected row
+is worth something too, since it improves later guesses.
 
 The engine times its own passes, and learns how often the target agrees with each source at each level of
 confidence. What it learns lasts from call to call. A batch's sequences compete for rows, so trees shrink as
@@ -35,6 +36,7 @@ Guess = Callable[[list[Path]], list[Offer]]  # a step of the drafter
 Recall = Callable[[Path], dict[Source, Offer]]  # the offers that take no step
 
 LEAST_CHANCE = 0.01
+LESSON = 0.025  # the later tokens that a recycled row brings, while recycled guesses hit as often as expected
 HOPE = 0.5  # see `Costs.passes`
 ALLOWANCE = 0.005  # the share of plain decoding's time that may go on trying a drafter that does not pay
 FIRST_CREDIT, MOST_CREDIT = 1.0, 4.0  # in plain rounds
@@ -60,6 +62,7 @@ class Trust:
     def __init__(self) -> None:
         self._hits, self._expected = np.zeros((2, len(self.EDGES) + 1))
         self._ratios = [1.0] * len(self._hits)
+        self.overall = 1.0  # the ratio of all bands
         self.first_child = 0.7  # how often the target picks the likeliest
 
     def __call__(self, probability: float) -> float:
@@ -72,8 +75,8 @@ class Trust:
             band = bisect.bisect(self.EDGES, probability)
             self._hits[band] += token == picked
             self._expected[band] += probability
-        overall = (self._hits.sum() + self.PRIOR) / (self._expected.sum() + self.PRIOR)
-        self._ratios = ((self._hits + self.PRIOR * overall) / (self._expected + self.PRIOR)).tolist()
+        self.overall = float((self._hits.sum() + self.PRIOR) / (self._expected.sum() + self.PRIOR))
+        self._ratios = ((self._hits + self.PRIOR * self.overall) / (self._expected + self.PRIOR)).tolist()
         self.first_child += 0.04 * (any(token == picked for token, _ in offer[:1]) - self.first_child)
 
 
@@ -121,9 +124,11 @@ class TreeSizer:
     none left, rounds go undrafted. That bounds what poor guesses can cost.
     """
 
-    def __init__(self, costs: Costs, most_rows: int, is_timed: bool, branches: bool = True) -> None:
+    def __init__(
+        self, costs: Costs, most_rows: int, is_timed: bool, branches: bool = True, recycles: bool = False
+    ) -> None:
         """If it `is_timed`, its caller keeps `costs` up to date."""
-        self.is_timed = is_timed
+        self.is_timed, self._recycles = is_timed, recycles
         self.costs, self._most_rows, self._branches = costs, most_rows, branches
         self._trust = defaultdict[Source, Trust](Trust)
         self._tokens, self._time = 1.5, 1.0  # running means of a round, against those of a plain one
@@ -161,7 +166,7 @@ class TreeSizer:
             found = (self._likeliest(root, offers, limits, stops) for root in roots)
             nodes = sorted((node for each in found for node in each), reverse=True)
             chances = [node.chance for node in nodes]
-            count, worth = _best(chances, prices)
+            count, worth = _best([chance + self._lesson for chance in chances], prices)
             if guess is None:
                 break
             frontier = []
@@ -197,8 +202,13 @@ class TreeSizer:
             time = spent / self.costs.round(len(chunks), 0)
             self._tokens += 0.1 * (tokens - self._tokens)
             self._time += 0.1 * (time - self._time)
-            self._credit += tokens - time
+            self._credit += tokens - time + self._lesson * (self._rows / len(chunks) - 1)
         self._credit = min(self._credit + ALLOWANCE, MOST_CREDIT)
+
+    @property
+    def _lesson(self) -> float:
+        """It fades on a text where recycled guesses miss."""
+        return LESSON * min(self._trust[Source.RECYCLED].overall, 1) ** 2 if self._recycles else 0
 
     @property
     def is_paused(self) -> bool:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from poebridge_kernels.layout import TreeLayout
 from poebridge_kernels.lookup.tables import Match
@@ -16,6 +15,7 @@ from .interfaces import EngineConfig, Models
 from .lookup import Lookup
 from .method import DEFAULT_RUNTIME, Method, RoundKey, Runtime
 from .paths import paths_of
+from .profiling import record_function
 from .rounds import Outcome
 from .scoring import Scored, ScoreKey
 from .sequence import Processors, Sequence, Workload

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from poebridge_kernels.layout import SamplingParams
 from poebridge_kernels.outputs import Chunks, Draft, Uniforms, Verdict
@@ -17,6 +16,7 @@ from poebridge_kernels.outputs import Chunks, Draft, Uniforms, Verdict
 from .auto_window import AutoWindow, widest_window
 from .interfaces import EngineConfig, Models
 from .method import DEFAULT_RUNTIME, Method, RoundKey, Runtime
+from .profiling import record_function
 from .rounds import Outcome
 from .scoring import ScoreKey
 from .sequence import Workload

@@ -26,6 +26,16 @@ class Projections(NamedTuple):
         return Projections((self.linears[0].from_output(self.sizes[0]),), self.sizes[1:])
 
 
+@dataclass(frozen=True)
+class Embedding:
+    table: Linear
+    factor: Tensor | None
+
+    def __call__(self, ids: Tensor, backend: Backend) -> Tensor:
+        rows = self.table.embed(ids, backend)
+        return rows if self.factor is None else rows.mul_(self.factor)
+
+
 class EmbeddingAndHead(NamedTuple):
     """A model's way in from tokens, and its way out to logits."""
 
@@ -89,11 +99,9 @@ def _projections(group: Sequence[Any], dtype: torch.dtype, sizes: tuple[int, ...
 def embedding_and_head(model: Any) -> EmbeddingAndHead:
     body = body_of(model)
     dtype, scale = body.norm.weight.dtype, embedding_scale(body.embed_tokens)
-    embedding, head = linear_of(body.embed_tokens, dtype), linear_of(model.lm_head, dtype)
-    if scale is None:
-        return EmbeddingAndHead(embedding.embed, head)
-    factor = scale.to(dtype)  # rounded, as in transformers
-    return EmbeddingAndHead(lambda ids, backend: embedding.embed(ids, backend).mul_(factor), head)
+    factor = None if scale is None else scale.to(dtype)  # rounded, as in transformers
+    embedding = Embedding(linear_of(body.embed_tokens, dtype), factor)
+    return EmbeddingAndHead(embedding, linear_of(model.lm_head, dtype))
 
 
 def borrow(model: Any, length: int = 0) -> Weights:

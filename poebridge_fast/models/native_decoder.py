@@ -9,159 +9,32 @@ one before it on its path. So attention streams through memory with no mask, and
 see the nodes of earlier steps.
 """
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from poebridge_kernels.cpu.fetching import Matrix, fastest, time_choices
-from poebridge_kernels.cpu.program import MAX_HEAD_SIZE, Op, Operand, Program, rows_of
+from poebridge_kernels.cpu.fetching import time_choices
+from poebridge_kernels.cpu.program import MAX_HEAD_SIZE, rows_of
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
 from ..backends import Backend
 from ..backends.interface import Attend
 from .cache import HeadMajorCache, KVCache
 from .decoder import ALL, Decoder, HiddenStates
-from .formats import Linear
-from .layers import Layer, Weights
+from .layers import Weights
+from .native_programs import ContextProgram, HeadProgram, LayersProgram, is_native, matrix_of
 
 
 def decoder_for(
     weights: Weights, backend: Backend, batch: int, capacity: int, persistent: bool, attention: str = "auto"
 ) -> Decoder:
     """The native one, unless the backend, the weights' format or a chosen attention rules it out."""
-    is_covered = all(each.format.native(each.weight) is not None for each in weights.layer_linears)
+    is_covered = all(map(is_native, weights.layer_linears))
     if backend.name == "native" and attention == "auto" and is_covered and weights.head_size <= MAX_HEAD_SIZE:
         return NativeDecoder(weights, backend, HeadMajorCache(weights, batch, capacity, persistent))
     return Decoder(weights, backend, KVCache(weights, batch, capacity, persistent))
-
-
-def _matrix(linear: Linear) -> Matrix:
-    form = linear.format.native(linear.weight)
-    assert form is not None
-    return Matrix(linear.weight, form, linear.outputs, linear.inputs)
-
-
-class _Steps:
-    """A program for the layers. All activations are columns of one matrix, which has a row for each token."""
-
-    def __init__(self, decoder: "NativeDecoder", states: int) -> None:
-        self.weights = w = decoder.weights
-        self.cache, self.program, self.hidden = decoder.cache, Program(), len(w.norm)
-        inner = max(max(sum(layer.qkv.sizes) + layer.out.inputs, 2 * layer.down.inputs) for layer in w.layers)
-        # An odd number of cache lines, so that the rows fall into different cache sets.
-        self.width = (((2 + states) * self.hidden + inner + 15) // 16 | 1) * 16
-        self.residual = self.program.operand(w.norm)  # bound to the matrix in each pass
-        self.x, self.exported = self.residual.at(self.hidden), self.residual.at(2 * self.hidden)
-        self.inner = self.exported.at(states * self.hidden)
-        self._rotary_tables = [self.program.operand(table.flatten(1)) for table in decoder.rotary_tables]
-        self._links = self.program.operand(decoder.links)
-        self._add_norm = partial(self.program.add, Op.NORM, eps=w.eps, centred=w.zero_centred_norms)
-
-    def norm(self, weight: Tensor, adds: bool = True) -> None:
-        """x = RMSNorm(residual), after the residual has gained x."""
-        y, scales = self.x if adds else Operand(), self.program.operand(weight)
-        self._add_norm(self.hidden, x=self.residual, y=y, out=self.x, weight=scales)
-
-    def norm_in_place(self, x: Operand, width: int, weight: Tensor | None) -> None:
-        """Each part of x that is as wide as the weight, if there is one."""
-        if weight is not None:
-            self._add_norm(len(weight), width // len(weight), x=x, out=x, weight=self.program.operand(weight))
-
-    def project(self, x: Operand, linears: Sequence[Linear], out: Operand) -> None:
-        """Their outputs follow each other."""
-        program, prepared, biases = self.program, None, []
-        for linear in linears:
-            weight = program.operand(linear.weight, form := _matrix(linear).form)
-            if form != prepared:
-                program.add(Op.PREPARE, linear.inputs, x=x, weight=weight)
-            program.add(Op.MATMUL, linear.inputs, linear.outputs, weight=weight, out=out, fetching=fastest(form))
-            if linear.bias is not None:
-                biases.append((out, linear.bias))
-            out, prepared = out.at(linear.outputs), form
-        for out, bias in biases:
-            program.add(Op.BIAS, len(bias), x=out, weight=program.operand(bias))
-
-    def rotate(self, x: Operand, width: int, norm: Tensor | None, rotary: int | None) -> None:
-        size = self.weights.head_size
-        self.norm_in_place(x, width, norm)
-        if rotary is not None:
-            self.program.add(Op.ROTATE, size, width // size, x=x, weight=self._rotary_tables[rotary])
-
-    def store(self, index: int, layer: Layer, keys: Operand) -> list[Operand]:
-        """Cache the keys, and the values that follow them. Returns the cache's two planes."""
-        w, width = self.weights, layer.qkv.sizes[1]
-        planes = [self.program.operand(plane.transpose(1, 2)) for plane in self.cache.layer(index)]
-        self.rotate(keys, width, layer.head_norms[1] if layer.head_norms else None, layer.rotary)
-        for x, plane in zip((keys, keys.at(width)), planes, strict=True):
-            self.program.add(Op.STORE, w.head_size, w.key_heads, x=x, out=plane)
-        return planes
-
-    def attend(self, layer: Layer, keys: Operand, values: Operand) -> None:
-        w, width, out = self.weights, layer.qkv.sizes[0], self.inner.at(sum(layer.qkv.sizes))
-        sizes = (w.head_size, width // w.head_size, w.key_heads)
-        self.program.add(
-            Op.ATTEND,
-            *sizes,
-            window=layer.window or 0,
-            causal=layer.causal,
-            scale=layer.scale or 0,
-            x=self.inner,
-            y=keys,
-            weight=values,
-            links=self._links,
-            out=out,
-        )
-        self.project(out, [layer.out], self.x)
-        self.norm_in_place(self.x, self.hidden, layer.out_norm)
-
-    def mlp(self, layer: Layer) -> None:
-        self.norm(layer.mlp_norm)
-        self.project(self.x, layer.gate_up.linears, self.inner)
-        width, op = layer.down.inputs, Op.GEGLU if self.weights.gelu else Op.SWIGLU
-        self.program.add(op, width, x=self.inner, y=self.inner.at(width), out=self.inner)
-        self.project(self.inner, [layer.down], self.x)
-        self.norm_in_place(self.x, self.hidden, layer.down_norm)
-
-    def export(self, layers: tuple[int, ...], layer: int, x: Operand) -> None:
-        for place, wanted in enumerate(layers):
-            if wanted == layer:
-                self.program.add(Op.COPY, self.hidden, x=x, out=self.exported.at(place * self.hidden))
-
-    def matrix(self, first_columns: Tensor) -> Tensor:
-        work = first_columns.new_empty(len(first_columns), self.width, dtype=torch.float32)
-        work[:, : self.hidden] = first_columns
-        return work
-
-    def run(self, work: Tensor, rows: np.ndarray, steps: slice = ALL) -> None:
-        self.program.run(rows, self.cache.capacity, steps, {self.residual: work})
-
-
-class _Pass(_Steps):
-    def __init__(self, decoder: "NativeDecoder", exported: tuple[int, ...]) -> None:
-        super().__init__(decoder, len(exported))
-        for index, layer in enumerate(self.weights.layers):
-            self.norm(layer.attention_norm, adds=index > 0)
-            self.export(exported, index - 1, self.residual)
-            self.project(self.x, layer.qkv.linears, self.inner)
-            query_norm = layer.head_norms[0] if layer.head_norms else None
-            self.rotate(self.inner, layer.qkv.sizes[0], query_norm, layer.rotary)
-            planes = self.store(index, layer, self.inner.at(layer.qkv.sizes[0]))
-            self.cached = len(self.program)  # the steps from here on matter only to the rows that are kept
-            self.attend(layer, *planes)
-            self.mlp(layer)
-        self.norm(self.weights.norm)
-        self.export(exported, len(self.weights.layers) - 1, self.x)
-
-
-class _ContextPass(_Steps):
-    def __init__(self, decoder: "NativeDecoder") -> None:
-        super().__init__(decoder, 0)
-        for index, layer in enumerate(self.weights.layers):
-            self.project(self.residual, layer.qkv.without_first().linears, self.inner)
-            self.store(index, layer, self.inner)
 
 
 class NativeDecoder(Decoder):
@@ -169,7 +42,7 @@ class NativeDecoder(Decoder):
 
     def __init__(self, weights: Weights, backend: Backend, cache: KVCache) -> None:
         super().__init__(weights, backend, cache)
-        time_choices(map(_matrix, weights.layer_linears))
+        time_choices(map(matrix_of, weights.layer_linears))
         self._forget_programs()
 
     def grow(self, capacity: int) -> None:
@@ -184,11 +57,9 @@ class NativeDecoder(Decoder):
         Rows that lie past the cache positions which they see must have their `links` set.
         """
         if exported not in self._passes:
-            self._passes[exported] = _Pass(self, exported)
+            self._passes[exported] = LayersProgram(self, self.links, exported)
         steps, hidden = self._passes[exported], len(self.weights.norm)
-        final = work = steps.matrix(
-            self.weights.tokens.embed(torch.from_numpy(rows["token"].copy()), self.backend)
-        )
+        final = work = steps.matrix_for(rows["token"])
         if keep is None or len(self.weights.layers) - 1 in exported:
             steps.run(work, rows)
             final = work if keep is None else work[keep]
@@ -219,9 +90,14 @@ class NativeDecoder(Decoder):
             exported.states.copy_(scattered(states, real).view(exported.states.shape))
         return scattered(final, wanted)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self._head is None or hidden.dtype != torch.float32:
+            return super().logits(hidden)
+        return self._head(hidden)
+
     def store_context(self, context: Tensor, layout: Layout, sequences: slice = ALL) -> None:
         rows, real = self.rows_of(layout.query_len.new_zeros(context.shape[:2]), layout, sequences.start or 0)
-        self._context_pass.run(self._context_pass.matrix(context[torch.from_numpy(real)]), rows)
+        self._context_pass.run(self._context_pass.matrix(len(rows), context[torch.from_numpy(real)]), rows)
 
     def rows_of(self, ids: Tensor, layout: Layout, first_sequence: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """A layout's real rows, which it links in the cache; and which of [B, T] they are."""
@@ -242,14 +118,19 @@ class NativeDecoder(Decoder):
         return rows_of(token=ids.numpy()[b, i], start=start, end=end, **place), real
 
     @cached_property
-    def _context_pass(self) -> _ContextPass:
-        return _ContextPass(self)
+    def _head(self) -> HeadProgram | None:
+        head = self.weights.tokens.head
+        return HeadProgram(head) if is_native(head) else None
+
+    @cached_property
+    def _context_pass(self) -> ContextProgram:
+        return ContextProgram(self, self.links)
 
     def _forget_programs(self) -> None:
         """They hold the cache's address."""
         # For each cache position, the cache position before it on its path.
         self.links = self.weights.norm.new_zeros(self.cache.batch, self.cache.capacity, dtype=torch.int64)
-        self._passes: dict[tuple[int, ...], _Pass] = {}
+        self._passes: dict[tuple[int, ...], LayersProgram] = {}
         vars(self).pop("_context_pass", None)
 
 

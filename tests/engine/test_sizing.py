@@ -86,6 +86,21 @@ def test_a_long_match_that_fails_at_first_does_not_end_the_lookup():
     assert min(rows) > 0 and rows[-1] > 8
 
 
+def test_rows_that_teach_the_lookup_count_for_more_until_its_guesses_keep_missing():
+    def rows(recycles, hits):
+        sizer, counts = TreeSizer(Costs(16, 0.0, 0.0), 16, False, recycles=recycles), []
+        sizer.costs.passes = lambda rows, hope=0: 0.98 + 0.02 * rows
+        offer = [(0, 0.2), *((token, 0.012) for token in range(1, 9))]
+        for turn in range(200):
+            counts.append(len(sizer.grow({0: 2}, [()], None, lambda _: {Source.RECYCLED: offer})))
+            sizer.learn({0: [0, 9] if hits and turn % 4 == 0 else [9]})
+        return counts[0], counts[-1]
+
+    assert rows(recycles=False, hits=True) == (1, 1)
+    assert rows(recycles=True, hits=True) == (9, 9)
+    assert rows(recycles=True, hits=False) == (9, 0)
+
+
 def test_a_change_in_the_machines_speed_is_not_taken_for_the_cost_of_rows():
     costs = Costs(16, 0.1, 0.1)
     for turn in range(200):

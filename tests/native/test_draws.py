@@ -1,4 +1,4 @@
-"""The native backend's draws for one candidate, against the float64 reference and the PyTorch versions."""
+"""The native backend's draws and commit, against the float64 reference and the PyTorch versions."""
 
 import math
 
@@ -11,6 +11,8 @@ from poebridge_fast.backends.params import Sampling, sampling_params
 from poebridge_fast.reference import Truncation
 from poebridge_fast.selfcheck.tree import check_tree, check_walk
 from poebridge_fast.selfcheck.windows import check_round
+from poebridge_kernels.layout import Field
+from poebridge_kernels.outputs import Chunks
 
 TRUNCATIONS = [
     Truncation(),
@@ -63,3 +65,32 @@ def test_broken_rows_and_extreme_uniforms_give_what_pytorch_gives(fault, t):
 def test_uniforms_are_pytorchs_bit_for_bit(passes):
     arguments = (torch.tensor([-(2**63) + 5, 7]), passes, torch.tensor([0, 900]), 3, 5)
     assert all(map(torch.equal, native.uniforms(*arguments), pytorch.uniforms(*arguments)))
+
+
+def test_commit_is_pytorchs():
+    slots, candidates, window = 400, 2, 3
+    table = torch.randint(1, 9, (Field.CHUNK + window, slots))
+    table[Field.DRAFT_LEFT] = torch.randint(5, (slots,))
+    table[Field.MAX_LENGTH] = table[Field.LENGTH] + torch.randint(window, window + 3, (slots,))
+    each = (slots, candidates)
+    chunks = Chunks(
+        torch.randint(10, (*each, window)),
+        torch.randint(window + 1, each),
+        torch.rand(each) < 0.5,
+        torch.rand(each).round().log(),
+        torch.randint(1, 3, each) * (torch.rand(each) < 0.1),
+    )
+    arguments = (torch.randint(candidates, (slots,)), chunks, torch.rand(slots, 10) < 0.1, 4)
+    found, wanted = ((torch.zeros(slots, 12, dtype=torch.int64), table.clone()) for _ in range(2))
+    native.commit(*found, *arguments)
+    pytorch.commit(*wanted, *arguments)
+    assert all(map(torch.equal, found, wanted))
+
+
+def test_keep_path_is_pytorchs_in_a_cache_of_padded_heads():
+    cache = torch.randn(2, 2, 3, 4, 20, 32).bfloat16()[..., :24].transpose(-2, -3)
+    paths = torch.tensor([[0, 2, 3, 4, 9], [0, 1, 5, 6, -1], [-1] * 5])
+    arguments, wanted = (torch.tensor([3, 0, 5]), paths, torch.tensor([5, 3, 0])), cache.clone()
+    native.keep_path(cache, *arguments)
+    pytorch.keep_path(wanted, *arguments)
+    assert torch.equal(cache, wanted)

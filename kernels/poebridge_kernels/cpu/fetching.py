@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 
 from ..packed import PACKINGS, PANEL, Format
-from .program import FEW_ROWS, GUESSED, Fetching, Op, Program, instruction_set
+from .program import GUESSED, Fetching, Op, Program, instruction_set
 
 # The first is the library's guess. Another must beat it by `MARGIN`, so that noise does not choose.
 CHOICES = (Fetching(), *(Fetching(n, *each) for n in (1, 4) for each in ((4096, 1), (4096, 2), (16384, 2))))
 MARGIN = 0.02
-ROWS = (1, 2 * FEW_ROWS)  # that stand for few, and for many
+ROWS = (1, 8)  # that stand for few, and for many
 LEAST_BYTES = 2**27  # fewer could stay in the CPU's cache, which would tell nothing about memory
-TRIAL_BYTES, SECONDS = 2**22, 0.25  # for each thread in one timing; for all timings of one kind of weight
+TRIAL_BYTES = 2**23  # for each thread, in one timing
+SECONDS, LEAST_TURNS = 0.25, 3  # for all timings of one kind of weight
 
 
 class Matrix(NamedTuple):
@@ -56,11 +57,14 @@ def time_choices(matrices: Iterable[Matrix]) -> None:
     alike = [each for each in (first, *others) if (each.form, each.inputs) == (first.form, first.inputs)]
     if _kind(first.form) in _fastest or sum(each.weight.nbytes for each in alike) < LEAST_BYTES:
         return
-    size, turns = TRIAL_BYTES * torch.get_num_threads(), []
+    size, turns = TRIAL_BYTES * torch.get_num_threads(), list[np.ndarray]()
     pieces = itertools.cycle(piece for each in alike for piece in each.pieces(size))
-    deadline = time.perf_counter() + SECONDS
-    while len(turns) < 3 or time.perf_counter() < deadline:
-        turns.append([[_timed(_next(pieces, size), rows, how) for how in CHOICES] for rows in ROWS])
+    deadline, order = time.perf_counter() + SECONDS, np.random.default_rng(0)
+    while len(turns) < LEAST_TURNS or time.perf_counter() < deadline:
+        turns.append(costs := np.empty((len(ROWS), len(CHOICES))))
+        for i, rows in enumerate(ROWS):
+            for j in order.permutation(len(CHOICES)):  # so that no choice always gets the same shapes
+                costs[i, j] = _timed(_next(pieces, size), rows, CHOICES[j])
     few, many = (_best(costs) for costs in np.array(turns).swapaxes(0, 1))
     _fastest[_kind(first.form)] = few, many
 

@@ -34,7 +34,9 @@ def _multiply(x: Tensor, weight: Tensor, form: Format, outputs: int, bias: Tenso
     program, rows = Program(), _floats(x)
     out, matrix = rows.new_empty(len(rows), outputs), program.operand(weight, form)
     program.add(Op.PREPARE, x.shape[-1], x=program.operand(rows), weight=matrix)
-    program.add(Op.MATMUL, x.shape[-1], outputs, weight=matrix, out=program.operand(out), fetching=fastest(form))
+    program.add(
+        Op.MATMUL, x.shape[-1], outputs, weight=matrix, out=program.operand(out), fetching=fastest(form)
+    )
     program.run(len(rows))
     return (out if bias is None else out.add_(bias)).to(x.dtype).view(*x.shape[:-1], outputs)
 

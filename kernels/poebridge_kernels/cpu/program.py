@@ -16,8 +16,7 @@ from torch import Tensor
 
 from ..packed import Format
 
-INTERFACE = 2  # as in program.h, like the next
-FEW_ROWS = 3
+INTERFACE = 2  # as in program.h
 MAX_HEAD_SIZE = 256  # the least `BLOCK` in float_tiles.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
@@ -33,7 +32,7 @@ FLOAT_FORMATS = {
 class Op(IntEnum):
     """What a step does to each row of the pass. Activations are float32, with `count` parts of `width`."""
 
-    EMBED = 0  # out = weight[the row's token], for a packed weight
+    EMBED = 0  # out = weight[the row's token]
     COPY = 1  # out = x
     NORM = 2  # x += y, if there is a y; then out = RMSNorm(x) * weight, part by part
     ROTATE = (
@@ -80,7 +79,7 @@ class Fetching(NamedTuple):
     cache: int = 0  # the level that they go to: 1 or 2
 
 
-GUESSED = (Fetching(), Fetching())  # for up to `FEW_ROWS` rows, and for more
+GUESSED = (Fetching(), Fetching())  # for few rows, and for many
 _NONE = Operand()
 _STEP = struct.Struct("7q2d16q")
 _TENSOR = struct.Struct("3q")
@@ -144,6 +143,10 @@ class Program:
         self.tensors.append(tensor.detach())  # a parameter's `data` can be replaced
         self.table += _entry(tensor, form)
         return Operand(len(self.tensors) - 1)
+
+    def parameter(self) -> Operand:
+        """An operand that each run binds."""
+        return self.operand(torch.empty(0, device="cpu"))
 
     def add(
         self,

@@ -10,8 +10,6 @@ from ..pytorch import (
     add_rms_norm_fp8,
     attend,
     build_tree,
-    commit,
-    keep_path,
     lookup_tree,
     match,
     matmul_fp8,
@@ -23,6 +21,7 @@ from ..pytorch import (
     verify,
 )
 from .draws import draft, select, uniforms, walk
+from .state import commit, keep_path
 
 name = "native"
 capturable = False

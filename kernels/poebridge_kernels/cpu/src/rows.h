@@ -3,7 +3,10 @@
 
 static void embed(const Pass *pass, const Step *step, int64_t token) {
     float *out = row_of(matrix(pass, step->out), token);
-    unpack_row(out, matrix(pass, step->weight), pass->rows[token].token, step->width);
+    const Matrix table = matrix(pass, step->weight);
+    const int64_t id = pass->rows[token].token, n = step->width;
+    if (is_packed(table.format)) unpack_row(out, table, id, n);
+    else for (int64_t i = 0; i < n; i += LANES) store_at(out, i, n, load_at(row_of(table, id), i, n, table.format));
 }
 
 static void copy(const Pass *pass, const Step *step, int64_t token) {
