@@ -15,6 +15,7 @@ MAX_BATCH = 16384
 MAX_VOCABULARY = 2**24  # `RowStats` holds a token id in a float32
 BACKENDS = ("auto", "triton", "native", "torch")
 FORMATS = ("int8", "int4", "fp8", "none")  # the values of `quantize`
+TARGET_FORMATS = ("lossless", *FORMATS)
 ATTENTIONS = ("auto", "triton", "sdpa", "flash")
 SELECTIONS = ("resample", "logit_gap")
 

@@ -28,6 +28,7 @@ class Format(IntEnum):
     AFFINE4_32 = 5
     AFFINE4_128 = 6
     E4M3_128 = 7  # for a GPU only
+    LOSSLESS = 8  # see `cpu.lossless`
 
 
 class Packing(NamedTuple):

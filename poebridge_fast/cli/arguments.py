@@ -10,7 +10,7 @@ from typing import Any
 
 from ..answering.settings import NAMES, Settings
 from ..chat import chats
-from ..config import FORMATS, OPTIONS, SAMPLING, SETTINGS, Options
+from ..config import FORMATS, OPTIONS, SAMPLING, SETTINGS, TARGET_FORMATS, Options
 from ..presets import NO_DRAFTER, TOY, TOY_BLOCK
 from . import defaults
 
@@ -33,9 +33,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, has_presets: bool = Fal
     add("--draft-dtype", choices=DTYPES, help="the drafter's (default: as --dtype)")
     add(
         "--quantize",
-        choices=FORMATS,
+        choices=TARGET_FORMATS,
         help="round the target's weights: int8 and int4 run on a CPU or a GPU, and fp8 on a recent "
-        "NVIDIA GPU (default: none)",
+        "NVIDIA GPU; lossless rounds nothing, and speeds up bfloat16 on some CPUs (default: none)",
     )
     add(
         "--draft-quantize",

@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from .. import __version__, presets
-from ..config import BACKENDS, FORMATS, OPTIONS
+from ..config import BACKENDS, FORMATS, OPTIONS, TARGET_FORMATS
 from . import terminal
 from .arguments import DTYPES, given
 
@@ -19,7 +19,9 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("--draft", metavar="NAME", help="check it with this drafter")
     parser.add_argument("--dtype", choices=DTYPES, help="of that pair (default: auto, the checkpoint's)")
-    parser.add_argument("--quantize", choices=FORMATS, help="the target's weight format (default: none)")
+    parser.add_argument(
+        "--quantize", choices=TARGET_FORMATS, help="the target's weight format (default: none)"
+    )
     parser.add_argument(
         "--draft-quantize", choices=FORMATS, help="the drafter's (default: as in the other commands)"
     )

@@ -13,8 +13,8 @@ import transformers
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from .. import checks, compat, devices
-from ..config import FORMATS
-from . import huge_pages, stored_weights
+from ..config import FORMATS, TARGET_FORMATS
+from . import huge_pages, lossless, stored_weights
 from .architectures import BY_MODEL_TYPE, NAMES
 from .formats import QUANTIZED, Quantized
 from .hub import HubArguments, checked
@@ -51,6 +51,9 @@ def load_target(
     model is never in memory, and `dtype` is then that of the norms and the cache. The result is a
     transformers model whose own `generate()` works too.
 
+    quantize="lossless" rounds nothing. On a CPU like Zen 4 or 5, it packs bfloat16 layers into 12 bits a
+    weight, which is faster and gives the same logits. Elsewhere it loads the model as usual.
+
     `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only`, `force_download` and `proxies` are as
     in `from_pretrained`. With any of them, the model's `name_or_path` is the local folder of its files.
 
@@ -71,8 +74,17 @@ def load_with_tokenizer(
     **hub: Unpack[HubArguments],
 ) -> tuple[Any, Any]:
     device, dtype = placement(device, dtype)
-    form = format_named(quantize, device)
-    return target_from(checkpoint_at(name_or_path, hub), device, dtype, form)
+    form = target_format(quantize, device)
+    model, tokenizer = target_from(checkpoint_at(name_or_path, hub), device, dtype, form)
+    if quantize == "lossless":
+        lossless.shrink(model)
+    return model, tokenizer
+
+
+def target_format(quantize: str | None, device: torch.device) -> Quantized | None:
+    """The one that a target is rounded to."""
+    checks.choice("quantize", quantize, (None, *TARGET_FORMATS))
+    return None if quantize == "lossless" else format_named(quantize, device)
 
 
 def format_named(quantize: str | None, device: torch.device) -> Quantized | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from poebridge_kernels.packed import PANEL
 
 from .. import backends
-from .formats import PLAIN, Linear, Quantized
+from .formats import PLAIN, Linear, Quantized, WeightFormat
 from .huge_pages import allocator
 
 PIECE_WEIGHTS = 2**22  # that are rounded at a time, so that no whole float matrix need be in memory
@@ -20,7 +20,7 @@ Pieces = Callable[[str], Iterable[dict[str, Tensor]]]  # a module's tensors in i
 
 class QuantizedModule(nn.Module):
     def __init__(
-        self, form: Quantized, shape: torch.Size, tensors: dict[str, nn.Parameter], bias: Any
+        self, form: WeightFormat, shape: torch.Size, tensors: dict[str, nn.Parameter], bias: Any
     ) -> None:
         super().__init__()
         self.format, (self.out_features, self.in_features) = form, shape

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from poebridge_kernels import packed
 
-from .formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, FormatError, Packed, Quantized
+from .formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, FormatError, Packed, Quantized, WeightFormat
 from .integrity import Checkpoint, Stored
 from .quantization_config import Layout, OtherLayoutError
 from .quantized import pieces_of
@@ -181,7 +181,7 @@ def formats_of(model: Any, schemes: Mapping[str, Scheme]) -> dict[str, Quantized
     return found | (dict.fromkeys(layers, FP8) if all(map(suits_fp8, layers)) else {})
 
 
-def is_widened(form: Quantized, device: torch.device) -> bool:
+def is_widened(form: WeightFormat, device: torch.device) -> bool:
     """Whether stored weights of this format become plain ones there, for want of an FP8 matmul."""
     if form not in (FP8, E4M3_128):
         return False

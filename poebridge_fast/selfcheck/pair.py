@@ -9,7 +9,7 @@ from .. import devices, presets
 from ..models.drafters.base import BY_DRAFTER
 from ..models.drafters.loading import drafter_from
 from ..models.integrity import Checkpoint
-from ..models.loading import Dtype, format_named, target_from
+from ..models.loading import Dtype, format_named, target_format, target_from
 from ..models.memory import META, Footprint, allowance
 from ..models.pair import Pair, swap_doubt
 from ..models.quantized import QuantizedModule, parameter_count
@@ -31,7 +31,7 @@ def describe(
 ) -> tuple[list[tuple[str, str]], bool]:
     """Lines of topic and text, and whether the weights fit. A pair that cannot run raises."""
     checkpoint = Checkpoint(presets.target_path(target_name))
-    model, tokenizer = target_from(checkpoint, META, dtype, format_named(quantize, device))
+    model, tokenizer = target_from(checkpoint, META, dtype, target_format(quantize, device))
     target = Footprint.of(model, checkpoint), quantize
     if draft_name is None:
         memory, fits = _memory(device, dtype, target)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..packed import PACKINGS, PANEL, Format
+from . import lossless
 from .program import GUESSED, Fetching, Op, Program, instruction_set
 
 # The first is the library's guess. Another must beat it by `MARGIN`, so that noise does not choose.
@@ -33,17 +34,19 @@ class Matrix(NamedTuple):
 
     def pieces(self, size: int) -> Iterator["Matrix"]:
         """Runs of whole rows, of about `size` bytes."""
-        height, rows = PANEL if self.form in PACKINGS else 1, -(-size // self.weight[0].nbytes)
+        height = lossless.PANEL if self.form == Format.LOSSLESS else PANEL if self.form in PACKINGS else 1
+        rows = -(-size // self.weight[0].nbytes)
         for first in range(0, len(self.weight), rows):
             outputs = min(rows * height, self.outputs - first * height)
             yield self._replace(weight=self.weight[first : first + rows], outputs=outputs)
 
 
-_fastest: dict[tuple[bool, str, int], tuple[Fetching, Fetching]] = {}
+_fastest: dict[tuple[Format, str, int], tuple[Fetching, Fetching]] = {}
 
 
-def _kind(form: Format) -> tuple[bool, str, int]:
-    return form in PACKINGS, instruction_set(), torch.get_num_threads()
+def _kind(form: Format) -> tuple[Format, str, int]:
+    """The integer formats have one kind of tile, so they share their choices."""
+    return Format.INT8 if form in PACKINGS else form, instruction_set(), torch.get_num_threads()
 
 
 def fastest(form: Format) -> tuple[Fetching, Fetching]:

@@ -19,7 +19,7 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(x, weight, bias)
     if x.shape[-1] != weight.shape[1]:
         raise ValueError(f"a weight of {weight.shape[1]} inputs was given {x.shape[-1]}")
-    return _multiply(x, weight.contiguous(), FLOAT_FORMATS[weight.dtype], len(weight), bias)
+    return multiply(x, weight.contiguous(), FLOAT_FORMATS[weight.dtype], len(weight), bias)
 
 
 def matmul_packed(x: Tensor, weight: Tensor, form: Format, outputs: int, bias: Tensor | None) -> Tensor:
@@ -27,10 +27,11 @@ def matmul_packed(x: Tensor, weight: Tensor, form: Format, outputs: int, bias: T
         raise ValueError(f"this packed weight does not take {x.shape[-1]} inputs")
     if form == Format.E4M3_128:  # a model was moved here from a GPU; the library cannot read it
         return matmul(x, packed.unpack(weight, torch.arange(outputs), x.shape[-1], form), bias)
-    return _multiply(x, weight, form, outputs, bias)
+    return multiply(x, weight, form, outputs, bias)
 
 
-def _multiply(x: Tensor, weight: Tensor, form: Format, outputs: int, bias: Tensor | None) -> Tensor:
+def multiply(x: Tensor, weight: Tensor, form: Format, outputs: int, bias: Tensor | None) -> Tensor:
+    """For a weight whose sizes are known to fit."""
     program, rows = Program(), _floats(x)
     out, matrix = rows.new_empty(len(rows), outputs), program.operand(weight, form)
     program.add(Op.PREPARE, x.shape[-1], x=program.operand(rows), weight=matrix)

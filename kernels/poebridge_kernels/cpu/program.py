@@ -42,7 +42,7 @@ class Op(IntEnum):
     SWIGLU = 5  # out = silu(x) * y
     PREPARE = 6  # x becomes the input of the matmuls that follow, in the form that suits `weight`
     TOP = 7  # out = the `count` highest of log_softmax(x), and then their ids; the lowest id wins a tie
-    PACK = 8  # out = x [count, width], rounded. The pass has a row for each panel
+    PACK = 8  # out = x [count, width], in its format. The pass has a row for each panel
     MATMUL = 9  # out = weight [count, width] @ the input
     ATTEND = 10  # x's parts, over the key plane y and the value plane `weight`, along `links`
     BIAS = 11  # x += weight

@@ -77,6 +77,19 @@ INLINE words load_halves(const char *p, int64_t n) {
     return (words)_mm512_maskz_loadu_epi16((uint32_t)((1ull << n) - 1), p);
 #endif
 }
+
+/* For each byte of `codes`, that byte of the same quarter of `tables`. */
+INLINE words look_up(words tables, words codes) { return (words)_mm512_shuffle_epi8((__m512i)tables, (__m512i)codes); }
+
+/* The bytes whose bits are set in `places` become `value`. */
+INLINE words with_byte(words bytes, uint64_t places, uint8_t value) {
+    return (words)_mm512_mask_set1_epi8((__m512i)bytes, places, (char)value);
+}
+
+/* In each quarter, 16-bit values from the first or the second half of its low and its high bytes. */
+INLINE words zip_bytes(words low, words high, int half) {
+    return (words)(half ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high) : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
+}
 #endif
 
 #include "run.h"

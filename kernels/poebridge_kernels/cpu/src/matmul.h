@@ -20,7 +20,8 @@ static void prepare(const Worker *w, const Step *step, int64_t token) {
     else if (format == INT4) prepare_ints(w->prepared, token, tokens, x, step->width, INT4);
     else if (is_affine(format)) prepare_ints(w->prepared, token, tokens, x, step->width, AFFINE4_32);
 #ifdef HAS_QUADS
-    else if (format == BFLOAT16) prepare_quads(w->prepared, token, tokens, x, step->width);
+    else if (format == BFLOAT16) prepare_pieces(w->prepared, token, quad_tiling(tokens), x, step->width);
+    else if (format == LOSSLESS) prepare_pieces(w->prepared, token, lossless_tiling(tokens), x, step->width);
 #endif
     else prepare_floats((float *)w->prepared, token, tokens, x, step->width, format);
 }
@@ -47,9 +48,14 @@ INLINE Cut int_cut(Product *p) {
 INLINE Cut float_cut(Product *p) {
     const int64_t tokens = p->all_tokens;
 #ifdef HAS_QUADS
+    const int64_t token_bytes = pieces(p->width, SPAN) * LINE;
     if (p->weight.format == BFLOAT16) {
         p->fetching.streams = 1, p->height = QUAD_UNIT, p->run = pieces(p->outputs, QUAD_UNIT);
-        return (Cut){multiply_quads, quad_tiling(tokens), pieces(p->width, SPAN) * LINE, 1, quad_height(pieces(tokens, QUAD))};
+        return (Cut){multiply_quads, quad_tiling(tokens), token_bytes, 1, quad_height(pieces(tokens, QUAD))};
+    }
+    if (p->weight.format == LOSSLESS) {
+        p->fetching.streams = p->height = 1, p->run = pieces(p->outputs, LOSSLESS_PANEL);
+        return (Cut){multiply_lossless, lossless_tiling(tokens), token_bytes, tokens > 2 * LOSSLESS_TOKENS ? 4 : 1, 1};
     }
 #endif
     /* With more tokens a job has more rows, so that each block of input is used more often from the L1 cache. */
@@ -58,10 +64,13 @@ INLINE Cut float_cut(Product *p) {
     return (Cut){multiply_floats, tiling_of(tokens, FLOAT_TOKENS, 1), BLOCK * sizeof(float), units, units * p->height};
 }
 
+/* It also sets the product's units. */
+INLINE Cut cut_of(Product *p) { return is_packed(p->weight.format) ? int_cut(p) : float_cut(p); }
+
 static void vector_matmul(Worker *w, const Step *step) {
     Product p = product_of(w->pass, step);
     const Matrix out = p.out;
-    const Cut cut = is_packed(p.weight.format) ? int_cut(&p) : float_cut(&p);
+    const Cut cut = cut_of(&p);
     const int64_t tiles = cut.tiling.tiles, batches = pieces(p.all_tokens, BATCH_TOKENS), jobs = pieces(p.run, cut.units);
     /* Fetching begins past all that is in use, unless that is read in order. */
     const int64_t in_use = tiles > 1 ? cut.units * p.height : cut.at_once > 1 ? cut.at_once : 0;

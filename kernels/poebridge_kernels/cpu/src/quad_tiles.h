@@ -21,8 +21,8 @@ INLINE int quad_height(int64_t quads) { return quads == 1 ? 4 : quads < MOST_QUA
 
 /* The prepared input is [tiles, pieces, tokens, PIECE], with zeros up to a whole span. Nothing writes the room of the
  * tokens that fill the last quad: they have lanes of their own, whose sums are dropped. */
-static void prepare_quads(char *prepared, int64_t token, int64_t tokens, const float *x, int64_t width) {
-    const Places places = places_of(quad_tiling(tokens), token, pieces(width, SPAN) * SPAN / PIECE);
+static void prepare_pieces(char *prepared, int64_t token, Tiling tiling, const float *x, int64_t width) {
+    const Places places = places_of(tiling, token, pieces(width, SPAN) * SPAN / PIECE);
     for (int64_t column = 0, place = places.first; column < width; column += SPAN) {
         float rounded[SPAN];
         arrange(rounded, x + column, least(SPAN, width - column), BFLOAT16);

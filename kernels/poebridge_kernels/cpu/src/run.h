@@ -15,6 +15,8 @@
 #elif defined HAS_BFLOAT16_DOT
 #define HAS_QUADS
 #include "quad_tiles.h"
+
+#include "lossless.h"
 #endif
 
 #include "attention.h"
@@ -36,7 +38,12 @@ static void run_on_row(const Worker *w, const Step *step, int64_t row) {
     case GEGLU: swiglu(w->pass, step, row); break;
     case PREPARE: prepare(w, step, row); break;
     case TOP: top(w->pass, step, row); break;
-    case PACK: pack_panel(w->pass, step, row); break;
+    case PACK:
+#ifdef HAS_QUADS
+        if (matrix(w->pass, step->out).format == LOSSLESS) pack_lossless(w->pass, step, row);
+#endif
+        if (is_packed(matrix(w->pass, step->out).format)) pack_panel(w->pass, step, row);
+        break;
     }
 }
 
@@ -47,10 +54,10 @@ static void wait_before(Worker *w, const Step *step, const Step *end) {
         wait_for_all(w, NULL, 0);
         return;
     }
-    const Product p = product_of(w->pass, step);
-    const int64_t rows = is_packed(p.weight.format) ? pieces(p.outputs, PANEL) : p.outputs;
-    const int64_t run = rows / p.fetching.streams; /* with several streams, only the first is fetched */
-    wait_for_all(w, row_of(p.weight, first_job(w, w->thread, run)), run / w->threads * p.weight.stride);
+    Product p = product_of(w->pass, step);
+    cut_of(&p);
+    const int64_t unit_bytes = p.height * p.weight.stride; /* with several streams, only the first is fetched */
+    wait_for_all(w, p.weight.data + first_job(w, w->thread, p.run) * unit_bytes, p.run / w->threads * unit_bytes);
 }
 
 /* Steps that work by row run back to back on each row, with no barrier between them. Nor is there one between

@@ -1,0 +1,64 @@
+"""quantize="lossless": a target's bfloat16 layers in three quarters of the bytes, with the same logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from poebridge_kernels.cpu import lossless, ops
+from poebridge_kernels.packed import Format
+
+from ..backends import Backend
+from .architectures import BY_MODEL_TYPE, body_of
+from .formats import FormatError, Linear, WeightFormat
+from .huge_pages import allocator
+from .quantized import QuantizedLinear
+
+
+class Lossless(WeightFormat):
+    """See `poebridge_kernels.cpu.lossless`."""
+
+    name, bits, panel = "lossless", 12, lossless.PANEL
+
+    def multiply(self, x: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        if backend.name == "native" and lossless.is_supported():
+            return ops.multiply(x, linear.weight, Format.LOSSLESS, linear.outputs, linear.bias)
+        return backend.matmul(x, self._unpacked(linear).to(x.dtype), linear.bias)
+
+    def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        return self._unpacked(linear)[ids]
+
+    def native(self, weight: Tensor) -> Format | None:
+        return Format.LOSSLESS if lossless.is_supported() else None
+
+    def check_runs_on(self, device: torch.device) -> None:
+        if device.type != "cpu":
+            raise FormatError(f"quantize='lossless' runs only on a CPU: load the model again, on {device}")
+
+    def join(self, linears: Sequence[Linear]) -> None:
+        """Each weight's panels have a size of their own."""
+
+    def _unpacked(self, linear: Linear) -> Tensor:
+        self.check_runs_on(linear.weight.device)
+        return lossless.unpack(linear.weight, linear.outputs, linear.inputs)
+
+
+LOSSLESS = Lossless()
+
+
+@torch.inference_mode(False)
+def shrink(model: Any) -> None:
+    """Pack each matrix of a loaded model's layers, if that can speed it up. The others stay as they are."""
+    if model.config.model_type not in BY_MODEL_TYPE or not lossless.is_supported():
+        return
+    layers = body_of(model).layers
+    for name in [name for name, module in layers.named_modules() if type(module) is nn.Linear]:
+        old = layers.get_submodule(name)
+        if old.weight.dtype != torch.bfloat16 or not old.weight.is_cpu:
+            continue
+        packed = lossless.pack(old.weight, lambda like: allocator(like.nbytes, like.device)(like))
+        if packed is not None:
+            tensors = {"weight": nn.Parameter(packed, requires_grad=False)}
+            new = QuantizedLinear(LOSSLESS, old.weight.shape, tensors, old.bias)
+            layers.set_submodule(name, new.train(old.training))
