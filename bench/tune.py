@@ -93,12 +93,13 @@ def _random(*shape: int) -> torch.Tensor:
 def _layouts(prefix: int, capacity: int, rows: int) -> Iterator[Layout]:
     """Plain decoding, a block drafter's pass, and a tree."""
 
-    def extent(rows: int) -> Any:
-        return rows, *(torch.tensor([n], device=timing.DEVICE) for n in (0, prefix, rows)), capacity
+    def extent(rows: int) -> tuple[int, torch.Tensor, torch.Tensor, torch.Tensor, int]:
+        start, prefix_len, query_len = (torch.tensor([n], device=timing.DEVICE) for n in (0, prefix, rows))
+        return rows, start, prefix_len, query_len, capacity
 
-    yield WindowLayout(*extent(1), 1)  # type: ignore[call-arg]
+    yield WindowLayout(*extent(1), 1)
     yield Layout(*extent(rows // 4))
-    yield TreeLayout(*extent(rows), ops.build_tree(8 * _random(1, 15, 100), rows), rows - 1)  # type: ignore[call-arg]
+    yield TreeLayout(*extent(rows), ops.build_tree(8 * _random(1, 15, 100), rows), rows - 1)
 
 
 @cache

@@ -6,7 +6,7 @@ Triton's cache key covers those, but not the attributes of another module.
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -120,6 +120,8 @@ class Layout:
     prefix_len: Tensor
     query_len: Tensor  # how many of the rows are real
     max_kv_len: int  # no sequence uses more cache positions than this
+    # int64 [B]: each sequence's slot in a cache that has more than B. The native kernels do not take it.
+    slots: Tensor | None = field(default=None, kw_only=True)
 
     def depths(self) -> Tensor:
         """[B or 1, rows]."""
@@ -134,9 +136,8 @@ class Layout:
         """The same pass, for a layer in which no row sees a later one."""
         if isinstance(self, CausalLayout):
             return self
-        return WindowLayout(
-            self.rows, self.kv_start, self.prefix_len, self.query_len, self.max_kv_len, self.rows
-        )
+        extent = (self.rows, self.kv_start, self.prefix_len, self.query_len, self.max_kv_len)
+        return WindowLayout(*extent, self.rows, slots=self.slots)
 
     # What the PyTorch layers need. All the layers of a pass share it.
 
@@ -152,9 +153,10 @@ class Layout:
 
     @cached_property
     def cache_positions(self) -> tuple[Tensor, Tensor]:
-        """Indices [B, rows] of sequence and cache position. Padding gets the last, which no text uses."""
-        sequences = torch.arange(len(self.prefix_len), device=self.prefix_len.device)[:, None]
-        return sequences, torch.where(self.is_real, self.prefix_len[:, None] + self._row_numbers(), -1)
+        """Indices [B, rows] of slot and cache position. Padding gets the last, which no text uses."""
+        prefix_len = self.prefix_len
+        slots = torch.arange(len(prefix_len), device=prefix_len.device) if self.slots is None else self.slots
+        return slots[:, None], torch.where(self.is_real, prefix_len[:, None] + self._row_numbers(), -1)
 
     @cached_property
     def mask(self) -> Tensor:

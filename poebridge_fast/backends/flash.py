@@ -52,6 +52,7 @@ def attend(
         cache[0],
         cache[1],
         cache_seqlens=ends.int(),
+        cache_batch_idx=None if layout.slots is None else layout.slots.int(),
         cache_leftpad=layout.kv_start.int(),
         softmax_scale=scale,
         causal=causal,

@@ -1,6 +1,7 @@
 """The decoder's and the loop's kernels, against float64 formulas and against their PyTorch references."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -119,6 +120,25 @@ def test_rotary_and_cache_write(run, device, dtype, head, normed, on_tree):
                 v[b, i].view(2, -1),
             )
     assert_close(cache, wanted)
+
+
+@pytest.mark.parametrize("on_tree", [False, True])
+def test_a_pass_on_some_slots_of_a_cache_equals_one_on_a_cache_of_their_own(run, device, on_tree):
+    qkv = torch.randn(2, 4, 8 * 16, device=device).split([4 * 16, 2 * 16, 2 * 16], -1)
+    table, cache = torch.rand(12, 2, 8, device=device), torch.randn(2, 5, 12, 2, 16, device=device)
+    layout = Layout(4, *torch.tensor([[0, 0], [5, 2], [4, 4]], device=device), 12)
+    layout, slots = tree_layout(device, 4, [5, 2], [3, 3], 12) if on_tree else layout, [3, 1]
+    placed, wanted, own = (
+        replace(layout, slots=torch.tensor(slots, device=device)),
+        cache.clone(),
+        cache[:, slots],
+    )
+    out, own_out = (
+        run.attend(run.rotate_and_store(*qkv, None, 1e-6, table, entries, each.causal), entries, each.causal)
+        for entries, each in ((cache, placed), (own, layout))
+    )
+    wanted[:, slots] = own
+    assert torch.equal(out, own_out) and torch.equal(cache, wanted)
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])

@@ -98,6 +98,7 @@ def attention_kernel(
     kv_start_ptr: tl.tensor,
     prefix_len_ptr: tl.tensor,
     query_len_ptr: tl.tensor,
+    slots_ptr: tl.tensor,  # or None
     ends_ptr: tl.tensor,  # a tree's, or None
     depths_ptr: tl.tensor,  # a tree's under a sliding window, or None
     out_ptr: tl.tensor,
@@ -129,8 +130,9 @@ def attention_kernel(
     cols = tl.arange(0, HEAD_BLOCK)[None, :]
     real = (token < tokens)[:, None] & (cols < HEAD)
     q = tl.load(q_ptr + places[:, None] * HEAD + cols, mask=real, other=0.0)
-    keys_ptr += b * cache_row_stride + head * HEAD
-    values_ptr += b * cache_row_stride + head * HEAD
+    slot = b if slots_ptr is None else tl.load(slots_ptr + b)
+    keys_ptr += slot * cache_row_stride + head * HEAD
+    values_ptr += slot * cache_row_stride + head * HEAD
 
     if CAUSAL:  # jump over the windows of earlier candidates
         skipped = tile * QUERIES // GROUP // window * window
@@ -224,7 +226,7 @@ def merge_kernel(
 
 def attend(
     q: torch.Tensor,  # [B, T, heads, head size], contiguous
-    cache: torch.Tensor,  # [2, B, capacity, key heads, head size]
+    cache: torch.Tensor,  # [2, slots, capacity, key heads, head size]
     layout: Layout,
     sliding_window: int | None = None,  # a row sees only keys that lie fewer positions before it
     scale: float | None = None,  # of the scores; by default 1 / sqrt(head size)
@@ -256,6 +258,7 @@ def attend(
         layout.kv_start,
         layout.prefix_len,
         layout.query_len,
+        layout.slots,
         layout.tree.ends if isinstance(layout, TreeLayout) else None,
         layout.tree.depths if isinstance(layout, TreeLayout) and sliding_window is not None else None,
         parts,

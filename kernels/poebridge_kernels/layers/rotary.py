@@ -56,6 +56,7 @@ def rotary_kernel(
     table_ptr: tl.tensor,  # or None
     prefix_len_ptr: tl.tensor,
     query_len_ptr: tl.tensor,
+    slots_ptr: tl.tensor,  # or None
     depths_ptr: tl.tensor,  # a tree's, or None
     out_ptr: tl.tensor,
     keys_ptr: tl.tensor,
@@ -94,7 +95,8 @@ def rotary_kernel(
             cols, gap = tl.where(turns, cols, cols + TURNED), tl.where(turns, TURNED, HALF - TURNED)
 
     places = head * (2 * HALF) + cols
-    entry = b * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
+    slot = b if slots_ptr is None else tl.load(slots_ptr + b)
+    entry = slot * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
     low, high = _rotate(
         k_ptr + row * k_row_stride + places, live, k_norm_ptr, cos, sin, cols, paired, gap, eps, HALF, CENTRED
     )
@@ -126,7 +128,7 @@ def rotate_and_store(
     norms: tuple[torch.Tensor, torch.Tensor] | None,
     eps: float,
     table: torch.Tensor | None,  # [positions, (cos, sin), at most head size / 2], float32
-    cache: torch.Tensor,  # [2, B, capacity, key heads, head size]
+    cache: torch.Tensor,  # [2, slots, capacity, key heads, head size]
     layout: Layout,
     isolates: bool = False,
     centred: bool = False,  # the norms scale by 1 + weight
@@ -150,6 +152,7 @@ def rotate_and_store(
         table,
         layout.prefix_len,
         layout.query_len,
+        layout.slots,
         layout.tree.depths if isinstance(layout, TreeLayout) else None,
         out,
         cache[0],

@@ -78,15 +78,15 @@ def _attend_in_pieces(
     out, step = q.new_empty(q.shape), max(1, PIECE_ROWS // layout.window) * layout.window
     # Of several windows all rows are real, or none. So this bounds every prefix that matters.
     longest_prefix = min(layout.max_kv_len, cache.shape[2]) - layout.rows
-    sequences = torch.arange(len(q), device=q.device)[:, None]
+    slots, _ = layout.cache_positions
     for first in range(0, layout.rows, step):
         rows = min(step, layout.rows - first)
         query_len = layout.query_len.clamp(max=rows)
-        piece = replace(layout, rows=rows, query_len=query_len, max_kv_len=longest_prefix + rows)
+        piece = replace(layout, rows=rows, query_len=query_len, max_kv_len=longest_prefix + rows, slots=None)
         cache_positions = torch.arange(piece.max_kv_len, device=q.device)
         cache_positions = cache_positions + first * (cache_positions >= layout.prefix_len[:, None])
         out[:, first : first + rows] = _attend(
-            q[:, first : first + rows], cache[:, sequences, cache_positions], piece, sliding_window, scale
+            q[:, first : first + rows], cache[:, slots, cache_positions], piece, sliding_window, scale
         )
     return out
 
@@ -94,7 +94,8 @@ def _attend_in_pieces(
 def _attend(
     q: Tensor, cache: Tensor, layout: Layout, sliding_window: int | None, scale: float | None
 ) -> Tensor:
-    keys, values = cache[:, :, : layout.max_kv_len].transpose(2, 3)
+    seen = cache[:, :, : layout.max_kv_len]
+    keys, values = (seen if layout.slots is None else seen[:, layout.slots]).transpose(2, 3)
     if q.is_cuda:  # the fused kernel that takes a mask does not take grouped heads
         keys, values = (x.repeat_interleave(q.shape[2] // x.shape[1], 1) for x in (keys, values))
     mask = layout.mask_within(sliding_window)[..., : keys.shape[2]]
