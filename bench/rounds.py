@@ -114,12 +114,13 @@ def drafter_ms(engine: Any, texts: list[Text]) -> float:
     begin(engine, texts)
     host, proposer = engine.step().after, engine.method.proposer
     length, state = int(host.length.max()), engine.method.state
-    key, passes = proposer.key(proposer.max_positions, length, True), proposer.lookahead
+    key = proposer.key(engine.method.buckets[-1], proposer.max_positions, length, True)
+    passes = proposer.lookahead
 
     def run() -> None:
         if passes is not None:
             passes.run(passes.plan(host, host.active), state, state.active, None)
-        proposer.builder.draft(state, state.active, key.positions, key.max_kv_len)
+        proposer.builder.draft(state, state.active, key.positions, key.max_kv_len, key.bucket.rows)
 
     return 1e3 * timing.seconds_per_call([run] * 2, 3)
 

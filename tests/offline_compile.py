@@ -15,6 +15,7 @@ import json
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -57,14 +58,17 @@ LAUNCHES = [
 BRIEF = [LAUNCHES[0], (PlainMethod, 1, (400,), {"mixture_weight": 0})]
 WITH_LACKING_TOKENS = [(WindowsMethod, 1, (400,), {}), (TreeMethod, 1, (400,), {"tree_size": 128})]
 WITH_LOOKUP = [(TreeMethod, 1, (400,), {"tree_size": size}) for size in (32, 1024)]
+SHARING = (TreeMethod, 8, (400, 2000), {"tree_size": 64, "shared_rows": 128})  # a round in every bucket
 WITH_QWEN3 = {
     "block": [
         (TreeMethod, 1, (400, 2000), {"tree_size": 64}),
         (WindowsMethod, 1, (400,), {"tree_size": 0, "mixture_weight": 0.3}),
+        SHARING,
     ],
     "causal": [
         (TreeMethod, 1, (400,), {"tree_size": 64, "verify_window_size": 6}),
         (TreeMethod, 1, (400,), {"tree_size": 1024, "verify_window_size": 3}),
+        SHARING,
     ],
 }
 # Two layers each of SmolLM3-3B, Mistral-7B, Phi-3-mini, Phi-4-mini, and Gemma 3's 1B, 4B and 27B.
@@ -80,6 +84,7 @@ FAMILIES = [
     ("phi3", (3072, 8192, 24, 8, 128), {"sliding_window": 262144, "partial_rotary_factor": 0.75}),
 ]
 WITH_FAMILIES = [(TreeMethod, 1, (2000,), {"tree_size": 64, "verify_window_size": 2})]
+WITH_FAMILIES_SHARING = [(TreeMethod, 2, (2000,), SHARING[3] | {"verify_window_size": 2})]
 
 
 def drafting_for_itself(family, sizes, settings):
@@ -99,10 +104,12 @@ def launch(models, launches, lacking=()):
     pair.device, pair.lacking = model.device, lacking
     for kind, batch, lengths, settings in launches:
         for length, top_p in itertools.product(lengths, (1.0, 0.95)):
-            options = draft.options(**settings)
+            given = dict(settings)
+            shared_rows, options = given.pop("shared_rows", None), draft.options(**given)
             sampling = Sampling(options.temperatures(0.2), options.mixture_weight, 0.2, 0, top_p, 0)
             sequences = [Sequence([0] * length, 256, sampling) for _ in range(batch)]
-            engine = Engine(kind(pair, Workload.of(sequences, options), Runtime(triton_backend)))
+            workload = replace(Workload.of(sequences, options), shared_rows=shared_rows)
+            engine = Engine(kind(pair, workload, Runtime(triton_backend)))
             for sequence in sequences:
                 engine.admit(sequence)
             engine.prefill()
@@ -111,6 +118,10 @@ def launch(models, launches, lacking=()):
                 engine.admit(sequences[1], 1, Prefix(np.zeros(0, int)))
                 engine.prefill()
             engine.launch()
+            for bucket in engine.method.buckets[-2::-1]:
+                for sequence in sequences[bucket.slots :]:
+                    engine.abort(sequence)
+                engine.launch()
 
 
 def launch_packed(dtypes, rows):
@@ -142,7 +153,7 @@ def launch_everything(target, brief):
         launch(causal, WITH_QWEN3["causal"])
         launch(papers, WITH_LACKING_TOKENS, lacking=(5, 6))
     for family in FAMILIES[: 1 if brief else None]:
-        launch(drafting_for_itself(*family), WITH_FAMILIES)
+        launch(drafting_for_itself(*family), WITH_FAMILIES + WITH_FAMILIES_SHARING * (not brief))
     launch(quantized_block_pair(INT4), [(TreeMethod, 1, (400,), {"tree_size": 64})])
     if target.arch == 75:  # a T4 has no bfloat16 of its own, so many load their models otherwise
         for dtype in (torch.float16, torch.float32):

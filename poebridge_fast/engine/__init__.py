@@ -9,7 +9,7 @@ The code uses these words:
     prefix_len     the cache positions before a pass
     query_len      a pass's real rows
     kv_start       the first cache position that a pass sees; `max_kv_len` bounds the last
-    bucket         a length rounded up, so that few graphs serve all lengths
+    bucket         a length or a count of busy slots, rounded up, so that few graphs serve them all
     draft_left     the positions left in a sequence's drafter pass; it is active while it has some
     truncation     top-k, top-p and min-p
 """

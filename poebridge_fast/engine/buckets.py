@@ -6,8 +6,13 @@ def _round_up(n: int, step: int) -> int:
 
 
 def kv_length(n: int) -> int:
-    """For cache sizes and `max_kv_len`. Unused positions cost memory, but no time."""
-    return max(512, 1 << (n - 1).bit_length()) if n <= 4096 else _round_up(n, 2048)
+    """For cache sizes. Unused positions cost memory, but no time."""
+    return kv_bound(n) if n <= 4096 else _round_up(n, 2048)
+
+
+def kv_bound(n: int) -> int:
+    """For a round's `max_kv_len`. Each takes its own graphs, so these lie far apart, even past the cache."""
+    return max(512, 1 << (n - 1).bit_length())
 
 
 def tokens(n: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .busy import take
 from .paths import Path
 from .sequence import Constraint, Sequence
 
@@ -18,7 +19,7 @@ class Masks:
     def __init__(self, slots: int, rows: int, vocab_size: int, device: torch.device, captured: bool) -> None:
         self._shape, self._captured = (slots, rows, -(-vocab_size // 8)), captured
         self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
-        self._banned = self._staged = self._bits.new_empty(0)  # until some sequence has a constraint
+        self._banned = self._staged = self._bits.new_empty(0)  # until `allocate`
         self._constraints: dict[int, Constraint] = {}  # by slot
         self._stop_ids: dict[int, tuple[int, ...]] = {}
         self._allowed: dict[Path, np.ndarray | None] = {}  # for the round in hand, like the next
@@ -29,7 +30,12 @@ class Masks:
             self._constraints.pop(slot, None)
             if each.constraint is not None:
                 self._constraints[slot], self._stop_ids[slot] = each.constraint, each.stop_ids
-        if self._constraints and not self._banned.numel():
+        if self._constraints:
+            self.allocate()
+
+    def allocate(self) -> None:
+        """Before the first constrained round."""
+        if not self._banned.numel():
             self._banned = self._staged = self._bits.new_zeros(self._shape)
             if self._banned.is_cuda:
                 self._staged = self._banned.cpu().pin_memory()
@@ -64,10 +70,11 @@ class Masks:
                 self._filled.append((slot, slice(row + 1)))
         self._banned.copy_(self._staged, non_blocking=True)
 
-    def apply(self, logits: Tensor) -> None:
-        """In place, on logits [B, rows, V]. Outside a graph, it skips the rows that have no mask."""
-        for rows in [(slice(None), slice(logits.shape[1]))] if self._captured else self._filled:
-            banned = (self._banned[rows][..., None] & self._bits).flatten(-2)[..., : logits.shape[-1]]
+    def apply(self, logits: Tensor, slots: Tensor | None) -> None:
+        """In place, on the slots' logits [B, rows, V]. Where it can, it skips the rows that have no mask."""
+        masks, skips = take(self._banned, slots), slots is None and not self._captured
+        for rows in self._filled if skips else [(slice(None), slice(logits.shape[1]))]:
+            banned = (masks[rows][..., None] & self._bits).flatten(-2)[..., : logits.shape[-1]]
             logits[rows].masked_fill_(banned != 0, -math.inf)
 
 

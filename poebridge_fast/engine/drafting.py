@@ -8,6 +8,7 @@ from torch import Tensor
 from poebridge_kernels.outputs import Expanded
 
 from . import buckets
+from .busy import Bucket
 from .graphs import GraphFactory
 from .interfaces import Drafter, DraftPlan, LookaheadDrafter
 from .profiling import record_function
@@ -19,10 +20,14 @@ from .tree_builder import Drafted, TreeBuilder
 class ProposalKey:
     """The drafter's part of a round's key."""
 
+    bucket: Bucket
     positions: int  # that it proposes logits for
     inline: bool = False  # it runs within the round; or else before it, as a step of its own
     max_kv_len: int = 0
     is_outgrown: bool = False  # some text may be longer than the drafter can read
+    max_gain: int | None = (
+        None  # the state's, if the drafter `reads_gains` and the engine has several buckets
+    )
 
 
 class Proposer:
@@ -43,7 +48,7 @@ class Proposer:
         self.model, self.builder, self.max_positions = model, builder, max_positions
         self.lookahead = model if isinstance(model, LookaheadDrafter) else None
         self._state, self._new_graphs = state, graphs
-        self._brought: Drafted | None = None  # if it is made before the round
+        self._brought: dict[Bucket, Drafted] = {}  # if they are made before the round
         self._canvas, self._own_canvas = canvas, None if canvas is None else canvas.to(model.device)
         self.follow_growth()
 
@@ -61,17 +66,17 @@ class Proposer:
             self._own_canvas.copy_(self._canvas)
         return self._own_state
 
-    def key(self, positions: int, length: int, round_is_capturable: bool) -> ProposalKey:
+    def key(self, bucket: Bucket, positions: int, length: int, round_is_capturable: bool) -> ProposalKey:
         """For texts of at most this length."""
         model = self.model
         inline = self._own_state is self._state and model.capturable == round_is_capturable
         if self.lookahead is not None:
-            return ProposalKey(positions, inline)
-        end = length + (model.positions or self.builder.sizes[-1])
+            return ProposalKey(bucket, positions, inline)
+        end = length + (model.positions or self.builder.sizes(bucket.rows)[-1])
         is_outgrown = model.max_length is not None and length > model.max_length
-        return ProposalKey(
-            positions, inline, buckets.kv_length(end) if model.capturable else end, is_outgrown
-        )
+        if model.capturable or round_is_capturable:  # this key is part of the round's
+            end = buckets.kv_bound(end)
+        return ProposalKey(bucket, positions, inline, end, is_outgrown)
 
     def capture_passes(self, max_length: int) -> None:
         for plan in self.lookahead.plans(max_length) if self.lookahead else ():
@@ -89,31 +94,31 @@ class Proposer:
             plan = self.lookahead.plan(host, wanted)
             self.graphs.run(self._pass, plan, self.model.capturable and plan.recurs)
         if not key.inline:
-            self._bring(self.graphs.run(self._draft, key, self.model.capturable))
+            self._bring(key.bucket, self.graphs.run(self._draft, key, self.model.capturable))
 
     def drafted(self, key: ProposalKey) -> Drafted:
         if key.inline:
             d, expanded = self._draft(key)
             return Drafted(d.to(self.model.dtype), expanded)
-        assert self._brought is not None
-        d, expanded = self._brought
+        d, expanded = self._brought[key.bucket]
         return Drafted(d if expanded else d[:, : key.positions], expanded)
 
-    def _bring(self, drafted: Drafted) -> None:
+    def _bring(self, bucket: Bucket, drafted: Drafted) -> None:
         """Into buffers that the round's graph can hold."""
         (slots, rows, size), device = drafted.d.shape, self._state.device
-        if self._brought is None:
+        if bucket not in self._brought:
             shape = (
                 slots,
                 rows if drafted.expanded else self.max_positions,
                 size + -size % 64,
             )  # for wide loads
             nodes = drafted.expanded and Expanded._make(x.to(device, copy=True) for x in drafted.expanded)
-            self._brought = Drafted(
+            self._brought[bucket] = Drafted(
                 torch.zeros(shape, dtype=self.model.dtype, device=device)[..., :size], nodes
             )
-        self._brought.d[:, :rows].copy_(drafted.d)
-        for ours, theirs in zip(self._brought.expanded or (), drafted.expanded or (), strict=True):
+        brought = self._brought[bucket]
+        brought.d[:, :rows].copy_(drafted.d)
+        for ours, theirs in zip(brought.expanded or (), drafted.expanded or (), strict=True):
             ours.copy_(theirs)
 
     def _pass(self, plan: DraftPlan) -> None:
@@ -122,7 +127,9 @@ class Proposer:
             self.lookahead.run(plan, self._own_state, self.wanted(self._own_state), self._own_canvas)
 
     def _draft(self, key: ProposalKey) -> Drafted:
-        state = self._own_state
+        state = self._own_state.busiest(key.bucket.slots)
+        if key.max_gain is not None:
+            state = state.but(max_gain=key.max_gain)
         wanted = state.active if self.lookahead else self.wanted(state, key.is_outgrown)
         with record_function("poebridge.drafter"):
-            return self.builder.draft(state, wanted, key.positions, key.max_kv_len)
+            return self.builder.draft(state, wanted, key.positions, key.max_kv_len, key.bucket.rows)

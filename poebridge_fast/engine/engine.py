@@ -150,21 +150,25 @@ class Engine:
     def launch(self) -> None:
         """Queue one more round. `step` does so by itself."""
         host, method = self.snapshot, self.method
-        length = int(host.length.max())
+        length, busy = int(host.length.max()), host.active
         if method.looks_ahead:
-            # The bound that is known a round early, even if more is known now: a key changes the rounding.
+            # The bounds that are known a round early, even if more is known now: a key changes the rounding.
             earlier = length if self._rounds else int((host.length - host.chunk_len).max())
             length = min(earlier + method.config.max_chunk, int(host.max_length.max()))
-        self._rounds.add(method.launch(host, length))
+            busy = busy if self._rounds else busy | (host.chunk_len > 0)
+        self._rounds.add(method.launch(host, length, int(busy.sum())))
 
-    def warm_up(self, sequences: list[Sequence], captures: bool = True) -> None:
-        """Prefill these, and drop them. Then run and pin every graph that such sequences can need."""
+    def warm_up(self, sequences: list[Sequence], captures: bool = True, constraints: bool = False) -> None:
+        """Prefill these, and drop them. Then run and pin every graph that such sequences can need.
+
+        With `constraints`, later ones may have a constraint too.
+        """
         for sequence in sequences:
             self.admit(sequence)
         self.prefill()
         self._rounds.clear()
         if captures:
-            self.method.capture_all(self.snapshot)
+            self.method.capture_all(self.snapshot, constraints)
         self.method.is_warm = True
         self.reset(self.method.workload)
 
@@ -192,6 +196,7 @@ class Engine:
         method, host, slots = self.method, self.snapshot.copy(), list(admitted)
         sequences = [each for slot in slots if (each := self._sequences[slot])]
         host.table[:, slots] = 0
+        host.chunk_len[~host.active] = 0  # so that a sequence which has left adds nothing to the next bucket
         host.length[slots] = host.draft_start[slots] = [len(each.prompt) for each in sequences]
         # A pass makes at least one token, so no earlier pass had this number, or drew its random numbers.
         host.passes[slots] = [each.resumed for each in sequences]

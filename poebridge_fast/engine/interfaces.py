@@ -33,6 +33,7 @@ class EngineConfig:
     is_sized: bool = False  # the host sizes each round's tree
     draft_depth: int = 0  # the most of a tree's levels that the drafter offers
     lookup_depth: int = 0  # and the lookup; 0 if it is off
+    shared_rows: int | None = None  # as in the `Workload`
 
     @classmethod
     def of(
@@ -70,7 +71,7 @@ class HiddenStateReader(Protocol):
 
     layers: tuple[int, ...]  # layer i stands for transformers' `hidden_states[i + 1]`
 
-    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice) -> None:
+    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice | Tensor) -> None:
         """Take in the first `count` [B] of states [B, n, layers * width], from position `start` [B] on."""
 
 
@@ -85,7 +86,10 @@ class Target(Cached, ABC):
 
     @abstractmethod
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
-        """Read ids [B, rows], in place of all that follows the layout's prefix. Return the logits of each."""
+        """Read ids [B, rows], in place of all that follows the layout's prefix. Return the logits of each.
+
+        The layout names its `slots` only in an engine with `shared_rows`. So does that of `accept`.
+        """
 
     @abstractmethod
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
@@ -96,12 +100,16 @@ class Drafter(Cached, ABC):
     """The model that guesses. A new one needs `propose`, and `expand` too if it `is_conditional`.
 
     Logits are over the target's tokens. One that has only a few guesses gives -inf for the other tokens.
+
+    In a round, the state may be of only some `slots`. A drafter then finds what it keeps for each through
+    `busy.take`, and names those slots in its layouts.
     """
 
     device: torch.device
     dtype: torch.dtype  # of its logits
     is_conditional = False  # a node's children depend on the node, and not only on its depth
     branches = True  # or else `expand` takes only a tree that is one path
+    reads_gains = False  # `propose` takes a row for each token of the state's `max_gain`
     positions: int | None = None  # if it has logits for only so many; a window's later ones repeat the last
     max_length: int | None = None  # it drops out of a longer text
     reader: HiddenStateReader | None = None

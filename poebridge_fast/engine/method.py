@@ -6,8 +6,8 @@ replayed graph is one range.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from poebridge_kernels.outputs import Chunks, Uniforms
 from .. import backends
 from ..backends import Backend
 from . import buckets, graphs
+from .busy import Bucket, buckets_of, take
 from .constraints import Masks
 from .drafting import ProposalKey, Proposer
 from .graphs import Carrier, GraphFactory, Graphs
@@ -71,6 +72,7 @@ class Method(ABC, Generic[Key]):
         self.workload, self.backend = workload, runtime.backend or backends.choose(config.backend, device)
         self.capacity = self.capacity_for(workload.longest_prompt + HEADROOM, workload.max_length)
         self.state = DeviceState(config.slots, self.capacity, config.max_chunk, device)
+        self.buckets = buckets_of(config.slots, config.max_rows, config.shared_rows)
         self.settings = SlotSettings(models, config)
         self.masks = Masks(config.slots, config.max_rows, models.vocab_size, device, self.backend.capturable)
         self._carrier = Carrier()
@@ -95,7 +97,7 @@ class Method(ABC, Generic[Key]):
         With a constraint it is not, and only its stages are: see `_stage`.
         """
 
-    def _choose_key(self, host: Snapshot, sampling: SamplingKey, length: int) -> Key:
+    def _choose_key(self, host: Snapshot, sampling: SamplingKey, length: int, busy: int) -> Key:
         (key,) = self._keys(sampling, length)
         return key
 
@@ -108,31 +110,41 @@ class Method(ABC, Generic[Key]):
         self.masks.admit(slots, sequences)
         self.state.write_texts(slots, [each.prompt for each in sequences])
 
-    def launch(self, host: Snapshot, length: int) -> Outcome:
-        """Queue a round, after texts of at most this length."""
+    def launch(self, host: Snapshot, length: int, busy: int) -> Outcome:
+        """Queue a round, after texts of at most this length, of which at most `busy` are active."""
         self.make_room(length, int(host.max_length.max()))
         self.masks.begin_round()
-        return self._launch(self._choose_key(host, self.settings.key(host.active), length), host)
+        return self._launch(self._choose_key(host, self.settings.key(host.active), length, busy), host)
 
     def made_pass(self, host: Snapshot) -> bool:
         """Whether the drafter ran in the round that was just read, which began from this state."""
         return self.proposer is not None and bool(self.proposer.wanted(host).any())
 
-    def capture_all(self, idle: Snapshot) -> None:
-        """With no slot active: run and pin every graph that the workload and loaded settings can need."""
+    def capture_all(self, idle: Snapshot, constraints: bool) -> None:
+        """With no slot active: run and pin every graph that the workload and loaded settings can need.
+
+        With `constraints`, that includes the graphs for sequences that have those settings and a constraint.
+        """
         workload, sampling = self.workload, self.settings.key(np.ones(self.config.slots, dtype=bool))
+        samplings = [sampling]
+        if constraints:
+            self.masks.allocate()
+            samplings.append(replace(sampling, constrained=True))
         self.make_room(workload.max_length, workload.max_length)
-        lengths = range(1, workload.max_length + 1)  # a finished text can be the longest
+        drafts = self.proposer is not None and self.proposer.model.capturable
+        keys: list[Key] = []
+        for each in samplings if self._round_is_capturable or drafts else ():
+            keys += self._keys_within(each, 1, workload.max_length)  # a finished text can be the longest
         with graphs.pinned():
             for model, state in self.caches():
                 with backends.on(state.device):
                     model.compile_prefill(state, workload.longest_prompt, workload.options.reuse_prefix)
             if self.proposer is not None:
                 self.proposer.capture_passes(workload.max_length)
-            for key in dict.fromkeys(key for length in lengths for key in self._keys(sampling, length)):
+            for key in dict.fromkeys(keys):
                 if self._round_is_capturable:
                     self._launch(key, idle)
-                elif self.proposer is not None and self.proposer.model.capturable:
+                elif self.proposer is not None:
                     self.proposer.prepare(key.draft, idle)
         self.wait()
 
@@ -200,10 +212,21 @@ class Method(ABC, Generic[Key]):
         self.proposer = Proposer(model, builder, self.state, max_positions, self._new_graphs, canvas)
         return self.proposer
 
-    def _draft_key(self, positions: int, length: int) -> ProposalKey:
+    def _keys_within(self, sampling: SamplingKey, shortest: int, longest: int) -> list[Key]:
+        """For all these lengths. A key that has changed with the length never comes back."""
+        if (keys := self._keys(sampling, shortest)) == self._keys(sampling, longest):
+            return keys
+        middle = (shortest + longest) // 2
+        return self._keys_within(sampling, shortest, middle) + self._keys_within(
+            sampling, middle + 1, longest
+        )
+
+    def _draft_key(self, positions: int, length: int, bucket: Bucket | None = None) -> ProposalKey:
+        """By default, for a round of all the slots."""
+        bucket = bucket or self.buckets[-1]
         if self.proposer is None:
-            return ProposalKey(0)
-        return self.proposer.key(positions, length, self._round_is_capturable)
+            return ProposalKey(bucket, 0)
+        return self.proposer.key(bucket, positions, length, self._round_is_capturable)
 
     def _score_key(self, sampling: SamplingKey, length: int, rows: int) -> ScoreKey:
         assert self.scorer is not None
@@ -214,10 +237,13 @@ class Method(ABC, Generic[Key]):
             self.proposer.prepare(key.draft, host)
         return self.graphs.run(self._round, key, self._round_is_capturable and not key.sampling.constrained)
 
-    def _stage(self, step: Callable[..., T], key: Key, *inputs: Any, is_last: bool = False) -> T:
+    def _stage(
+        self, step: Callable[..., T], key: Key, *inputs: Any, part: Hashable = None, is_last: bool = False
+    ) -> T:
         """`step(key, *inputs)`, as a part of a round. The inputs must be the results of earlier stages.
 
-        A constraint needs the round's drafts on the host. So then each stage is a graph of its own.
+        A constraint needs the round's drafts on the host. So then each stage is a graph of its own. If it
+        depends on only a `part` of the key, all keys with that part share the graph.
         """
         if not (key.sampling.constrained and self._round_is_capturable):
             return step(key, *inputs)
@@ -226,10 +252,12 @@ class Method(ABC, Generic[Key]):
             result = step(key, *inputs)
             return result if is_last else self._carrier.carried(step.__name__, result)
 
-        return self.graphs.run(staged, (step.__name__, key), True)
+        return self.graphs.run(staged, (step.__name__, part or key), True)
 
-    def _uniforms(self, passes: Tensor, window: int) -> Uniforms:
-        keys, positions = self.settings.keys, self.state.new_tokens
+    def _uniforms(self, passes: Tensor, window: int, slots: Tensor | None = None) -> Uniforms:
+        keys, passes, positions = (
+            take(x, slots) for x in (self.settings.keys, passes, self.state.new_tokens)
+        )
         return self.backend.uniforms(keys, passes, positions, self.config.candidates, window)
 
     def _commit(self, winners: Tensor, chunks: Chunks) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from poebridge_kernels.outputs import Tree
 
@@ -24,11 +25,12 @@ def tree_of(paths: Sequence[Path], batch: int, device: torch.device) -> tuple[Tr
     return tree, {path: rows[path[0]][path[1:]] for path in paths}
 
 
-def paths_of(tree: Tree) -> list[Path]:
-    """Those of its real rows, in order."""
+def paths_of(tree: Tree, slots: Tensor | None = None) -> list[Path]:
+    """The paths of the tree's real rows, in order. The tree is of these slots, or of all."""
     paths: list[Path] = []
-    for b, (tokens, parents, size) in enumerate(
-        zip(*(x.tolist() for x in tree[:2]), tree.sizes.tolist(), strict=True)
+    owners = range(len(tree.sizes)) if slots is None else slots.tolist()
+    for b, tokens, parents, size in zip(
+        owners, *(x.tolist() for x in tree[:2]), tree.sizes.tolist(), strict=True
     ):
         first = len(paths)
         for row in range(size):

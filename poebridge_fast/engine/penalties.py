@@ -8,6 +8,7 @@ from torch import Tensor
 
 from poebridge_kernels.layout import CausalLayout
 
+from .busy import take
 from .sequence import Penalties
 from .state import DeviceState
 
@@ -70,11 +71,14 @@ class PenaltyBuffers:
 
         The repetition penalty may overwrite them.
         """
+        if not any(active):
+            return logits
+        state = state.only(slots := layout.slots)
         if active.biases:
-            logits = logits + self._biases
+            logits = logits + take(self._biases, slots)
         if active.bans:
-            early = state.new_tokens[:, None] + layout.depths() < self._minimum
-            banned = self._suppressed | (self._too_early & early[..., None])
+            early = state.new_tokens[:, None] + layout.depths() < take(self._minimum, slots)
+            banned = take(self._suppressed, slots) | (take(self._too_early, slots) & early[..., None])
             logits = torch.where(banned, self._banned, logits)
         if active.repetition:
             # Positions that a row must not see name the text's first token instead: a repeat changes nothing.
@@ -84,13 +88,12 @@ class PenaltyBuffers:
             before = torch.where(inside, text, first).expand(-1, layout.rows, -1)
             seen = torch.cat([before, layout.path_tokens(ids, first)], -1)
             logits = logits.float()
-            scores = logits.gather(-1, seen)
-            logits.scatter_(
-                -1, seen, torch.where(scores < 0, scores * self._repetition, scores / self._repetition)
-            )
+            scores, strength = logits.gather(-1, seen), take(self._repetition, slots)
+            logits.scatter_(-1, seen, torch.where(scores < 0, scores * strength, scores / strength))
         if active.counts:
             counts = _counts(state, ids, layout, logits.shape[-1])
-            logits = logits - counts.mul(self._frequency).addcmul_(counts.clamp_(max=1), self._presence)
+            frequency, presence = take(self._frequency, slots), take(self._presence, slots)
+            logits = logits - counts.mul(frequency).addcmul_(counts.clamp_(max=1), presence)
         return logits
 
 

@@ -49,8 +49,7 @@ class PlainMethod(Method[PlainKey]):
         failed = tokens[..., 0] < 0
         chunks = Chunks(tokens, lengths, failed, log_p[..., 0], failed * lengths * Broken.TARGET.value)
         self._commit(winners, chunks)
-        self.target.accept(scored, layout, winners[:, None])
-        return Outcome(chunks, rows=scored.rows(a, winners[:, None]))
+        return Outcome(chunks, rows=self.target.accept(scored, a, layout, winners[:, None]))
 
     def _keys(self, sampling: SamplingKey, length: int) -> list[PlainKey]:
         return [PlainKey(sampling, self._draft_key(0, length), self._score_key(sampling, length, 1))]

@@ -9,6 +9,7 @@ from torch import Tensor
 from poebridge_kernels.layout import CausalLayout, WindowLayout
 
 from . import buckets
+from .busy import spread
 from .constraints import Masks
 from .interfaces import Target
 from .penalties import ActivePenalties, PenaltyBuffers
@@ -31,12 +32,17 @@ class ScoreKey:
 class TargetRows(NamedTuple):
     """The target's rows in a round whose key `keeps_logits`."""
 
-    logits: Tensor  # [B, rows, V], the model's own
+    logits: Tensor  # [slots, rows, V], the model's own
     a: Tensor  # the same, after processors and penalties
     paths: Tensor  # [B, n]: the row behind each token of the winner's chunk
+    slots: Tensor | None  # those that the round ran on, if it was not all B
+
+    def behind(self, slot: int, tokens: int) -> tuple[int, Tensor]:
+        """The index, in `logits` and `a`, of the rows behind the first tokens of a slot's chunk."""
+        return slot if self.slots is None else self.slots.tolist().index(slot), self.paths[slot, :tokens]
 
     def logprobs(self, slot: int, chunk: list[int], top: int) -> list[Logprobs]:
-        rows = self.logits[slot, self.paths[slot, : len(chunk)]].float().log_softmax(-1)
+        rows = self.logits[self.behind(slot, len(chunk))].float().log_softmax(-1)
         chosen = rows.gather(1, self.paths.new_tensor(chunk)[:, None])[:, 0].tolist()
         values, tokens = (x.tolist() for x in rows.topk(min(top, rows.shape[1])))
         return [
@@ -49,9 +55,6 @@ class Scored(NamedTuple):
     logits: Tensor  # processors and penalties may overwrite them
     kept: Tensor | None  # the same, but never overwritten; None unless the key `keeps_logits`
     states: Any  # see `Target.scored_states`
-
-    def rows(self, a: Tensor, paths: Tensor) -> TargetRows | None:
-        return None if self.kept is None else TargetRows(self.kept, a, paths)
 
 
 class Scorer:
@@ -66,7 +69,7 @@ class Scorer:
 
     def key(self, length: int, rows: int, sampling: SamplingKey, keeps_logits: bool) -> ScoreKey:
         """For a pass of this many rows after texts of at most this length."""
-        max_kv_len = buckets.kv_length(length + rows) if self._bucketed else length + rows
+        max_kv_len = buckets.kv_bound(length + rows) if self._bucketed else length + rows
         return ScoreKey(
             max_kv_len, sampling.penalties, sampling.constrained, keeps_logits or sampling.keeps_logits
         )
@@ -101,10 +104,14 @@ class Scorer:
     def penalise(self, key: ScoreKey, ids: Tensor, layout: CausalLayout, logits: Tensor) -> Tensor:
         with record_function("poebridge.penalise"):
             if key.constrained:
-                self._masks.apply(logits)
+                self._masks.apply(logits, layout.slots)
             return self._penalties.apply(key.penalties, self._state, ids, layout, logits)
 
-    def accept(self, scored: Scored, layout: CausalLayout, paths: Tensor) -> None:
+    def accept(self, scored: Scored, a: Tensor, layout: CausalLayout, paths: Tensor) -> TargetRows | None:
+        """After a commit. Return the round's rows, if its key `keeps_logits`."""
         self.model.scored_states = scored.states  # a round in stages has moved them
         with record_function("poebridge.keep_path"):
             self.model.accept(self._state, layout, paths)
+        if scored.kept is None:
+            return None
+        return TargetRows(scored.kept, a, spread(paths, layout.slots, len(self.kv_start)), layout.slots)

@@ -104,6 +104,7 @@ class Workload:
     max_new_tokens: int
     processors: Processors | None = None
     keeps_logits: bool = False  # each round's `Outcome` holds the target's rows
+    shared_rows: int | None = None  # a round's busy slots share so many, and `tree_size` is the most for one
 
     @classmethod
     def of(

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from poebridge_kernels.layout import SamplingParams
 
 from ..backends.params import Sampling, sampling_params
 from ..backends.pytorch.random import keys_of
+from .busy import take
 from .interfaces import EngineConfig, Models
 from .penalties import ActivePenalties, PenaltyBuffers, mark
 from .sequence import Sequence
@@ -74,6 +76,7 @@ class SlotSettings:
         truncates, drops_out, constrained, keeps_logits, *penalties = self._needs[slots].any(0).tolist()
         return SamplingKey(truncates, drops_out, constrained, keeps_logits, ActivePenalties(*penalties))
 
-    def params(self, key: SamplingKey) -> SamplingParams:
+    def params(self, key: SamplingKey, slots: Tensor | None = None) -> SamplingParams:
         lacking = self._params.lacking if key.drops_out else None
-        return self._params._replace(truncates=key.truncates, lacking=lacking)
+        temperatures, settings = (take(x, slots) for x in (self._params.temperatures, self._params.settings))
+        return SamplingParams(temperatures, settings, key.truncates, lacking)

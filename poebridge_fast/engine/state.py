@@ -1,5 +1,6 @@
 """The state of each sequence: on the device, and as the host last read it."""
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -91,6 +92,8 @@ class DeviceState(State[Tensor]):
         super().__init__(torch.zeros(Field.CHUNK + max_chunk, batch, dtype=torch.int64, device=device))
         self.token_ids = self.table.new_zeros(batch, capacity)  # each text from column 0 on, with no padding
         self.device = device
+        self.slots: Tensor | None = None  # the engine's, if this is a copy of only some
+        self.max_gain = max_chunk  # no text has gained more tokens in the last round
         staging = self.table.new_empty(2, *self.table.shape, device="cpu", pin_memory=device.type == "cuda")
         self._staging = itertools.cycle(staging)
 
@@ -119,6 +122,26 @@ class DeviceState(State[Tensor]):
     def last_tokens(self) -> Tensor:
         """[B, 1]: the token of each text that the target has yet to read."""
         return self.token_ids.gather(1, self.length[:, None] - 1)
+
+    def busiest(self, count: int) -> "DeviceState":
+        """`only` so many slots: the active ones, and then others. There must be no more active ones."""
+        if count == len(self.length):
+            return self
+        return self.only(self.draft_left.sign().argsort(descending=True, stable=True)[:count])
+
+    def only(self, slots: Tensor | None) -> "DeviceState":
+        """A copy of these slots, to read from; or itself for None."""
+        if slots is None:
+            return self
+        part = self.but(slots=slots, token_ids=self.token_ids.index_select(0, slots))
+        State.__init__(part, self.table.index_select(1, slots))
+        return part
+
+    def but(self, **changes: Tensor | int) -> "DeviceState":
+        """With other values of some attributes. It shares the rest."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     def on(self, device: torch.device) -> "DeviceState":
         """Itself on its own device, and elsewhere buffers for `copy_from` to fill."""

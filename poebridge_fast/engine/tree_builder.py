@@ -38,29 +38,38 @@ class TreeBuilder:
 
     def __init__(self, model: Drafter, backend: Backend, config: EngineConfig, vocab_size: int) -> None:
         self._model, self._backend, self._depth = model, backend, config.draft_depth
-        rows = config.max_rows if model.branches else self._depth + 1
-        self.sizes = step_sizes(rows, self._depth) if model.is_conditional else [1]
         self._zeros = torch.zeros(config.slots, dtype=torch.int64, device=model.device)
-        self._root = Expanded._make(self._zeros.new_full((2, config.slots, 1), -1))
+        self._root = self._zeros.new_full((config.slots, 1), -1)  # its token, and its parent
         self._no_stops = self._zeros.new_zeros(
             config.slots, vocab_size * model.is_conditional, dtype=torch.bool
         )
         self._paths: list[Path] = []  # the nodes that the host has asked about in this round
 
-    def draft(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Drafted:
-        """All the logits that a round's tree is built from. It reads nothing back, so it can be captured."""
+    def sizes(self, rows: int) -> list[int]:
+        """The nodes that each step reads, for a tree of so many rows."""
+        model, depth = self._model, min(self._depth, rows - 1)
+        return step_sizes(rows if model.branches else depth + 1, depth) if model.is_conditional else [1]
+
+    def draft(
+        self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int, rows: int
+    ) -> Drafted:
+        """The logits that a tree of `rows` is built from. It reads nothing back, so it can be captured."""
         model = self._model
         if not model.is_conditional:
             return Drafted(model.propose(state, wanted, positions, max_kv_len), None)
-        d, nodes = model.propose(state, wanted, 1, max_kv_len), self._root
+        zeros, root, no_stops = (x[: len(wanted)] for x in (self._zeros, self._root, self._no_stops))
+        d, nodes = model.propose(state, wanted, 1, max_kv_len), Expanded(root, root)
         end = (
             state.max_length if model.max_length is None else state.max_length.clamp(max=model.max_length + 1)
         )
-        limits, prefix_len = (end - state.length).clamp(0, self._depth) * wanted, state.length - 1
-        for size in self.sizes[1:]:
+        sizes = self.sizes(rows)
+        limits, prefix_len = (end - state.length).clamp(0, len(sizes)) * wanted, state.length - 1
+        for size in sizes[1:]:
             children = min(size - 1, d.shape[-1]) if model.branches else 1
-            tree = self._backend.build_tree(d, size, children, limits, self._no_stops, nodes)
-            layout = TreeLayout(size, self._zeros, prefix_len, tree.sizes, max_kv_len, tree, children)
+            tree = self._backend.build_tree(d, size, children, limits, no_stops, nodes)
+            layout = TreeLayout(
+                size, zeros, prefix_len, tree.sizes, max_kv_len, tree, children, slots=state.slots
+            )
             d, nodes = model.expand(state, layout), Expanded(tree.tokens, tree.parents)
         return Drafted(d, nodes)
 

@@ -95,14 +95,14 @@ class WindowsMethod(Method[WindowsKey]):
             verdict.tokens, verdict.lengths, verdict.corrected, verdict.log_weights, verdict.broken
         )
         self._commit(winners, chunks)
-        paths = layout.paths(winners)
-        self.target.accept(scored, layout, paths)
-        return Outcome(chunks, drafted.tokens, scored.rows(rows, paths))
+        return Outcome(
+            chunks, drafted.tokens, self.target.accept(scored, rows, layout, layout.paths(winners))
+        )
 
     def _keys(self, sampling: SamplingKey, length: int) -> list[WindowsKey]:
         return [self._key(sampling, length, window) for window in self._auto.sizes]
 
-    def _choose_key(self, host: Snapshot, sampling: SamplingKey, length: int) -> WindowsKey:
+    def _choose_key(self, host: Snapshot, sampling: SamplingKey, length: int, busy: int) -> WindowsKey:
         window = self._auto.choose(host, self.drafter.lookahead)
         if not self.backend.capturable:  # no graph needs a fixed shape
             window = min(window, int(host.draft_left.max()))

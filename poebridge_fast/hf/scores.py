@@ -31,13 +31,13 @@ class Scores:
 
     def add(self, rows: TargetRows, starts: np.ndarray, sizes: np.ndarray) -> None:
         """Take a round's rows. Sequence b's chunk has sizes[b] tokens, from new position starts[b] on."""
-        batch = len(rows.logits)
+        batch = len(sizes)
         for b in np.flatnonzero(sizes).tolist():
-            path = rows.paths[b, : sizes[b]]
+            place, path = rows.behind(b, sizes[b])
             if self._wanted.logits:
-                self._place(self._logits, rows.logits[b, path], batch, b, starts[b])
+                self._place(self._logits, rows.logits[place, path], batch, b, starts[b])
             if self._wanted.scores:
-                scores = rows.a[b, path].float()
+                scores = rows.a[place, path].float()
                 self._place(self._scores, self._wanted.warpers(path[:, None], scores), batch, b, starts[b])
 
     def _place(self, steps: list[Tensor], rows: Tensor, batch: int, b: int, start: int) -> None:

@@ -93,7 +93,10 @@ class Batcher:
         return len(self) - sum(len(lane.waiting) for lane in self._turns)
 
     def warm_up(self, sequences: list[Sequence], options: Options, length: int) -> None:
-        """Give such sequences an engine with room for this length, and on a GPU capture their graphs."""
+        """Give such sequences an engine with room for this length, and on a GPU capture their graphs.
+
+        That includes the graphs that they would need with a constraint.
+        """
         if (lane := self._place(sequences[0], options)[0]) in self._shared.values():
             length = min(length, planning.stretch(self._cache.pair, 1, length).end)
             resuming = replace(lane.plan.workload.options, reuse_prefix=True)
@@ -102,7 +105,7 @@ class Batcher:
             )
             lane.plan, self._warmed = lane.plan._replace(workload=workload), options.mixture_weight > 0
             for sequence in sequences if lane.engine.method.device.type == "cuda" else ():
-                lane.warm_up([sequence])
+                lane.warm_up([sequence], constraints=True)
 
     def submit(self, sequence: Sequence, options: Options, trace: Trace | None = None) -> Sequence:
         """Return the sequence, which names its deltas. With a `trace`, it gets an engine to itself."""
@@ -229,8 +232,10 @@ class Batcher:
         for group in filter(None, (old, new) if old and new else (suspects[:half], suspects[half:])):
             for entry in group:
                 entry.running = _rest(entry.running, entry.made)
-            sizes = Workload.of([entry.running for entry in group], lane.plan.workload.options)
-            plan = lane.plan._replace(workload=replace(sizes, candidates=lane.plan.workload.candidates))
+            old_sizes = lane.plan.workload
+            sizes = Workload.of([entry.running for entry in group], old_sizes.options)
+            sizes = replace(sizes, candidates=old_sizes.candidates, shared_rows=old_sizes.shared_rows)
+            plan = lane.plan._replace(workload=sizes)
             self._private.insert(place, own := Lane(self._cache, plan, self._sizes.block))
             for entry in group:
                 entry.lane = own

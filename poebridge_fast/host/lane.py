@@ -65,10 +65,10 @@ class Lane:
             with self._using() as scheduler:
                 scheduler.abort(sequence)
 
-    def warm_up(self, sequences: list[Sequence]) -> None:
+    def warm_up(self, sequences: list[Sequence], constraints: bool = False) -> None:
         """As `Engine.warm_up`, before any sequence is submitted."""
         with self._using() as scheduler:
-            scheduler.engine.warm_up(sequences, captures=scheduler.engine.method.device.type == "cuda")
+            scheduler.engine.warm_up(sequences, scheduler.engine.method.device.type == "cuda", constraints)
 
     def prefill(self) -> None:
         """Read all the prompts that find a slot, and wait for the device. Steps would read them in pieces."""

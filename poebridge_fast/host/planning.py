@@ -22,8 +22,15 @@ class Plan(NamedTuple):
 
 
 def plan(pair: Pair, draft: DraftModel, workload: Workload, is_traced: bool = False) -> Plan:
-    """A tree of the root alone still draws from the bridge. At w=0, only a trace has any use for it."""
+    """A tree of the root alone still draws from the bridge. At w=0, only a trace has any use for it.
+
+    Where "auto" gives each slot a share of the rows, a round gives the idle slots' shares to the busy ones.
+    """
     options = draft.options_for(workload, pair.device, pair.format)
+    is_shared = workload.options.tree_size == "auto" and options.tree_size not in ("auto", 1)
+    if is_shared and pair.skips_idle_slots and workload.processors is None:
+        options = draft.options_for(replace(workload, slots=1), pair.device, pair.format)
+        workload = replace(workload, shared_rows=pair.format.free_rows)
     method: type[Method] = TreeMethod if options.tree_size else WindowsMethod
     if options.tree_size == "auto":
         method = SizedTreeMethod

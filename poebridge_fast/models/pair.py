@@ -49,6 +49,12 @@ class Pair:
         self.named = vocabulary.size - len(vocabulary.unnamed)
         self._least_length = 0  # of the texts that it serves
 
+    @property
+    def skips_idle_slots(self) -> bool:
+        """Whether a round can skip slots. A model's own forward cannot, nor a CPU's model beside a GPU's."""
+        is_split = self.has_drafter and (self.device.type == "cpu") != (self.draft_device.type == "cpu")
+        return not (is_split or self.target_route.own_forward or self.drafter_route.own_forward)
+
     @cached_property
     def past_switches(self) -> "Pair":
         """For texts that start past all the target's `switches`, where the rotary tables are others."""

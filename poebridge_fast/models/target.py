@@ -11,6 +11,7 @@ from poebridge_kernels.layout import CausalLayout, WindowLayout
 
 from ..backends import Attention
 from ..backends.interface import Attend
+from ..engine.busy import spread, take
 from ..engine.interfaces import HiddenStateReader, Target
 from ..engine.prefixes import Saved
 from ..engine.state import DeviceState, Snapshot
@@ -59,8 +60,10 @@ class DecoderTarget(Target):
                 self._read(state, slice(0, 1), zeros[:1], rows, zeros[:1], rows, self._attention.text)
         if resumes:  # few rows after a long text, which attention splits in other ways
             sizes = {min(rows, step) for rows in (32, 64, 128, 256, 512)}
-            for rows, end in itertools.product(sizes, (512, 1024, 2048, 4096)):
-                self._read(state, ALL, zeros, rows, zeros, end, self._attention.candidates)
+            for count, rows, end in itertools.product({1, len(zeros)}, sizes, (512, 1024, 2048, 4096)):
+                self._read(
+                    state, slice(count), zeros[:count], rows, zeros[:count], end, self._attention.candidates
+                )
 
     def save(self, slot: int, host: Snapshot) -> Saved:
         return self.decoder.cache.save(slot, int(host.length[slot]) - 1)
@@ -114,13 +117,18 @@ class DecoderTarget(Target):
         )
 
     def accept(self, state: DeviceState, layout: CausalLayout, paths: Tensor) -> None:
+        slots, cache = layout.slots, self.decoder.cache
         if layout.branches:  # a lone path is already in place
-            self.decoder.backend.keep_path(
-                self.decoder.cache.entries, layout.prefix_len, paths, state.chunk_len
+            prefix_len, rows = (
+                spread(layout.prefix_len, slots, cache.batch),
+                spread(paths, slots, cache.batch),
             )
+            self.decoder.backend.keep_path(cache.entries, prefix_len, rows, state.chunk_len)
         if self._reader is not None and self.scored_states is not None:
             kept = self.scored_states.states.flatten(2).take_along_dim(paths.clamp(min=0)[..., None], 1)
-            self._reader.read(kept, layout.prefix_len, state.chunk_len, ALL)
+            self._reader.read(
+                kept, layout.prefix_len, take(state.chunk_len, slots), ALL if slots is None else slots
+            )
             self.scored_states = None
 
 

@@ -167,13 +167,13 @@ class DraftModel(nn.Module):
     def options_for(self, workload: Workload, device: torch.device, form: WeightFormat = PLAIN) -> Options:
         """Its options, settled for its size. tree_size stays "auto" only where the host can size trees.
 
-        Elsewhere the slots share the rows that are nearly free in `form`, the format of the target's layers.
+        Elsewhere it is a slot's share of the rows that are nearly free in `form`, the target's format.
         """
         options, trees = workload.options, self.spec.trees
         if options.tree_size != "auto" or _is_on_host((self.device.type, device.type), options.backend):
             return options
         assert trees is not None
-        rows = min(trees[device.type == "cuda"].rows, form.free_rows // workload.slots)
+        rows = min(trees[device.type != "cpu"].rows, form.free_rows // workload.slots)
         return replace(options, tree_size=rows if rows >= LEAST_TREE else 1)
 
     def _fitted(self, options: Options) -> Options:

@@ -17,7 +17,7 @@ from ...engine.paths import Path
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from .. import dflash, trained
-from ..decoder import Decoder
+from ..decoder import ALL, Decoder
 from ..integrity import Checkpoint
 from ..layers import Weights
 from ..native_decoder import decoder_for
@@ -75,15 +75,15 @@ class Context:
         self._fc, self._norm = linear_of(network.fc, network.dtype), network.hidden_norm.weight
         self._decoder = decoder
 
-    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice) -> None:
+    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice | Tensor) -> None:
         decoder = self._decoder
         with torch.autocast(decoder.device.type, enabled=False):
             joined = self._fc(states.to(self._norm.dtype), decoder.backend)
         context = decoder.backend.add_rms_norm(None, joined, self._norm, decoder.weights.eps)
         # Nothing attends in this pass, so only where its rows lie matters.
-        decoder.store_context(
-            context, Layout(states.shape[1], start, start, count, decoder.cache.capacity), slots
-        )
+        run, index = (slots, None) if isinstance(slots, slice) else (ALL, slots)
+        layout = Layout(states.shape[1], start, start, count, decoder.cache.capacity, slots=index)
+        decoder.store_context(context, layout, run)
 
 
 class BlockDrafter(TrainedDrafter):
@@ -130,8 +130,11 @@ class BlockDrafter(TrainedDrafter):
         self, anchors: Tensor, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int
     ) -> Tensor:
         """The final states [B, positions, width] that predict the positions after the texts."""
-        layout = Layout(self._block, self._zeros, state.length - 1, wanted * self._block, max_kv_len)
-        states = self.decoder.hidden(torch.cat([anchors, self._masks], 1), layout, self._attend)
+        zeros, masks = self._zeros[: len(wanted)], self._masks[: len(wanted)]
+        layout = Layout(
+            self._block, zeros, state.length - 1, wanted * self._block, max_kv_len, slots=state.slots
+        )
+        states = self.decoder.hidden(torch.cat([anchors, masks], 1), layout, self._attend)
         first = self._block - self.positions
         if positions <= self.positions:
             return states[:, first : first + positions].contiguous()
@@ -165,12 +168,12 @@ class ConditionedBlockDrafter(BlockDrafter):
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
         self._anchors = state.last_tokens()
         self._prepare(self._pass(self._anchors, state, wanted, self._depth, max_kv_len))
-        return self._after(self._slots, self._zeros[:, None], self._anchors)
+        return self._after(self._slots[: len(wanted)], self._zeros[: len(wanted), None], self._anchors)
 
     @without_autocast
     def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
-        tree = layout.tree
-        return self._after(self._slots, tree.depths, torch.where(tree.tokens < 0, self._anchors, tree.tokens))
+        tree, batch = layout.tree, self._slots[: len(self._anchors)]
+        return self._after(batch, tree.depths, torch.where(tree.tokens < 0, self._anchors, tree.tokens))
 
     @without_autocast
     def expand_paths(self, state: DeviceState, paths: Sequence[Path], new: int) -> Tensor:

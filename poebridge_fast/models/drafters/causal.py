@@ -18,6 +18,7 @@ from poebridge_kernels.cpu.program import rows_of
 from poebridge_kernels.layout import TreeLayout, WindowLayout
 
 from ...backends import pytorch
+from ...engine.busy import put, take
 from ...engine.interfaces import Drafter, Target
 from ...engine.paths import Path, paths_of
 from ...engine.prefixes import Saved
@@ -64,7 +65,8 @@ class CausalDraftModel(DraftModel):
 class CausalDrafter(Drafter):
     """`propose` reads the tokens that each text has gained since it was last asked."""
 
-    is_conditional = True
+    is_conditional = reads_gains = True
+    _state: DeviceState  # the round's, in its own tokens
 
     def __init__(self, draft: CausalDraftModel, network: Target, setup: Setup) -> None:
         assert setup.aligner is not None
@@ -72,12 +74,10 @@ class CausalDrafter(Drafter):
         self.device, self.dtype, self.capturable = draft.device, logits_dtype(draft.dtype), network.capturable
         self.branches = setup.target_route.best_path is None and setup.route.best_path is None
         self.max_length = families.position_limit(draft.model)
-        # The state in its own tokens, and how many of each text are in its cache.
-        self._state = DeviceState(setup.config.slots, setup.capacity, setup.config.max_chunk, self.device)
-        self._cached, self._zeros = (torch.zeros_like(self._state.length) for _ in range(2))
+        self._zeros = torch.zeros(setup.config.slots, dtype=torch.int64, device=self.device)
+        self._cached = torch.zeros_like(self._zeros)  # tokens of each text
 
     def grow(self, capacity: int) -> None:
-        self._state.grow(capacity)
         self.network.grow(capacity)
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
@@ -90,24 +90,24 @@ class CausalDrafter(Drafter):
         self._cached[slots] = self._cached.new_tensor(end)
 
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
-        self.network.compile_prefill(self._state, longest, resumes)
+        self.network.compile_prefill(self._translated(state), longest, resumes)
 
     def save(self, slot: int, host: Snapshot) -> Saved:
         return self.network.save(slot, host).up_to(int(self._cached[slot]))
 
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
-        own = self._translated(state)
-        count = (own.length - self._cached) * wanted
-        self._cached += count
+        own = self._state = self._translated(state)
+        cached = take(self._cached, own.slots)
+        count = (own.length - cached) * wanted
+        put(self._cached, own.slots, cached + count)
         self._roots = own.last_tokens()
         # A graph's rounds all ask it, so a text has gained one chunk at most.
-        rows, start = (
-            self._config.max_chunk if self.capturable else max(int(count.max()), 1),
-            own.length - count,
-        )
+        rows, start = own.max_gain if self.capturable else max(int(count.max()), 1), own.length - count
         places = start[:, None] + torch.arange(rows, device=self.device)
         ids = own.token_ids.gather(1, places.clamp(max=own.token_ids.shape[1] - 1))
-        layout = WindowLayout(rows, self._zeros, start, count, max_kv_len, rows)
+        layout = WindowLayout(
+            rows, self._zeros[: len(start)], start, count, max_kv_len, rows, slots=own.slots
+        )
         return self._aligner(self._score_text(ids, layout, (count - 1).clamp(min=0)[:, None]))
 
     def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
@@ -120,9 +120,7 @@ class CausalDrafter(Drafter):
         return self.network.score(self._state, ids, layout).take_along_dim(last[..., None], 1)
 
     def _translated(self, state: DeviceState) -> DeviceState:
-        self._state.table.copy_(state.table)
-        self._state.token_ids.copy_(self._aligner.to_draft[state.token_ids])
-        return self._state
+        return state.but(token_ids=self._aligner.to_draft[state.token_ids])
 
 
 class NativeCausalDrafter(CausalDrafter):

@@ -19,6 +19,7 @@ from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 from ... import backends
 from ...backends import Backend
 from ...backends.interface import Attend
+from ...engine.busy import put, take
 from ...engine.interfaces import Drafter
 from ...engine.paths import Path, tree_of
 from ...engine.prefixes import Saved
@@ -82,9 +83,10 @@ class Features:
         self._joint_norm = network.input_norm.weight if shape.norm_before_fc else None
         self._own_norms = [norm.weight for norm in network.fc_norm] if shape.fc_norm else []
         self.rows = network.norm.weight.new_zeros(setup.config.slots, setup.capacity, self._fc.outputs)
+        self._slots = torch.arange(setup.config.slots, device=self.device)[:, None]
 
     @without_autocast
-    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice) -> None:
+    def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice | Tensor) -> None:
         """The rows past `count` land in the last position, which no text uses."""
         x, norm = states.to(self.rows.dtype), self._backend.add_rms_norm
         if self._joint_norm is not None:
@@ -95,7 +97,7 @@ class Features:
         features = self._fc(x, self._backend)
         steps = torch.arange(x.shape[1], device=self.device)
         places = (start[:, None] + steps).masked_fill_(steps >= count[:, None], self.rows.shape[1] - 1)
-        self.rows[slots].scatter_(1, places[..., None].expand_as(features), features)
+        self.rows[self._slots[slots], places] = features
 
 
 class EagleDecoder(Decoder):
@@ -142,7 +144,7 @@ class EagleDrafter(TrainedDrafter):
     A text of one token has no feature, so its root gets zeros in row 0, which the next round replaces.
     """
 
-    is_conditional = True
+    is_conditional = reads_gains = True
     reader: Features
 
     def __init__(self, draft: EagleDraftModel, setup: Setup) -> None:
@@ -151,7 +153,7 @@ class EagleDrafter(TrainedDrafter):
         cache = KVCache(self.weights, config.slots, setup.capacity, persistent=True)
         self.decoder = EagleDecoder(self.weights, setup.backend, cache, draft.model)
         self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).candidates
-        self.branches, self._max_chunk = setup.target_route.best_path is None, config.max_chunk
+        self.branches = setup.target_route.best_path is None
         # A target on its own forward may put off reading a prompt, so that its features come late.
         self._prefills = setup.target_route.own_forward is None
         self._cached = torch.zeros_like(self._zeros)  # rows of each text
@@ -187,21 +189,22 @@ class EagleDrafter(TrainedDrafter):
     @without_autocast
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
         self._root_rows, self._roots = (state.length - 2).clamp(min=0), state.last_tokens()
-        rows = self._max_chunk  # a graph's rounds all ask it, so a text has gained one chunk at most
+        rows = state.max_gain  # a graph's rounds all ask it, so a text has gained one chunk at most
+        cached = take(self._cached, state.slots)
         if not self.capturable:
-            cached, roots = (
-                x.cpu().numpy() for x in (self._cached, self._root_rows.where(wanted, self._cached))
-            )
-            if (roots - cached).max() >= rows:
-                self._store(state, ALL, cached, roots)
-            rows = int((self._root_rows - self._cached).where(wanted, 0).max()) + 1
-        last = (self._root_rows - self._cached) * wanted
-        q, residual, layout = self._begin_text(state, ALL, self._cached, last + wanted, rows, max_kv_len)
+            rows = int((self._root_rows - cached).where(wanted, 0).max()) + 1
+            if rows > state.max_gain and state.slots is None:  # features that came late
+                self._store(
+                    state, ALL, cached.cpu().numpy(), self._root_rows.where(wanted, cached).cpu().numpy()
+                )
+                rows = 1
+        last = (self._root_rows - cached) * wanted
+        q, residual, layout = self._begin_text(state, ALL, cached, last + wanted, rows, max_kv_len)
         final, self._features = self.decoder.finish(
-            q, residual, layout, self._attend, (self._slots, last[:, None])
+            q, residual, layout, self._attend, (self._slots[: len(last)], last[:, None])
         )
-        self._root_features = self.reader.rows[self._slots, self._root_rows[:, None]]
-        self._cached.copy_((state.length - 1).where(wanted, self._cached))
+        self._root_features = self.reader.rows[take(self._slots, state.slots), self._root_rows[:, None]]
+        put(self._cached, state.slots, (state.length - 1).where(wanted, cached))
         self._outputs.clear()
         return self._logits(final)
 
@@ -209,9 +212,9 @@ class EagleDrafter(TrainedDrafter):
     def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
         """A node's parent was in the last step's tree, at the row that `draft_rows` gives."""
         tree = layout.tree
-        is_root = tree.tokens < 0
-        sources = tree.draft_rows[self._slots, tree.parents].masked_fill_(is_root, -1)
-        features = torch.cat([self._features, self._root_features], 1)[self._slots, sources]
+        is_root, batch = tree.tokens < 0, self._slots[: len(self._roots)]
+        sources = tree.draft_rows[batch, tree.parents].masked_fill_(is_root, -1)
+        features = torch.cat([self._features, self._root_features], 1)[batch, sources]
         layout = replace(layout, prefix_len=self._root_rows)
         q, residual = self.decoder.begin(torch.where(is_root, self._roots, tree.tokens), features, layout)
         final, self._features = self.decoder.finish(q, residual, layout, self._attend)
@@ -260,6 +263,8 @@ class EagleDrafter(TrainedDrafter):
         last = state.length[slots, None] - 1
         places = start[:, None] + torch.arange(rows, device=self.device)
         ids = state.token_ids[slots].gather(1, torch.minimum(places + 1, last))
-        features = self.reader.rows[self._slots[slots], torch.minimum(places, last)]
-        layout = WindowLayout(rows, self._zeros[: len(start)], start, count, max_kv_len, rows)
+        features = self.reader.rows[take(self._slots, state.slots)[slots], torch.minimum(places, last)]
+        layout = WindowLayout(
+            rows, self._zeros[: len(start)], start, count, max_kv_len, rows, slots=state.slots
+        )
         return *self.decoder.begin(ids, features, layout, slots), layout
