@@ -2,10 +2,10 @@
 
 The real engines run on meta tensors of the true shapes, with Triton's launches noted in place of being run.
 
-It counts one round at batch 1, with top-p, after 400 tokens, in bfloat16 and with an H100's tiles. The
-bytes are the matmuls' operands and results, the keys and values that attention reads, and the logits that
-the sweeps read, each once. They leave out the small operators and top-p's rereading. cuBLAS may take two
-kernels for one matmul.
+It counts one round, at batch 1 or on a server's eight slots, with top-p, after 400 tokens, in bfloat16 and
+with an H100's tiles. The bytes are the matmuls' operands and results, the keys and values that attention
+reads, and the logits that the sweeps read, each once. They leave out the small operators and top-p's
+rereading. cuBLAS may take two kernels for one matmul.
 """
 
 import contextlib
@@ -31,9 +31,10 @@ from .records import RESULTS
 from .report import counts_table
 from .workloads import PAIRS, Models, Setting, begin, engine_for, random_models
 
+SERVED = tuple(Setting(batch=8, busy=busy) for busy in (1, 2, 8))
 SETTINGS = {
-    "block": (Setting(plain=True), Setting(tree_size=64), Setting(tree_size=128), Setting()),
-    "causal": (Setting(tree_size=64),),
+    "block": (Setting(plain=True), Setting(tree_size=64), Setting(tree_size=128), Setting(), *SERVED),
+    "causal": (Setting(tree_size=64), *SERVED),
     "masked": (Setting(), Setting(tree_size=128), Setting(fp8=True)),
 }
 MATMULS = {"mm", "addmm", "_scaled_mm"}
@@ -74,11 +75,9 @@ class Counts(TorchDispatchMode):
         self.totals["triton_kernels"] += 1
         given = dict(zip(kernel.arg_names, args, strict=False))
         if kernel.__name__ == "attention_kernel":  # the text's keys and values, and the pass's own
-            keys = given["keys_ptr"]
+            entry_bytes = given["keys_ptr"][0, 0].nbytes * len(given["q_ptr"])
             is_cached = given["tokens"] < self._text
-            self.totals["attention_bytes"] += (
-                2 * keys[:, 0].nbytes * (given["tokens"] + is_cached * self._text)
-            )
+            self.totals["attention_bytes"] += 2 * entry_bytes * (given["tokens"] + is_cached * self._text)
         elif kernel.__name__.endswith("sweep_kernel"):
             self.totals["sweep_bytes"] += sum(
                 given[name].nbytes for name in ("a_ptr", "d_ptr") if name in given

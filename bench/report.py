@@ -32,6 +32,8 @@ def _by_case(rows: Rows) -> dict[str, dict[str, dict[str, Any]]]:
 
 def _setting(row: dict[str, Any]) -> str:
     method = f"tree of {row['tree_size']}" if row.get("tree_size") else "windows"
+    if row.get("busy"):
+        return f"{row['pair']}: {row['busy']} of {row['batch']} slots busy"
     words = [row.get("peer") or ("plain decoding" if row["plain"] else method)]
     words += ["the lookup in its place"] * row.get("lookup", False)
     words += [f"{row.get('quantize')} target"] * bool(row.get("quantize"))

@@ -66,6 +66,7 @@ class Setting:
     lookahead: int = 256
     kv_window: int | None = None
     tree_size: int = 0
+    busy: int | None = None  # only so many slots of the batch are in use, and the tree's size is "auto"
     plain: bool = False  # the target alone
     lookup: bool = False  # the target and the lookup, with no drafter
     fp8: bool = False  # the drafter, which stays so: such settings come last
@@ -112,7 +113,7 @@ def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engi
     given = {
         "max_lookahead": setting.lookahead,
         "kv_window": setting.kv_window,
-        "tree_size": setting.tree_size,
+        "tree_size": "auto" if setting.busy else setting.tree_size,
     }
     options = Options(mixture_weight=0, tree_size=1) if setting.plain else draft.options(gpu, **given)
     temperature = SAMPLED["temperature"]
@@ -126,7 +127,7 @@ def engine_for(models: Models, setting: Setting, runtime: Runtime) -> tuple[Engi
     pair = Pair(model, draft, Vocabulary.of(model, tokenizer), end_ids(model, tokenizer))
     pair.device = model.device  # it takes weights on the meta device for offloaded ones
     method, _, workload, _ = plan(pair, draft, Workload.of(sequences, options))
-    return Engine(method(pair, workload, runtime)), sequences
+    return Engine(method(pair, workload, runtime)), sequences[: setting.busy]
 
 
 def begin(engine: Engine, sequences: list[Sequence]) -> None:
