@@ -1,18 +1,24 @@
 """Where "auto" is not sized on the host, as on a GPU, a round's busy slots share its rows."""
 
+import contextlib
+import inspect
 from collections import defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from poebridge_fast import fast_generate
+from bench import workloads
+from poebridge_fast import backends, fast_generate
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.engine import graphs
+from poebridge_fast.engine import graphs, tree
 from poebridge_fast.engine.busy import Bucket, buckets_of
-from poebridge_fast.engine.engine import Engine
+from poebridge_fast.engine.constraints import Masks
+from poebridge_fast.engine.engine import LONE_GPU_CHUNK, PREFILL_CHUNK, Engine
 from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.sequence import Penalties, Workload
+from poebridge_fast.engine.state import Reading
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.host.planning import plan
 from poebridge_fast.models.drafters import base
@@ -23,6 +29,7 @@ from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary
 
 from .. import drafters, factory
+from ..engines import Uncaptured
 from . import test_capture_safety, test_overlap, test_scheduler
 from .test_capture_safety import RecordingGraphs
 from .test_constraints import constrained
@@ -266,6 +273,53 @@ def test_a_buckets_graphs_can_be_replayed_for_any_slots(monkeypatch, kind, ask):
     assert len(recorded.runs) == (3 if ask is constrained else 1)
     for runs in recorded.runs.values():  # the first run of a stage makes the buffers that carry its results
         assert len(runs) > 2 and all(each == runs[1] for each in runs[1:])
+
+
+def variant_of(kernel, *arguments, grid, warmup, **options):
+    """All that Triton compiles a kernel anew for."""
+    given = dict(zip(kernel.arg_names, arguments, strict=False)) | options
+    parameters, plain = inspect.signature(kernel.fn).parameters, kernel.kwargs["do_not_specialize"] or ()
+
+    def kind_of(name, x):
+        if name not in parameters or "constexpr" in str(parameters[name].annotation):
+            return x
+        if torch.is_tensor(x):
+            return x.dtype, x.storage_offset() * x.element_size() % 16 == 0
+        return (x == 1, x % 16 == 0) if isinstance(x, int) and name not in plain else type(x)
+
+    return kernel.__name__, *((name, kind_of(name, x)) for name, x in given.items())
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it notes the launches of Triton's interpreter")
+@pytest.mark.parametrize("kind", ["block", "causal", "eagle3"])
+def test_after_warm_up_no_bucket_or_constraint_needs_a_new_kernel(monkeypatch, kind):
+    """On meta tensors of Qwen3-8B's shapes. No round is read, so the host ends the sequences."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    monkeypatch.undo()  # for the true sizes of trees
+    h100 = SimpleNamespace(get_current_target=lambda: SimpleNamespace(backend="cuda", arch=90))
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=h100))
+    variants, setting = set(), workloads.Setting(prefix=4000, batch=8, busy=8)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *a, **k: variants.add(variant_of(*a, **k)))
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(tree, "on_host", lambda *xs: lambda: [torch.zeros_like(x, device="cpu") for x in xs])
+    monkeypatch.setattr(Masks, "fill", lambda *_: None)
+    monkeypatch.setattr(Reading, "wait", lambda _: None)
+    models = workloads.random_models(kind, False, torch.device("meta"), num_hidden_layers=2)
+    engine, (long, *_) = workloads.engine_for(
+        models, setting, Runtime(backends.choose("triton", torch.device("cpu")), Uncaptured)
+    )
+    workload = engine.method.workload
+    engine.reset(replace(workload, options=replace(workload.options, reuse_prefix=True)))  # as a server's
+    engine.warm_up([replace(long, prompt=[0, 0])], constraints=True)
+    warmed = set(variants)
+    for slot, length in zip((5, 0, 7, 2, 3, 1, 4, 6), (9, 70, 300, 700, 1500, 4000, 30, 130), strict=True):
+        engine.admit(constrained(replace(long, prompt=[0] * length)), slot)
+        while engine.is_reading(slot):
+            engine.prefill(LONE_GPU_CHUNK if slot == 5 else PREFILL_CHUNK)
+        engine.launch()
+    assert not variants - warmed and len(warmed) > 20
 
 
 @pytest.mark.gpu
