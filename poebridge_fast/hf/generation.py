@@ -5,16 +5,16 @@ A masked drafter defaults to the paper's settings: w=0.3, K=4, windows of 32, `m
 `prompt_lookup_num_tokens=31`. With no drafter, w must be 0. Only masked and block drafters can draft windows.
 
 On a CPU at w=0, "auto" sizes each tree anew, with up to 16 rows and a depth of 15. Above w=0 the tree's shape
-is part of the distribution, so it must be fixed. It is also fixed if either model is on a GPU, so that one
-graph holds the round. For unquantised targets, the fixed trees are these; those for a GPU are estimates:
+is part of the distribution, so it must be fixed. It follows no clock if either model is on a GPU, so that a
+graph holds the round. For unquantised targets, the whole trees are these; those for a GPU are estimates:
 
     drafter                    target on a CPU    target on a GPU
     none                       16 rows            32 rows
     causal, eagle3             4 rows, depth 3    64 rows, depth 6
     block, dspark, dflash2     16 rows            64 rows
 
-The last three kinds draft as deep as their block, which is also their limit. At w=0 a batch shares 128 rows,
-so above 32 sequences nothing is drafted.
+The last three kinds draft as deep as their block, which is also their limit. At w=0 the sequences that are
+still running share 128 rows, and in a batch of more than 32 nothing is drafted.
 """
 
 import inspect
@@ -67,7 +67,7 @@ def fast_generate(
             greatest depth.
         tree_size: N makes the target read one tree of N rows a round, which all candidates share. 0 is the
             paper's K windows. "auto", the default for a causal or block drafter, sizes each round's tree by
-            the measured costs on a CPU at w=0, and is a fixed size elsewhere.
+            the measured costs on a CPU, and by the sequences still running on a GPU. Above w=0 it is fixed.
         max_lookahead: The most masks in a drafter pass. Masks that would fill its context get half of it.
         high_temperature: The last candidate's temperature; None keeps all at `temperature`.
         n_low_temp_samples: How many candidates use `temperature`.

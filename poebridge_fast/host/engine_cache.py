@@ -6,8 +6,9 @@ Each pair keeps its four most recent engines, each with at most 96 graphs on a d
 made. Buffers grow with the text, so a large `max_new_tokens` costs nothing, except in `warm_up`.
 
 - A new seed needs nothing, and nor does a new value of a temperature, w, truncation or penalty.
-- A new graph is needed for another length bucket or `selection`, and when truncation, penalties or
-  `output_scores` go on or off. So it is when w goes to or from 0, if the drafter lacks some tokens.
+- A new graph is needed for another bucket of length or of busy slots, for another `selection`, and when
+  truncation, penalties or `output_scores` go on or off. So it is when w goes to or from 0, if the drafter
+  lacks some tokens.
 - A new engine is needed for another batch size, K, W, `tree_size`, `max_lookahead`,
   `prompt_lookup_num_tokens`, `kv_window`, `backend` or `attention`. So it is when w or the temperature goes
   to or from 0 with K above 1, because one candidate runs at 0. Without graphs, and with K * W above 1,024, a
