@@ -37,6 +37,7 @@ CASES = {
     "stored 4-bit weights, groups of 128": Case("block", form=AFFINE4_128),
     "stored FP8 weights, blocks of 128": Case("block", form=E4M3_128),
     "constrained round": Case("block", constrained=True),
+    "round that skips idle slots": Case("causal", idle_slots=2),
 }
 _SAMPLING = (
     (torch.bfloat16, Truncation()),

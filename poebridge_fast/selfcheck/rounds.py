@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -39,6 +39,7 @@ class Case:
     constrained: bool = False
     prompts: tuple[int, ...] = (37, 6)  # their lengths
     rounds: int = 6
+    idle_slots: int = 0  # before those of the prompts; the rounds skip them
 
 
 def half_precision(device: torch.device, backend_name: str) -> torch.dtype:
@@ -116,9 +117,12 @@ def _run(case: Case, model: Any, draft: DraftModel, runtime: Runtime) -> list[tu
     for route in (pair.target_route, pair.drafter_route):
         require(route.own_forward is None, f"a stock model does not get the decoder: {route.own_forward}")
     method, _, workload, _ = plan(pair, draft, Workload.of(sequences, options))
+    if case.idle_slots:
+        slots, shared_rows = len(sequences) + case.idle_slots, len(sequences) * case.tree_size
+        workload = replace(workload, slots=slots, shared_rows=shared_rows)
     engine = Engine(method(pair, workload, runtime))
-    for sequence in sequences:
-        engine.admit(sequence)
+    for slot, sequence in enumerate(sequences, case.idle_slots):
+        engine.admit(sequence, slot)
     engine.prefill()
     chunks: list[tuple[list[int], list[Logprobs]]] = []
     for _ in range(case.rounds):

@@ -18,7 +18,7 @@ from poebridge_fast.engine.constraints import Masks
 from poebridge_fast.engine.engine import LONE_GPU_CHUNK, PREFILL_CHUNK, Engine
 from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.sequence import Penalties, Workload
-from poebridge_fast.engine.state import Reading
+from poebridge_fast.engine.state import DeviceState, Reading
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.host.planning import plan
 from poebridge_fast.models.drafters import base
@@ -141,6 +141,15 @@ def test_texts_stay_the_same_as_slots_come_and_go(queueing, rounds, kind):
     assert {key.draft.bucket for key in rounds} == set(BUCKETS)
 
 
+def test_a_drafter_on_another_device_finds_the_same_slots(as_on_a_gpu, monkeypatch, rounds):
+    bench = Shared("causal")
+    first, others = bench.sequence(4, 50, 0.3, seed=3), bench.mixture()
+    wanted, together = come_and_go(bench.engine(), first, others), len(rounds)
+    monkeypatch.setattr(DeviceState, "on", lambda x, to: DeviceState(*x.token_ids.shape, len(x.chunk), to))
+    assert come_and_go(bench.engine(), first, others) == wanted
+    assert {key.draft.bucket for key in rounds[together:] if not key.draft.inline} == set(BUCKETS)
+
+
 @pytest.mark.parametrize("kind", ["causal", "eagle3", "dspark"])
 def test_a_drafter_reads_all_of_a_long_chunk_before_a_small_tree(as_on_a_gpu, monkeypatch, kind):
     """Its logits at each root are those that it gives for that text as a prompt."""
@@ -243,6 +252,16 @@ def test_after_warm_up_no_bucket_or_constraint_needs_a_new_graph(as_on_a_gpu, ki
     assert len(warmed) == 2 * 4 * 4 + {"lookup": -4, "causal": 2 * 2 * 3, "block": 0}[kind]
 
 
+@pytest.mark.parametrize("method", ["plain", "causal, bridge", "masked, tree", "masked, windows"])
+def test_warm_up_covers_the_constraints_of_every_other_method(as_on_a_gpu, method):
+    bench, keys = Bench(method, factory.full_target(layers=1), backend="torch"), Noting()
+    engine = Shared.engine(bench, 2, graphs=lambda *_: keys)
+    engine.warm_up([bench.sequence(2)], constraints=True)
+    warmed, sequence = set(keys), bench.sequence(5)
+    made = [token for chunk in chunks_of(engine, constrained(sequence), 1) for token in chunk]
+    assert keys == warmed and made == bench.alone(constrained(sequence))
+
+
 def test_a_drafter_on_its_own_forward_adds_no_graph_for_each_length(as_on_a_gpu):
     bench, keys = Bench("causal", backend="torch"), Noting()
     bench.draft = drafters.tiny_causal(factory.FULL_VOCAB, "gpt2")
@@ -314,7 +333,7 @@ def test_after_warm_up_no_bucket_or_constraint_needs_a_new_kernel(monkeypatch, k
     engine.reset(replace(workload, options=replace(workload.options, reuse_prefix=True)))  # as a server's
     engine.warm_up([replace(long, prompt=[0, 0])], constraints=True)
     warmed = set(variants)
-    for slot, length in zip((5, 0, 7, 2, 3, 1, 4, 6), (9, 70, 300, 700, 1500, 4000, 30, 130), strict=True):
+    for slot, length in zip((5, 0, 7, 2, 3, 1, 4, 6), (9, 70, 300, 700, 1050, 2070, 4000, 130), strict=True):
         engine.admit(constrained(replace(long, prompt=[0] * length)), slot)
         while engine.is_reading(slot):
             engine.prefill(LONE_GPU_CHUNK if slot == 5 else PREFILL_CHUNK)
