@@ -62,7 +62,7 @@ def packed_count(model):
 @supported
 @pytest.mark.parametrize("family", factory.FAMILIES)
 def test_every_family_keeps_its_logits(family):
-    plain = factory.full_target(family, hidden_size=256, head_dim=16).bfloat16()
+    plain = factory.full_target(family, hidden_size=256, num_attention_heads=16).bfloat16()
     shrink(packed := copy.deepcopy(plain))
     assert packed_count(packed) >= 2 * plain.config.num_hidden_layers
     assert torch.equal(logits(packed), logits(plain))

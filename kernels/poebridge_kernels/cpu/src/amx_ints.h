@@ -17,7 +17,9 @@ typedef struct {
     uint8_t low[AMX_ROWS][GROUP];
 } AmxInput;
 
-INLINE int64_t amx_input_bytes(Format format) { return takes_bytes(format) ? offsetof(AmxInput, low) : sizeof(AmxInput); }
+INLINE int64_t amx_input_bytes(Format format) {
+    return takes_bytes(format) ? offsetof(AmxInput, low) : sizeof(AmxInput);
+}
 
 /* From `prepare_ints`' layout to an `AmxInput` for each group, from token `first` on. Rows past the last are zero. */
 static void tile_int_input(char *out, const Worker *w, int64_t first, int64_t tokens, int64_t groups, Format format) {
@@ -34,7 +36,8 @@ static void tile_int_input(char *out, const Worker *w, int64_t first, int64_t to
             }
             int16_t shorts[GROUP], levels[GROUP];
             memcpy(shorts, from->levels, sizeof shorts);
-            ROLLED for (int j = 0; j < GROUP / 2; j++) levels[2 * j] = shorts[j], levels[2 * j + 1] = shorts[GROUP / 2 + j];
+            ROLLED for (int j = 0; j < GROUP / 2; j++)
+                levels[2 * j] = shorts[j], levels[2 * j + 1] = shorts[GROUP / 2 + j];
             ROLLED for (int j = 0; j < GROUP; j++) to->high[t][j] = levels[j] >> 8, to->low[t][j] = levels[j] & 255;
         }
     }

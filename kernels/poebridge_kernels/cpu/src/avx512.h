@@ -66,7 +66,9 @@ INLINE floats dot_bfloat16(floats sums, words w, words x) {
     DOT(vdpbf16ps, _mm512_dpbf16_ps(sums, (__m512bh)w, (__m512bh)x));
 }
 
-INLINE words broadcast_quarter(const char *p) { return (words)_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)p)); }
+INLINE words broadcast_quarter(const char *p) {
+    return (words)_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)p));
+}
 
 /* The first n 16-bit values, and then zeros. Nothing past them is read. */
 INLINE words load_halves(const char *p, int64_t n) {
@@ -88,7 +90,8 @@ INLINE words with_byte(words bytes, uint64_t places, uint8_t value) {
 
 /* In each quarter, 16-bit values from the first or the second half of its low and its high bytes. */
 INLINE words zip_bytes(words low, words high, int half) {
-    return (words)(half ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high) : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
+    if (half) return (words)_mm512_unpackhi_epi8((__m512i)low, (__m512i)high);
+    return (words)_mm512_unpacklo_epi8((__m512i)low, (__m512i)high);
 }
 #endif
 

@@ -92,7 +92,8 @@ INLINE void prepare_ints(char *prepared, int64_t token, int64_t tokens, const fl
 INLINE int line_sets(Format format) { return (takes_bytes(format) ? GROUP / 4 : GROUP / 2) / group_lines(format); }
 
 INLINE words weights_of(words line, int set, Format format) {
-    if (format != INT8) return masked(line >> 4 * set, is_affine(format) ? &LOWEST_NIBBLES.vector : &LOW_NIBBLES.vector);
+    if (is_affine(format)) return masked(line >> 4 * set, &LOWEST_NIBBLES.vector);
+    if (format == INT4) return masked(line >> 4 * set, &LOW_NIBBLES.vector);
     return takes_bytes(format) ? line : set ? (words)((halves)line >> 8) : masked(line, &EVEN_BYTES.vector);
 }
 
@@ -147,7 +148,8 @@ INLINE void int_tiles(Product *p, int tokens, Format format) {
             __asm__("" : "+r"(x)); /* or the compiler would copy all its broadcasts to the stack */
             if (advance > LINE) prefetch(ahead + group * advance, group_lines(format) + 1, cache);
             else prefetch(ahead + group * advance, 1, cache);
-            dot_group(own, panel + s * apart + levels_at(group, format), levels_to_scales(group, format), x, tokens, format);
+            const char *w = panel + s * apart + levels_at(group, format);
+            dot_group(own, w, levels_to_scales(group, format), x, tokens, format);
         }
         if (VECTORS == 1) UNROLLED for (int t = 0; t < tokens; t++) totals[s][t] = held[t];
     }

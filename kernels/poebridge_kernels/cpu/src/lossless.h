@@ -72,7 +72,8 @@ INLINE void lossless_tiles(Product *p, int tokens) {
                 highs[v] = look_up((words)load(tables + v * LINE), (words)load(w + 2 * LINE) >> 4 * v & 0x0F0F0F0F);
             for (; __builtin_expect(*exception >> STRIP_SHIFT == strip, 0); exception++) {
                 const uint64_t at = *exception >> 8 & 127, place = 1ull << at % LINE;
-                UNROLLED for (uint64_t v = 0; v < 2; v++) highs[v] = with_byte(highs[v], place * (at / LINE == v), *exception);
+                UNROLLED for (uint64_t v = 0; v < 2; v++)
+                    highs[v] = with_byte(highs[v], place * (at / LINE == v), *exception);
             }
             UNROLLED for (int piece = 0; piece < 2; piece++) {
                 words weights[2];

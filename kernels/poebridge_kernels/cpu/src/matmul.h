@@ -42,7 +42,8 @@ INLINE Cut int_cut(Product *p) {
     p->height = 1, p->run = pieces(p->outputs, p->fetching.streams * PANEL);
     /* A bundle's scales lie behind its levels, but its first group needs them. */
     if (format == AFFINE4_128) p->fetching.distance += p->fetching.streams * bundle_bytes(format);
-    return (Cut){multiply[format - INT8], int_tiling(p->all_tokens), pieces(p->width, GROUP) * input_bytes(format), 1, 1};
+    const int64_t token_bytes = pieces(p->width, GROUP) * input_bytes(format);
+    return (Cut){multiply[format - INT8], int_tiling(p->all_tokens), token_bytes, 1, 1};
 }
 
 INLINE Cut float_cut(Product *p) {
@@ -71,7 +72,8 @@ static void vector_matmul(Worker *w, const Step *step) {
     Product p = product_of(w->pass, step);
     const Matrix out = p.out;
     const Cut cut = cut_of(&p);
-    const int64_t tiles = cut.tiling.tiles, batches = pieces(p.all_tokens, BATCH_TOKENS), jobs = pieces(p.run, cut.units);
+    const int64_t tiles = cut.tiling.tiles, batches = pieces(p.all_tokens, BATCH_TOKENS);
+    const int64_t jobs = pieces(p.run, cut.units);
     /* Fetching begins past all that is in use, unless that is read in order. */
     const int64_t in_use = tiles > 1 ? cut.units * p.height : cut.at_once > 1 ? cut.at_once : 0;
     const int64_t distance = in_use * p.weight.stride + p.fetching.distance / p.fetching.streams;

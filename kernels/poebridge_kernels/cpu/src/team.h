@@ -22,7 +22,8 @@ typedef struct {
     char *scratch;  /* this thread's own, for attention and for AMX */
     Team *team;
     int64_t thread, threads, barriers;
-    int64_t step, helped, next, end; /* the step in hand; the threads whose jobs are all taken; the jobs that it holds */
+    int64_t step, helped; /* the step in hand, and the threads whose jobs in it are all taken */
+    int64_t next, end;    /* the jobs that this thread holds */
 } Worker;
 
 typedef struct {
@@ -65,7 +66,8 @@ static void wait_for_all(Worker *w, const char *ahead, int64_t size) {
     const int64_t all = ++w->barriers * w->threads;
     atomic_fetch_add_explicit(&w->team->arrivals, 1, memory_order_release);
     for (int64_t at = 0, spins = 0; atomic_load_explicit(&w->team->arrivals, memory_order_acquire) < all;) {
-        if (at < least(size, IDLE_FETCH)) UNROLLED for (int i = 0; i < 4; i++, at += LINE) __builtin_prefetch(ahead + at);
+        if (at < least(size, IDLE_FETCH))
+            UNROLLED for (int i = 0; i < 4; i++, at += LINE) __builtin_prefetch(ahead + at);
         else if (spins++ < SPINS) relax();
         else sched_yield();
     }
