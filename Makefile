@@ -95,6 +95,9 @@ bench: .venv/.dev
 bench-cpu: .venv/.dev
 	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
+	$(BIN)/python -m bench.cpu.rows docs/results/cpu-rows.json
+	POEBRIDGE_CPU=avx2 $(BIN)/python -m bench.cpu.speed docs/results/cpu-speed-avx2.json --quick
+	POEBRIDGE_CPU=avx2 $(BIN)/python -m bench.cpu.rows docs/results/cpu-rows-avx2.json
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
 	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
 	$(BIN)/python -m bench.cpu.batching docs/results/cpu-batching.json

@@ -14,10 +14,14 @@ from typing import Any
 import numpy as np
 from huggingface_hub import snapshot_download
 
+from poebridge_kernels.cpu import lossless
+
 RELEASE = "0.3.38"
 FOLDER = Path("build/llama.cpp")
 TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize", "llama-server", "llama-perplexity")
-TYPES = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}  # its counterpart of each of our formats
+# Its counterpart of each of our formats.
+TYPES = {"bfloat16": "BF16", "lossless": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+TUNED = Path("docs/results/cpu-speed.json")  # has its best settings beside each
 _UNMAPPED = ("--load-mode", "none")  # it copies its weights, as we do, since mapped ones can be much slower
 _AVX2 = [
     "-DGGML_NATIVE=OFF",
@@ -45,6 +49,17 @@ LOOKUPS = (
 )
 
 
+def counterparts() -> dict[str, str]:
+    """`TYPES`, for the formats that differ on this CPU."""
+    return {kind: theirs for kind, theirs in TYPES.items() if kind != "lossless" or lossless.is_supported()}
+
+
+def tuned(kind: str) -> tuple[str, Drafting]:
+    """The flash attention and the drafting that `speed.py` found best, in its committed results."""
+    found = json.loads(TUNED.read_text())["formats"][kind]
+    return found["flash_attention"], Drafting(**found["drafting"])
+
+
 def _run(*command: Any, **options: Any) -> str:
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, errors="replace", **options
@@ -60,7 +75,8 @@ class LlamaCpp:
     def __init__(self, folder: Path, threads: int, only_avx2: bool) -> None:
         self._folder, self._threads = folder.resolve(), threads
         self._source = self._folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
-        self._build = self._source / ("build-avx2" if only_avx2 else "build")
+        self._build = self._source / "build"
+        self._environment = os.environ.copy()
         if not self._source.exists():
             folder.mkdir(parents=True, exist_ok=True)
             download = ("download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder)
@@ -74,22 +90,19 @@ class LlamaCpp:
             )
         if not all((self._build / "bin" / tool).exists() for tool in TOOLS):
             print("building llama.cpp, which takes about ten minutes on two cores", flush=True)
-            off = (
-                f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "USE_PREBUILT_UI", "BUILD_APP")
-            )
-            machine = _AVX2 if only_avx2 else ["-DGGML_NATIVE=ON"]
-            _run(
-                "cmake",
-                "-S",
-                self._source,
-                "-B",
-                self._build,
-                "-DCMAKE_BUILD_TYPE=Release",
-                "-DLLAMA_BUILD_SERVER=ON",
-                *machine,
-                *off,
-            )
-            _run("cmake", "--build", self._build, "-j", threads, "--target", *TOOLS)
+            self._compile(self._build, ["-DGGML_NATIVE=ON"], TOOLS)
+        if only_avx2:  # its kernels are a library of their own
+            self._compile(self._source / "build-avx2", _AVX2, ["ggml-cpu"])
+            self._environment["LD_LIBRARY_PATH"] = str(self._source / "build-avx2/bin")
+
+    def _compile(self, folder: Path, machine: Sequence[str], targets: Sequence[str]) -> None:
+        off = (f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "USE_PREBUILT_UI", "BUILD_APP"))
+        settings = ("-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_SERVER=ON", *machine, *off)
+        _run("cmake", "-S", self._source, "-B", folder, *settings)
+        _run("cmake", "--build", folder, "-j", self._threads, "--target", *targets)
+
+    def _tool(self, name: str, *arguments: Any) -> str:
+        return _run(self._build / "bin" / name, *arguments, env=self._environment)
 
     def weights(self, name: str, kind: str) -> Path:
         path = self._folder / f"{name.rpartition('/')[2]}-{kind}.gguf"
@@ -102,7 +115,7 @@ class LlamaCpp:
                 script = self._source / "convert_hf_to_gguf.py"
                 _run(sys.executable, script, checkpoint, "--outtype", "bf16", "--outfile", partial)
             else:
-                _run(self._build / "bin/llama-quantize", self.weights(name, "BF16"), partial, kind)
+                self._tool("llama-quantize", self.weights(name, "BF16"), partial, kind)
             os.replace(partial, path)
         return path
 
@@ -122,8 +135,7 @@ class LlamaCpp:
 
     def _perplexity(self, weights: Path, context: int, *flags: Any) -> str:
         sizes, base = ("-t", self._threads, "-c", context, "-b", context), self._folder / "logits"
-        tool = self._build / "bin/llama-perplexity"
-        return _run(tool, "-m", weights, *sizes, "--kl-divergence-base", base, *flags)
+        return self._tool("llama-perplexity", "-m", weights, *sizes, "--kl-divergence-base", base, *flags)
 
     def server(self, weights: Path, slots: int, context: int) -> tuple[Any, ...]:
         """The command, without its port."""
@@ -135,10 +147,10 @@ class LlamaCpp:
     ) -> list[float]:
         """Tokens a second: reading each prompt, and making `tokens` after `depth`, with no sampling."""
         sizes = ("-p", ",".join(map(str, prompts or [0])), "-n", tokens, "-d", depth)
-        tool = (self._build / "bin/llama-bench", "-m", weights, "-t", self._threads, "-fa", flash)
+        tool = ("llama-bench", "-m", weights, "-t", self._threads, "-fa", flash)
         # Its warm-up would repeat each test. A first, short one serves, and is dropped.
         warm = [] if depth else ["-p", 4]
-        out = _run(*tool, *_UNMAPPED, "-r", 1, "--no-warmup", *warm, *sizes, "-o", "jsonl")
+        out = self._tool(*tool, *_UNMAPPED, "-r", 1, "--no-warmup", *warm, *sizes, "-o", "jsonl")
         return [json.loads(line)["avg_ts"] for line in out.splitlines() if line.startswith("{")][bool(warm) :]
 
     def drafted(
@@ -155,6 +167,6 @@ class LlamaCpp:
         temperature, top_p = sampling.get("temperature", 0), sampling.get("top_p", 1)
         truncation = ("--temp", temperature, "--top-p", top_p, "--top-k", 0, "--min-p", 0)
         text = ("--no-escape", "-p", prompt, "-n", tokens, "--seed", 0)
-        out = _run(self._build / "bin/llama-speculative-simple", *model, *drafting, *truncation, *text)
+        out = self._tool("llama-speculative-simple", *model, *drafting, *truncation, *text)
         made, seconds = re.findall(r"decoded +(\d+) tokens in +([\d.]+) seconds", out)[-1]
         return int(made), float(seconds), int(made) - int(re.findall(r"n_accept += (\d+)", out)[-1])

@@ -3,14 +3,9 @@
 All ways take turns, prompt by prompt, and llama.cpp gets its best lookup on each. Seconds leave out the
 prefill.
 
-Answers have up to 256 tokens. Each kind of edit is two prompts on one class of 24 lines, and the mixed set
-has six prompts. llama.cpp chooses among three lookups, and transformers has `prompt_lookup_num_tokens=10`. At
-temperature 2 nothing can be guessed, so the default stops drafting, which a fixed tree cannot do.
-
-At 16 rows, the aims are 6 tokens a round on a code edit and 2 on the mixed set. An edit that writes much new
-text misses the first. The match's rule for going on past an edit was chosen on these edits, and the other
-constants on other prompts. On new text the default is 9% slower than `tree_size=16`, because it prices a row
-by its own chance alone, although rejected rows also fill the table for later rounds.
+Answers have up to 192 tokens, and nothing was tuned on the prompts. llama.cpp chooses among three lookups,
+and transformers has `prompt_lookup_num_tokens=10`. At temperature 2 nothing can be guessed, so the default
+stops drafting, which a fixed tree cannot do.
 """
 
 import argparse
@@ -20,54 +15,31 @@ from typing import Any
 import torch
 import transformers
 
-from poebridge_fast import fast_generate, presets
+from poebridge_fast import fast_generate
 from poebridge_fast.evaluation.decoding import Answer, Decoding
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import markdown, write_json
 from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.models.loading import load_with_tokenizer
 
+from ..prompts import MEASURED
 from .llama_cpp import FOLDER, LOOKUPS, TYPES, LlamaCpp
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TOKENS, ROWS = 256, 16
-CODE = """class Inventory:
-    def __init__(self):
-        self.items = {}
-
-    def add(self, name, count):
-        if count <= 0:
-            raise ValueError("count must be positive")
-        self.items[name] = self.items.get(name, 0) + count
-
-    def remove(self, name, count):
-        if self.items.get(name, 0) < count:
-            raise KeyError(f"not enough of {name}")
-        self.items[name] -= count
-        if self.items[name] == 0:
-            del self.items[name]
-
-    def total(self):
-        return sum(self.items.values())
-
-    def report(self):
-        lines = []
-        for name in sorted(self.items):
-            lines.append(f"{name}: {self.items[name]}")
-        return "\\n".join(lines)
-"""
-RENAMES = (
-    "Rename the attribute `items` to `stock`.",
-    "Rename the argument `count` to `quantity` everywhere.",
-)
-ADDITIONS = ("Add type hints to the methods.", "Add a docstring to each method.")
+TOKENS, ROWS = 192, 16
 GREEDY: dict[str, Any] = {"temperature": 0.0}
 HOT = {"do_sample": True, "temperature": 2.0, "top_k": 0, "top_p": 1.0}  # noise, which nothing can guess
+
+
+def _questions(*topics: str) -> list[str]:
+    return [each.question for each in MEASURED if each.topic in topics]
+
+
 SETS = {
-    "renaming in code": ([f"```python\n{CODE}```\n\n{edit}" for edit in RENAMES], GREEDY),
-    "adding to code": ([f"```python\n{CODE}```\n\n{edit}" for edit in ADDITIONS], GREEDY),
-    "maths, code and chat": (presets.PROMPTS, GREEDY),
-    "temperature 2": (presets.PROMPTS[2:3], HOT),
+    "edits": (_questions("edit"), GREEDY),
+    "maths and new code": (_questions("maths", "code")[:4], GREEDY),
+    "prose": (_questions("prose"), GREEDY),
+    "temperature 2": (_questions("prose")[:1], HOT),
 }
 
 

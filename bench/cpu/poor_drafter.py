@@ -1,8 +1,6 @@
 """What a useless drafter costs under tree_size="auto": `python -m bench.cpu.poor_drafter OUTPUT`.
 
 It is SmolLM2-135M with its layers reversed, beside the fastest target, where its steps weigh the most.
-
-On two Zen 5 cores, it leaves the int4 target at 0.985 of plain decoding's speed.
 """
 
 import argparse

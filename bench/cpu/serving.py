@@ -1,13 +1,12 @@
 """`poebridge serve` beside `llama-server`, at 1, 4 and 8 clients: `python -m bench.cpu.serving OUTPUT`.
 
-Each client sends its next request as soon as its last has ended. The servers take turns, on the same prompts.
-llama.cpp's drafting settings are those that `speed.py` found best, in its committed results.
+Each client sends its next request as soon as its last has ended. The servers take turns, on the same prompts,
+which nothing was tuned on. llama.cpp's drafting settings are those that `speed.py` found best.
 """
 
 import argparse
 import contextlib
 import itertools
-import json
 import random
 import statistics
 import time
@@ -26,14 +25,16 @@ from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
 from poebridge_fast.models.loading import load_with_tokenizer
 
+from ..prompts import MEASURED, TOPICS
 from ..servers import POEBRIDGE, serving
 from .batching import ASKS, TASKS
-from .llama_cpp import FOLDER, RELEASE, TYPES, Drafting, LlamaCpp
+from .llama_cpp import FOLDER, RELEASE, TYPES, LlamaCpp, tuned
 
 DRAFTER, TARGET = presets.SMOL
 SLOTS, CONTEXT = 8, 1024
 LONE_TOKENS, SHARED_TOKENS = 96, (32, 96)  # one client's budget; the range of several clients'
-TUNED = Path("docs/results/cpu-speed.json")  # has llama.cpp's best drafting for each format
+# A question of each topic that needs no system prompt and no long text.
+LONE = [each.question for each in MEASURED[: len(TOPICS)] if each.topic not in ("tools", "summary")]
 
 
 class Ask(NamedTuple):
@@ -48,7 +49,7 @@ Client = Callable[[Ask], tuple[int, float]]  # gives the new tokens, and the sec
 def turns(clients: int) -> list[list[Ask]]:
     """No prompt comes twice, so a server can reuse only the system prompt and a few words."""
     if clients == 1:
-        return [[Ask(prompt, LONE_TOKENS)] for prompt in presets.PROMPTS]
+        return [[Ask(prompt, LONE_TOKENS)] for prompt in LONE]
     draw = random.Random(0)
     asks = [
         Ask(ask.format(task), draw.randint(*SHARED_TOKENS)) for task, ask in itertools.product(TASKS, ASKS)
@@ -104,10 +105,8 @@ def timed(client: Client, asks: list[Ask], clients: int) -> dict[str, Any]:
 
 def contest(kind: str, peer: LlamaCpp, record: dict[str, Any]) -> None:
     """llama.cpp runs with its best drafting, and without any."""
-    tuned, quantize = json.loads(TUNED.read_text())["formats"][kind], None if kind == "bfloat16" else kind
-    drafting, weights = Drafting(**tuned["drafting"]), peer.weights(TARGET, TYPES[kind])
-    theirs = (*peer.server(weights, SLOTS, CONTEXT), "-fa")
-    flash = tuned["flash_attention"]
+    (flash, drafting), quantize = tuned(kind), kind.replace("bfloat16", "none")
+    theirs = (*peer.server(peer.weights(TARGET, TYPES[kind]), SLOTS, CONTEXT), "-fa")
 
     def trial(attention: str) -> float:
         with connected(*theirs, attention) as client:
@@ -115,7 +114,7 @@ def contest(kind: str, peer: LlamaCpp, record: dict[str, Any]) -> None:
             return timed(client, asks, SLOTS)["seconds"]
 
     commands = {
-        "ours": (*POEBRIDGE, "--target", TARGET, "--quantize", quantize or "none", "--max-context", CONTEXT),
+        "ours": (*POEBRIDGE, "--target", TARGET, "--quantize", quantize, "--max-context", CONTEXT),
         "theirs, drafting": (*theirs, flash, *drafting.flags(peer.weights(DRAFTER, drafting.drafter))),
         "theirs": (*theirs, min(("on", "off"), key=trial)),
     }
@@ -163,7 +162,7 @@ def table(rows: list[dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--formats", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--formats", nargs="+", choices=TYPES, default=["int8"])
     parser.add_argument("--folder", type=Path, default=FOLDER)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()

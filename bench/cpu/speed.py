@@ -1,21 +1,22 @@
 """SmolLM2-1.7B beside llama.cpp: `make bench-cpu`. The two sides take turns, prompt by prompt.
 
 There are 24 prompts on eight topics, which nothing was tuned on (see `prompts.toml`). Each gets up to 64 new
-tokens after the prefill, or 16 in plain decoding. We run with our defaults. bandwidth.c measures the memory
-before each prompt, and `report.py` makes the tables.
-
---quick takes one prompt of each topic and half the tokens. --more adds sampling, and a text of 4,000 tokens.
-With --target, both sides draft by lookup. POEBRIDGE_CPU=avx2 holds both to AVX2.
+tokens after the prefill, or 16 in plain decoding. We run with our defaults. The memory's bandwidth is
+measured before each prompt, and `report.py` makes the tables.
 
 llama.cpp is built from llama-cpp-python 0.3.38. On the tuning prompts it gets the best of flash attention on
-and off, of four drafting settings, of a Q8_0 or Q4_0 drafter, and of its lookup beside the drafter or not. On
-each measured prompt it also gets the faster of drafting and not drafting.
+and off, of four drafting settings, and of a Q8_0 or Q4_0 drafter. Its lookup runs beside the drafter, unless
+that is clearly slower. On each measured prompt it also gets the faster of drafting and not drafting.
+
+--quick takes under ten minutes, once llama.cpp is built. It has one prompt of each topic and half the tokens,
+and llama.cpp keeps the settings of the committed full run. --more adds sampling, and a text of 4,000 tokens.
+With --target, both sides draft by lookup. POEBRIDGE_CPU=avx2 holds both to AVX2.
 """
 
 import argparse
 import functools
+import itertools
 import os
-import subprocess
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -24,16 +25,15 @@ from typing import Any
 import torch
 import transformers
 
-from poebridge_fast import fast_generate, load_draft_model, presets, release
+from poebridge_fast import fast_generate, load_draft_model, load_target, presets, release
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
-from poebridge_fast.models.loading import load_with_tokenizer
 from poebridge_kernels.cpu import program
 
 from ..prompts import MEASURED, TOPICS, TUNING, Prompt
-from . import report
-from .llama_cpp import FOLDER, LOOKUPS, RELEASE, TYPES, Drafting, LlamaCpp
+from . import limits, report
+from .llama_cpp import FOLDER, LOOKUPS, RELEASE, TYPES, Drafting, LlamaCpp, counterparts, tuned
 
 DRAFTER, TARGET = presets.SMOL
 TOKENS, PLAIN_TOKENS, PREFILL, LONG = 64, 16, 256, 4000
@@ -42,22 +42,28 @@ SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.95, "top_k": 0, "se
 DRAFTINGS = [Drafting("Q8_0", *each) for each in ((3, 0.0), (7, 0.0), (7, 0.6), (15, 0.8))]
 LOOKUP = LOOKUPS[-1]  # short copies, which suit new text
 FLASH = ("on", "off")
+CLEARLY = 1.15  # the ratio of two short trials that is more than noise
 LONG_QUESTION = "Explain in detail how this licence lets me use the software."
 
 
-class Contest:
-    """Both sides, for one format of the target's weights."""
+Row = dict[str, Any]
 
-    def __init__(self, target: str, kind: str, peer: LlamaCpp, draft: Any, bandwidth: Path) -> None:
-        self.kind, self._peer, self._draft, self._bandwidth = kind, peer, draft, bandwidth
-        self._weights = peer.weights(target, TYPES[kind])
-        self.model, self._tokenizer = load_with_tokenizer(
-            target, "cpu", quantize=None if kind == "bfloat16" else kind
-        )
-        self.flash = max(FLASH, key=lambda flash: peer.rates(self._weights, flash, [], 16)[0])
-        self.drafting = LOOKUP if draft is None else self._best_drafting()
-        # This checks the model, and maps its pages.
-        self._ours(TUNING[0].text(self._tokenizer), 8, draft_model=draft)
+
+class Contest:
+    """Both sides, for one type of llama.cpp's weights. Each method gives a row for each of our `kinds`."""
+
+    def __init__(self, target: str, kinds: list[str], peer: LlamaCpp, draft: Any, is_quick: bool) -> None:
+        self._peer, self._draft, self._weights = peer, draft, peer.weights(target, TYPES[kinds[0]])
+        self._tokenizer, self.models = transformers.AutoTokenizer.from_pretrained(target), {}
+        for kind in kinds:
+            self.models[kind] = load_target(target, "cpu", quantize=kind.replace("bfloat16", "none"))
+            self._ours(kind, TUNING[0].text(self._tokenizer), 8, draft_model=draft)  # checks the model
+        self.drafting: Any = LOOKUP
+        if is_quick and draft is not None:
+            self.flash, self.drafting = tuned(kinds[0])
+        else:
+            self.flash = max(FLASH, key=lambda flash: peer.rates(self._weights, flash, [], 16)[0])
+            self.drafting = LOOKUP if draft is None else self._best_drafting()
 
     def _best_drafting(self) -> Drafting:
         """On the topics that gain the most, since on the others it may do without."""
@@ -70,29 +76,35 @@ class Contest:
 
         best = max(DRAFTINGS, key=lambda how: rate(how, "maths", "code"))
         best = max(best, replace(best, drafter="Q4_0"), key=lambda how: rate(how, "maths", "code"))
-        return max(best, replace(best, copies=True), key=lambda how: rate(how, "edit"))
+        copying = replace(best, copies=True)
+        return best if rate(best, "edit") > CLEARLY * rate(copying, "edit") else copying
 
-    def answers(self, asked: Prompt, tokens: int, sampling: dict[str, Any]) -> dict[str, Any]:
+    def answers(self, asked: Prompt, tokens: int, sampling: dict[str, Any]) -> dict[str, Row]:
         """Each entry is tokens and seconds, after the prefill."""
-        prompt = asked.text(self._tokenizer)
-        bandwidth = float(subprocess.check_output([self._bandwidth, str(torch.get_num_threads())]))
-        row: dict[str, Any] = {"topic": asked.topic, "bandwidth": bandwidth}
+        prompt, rows = asked.text(self._tokenizer), {kind: Row(topic=asked.topic) for kind in self.models}
         # Plain decoding costs the same for any text, so neither side reads the prompt for it.
-        row["ours_plain"], _ = self._ours("Once upon a time", PLAIN_TOKENS + 1, **sampling)
+        for kind, row in rows.items():
+            row["ours_plain"], _ = self._ours(kind, "Once upon a time", PLAIN_TOKENS + 1, **sampling)
         (making,) = self._peer.rates(self._weights, self.flash, [], PLAIN_TOKENS)
-        row["theirs_plain"] = (PLAIN_TOKENS, PLAIN_TOKENS / making)
-        row["ours_drafted"], row["rounds"] = self._ours(prompt, tokens, draft_model=self._draft, **sampling)
-        row["theirs_drafted"] = self._theirs(prompt, tokens, self.drafting, sampling)
-        return row
+        for kind, row in rows.items():
+            drafted = self._ours(kind, prompt, tokens, draft_model=self._draft, **sampling)
+            row["ours_drafted"], row["rounds"] = drafted
+        theirs = {
+            "theirs_plain": (PLAIN_TOKENS, PLAIN_TOKENS / making),
+            "theirs_drafted": self._theirs(prompt, tokens, self.drafting, sampling),
+        }
+        return {kind: row | theirs for kind, row in rows.items()}
 
-    def prefill(self) -> dict[str, Any]:
-        ids, began = torch.randint(100, 10000, (1, PREFILL)), time.perf_counter()
-        autoregressive_generate(self.model, ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)
-        ours = time.perf_counter() - began
+    def prefill(self) -> dict[str, Row]:
+        ids, rows = torch.randint(100, 10000, (1, PREFILL)), {}
+        for kind, model in self.models.items():
+            began = time.perf_counter()
+            autoregressive_generate(model, ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)
+            rows[kind] = {"ours_prefill": (PREFILL, time.perf_counter() - began)}
         (rate,) = self._peer.rates(self._weights, self.flash, [PREFILL], 0)
-        return {"ours_prefill": (PREFILL, ours), "theirs_prefill": (PREFILL, PREFILL / rate)}
+        return {kind: row | {"theirs_prefill": (PREFILL, PREFILL / rate)} for kind, row in rows.items()}
 
-    def long_context(self) -> dict[str, Any]:
+    def long_context(self) -> dict[str, Row]:
         """After a long text, whose prefills put minutes between the two sides' rounds."""
         licence = (Path(__file__).parents[2] / "LICENSE").read_text()
         copies = LONG // len(self._tokenizer.encode(licence))
@@ -102,30 +114,31 @@ class Contest:
             FLASH, key=lambda flash: self._peer.rates(self._weights, flash, [], 16, length // 5)[0]
         )
         (plain,) = self._peer.rates(self._weights, self.flash, [], PLAIN_TOKENS, length)
-        row: dict[str, Any] = {
+        theirs = {
             "context": length,
             "flash_attention": self.flash,
             "theirs_plain": (PLAIN_TOKENS, PLAIN_TOKENS / plain),
         }
-        row["ours_plain"], _ = self._ours(prompt, PLAIN_TOKENS)
-        row["ours_drafted"], row["rounds"] = self._ours(prompt, TOKENS, draft_model=self._draft)
-        row["theirs_drafted"] = self._theirs(prompt, TOKENS, self.drafting, {})
-        return row
+        rows = {kind: Row(ours_plain=self._ours(kind, prompt, PLAIN_TOKENS)[0]) for kind in self.models}
+        for kind, row in rows.items():
+            row["ours_drafted"], row["rounds"] = self._ours(kind, prompt, TOKENS, draft_model=self._draft)
+        theirs["theirs_drafted"] = self._theirs(prompt, TOKENS, self.drafting, {})
+        return {kind: row | theirs for kind, row in rows.items()}
 
-    def about(self) -> dict[str, Any]:
+    def about(self, kind: str) -> Row:
         sizes = {
-            "ours_bytes": sum(p.nbytes for p in self.model.parameters()),
+            "ours_bytes": sum(p.nbytes for p in self.models[kind].parameters()),
             "theirs_bytes": self._weights.stat().st_size,
         }
         drafting = asdict(self.drafting) if isinstance(self.drafting, Drafting) else self.drafting
         return sizes | {"flash_attention": self.flash, "drafting": drafting}
 
-    def _ours(self, prompt: str, tokens: int, **arguments: Any) -> tuple[tuple[int, float], int]:
+    def _ours(self, kind: str, prompt: str, tokens: int, **arguments: Any) -> tuple[tuple[int, float], int]:
         """The tokens after the first with their seconds, and the rounds."""
         generate: Any = fast_generate if "draft_model" in arguments else autoregressive_generate
         inputs, clock = self._tokenizer(prompt, return_tensors="pt"), _Clock()
         stats = generate(
-            self.model,
+            self.models[kind],
             **inputs,
             max_new_tokens=tokens,
             streamer=clock,
@@ -156,36 +169,40 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a JSON file; the chart goes beside it")
     parser.add_argument("--target", help="another model, with no drafter")
-    parser.add_argument("--formats", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--formats", nargs="+", choices=TYPES, default=list(counterparts()))
     parser.add_argument("--quick", action="store_true", help="eight prompts, and shorter answers")
     parser.add_argument("--more", action="store_true", help="sampling too, and a long text")
     parser.add_argument("--folder", type=Path, default=FOLDER, help="for llama.cpp and its weights")
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
     forced = os.environ.get(program.FORCING_VARIABLE) == "avx2"
-    peer, bandwidth = LlamaCpp(args.folder, torch.get_num_threads(), forced), args.folder / "bandwidth"
-    source = Path(__file__).with_name("bandwidth.c")
-    subprocess.run(["cc", "-O2", "-march=native", "-fopenmp", source, "-o", bandwidth], check=True)
+    peer, bandwidth = LlamaCpp(args.folder, torch.get_num_threads(), forced), limits.bandwidth(args.folder)
     target, draft = args.target or TARGET, None if args.target else load_draft_model(DRAFTER, "cpu")
     record: dict[str, Any] = {"instruction_set": program.instruction_set(), "llama_cpp_python": RELEASE}
     record |= {"target": target, "has_drafter": draft is not None, "formats": {}, "rows": []}
 
-    def add(contest: Contest, test: str, row: dict[str, Any]) -> None:
-        record["rows"].append({"format": contest.kind, "test": test, **row})
-        print(record["rows"][-1], flush=True)
+    def add(test: str, rows: dict[str, Row], **more: float) -> None:
+        for kind, row in rows.items():
+            record["rows"].append({"format": kind, "test": test, **row, **more})
+            print(record["rows"][-1], flush=True)
         write_json(args.output, record)
 
-    for kind in args.formats:
-        contest = Contest(target, kind, peer, draft, bandwidth)
-        record["environment"], record["formats"][kind] = environment(contest.model), contest.about()
+    for _, kinds in itertools.groupby(args.formats, TYPES.get):
+        contest = Contest(target, list(kinds), peer, draft, args.quick)
+        for kind in contest.models:
+            record["environment"] = environment(contest.models[kind])
+            record["formats"][kind] = contest.about(kind)
         for number, prompt in enumerate(MEASURED[: len(TOPICS)] if args.quick else MEASURED):
-            add(contest, "greedy", contest.answers(prompt, TOKENS // 2 if args.quick else TOKENS, {}))
+            before = bandwidth()
+            add(
+                "greedy", contest.answers(prompt, TOKENS // 2 if args.quick else TOKENS, {}), bandwidth=before
+            )
             if number % len(TOPICS) == 0:
-                add(contest, "prefill", contest.prefill())
+                add("prefill", contest.prefill())
             if args.more and number < len(TOPICS):
-                add(contest, "sampled", contest.answers(prompt, TOKENS, SAMPLED))
+                add("sampled", contest.answers(prompt, TOKENS, SAMPLED))
         if args.more:
-            add(contest, "long", contest.long_context())
+            add("long", contest.long_context())
         del contest
         release()
     print(report.tables(record))
