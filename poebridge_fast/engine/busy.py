@@ -42,11 +42,11 @@ def put(x: Tensor, slots: Tensor | None, values: Tensor) -> Tensor:
     return x.copy_(values) if slots is None else x.index_copy_(0, slots, values)
 
 
-def spread(x: T, slots: Tensor | None, batch: int, fill: float = 0) -> T:
-    """The reverse of `take`. The other slots' entries are `fill`."""
+def spread(x: T, slots: Tensor | None, batch: int) -> T:
+    """The reverse of `take`. The other slots' entries are 0."""
     if slots is None:
         return x
     if isinstance(x, Tensor):
-        return cast(T, put(x.new_full((batch, *x.shape[1:]), fill), slots, x))
+        return cast(T, put(x.new_zeros(batch, *x.shape[1:]), slots, x))
     fields: Any = x
-    return cast(T, fields._make(spread(each, slots, batch, fill) for each in fields))
+    return cast(T, fields._make(spread(each, slots, batch) for each in fields))

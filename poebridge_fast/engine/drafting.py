@@ -25,9 +25,7 @@ class ProposalKey:
     inline: bool = False  # it runs within the round; or else before it, as a step of its own
     max_kv_len: int = 0
     is_outgrown: bool = False  # some text may be longer than the drafter can read
-    max_gain: int | None = (
-        None  # the state's, if the drafter `reads_gains` and the engine has several buckets
-    )
+    max_gain: int | None = None  # the state's, if the drafter `reads_gains` and there are several buckets
 
 
 class Proposer:

@@ -23,6 +23,7 @@ from poebridge_kernels.outputs import Tree
 
 from ..backends import Backend
 from ..backends.pytorch.lookup import continues, successors
+from .busy import spread
 from .interfaces import EngineConfig, Models
 from .paths import Path
 from .profiling import record_function
@@ -93,9 +94,21 @@ class Lookup:
 
         return offered
 
-    def recycle(self, logits: Tensor, tree: Tree, match: Match, paths: Tensor) -> None:
-        """Learn from the target's logits [B, N, V] on this tree, of which it kept the rows paths [B, n]."""
-        if self._table is not None:
-            with record_function("poebridge.recycle"):
-                likeliest = self._backend.likeliest(logits.flatten(0, 1), len(self._ranks))
-                self._backend.recycle(self._table, *likeliest, tree, match.context, paths)
+    def recycle(
+        self, logits: Tensor, tree: Tree, match: Match, paths: Tensor, slots: Tensor | None = None
+    ) -> None:
+        """Learn from the target's logits [B, N, V] on this tree, of which it kept the rows paths [B, n].
+
+        Those are of these `slots`, or of all. The match is always of all.
+        """
+        if self._table is None:
+            return
+        with record_function("poebridge.recycle"):
+            offers, log_p = self._backend.likeliest(logits.flatten(0, 1), len(self._ranks))
+            if slots is not None:  # the other slots get trees of no nodes
+                batch, shape = len(match.context), logits.shape[:2]
+                tree, paths = spread(tree, slots, batch), spread(paths, slots, batch)
+                offers, log_p = (
+                    spread(x.unflatten(0, shape), slots, batch).flatten(0, 1) for x in (offers, log_p)
+                )
+            self._backend.recycle(self._table, offers, log_p, tree, match.context, paths)

@@ -1,6 +1,5 @@
 """PoE-Bridge on a draft tree: the target scores the likeliest prefixes, and all candidates walk them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -190,27 +189,19 @@ class TreeMethod(Method[TreeKey]):
                 return Guessed(take(tree, slots), None, match, slots)
         d, expanded = self.proposer.drafted(key.draft)
         with record_function("poebridge.build_tree"):
-            children, limits, stops = (
-                min(children, max(1, rows - 1)),
-                take(limits, slots),
-                self.settings.stops,
-            )
+            children = min(children, max(1, rows - 1))
+            limits, stops = take(limits, slots), take(self.settings.stops, slots)
             drafts = self.proposer.wanted(state) if key.draft.is_outgrown else None
             if drafts is not None:  # a text that is too long for the drafter gets a root alone, with no `d`
                 limits = torch.where(drafts, limits, limits.clamp(max=1))
-            tree = self.backend.build_tree(
-                d, rows, children, limits, take(stops, slots), expanded, take(match, slots)
-            )
+            tree = self.backend.build_tree(d, rows, children, limits, stops, expanded, take(match, slots))
             if drafts is not None:
                 tree = tree._replace(draft_rows=torch.where(drafts[:, None], tree.draft_rows, d.shape[1]))
         return Guessed(tree, d, match, slots)
 
     def _recycle(self, guessed: Guessed, a: Tensor, paths: Tensor) -> None:
-        """Only a lookup with no drafter learns from the rows. It passes over those with no finite logit."""
-        if self.proposer is None and self.lookup is not None and guessed.match is not None:
-            where = guessed.slots, self.config.slots
-            a, tree, paths = spread(a, *where, -math.inf), spread(guessed.tree, *where), spread(paths, *where)
-            self.lookup.recycle(a, tree, guessed.match, paths)
+        if self.lookup is not None and guessed.match is not None:
+            self.lookup.recycle(a, guessed.tree, guessed.match, paths, guessed.slots)
 
     def _chunk(self, bucket: Bucket) -> int:
         """The most tokens that such a round adds to a text."""

@@ -11,6 +11,7 @@ import torch
 
 from poebridge_fast import backends, fast_generate, poe_bridge, release, warm_up
 from poebridge_fast.baselines import autoregressive_generate
+from poebridge_fast.engine.busy import take
 from poebridge_fast.engine.lookup import Lookup
 from poebridge_fast.engine.paths import paths_of, tree_of
 from poebridge_fast.engine.sizing import Source
@@ -94,6 +95,18 @@ def test_rejected_rows_are_recycled_and_kept_ones_go_first(backend, device):
     assert likeliest(9) == likeliest(6) == 7, (
         "an unknown token gets the commonest, and so does a broken row's"
     )
+
+
+def test_the_rows_of_some_slots_teach_those_slots_alone(backend, device):
+    whole, part, fresh = (lookup_on(backend, device, 3) for _ in range(3))
+    match, slots = matched(whole, [[1, 2], [3, 4], [5, 6]], device), torch.tensor([2, 0], device=device)
+    tree, _ = tree_of([(0,), (0, 3), (0, 3, 4), (1,), (1, 5), (2,), (2, 7), (2, 8)], 3, device)
+    logits = torch.randn(3, 3, VOCAB, generator=torch.Generator().manual_seed(0)).to(device)
+    paths = slots.new_tensor([[0, 1], [0, -1], [0, 2]])
+    whole.recycle(logits, tree, match, paths)
+    part.recycle(logits[slots], take(tree, slots), match, paths[slots], slots)
+    for found, taught, untaught in zip(part._table, whole._table, fresh._table, strict=True):
+        assert torch.equal(found[slots], taught[slots]) and torch.equal(found[1], untaught[1])
 
 
 @pytest.mark.kernels
