@@ -60,15 +60,21 @@ class Masks:
 
     def fill(self, paths: Iterable[Path]) -> None:
         """For a pass whose real rows read these nodes, in order. The last such round must be over."""
-        banned, self._filled = self._staged.numpy(), []
-        banned.fill(0)
+        banned, stale, self._filled = self._staged.numpy(), self._filled, []
+        for each in stale:
+            banned[each] = 0
         for slot, rows in itertools.groupby(paths, key=lambda path: path[0]):
             if slot in self._constraints:
                 for row, path in enumerate(rows):
                     if (allowed := self.allowed(path)) is not None:
                         banned[slot, row] = ~allowed
                 self._filled.append((slot, slice(row + 1)))
-        self._banned.copy_(self._staged, non_blocking=True)
+        if self._staged is not self._banned:  # every slot has room for a whole tree, so most rows are unused
+            ends: dict[int, int] = {}
+            for slot, own in stale + self._filled:
+                ends[slot] = max(own.stop, ends.get(slot, 0))
+            for slot, end in ends.items():
+                self._banned[slot, :end].copy_(self._staged[slot, :end], non_blocking=True)
 
     def apply(self, logits: Tensor, slots: Tensor | None) -> None:
         """In place, on the slots' logits [B, rows, V]. Where it can, it skips the rows that have no mask."""

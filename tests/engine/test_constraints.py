@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from poebridge_fast.engine import graphs
+from poebridge_fast.engine.constraints import Masks
 from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.scheduler import Scheduler
@@ -195,3 +197,22 @@ def test_staged_graphs_equal_eager(device, method):
     with graphs.eager():
         wanted = answers()
     assert answers() == wanted
+
+
+def test_only_the_masks_that_change_are_sent_to_the_device(device):
+    masks, draw = Masks(4, 6, factory.FULL_VOCAB, device, captured=True), np.random.default_rng(0)
+    masks.admit([0, 1, 2], [SimpleNamespace(constraint=Rule(), stop_ids=())] * 3)
+    if device.type == "cpu":
+        masks._staged = masks._staged.clone()  # as on a GPU
+    masks._staged[3] = 255  # slot 3 has no constraint, so its rows are never sent
+    for _ in range(8):
+        paths = [[(b,), *((b, 1 + 3 * i) for i in range(5))][: draw.integers(7)] for b in range(4)]
+        masks.begin_round()
+        masks.fill(path for own in paths for path in own)
+        logits = torch.zeros(4, 6, factory.FULL_VOCAB, device=device)
+        masks.apply(logits, None)
+        wanted = np.zeros(logits.shape, dtype=bool)
+        for b in range(3):
+            for row, path in enumerate(paths[b]):
+                wanted[b, row] = ~rule(path[1:])
+        assert np.array_equal(logits.isneginf().cpu().numpy(), wanted)
