@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import random
 from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from poebridge_fast.engine.busy import Bucket, buckets_of
 from poebridge_fast.engine.constraints import Masks
 from poebridge_fast.engine.engine import LONE_GPU_CHUNK, PREFILL_CHUNK, Engine
 from poebridge_fast.engine.method import Runtime
+from poebridge_fast.engine.scheduler import Scheduler
 from poebridge_fast.engine.sequence import Penalties, Workload
 from poebridge_fast.engine.state import DeviceState, Reading
 from poebridge_fast.engine.tree import TreeMethod
@@ -139,6 +141,42 @@ def test_texts_stay_the_same_as_slots_come_and_go(queueing, rounds, kind):
     others = [*bench.mixture(), bench.sequence(2, 30, 1.0, seed=4)]
     assert come_and_go(bench.engine(), first, others) == [bench.plain(x) for x in (first, *others)]
     assert {key.draft.bucket for key in rounds} == set(BUCKETS)
+
+
+@pytest.mark.parametrize("kind", ["lookup", "causal", "block", "eagle3"])
+def test_slots_that_fill_a_bucket_keep_their_prompts_and_prefixes(as_on_a_gpu, monkeypatch, kind):
+    """Sequences join, share prefixes and are aborted at random, while rounds are queued."""
+    monkeypatch.setattr("poebridge_fast.engine.engine.PREFILL_CHUNK", 5)
+    monkeypatch.setattr("poebridge_fast.engine.method.HEADROOM", 1)
+    bench, draw = Shared(kind, factory.full_target(layers=1)), random.Random(0)
+    engine, launch, fillers = bench.engine(), TreeMethod._launch, []
+
+    def checked(method, key, host):
+        state, count = method.state, key.draft.bucket.slots
+        assert state.active.sum() <= count
+        if key.draft.max_gain is not None:
+            assert (state.chunk_len * state.active).max() <= key.draft.max_gain
+        if (slots := state.busiest(count).slots) is not None:
+            fillers.extend(b for b in slots.tolist() if engine.is_reading(b) or b in engine.cached)
+        return launch(method, key, host)
+
+    monkeypatch.setattr(TreeMethod, "_launch", checked)
+    scheduler, made, aborted = Scheduler(engine, 1), {}, set()
+    while len(made) < 14 or scheduler.busy:
+        if len(made) < 14 and draw.random() < 0.6:
+            text = draw.choice([[], *(each.prompt + tokens for each, tokens in made.items())])[:40]
+            prompt = text + [draw.randrange(1, 40) for _ in range(draw.randrange(1, 14))]
+            sequence = bench.sequence(prompt, draw.randrange(1, 30), draw.choice([0, 0.5]), seed=len(made))
+            made[sequence] = []
+            scheduler.submit(sequence)
+        if made and draw.random() < 0.1:
+            aborted.add(sequence := draw.choice(list(made)))
+            scheduler.abort(sequence)
+        for delta in scheduler.step(run_ahead=True).deltas():
+            made[delta.sequence] += delta.tokens
+    assert fillers and engine.reused_tokens
+    for sequence, tokens in made.items():
+        assert tokens == bench.plain(sequence)[: len(tokens) if sequence in aborted else None]
 
 
 def test_a_drafter_on_another_device_finds_the_same_slots(as_on_a_gpu, monkeypatch, rounds):
