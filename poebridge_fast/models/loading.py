@@ -52,7 +52,8 @@ def load_target(
     transformers model whose own `generate()` works too.
 
     quantize="lossless" rounds nothing. On a CPU like Zen 4 or 5, it packs bfloat16 layers into 12 bits a
-    weight, which is faster and gives the same logits. Elsewhere it loads the model as usual.
+    weight, which is faster and gives `fast_generate` the same logits. The model's own `generate()` then sums
+    in another order. Saving or converting the model unpacks it. Elsewhere it loads the model as usual.
 
     `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only`, `force_download` and `proxies` are as
     in `from_pretrained`. With any of them, the model's `name_or_path` is the local folder of its files.

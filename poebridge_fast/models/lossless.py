@@ -1,6 +1,6 @@
 """quantize="lossless": a target's bfloat16 layers in three quarters of the bytes, with the same logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ class Lossless(WeightFormat):
     name, bits, panel = "lossless", 12, lossless.PANEL
 
     def multiply(self, x: Tensor, linear: Linear, backend: Backend) -> Tensor:
+        if x.shape[-1] != linear.inputs:
+            raise ValueError(f"a weight of {linear.inputs} inputs was given {x.shape[-1]}")
         if backend.name == "native" and lossless.is_supported():
             return ops.multiply(x, linear.weight, Format.LOSSLESS, linear.outputs, linear.bias)
         return backend.matmul(x, self._unpacked(linear).to(x.dtype), linear.bias)
@@ -47,6 +49,26 @@ class Lossless(WeightFormat):
 LOSSLESS = Lossless()
 
 
+class LosslessLinear(QuantizedLinear):
+    """It is saved as the `nn.Linear` that it was, and turns back into that for another dtype or device."""
+
+    def _unpacked(self) -> Tensor:
+        return lossless.unpack(self.weight, self.out_features, self.in_features).contiguous()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = self._unpacked()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        like = fn(self.weight.new_empty(0, dtype=torch.bfloat16))
+        if like.dtype != torch.bfloat16 or not like.is_cpu:
+            with torch.inference_mode(False):
+                self.weight = nn.Parameter(self._unpacked())
+            del self.format, self.scale
+            self.__class__ = nn.Linear  # type: ignore[assignment]
+        return nn.Module._apply(self, fn, recurse)
+
+
 @torch.inference_mode(False)
 def shrink(model: Any) -> None:
     """Pack each matrix of a loaded model's layers, if that can speed it up. The others stay as they are."""
@@ -60,5 +82,5 @@ def shrink(model: Any) -> None:
         packed = lossless.pack(old.weight, lambda like: allocator(like.nbytes, like.device)(like))
         if packed is not None:
             tensors = {"weight": nn.Parameter(packed, requires_grad=False)}
-            new = QuantizedLinear(LOSSLESS, old.weight.shape, tensors, old.bias)
+            new = LosslessLinear(LOSSLESS, old.weight.shape, tensors, old.bias)
             layers.set_submodule(name, new.train(old.training))

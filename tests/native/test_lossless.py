@@ -17,9 +17,10 @@ supported = pytest.mark.skipif(not lossless.is_supported(), reason="needs AVX-51
 
 
 @pytest.fixture
-def kernels(instruction_set):
+def kernels(instruction_set, monkeypatch):
     if instruction_set != "avx512_bf16":
         pytest.skip("this instruction set has no lossless kernels")
+    monkeypatch.setattr(program, "LOSSLESS_SET", program.instruction_set())  # another build may emulate it
 
 
 def weight_with_exceptions(outputs, inputs, share):
@@ -67,6 +68,47 @@ def test_every_family_keeps_its_logits(family):
     assert packed_count(packed) >= 2 * plain.config.num_hidden_layers
     assert torch.equal(logits(packed), logits(plain))
     assert torch.equal(logits(packed, backend="torch"), logits(plain, backend="torch"))
+
+
+@pytest.fixture
+def plain_and_packed():
+    plain = factory.tiny_target(512, hidden_size=256).bfloat16()
+    shrink(packed := copy.deepcopy(plain))
+    assert packed_count(packed)
+    return plain, packed
+
+
+@supported
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_another_dtype_unpacks_the_model(plain_and_packed, dtype):
+    plain, packed = plain_and_packed
+    assert torch.equal(logits(packed.to("cpu", torch.bfloat16)), logits(plain)) and packed_count(packed)
+    assert torch.equal(logits(packed.to(dtype)), logits(plain.to(dtype)))
+    assert repr(packed) == repr(plain)
+
+
+@supported
+def test_another_device_unpacks_the_model(plain_and_packed):
+    plain, packed = plain_and_packed
+    assert repr(packed.to("meta")) == repr(plain)
+
+
+@supported
+def test_it_is_saved_as_the_plain_model(plain_and_packed, tmp_path):
+    for name, model in zip(("plain", "packed"), plain_and_packed, strict=True):
+        model.save_pretrained(tmp_path / name)
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+
+
+@supported
+def test_the_kernels_get_nothing_that_they_would_misread(plain_and_packed, monkeypatch):
+    _, packed = plain_and_packed
+    with pytest.raises(ValueError, match="256 inputs was given 512"):
+        packed.model.layers[0].mlp.up_proj(torch.ones(1, 512).bfloat16())
+    logits(packed)  # its engine is kept
+    monkeypatch.setenv(program.FORCING_VARIABLE, "portable")
+    with pytest.raises(ValueError, match="load the model again"):
+        logits(packed)
 
 
 @supported

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..packed import LINE, Format
-from .program import INSTRUCTION_SETS, Op, Program, instruction_set
+from .program import INSTRUCTION_SETS, LOSSLESS_SET, Op, Program, instruction_set
 
 PANEL, STRIP = 8, 16
 TABLE_BYTES, STRIP_BYTES = 2 * LINE, 3 * LINE
@@ -28,7 +28,7 @@ MOST_SHARE = 0.9  # of the plain size; more would not repay the decoding
 
 
 def is_supported() -> bool:
-    return bool(INSTRUCTION_SETS) and instruction_set() == "avx512_bf16"
+    return bool(INSTRUCTION_SETS) and instruction_set() == LOSSLESS_SET
 
 
 def _strips(inputs: int) -> int:

@@ -20,6 +20,7 @@ INTERFACE = 2  # as in program.h
 MAX_HEAD_SIZE = 256  # the least `BLOCK` in float_tiles.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
+LOSSLESS_SET = "avx512_bf16"  # the only one that reads `Format.LOSSLESS`
 
 
 FLOAT_FORMATS = {
@@ -134,6 +135,7 @@ class Program:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self.table, self.steps = bytearray(), bytearray()
+        self._is_lossless = False
 
     def __len__(self) -> int:
         return len(self.steps) // _STEP.size
@@ -142,6 +144,7 @@ class Program:
         """Its rows are the last axis but one, and each is contiguous."""
         self.tensors.append(tensor.detach())  # a parameter's `data` can be replaced
         self.table += _entry(tensor, form)
+        self._is_lossless |= form == Format.LOSSLESS
         return Operand(len(self.tensors) - 1)
 
     def parameter(self) -> Operand:
@@ -177,6 +180,8 @@ class Program:
         steps: slice = slice(None),
         bound: Mapping[Operand, Tensor] = {},  # float tensors that take operands' places in this run
     ) -> None:
+        if self._is_lossless and instruction_set() != LOSSLESS_SET:
+            raise ValueError(f"lossless weights need {FORCING_VARIABLE}={LOSSLESS_SET}: load the model again")
         count, described = (rows, b"") if isinstance(rows, int) else (len(rows), rows.tobytes())
         table, tensors = self.table.copy(), self.tensors.copy()
         for (place, _), tensor in bound.items():

@@ -13,7 +13,8 @@
  *   dot_bytes(sums, w, x)    the same for four bytes: w's from 0 to 15, x's signed. At most 8 calls may add up,
  *   settle_bytes(sums)       and then this turns the sums into int32
  *   DOTS_WHOLE_BYTES         whether w's bytes may go up to 255, and the sums are int32 throughout
- *   dot_bfloat16(sums, w, x) only with HAS_BFLOAT16_DOT: adds each lane's dot product of two bfloat16
+ *   dot_bfloat16(sums, w, x) only with HAS_BFLOAT16_DOT: adds each lane's dot product of two bfloat16.
+ *                            That also needs the shuffles and loads that follow it in `avx512.h`
  *   amx_*                    only with HAS_AMX: see `amx.c`
  *   TALL_TOKENS              the most tokens with which a float tile of four rows fits in the registers
  *   INT_TOKENS               the most tokens in an integer tile
