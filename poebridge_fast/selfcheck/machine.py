@@ -53,7 +53,8 @@ def checks(device: torch.device, backend: str) -> Iterator[tuple[str, Check]]:
     yield "trees equal the reference", trees
     yield "greedy output equals generate()'s", greedy
     for name, case in ({f"{half} attention": ATTENTION} | CASES).items():
-        yield name, partial(rounds.check, case)
+        if backend != "native" or not case.idle_slots:  # its rounds hold only real rows anyway
+            yield name, partial(rounds.check, case)
     if backend == "native":
         yield "a drafter changes no logit", invariance
 

@@ -93,7 +93,7 @@ def test_rows_that_teach_the_lookup_count_for_more_until_its_guesses_keep_missin
         offer = [(0, 0.2), *((token, 0.012) for token in range(1, 9))]
         for turn in range(200):
             counts.append(len(sizer.grow({0: 2}, [()], None, lambda _: {Source.RECYCLED: offer})))
-            sizer.learn({0: [0, 9] if hits and turn % 3 == 0 else [9]})
+            sizer.learn({0: [turn % 4 // 3, 9] if hits and turn % 2 else [9]})
         return counts[0], counts[-1]
 
     assert rows(recycles=False, hits=True) == (1, 1)

@@ -98,8 +98,13 @@ def test_flash_attention_is_called_by_its_contract(monkeypatch):
     """flash-attn needs a GPU and a long build, so a stand-in follows its documented behaviour."""
     calls = []
 
-    def flash_attn_with_kvcache(q, keys, values, *, cache_seqlens, cache_leftpad, softmax_scale, causal):
+    def flash_attn_with_kvcache(
+        q, keys, values, *, cache_seqlens, cache_batch_idx, cache_leftpad, softmax_scale, causal
+    ):
         calls.append(causal)
+        if cache_batch_idx is not None:
+            assert cache_batch_idx.dtype == torch.int32
+            keys, values = keys[cache_batch_idx], values[cache_batch_idx]
         assert (
             cache_seqlens.dtype == cache_leftpad.dtype == torch.int32 and cache_seqlens.max() <= keys.shape[1]
         )
@@ -132,5 +137,8 @@ def test_flash_attention_is_called_by_its_contract(monkeypatch):
         fast_generate(model, attention="flash", **arguments), fast_generate(model, **arguments)
     )
     assert set(calls) == {True, False}
+    q, cache, zero = torch.randn(1, 2, 2, 16).half(), torch.randn(2, 3, 8, 2, 16).half(), torch.tensor([0])
+    third = WindowLayout(2, zero, zero + 4, zero + 2, 8, 2, slots=zero + 2)
+    assert torch.equal(backends.flash.attend(q, cache, third), pytorch.attend(q, cache, third))
     with pytest.raises(ValueError, match="attention='flash' cannot run layers with a sliding window"):
         backends.flash.attend(torch.zeros(1, dtype=torch.float16), None, None, 8)
