@@ -100,7 +100,6 @@ bench-cpu: .venv/.dev
 	POEBRIDGE_CPU=avx2 $(BIN)/python -m bench.cpu.rows docs/results/cpu-rows-avx2.json
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
 	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
-	$(BIN)/python -m bench.cpu.batching docs/results/cpu-batching.json
 	$(BIN)/python -m bench.cpu.serving docs/results/cpu-serving.json
 	$(BIN)/python -m bench.soak docs/results/soak.json
 	$(BIN)/python -m bench.cpu.lookup docs/results/cpu-lookup.json

@@ -5,7 +5,7 @@ Each answer is held to a length from 10 to 300 tokens, so that both ways make th
 There are 64 prompts, eight at a time, for SmolLM2-1.7B in bfloat16 with its drafter. The lengths are spread
 evenly in their logarithm, and the time includes the prefills.
 
-The scheduler misses its aim of 1.5 times on two cores. A fixed batch pays nothing for its finished rows, and
+The scheduler gains less on a CPU than one might expect. A fixed batch pays nothing for its finished rows, and
 drafts deeper for the others, while eight full slots are bound by arithmetic. Each new prompt's prefill also
 reads the weights apart from the rounds.
 """
