@@ -34,7 +34,11 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
+#ifdef EMULATES_AVX512 /* unrolled, emulated tiles would take many minutes to compile */
+#define UNROLLED
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 
 /* Tells the core that this thread only spins. */
