@@ -8,9 +8,9 @@ llama.cpp is built from llama-cpp-python 0.3.38. On the tuning prompts it gets t
 and off, of four drafting settings, and of a Q8_0 or Q4_0 drafter. Its lookup runs beside the drafter, unless
 that is clearly slower. On each measured prompt it also gets the faster of drafting and not drafting.
 
---quick takes under ten minutes, once llama.cpp is built. It has one prompt of each topic and half the tokens,
-and llama.cpp keeps the settings of the committed full run. --more adds sampling, and a text of 4,000 tokens.
-With --target, both sides draft by lookup. POEBRIDGE_CPU=avx2 holds both to AVX2.
+--quick has one prompt of each topic and half the tokens, and llama.cpp keeps the settings of the committed
+full run. On two cores with AVX2, it takes about four minutes for each of --formats. --more adds sampling, and
+a text of 4,000 tokens. With --target, both sides draft by lookup. POEBRIDGE_CPU=avx2 holds both to AVX2.
 """
 
 import argparse
