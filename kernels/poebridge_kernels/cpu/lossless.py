@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..packed import LINE, Format
-from .program import INSTRUCTION_SETS, LOSSLESS_SET, Op, Program, instruction_set
+from .program import INSTRUCTION_SETS, LOSSLESS_SET, instruction_set, pack_into
 
 PANEL, STRIP = 8, 16
 TABLE_BYTES, STRIP_BYTES = 2 * LINE, 3 * LINE
@@ -43,10 +43,7 @@ def pack(weight: Tensor, empty_like: Callable[[Tensor], Tensor] = torch.empty_li
         like = weight.new_empty(-(-outputs // PANEL), size, dtype=torch.uint8)
         if like.nbytes > MOST_SHARE * weight.nbytes:
             break
-        program, out = Program(), empty_like(like)
-        source = program.operand(weight.contiguous())
-        program.add(Op.PACK, inputs, outputs, x=source, out=program.operand(out, Format.LOSSLESS))
-        program.run(len(out))
+        out = pack_into(empty_like(like), weight, Format.LOSSLESS)
         exceptions = int(_words(out, inputs)[:, 0].max())
         if exceptions + 2 <= _words(out, inputs).shape[1]:
             return out

@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import packed
 from ..packed import Format
 from .fetching import fastest
-from .program import FLOAT_FORMATS, Op, Program, rows_of
+from .program import FLOAT_FORMATS, Op, Program, pack_into, rows_of
 
 
 def _floats(x: Tensor) -> Tensor:
@@ -46,14 +46,8 @@ def pack(weight: Tensor, form: Format) -> Tensor:
     """Round a finite float weight [N, K] to int8 or int4."""
     if form not in (Format.INT8, Format.INT4):
         raise ValueError(f"{form.name} holds a checkpoint's own levels, so nothing is rounded to it")
-    program, out = (
-        Program(),
-        weight.new_empty(packed.shape(len(weight), weight.shape[1], form), dtype=torch.uint8),
-    )
-    source = program.operand(weight.contiguous())
-    program.add(Op.PACK, weight.shape[1], len(weight), x=source, out=program.operand(out, form))
-    program.run(len(out))
-    return out
+    out = weight.new_empty(packed.shape(len(weight), weight.shape[1], form), dtype=torch.uint8)
+    return pack_into(out, weight, form)
 
 
 def embed_packed(ids: Tensor, weight: Tensor, form: Format, inputs: int) -> Tensor:

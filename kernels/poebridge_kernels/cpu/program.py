@@ -193,6 +193,15 @@ class Program:
             execute(Pass(chosen, bytes(table), described, *sizes), tensors)
 
 
+def pack_into(out: Tensor, weight: Tensor, form: Format) -> Tensor:
+    """Fill `out`, which has a row for each of the format's panels, and return it."""
+    program = Program()
+    source = program.operand(weight.contiguous())
+    program.add(Op.PACK, weight.shape[1], len(weight), x=source, out=program.operand(out, form))
+    program.run(len(out))
+    return out
+
+
 def _entry(tensor: Tensor, form: Format | None = None) -> bytes:
     assert tensor.is_cpu and (tensor.stride(-1) == 1 or tensor.shape[-1] <= 1)
     stride = tensor.stride(-2) * tensor.itemsize if tensor.ndim > 1 else 0
