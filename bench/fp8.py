@@ -11,7 +11,7 @@ from typing import Any
 from poebridge_fast import fast_generate, load_draft_model, presets, toy
 from poebridge_fast.evaluation import report
 from poebridge_fast.evaluation.environment import environment
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.toy.problems import held_out_problems
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"

@@ -6,15 +6,15 @@ import torch
 import transformers
 
 from poebridge_fast import compat
-from poebridge_fast.models import packing
-from poebridge_fast.models.dflash import DFlashModel
 from poebridge_fast.models.drafters.base import DraftModel
 from poebridge_fast.models.drafters.block import BlockDraftModel
+from poebridge_fast.models.drafters.block_network import DFlashModel
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.drafters.dspark import DSparkDraftModel
 from poebridge_fast.models.drafters.eagle import EagleDraftModel
+from poebridge_fast.models.drafters.eagle_network import EagleModel
 from poebridge_fast.models.drafters.masked import MaskedDraftModel
-from poebridge_fast.models.eagle import EagleModel
+from poebridge_fast.models.weights import packing
 
 SHAPES = {
     "7b": {

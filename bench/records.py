@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from poebridge_fast.models.formats import FormatError
+from poebridge_fast.models.weights.formats import FormatError
 
 from . import clocks, timing
 

@@ -28,7 +28,7 @@ from poebridge_fast.engine.engine import Engine
 from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.sequence import Sequence as Text
 from poebridge_fast.evaluation.decoding import Decoding
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 from . import timing
 from .probes import SamplingTap, TimedGraphs

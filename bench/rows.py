@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 
 from poebridge_fast import fast_generate, load_draft_model, presets, toy
 from poebridge_fast.evaluation.scoring import last_boxed
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.toy.problems import chat_prompt, held_out_problems
 
 OPENINGS = (

@@ -19,7 +19,7 @@ import torch
 
 from poebridge_fast import backends, ops
 from poebridge_fast.engine.method import Runtime
-from poebridge_fast.models.formats import PLAIN, QUANTIZED, WeightFormat
+from poebridge_fast.models.weights.formats import PLAIN, QUANTIZED, WeightFormat
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
 from . import matmuls, timing

@@ -19,12 +19,12 @@ from poebridge_fast.engine.method import Runtime
 from poebridge_fast.engine.sequence import Sequence, Workload
 from poebridge_fast.engine.tree_builder import step_sizes
 from poebridge_fast.host.planning import plan
-from poebridge_fast.models import packing
 from poebridge_fast.models.drafters.lookup import LOOKUP
-from poebridge_fast.models.formats import FP8, QUANTIZED, Linear, Quantized
 from poebridge_fast.models.pair import Pair
-from poebridge_fast.models.quantized import linear_of, quantize
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
+from poebridge_fast.models.weights import packing
+from poebridge_fast.models.weights.formats import FP8, QUANTIZED, Linear, Quantized
+from poebridge_fast.models.weights.quantized import linear_of, quantize
 
 from .models import (
     QWEN3_SHAPES,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .hf.generation import fast_generate, poe_bridge, release, warm_up
+    from .models.checkpoints.loading import load_target
     from .models.drafters.loading import load_draft_model
-    from .models.loading import load_target
     from .results import Candidate, Round, Stats
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ _HOMES = {
     "warm_up": "hf.generation",
     "release": "hf.generation",
     "load_draft_model": "models.drafters.loading",
-    "load_target": "models.loading",
+    "load_target": "models.checkpoints.loading",
     "Candidate": "results",
     "Round": "results",
     "Stats": "results",

@@ -4,14 +4,14 @@ import torch
 import transformers
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
-from poebridge_fast.models import packing
-from poebridge_fast.models.dflash import DFlashModel
 from poebridge_fast.models.drafters.block import BlockDraftModel
+from poebridge_fast.models.drafters.block_network import DFlashModel
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.drafters.dflash2 import DFlash2DraftModel
 from poebridge_fast.models.drafters.dspark import DSparkDraftModel
 from poebridge_fast.models.drafters.eagle import EagleDraftModel
-from poebridge_fast.models.eagle import EagleModel
+from poebridge_fast.models.drafters.eagle_network import EagleModel
+from poebridge_fast.models.weights import packing
 
 from . import factory
 

@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from poebridge_fast import fast_generate, load_draft_model
-from poebridge_fast.models import packing
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.models.drafters.masked import MaskedDraftModel
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.weights import packing
 
 ROOT = Path(__file__).parents[1]
 MINI = ROOT / "tests" / "data" / "mini-pair"

@@ -35,13 +35,13 @@ from poebridge_fast.engine.prefixes import Prefix
 from poebridge_fast.engine.sequence import Sequence, Workload
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.engine.windows import WindowsMethod
-from poebridge_fast.models import packing
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.drafters.lookup import LOOKUP
-from poebridge_fast.models.formats import FP8, INT4
 from poebridge_fast.models.pair import Pair
-from poebridge_fast.models.quantized import quantize
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
+from poebridge_fast.models.weights import packing
+from poebridge_fast.models.weights.formats import FP8, INT4
+from poebridge_fast.models.weights.quantized import quantize
 from poebridge_kernels import packed
 
 # The engine, the batch size, the prompts' lengths, and the options that differ from the paper's.

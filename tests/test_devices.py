@@ -8,7 +8,7 @@ import torch
 
 from poebridge_fast import backends, devices, load_draft_model, toy
 from poebridge_fast.cli.main import main
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 from . import machines
 

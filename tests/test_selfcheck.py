@@ -11,9 +11,9 @@ from poebridge_fast import backends
 from poebridge_fast.backends import pytorch
 from poebridge_fast.engine import graphs
 from poebridge_fast.engine.constraints import Masks
-from poebridge_fast.models import formats
 from poebridge_fast.models.drafters.loading import SPECS
-from poebridge_fast.models.formats import FP8, Quantized
+from poebridge_fast.models.weights import formats
+from poebridge_fast.models.weights.formats import FP8, Quantized
 from poebridge_fast.selfcheck import machine, rounds
 from poebridge_fast.selfcheck.machine import ATTENTION, CASES
 from poebridge_fast.selfcheck.tolerance import Disagreement

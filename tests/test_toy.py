@@ -15,7 +15,7 @@ from bench.toy.muon import orthogonalise
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
 from poebridge_fast.evaluation.decoding import dflash_assistant
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.toy.problems import chat_prompt, held_out_problems, training_problem
 
 from .factory import Recorder

@@ -26,7 +26,7 @@ import transformers
 from poebridge_fast import fast_generate, load_draft_model, presets
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 from . import bridge_report
 from .word_problems import Problem, problems

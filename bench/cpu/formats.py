@@ -21,9 +21,9 @@ from poebridge_fast import backends, fast_generate, load_draft_model, load_targe
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
-from poebridge_fast.models import layers
-from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.models.native_decoder import decoder_for
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
+from poebridge_fast.models.decoder import layers
+from poebridge_fast.models.decoder.native_decoder import decoder_for
 from poebridge_kernels.layout import WindowLayout
 
 from ..prompts import MEASURED, TOPICS

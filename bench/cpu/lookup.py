@@ -19,8 +19,8 @@ from poebridge_fast import fast_generate
 from poebridge_fast.evaluation.decoding import Answer, Decoding
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import markdown, write_json
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.models.drafters.lookup import LOOKUP
-from poebridge_fast.models.loading import load_with_tokenizer
 
 from ..prompts import MEASURED
 from .llama_cpp import FOLDER, LOOKUPS, TYPES, LlamaCpp

@@ -13,7 +13,7 @@ from poebridge_fast import fast_generate, load_draft_model, presets
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 TURNS, TOKENS = 24, 32  # many short answers, so that both sides meet the same changes in the machine's speed
 

@@ -18,8 +18,8 @@ import transformers
 from poebridge_fast import backends, load_target, presets
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import markdown, write_json
-from poebridge_fast.models import layers
-from poebridge_fast.models.native_decoder import NativeDecoder, decoder_for
+from poebridge_fast.models.decoder import layers
+from poebridge_fast.models.decoder.native_decoder import NativeDecoder, decoder_for
 from poebridge_kernels.cpu import program
 
 from . import limits

@@ -23,7 +23,7 @@ import transformers
 from poebridge_fast import fast_generate, load_draft_model, presets, release
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 from ..prompts import MEASURED, TOPICS
 from ..servers import POEBRIDGE, serving

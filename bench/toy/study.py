@@ -10,7 +10,7 @@ import torch
 from poebridge_fast import presets, toy
 from poebridge_fast.evaluation import report
 from poebridge_fast.evaluation.environment import environment
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.toy.problems import chat_prompt, held_out_problems
 
 Rows = Iterator[dict[str, Any]]

@@ -11,8 +11,8 @@ import transformers
 from ..chat import chats, grammar, token_bytes
 from ..chat.form import Form
 from ..chat.rendering import Renderer
-from ..models.families import position_limit
-from ..models.loading import find_tokenizer, load_with_tokenizer
+from ..models.checkpoints.loading import find_tokenizer, load_with_tokenizer
+from ..models.fallback.abilities import position_limit
 from .prompt import Prompt
 from .settings import OPEN_BUDGET, Settings
 

@@ -15,10 +15,10 @@ from ..hf import call
 from ..hf.batching import batching
 from ..hf.defaults import Defaults
 from ..host.batcher import Batcher, Sizes
+from ..models.checkpoints.loading import load_with_tokenizer
 from ..models.drafters.base import DraftModel
 from ..models.drafters.loading import load_draft_model
 from ..models.drafters.lookup import LOOKUP
-from ..models.loading import load_with_tokenizer
 from .encoder import Encoded, SchemaError
 
 # The settings that a generation config can hold too.

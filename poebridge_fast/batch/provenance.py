@@ -15,7 +15,7 @@ from ..answering.fields import FIELDS, TEMPLATE
 from ..answering.plan import Plan
 from ..answering.settings import NAMES
 from ..config import OPTIONS
-from ..models.integrity import Checkpoint
+from ..models.checkpoints.checkpoint import Checkpoint
 from .answers import Answers
 from .prompts import FilePrompt
 from .upgrade import FORMAT, Json, Made, recorded, upgraded

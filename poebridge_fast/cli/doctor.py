@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     from poebridge_kernels.cpu import program
 
     from .. import backends, devices
-    from ..models.loading import placement
+    from ..models.checkpoints.loading import placement
     from ..selfcheck import machine
     from ..selfcheck.tolerance import Skipped
 

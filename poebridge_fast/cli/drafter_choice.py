@@ -4,11 +4,11 @@ import argparse
 from typing import Any, NamedTuple
 
 from .. import devices, presets
+from ..models.checkpoints.checkpoint import Checkpoint
+from ..models.checkpoints.loading import why_not_quantizable
 from ..models.drafters.base import DrafterSpec
 from ..models.drafters.loading import spec_named, spec_of
 from ..models.drafters.lookup import LOOKUP
-from ..models.integrity import Checkpoint
-from ..models.loading import why_not_quantizable
 from . import placement, terminal, torchrun
 
 

@@ -10,7 +10,7 @@ from ..answering.loaded_pair import Placed
 from ..answering.plan import Plan
 from ..answering.settings import NAMES, Settings
 from ..config import OPTIONS, Options
-from ..models.integrity import Checkpoint
+from ..models.checkpoints.checkpoint import Checkpoint
 from . import arguments, downloads, drafter_choice, placement, terminal, torchrun
 from .drafter_choice import DrafterConfig
 

@@ -23,8 +23,8 @@ from ..config import Options
 from ..hf.call import take_options
 from ..hf.generation import fast_generate
 from ..models.drafters.base import DraftModel
-from ..models.families import cache_argument
-from ..models.quantized import float_weights
+from ..models.fallback.abilities import cache_argument
+from ..models.weights.quantized import float_weights
 from .methods import Method
 
 Sampling = dict[str, Any]  # generate()'s arguments; a temperature of 0 is greedy

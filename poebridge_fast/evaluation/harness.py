@@ -17,9 +17,9 @@ from transformers import StoppingCriteriaList
 from .. import presets
 from ..config import Options
 from ..hf.delivery import HostCriterion
+from ..models.checkpoints.loading import load_with_tokenizer
 from ..models.drafters.loading import load_draft_model
 from ..models.drafters.lookup import LOOKUP
-from ..models.loading import load_with_tokenizer
 from ..results import Stats
 from .decoding import Decoding
 from .methods import FIXED_TREE, Method, tree_defaults

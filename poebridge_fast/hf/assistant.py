@@ -4,11 +4,11 @@ import weakref
 from typing import Any
 
 from .. import compat
+from ..models.checkpoints.loading import find_tokenizer
 from ..models.drafters.base import DraftModel
 from ..models.drafters.causal import CausalDraftModel
 from ..models.drafters.lookup import LOOKUP
-from ..models.families import is_causal_lm
-from ..models.loading import find_tokenizer
+from ..models.fallback.abilities import is_causal_lm
 
 drafters: weakref.WeakKeyDictionary[Any, DraftModel] = weakref.WeakKeyDictionary()  # by their assistant
 

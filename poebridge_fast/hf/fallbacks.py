@@ -8,8 +8,8 @@ import transformers
 from ..engine.method import Method
 from ..host.planning import Plan, plan, stretch
 from ..models.drafters.base import DraftModel
+from ..models.fallback.route import Route
 from ..models.pair import Pair
-from ..models.route import Route
 from .inputs import Inputs
 from .processors import PaddedProcessors
 from .steps import GenerateSteps, SteppedPair

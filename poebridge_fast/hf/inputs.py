@@ -20,8 +20,8 @@ from .. import compat
 from ..backends.params import Sampling
 from ..config import MAX_BATCH, Options
 from ..engine.sequence import Penalties, Sequence, Workload
-from ..models import families
 from ..models.drafters.base import DraftModel
+from ..models.fallback import abilities
 from . import arguments as supported
 from .processors import STOCK_CRITERIA, PaddedProcessors, as_penalties
 from .scores import Wanted
@@ -53,7 +53,7 @@ def unwrap(model: Any) -> Any:
     """Check that `model` can be a target, and take off torch.compile's wrapper."""
     if isinstance(model, DraftModel):
         raise TypeError("model is a drafter: are model and draft_model swapped?")
-    if not families.is_causal_lm(model := compat.uncompiled(model)):
+    if not abilities.is_causal_lm(model := compat.uncompiled(model)):
         raise TypeError(f"model must be a transformers causal LM, not {type(model).__name__}")
     return model
 
@@ -151,7 +151,7 @@ def read_prepared(
         raise ValueError(
             f"max_length={limit} leaves no room after a prompt of {width} tokens; set max_new_tokens"
         )
-    positions = families.position_limit(model)
+    positions = abilities.position_limit(model)
     if positions is not None and int(lengths.max()) + limit - width > positions:
         raise ValueError(
             f"a prompt of {int(lengths.max())} tokens and max_new_tokens={limit - width} pass the target's "

@@ -11,7 +11,7 @@ from .. import compat
 from ..backends import Backend
 from ..engine.interfaces import EngineConfig, HiddenStateReader, Target
 from ..engine.state import DeviceState
-from ..models import families
+from ..models.fallback import abilities
 from ..models.pair import Pair
 from .inputs import Inputs
 
@@ -23,7 +23,7 @@ class GenerateSteps(Target):
     """
 
     def __init__(self, model: Any, inputs: Inputs) -> None:
-        self._model, self._pad_id, self._is_first = families.base_of(model), inputs.pad_id or 0, True
+        self._model, self._pad_id, self._is_first = abilities.base_of(model), inputs.pad_id or 0, True
         self._ids, self._arguments = inputs.input_ids.to(inputs.device), dict(inputs.model_arguments)
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:

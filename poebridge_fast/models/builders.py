@@ -5,13 +5,13 @@ from typing import Any
 from .. import backends
 from ..backends import Backend
 from ..engine.interfaces import EngineConfig, HiddenStateReader, Target
-from . import layers
-from .decoder import Decoder
-from .forward_target import ForwardTarget
-from .native_decoder import NativeDecoder, decoder_for
-from .native_target import NativeTarget
-from .route import Route
-from .target import DecoderTarget
+from .decoder import layers
+from .decoder.decoder import Decoder
+from .decoder.native_decoder import NativeDecoder, decoder_for
+from .decoder.native_target import NativeTarget
+from .decoder.target import DecoderTarget
+from .fallback.forward_target import ForwardTarget
+from .fallback.route import Route
 
 
 def target_of(

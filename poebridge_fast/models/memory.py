@@ -12,14 +12,14 @@ import torch
 import transformers
 
 from .. import compat, devices, presets
+from .checkpoints.checkpoint import OTHER_MODALITY, Checkpoint
+from .checkpoints.loading import Device, Dtype, load_model, placement, why_not_quantizable
+from .checkpoints.stored_weights import is_widened
+from .decoder.layers import device_of
 from .drafters.base import DrafterSpec, DraftModel
 from .drafters.loading import drafter_from, spec_named
-from .formats import QUANTIZED, Quantized
-from .integrity import OTHER_MODALITY, Checkpoint
-from .layers import device_of
-from .loading import Device, Dtype, load_model, placement, why_not_quantizable
-from .quantized import QuantizedModule, formats_for
-from .stored_weights import is_widened
+from .weights.formats import QUANTIZED, Quantized
+from .weights.quantized import QuantizedModule, formats_for
 
 WORKING_BYTES = 3e9  # an allowance beside the weights, for a round's logits and graphs and for short caches
 META = torch.device("meta")

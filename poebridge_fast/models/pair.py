@@ -8,13 +8,13 @@ from typing import Any
 
 from ..backends import Backend
 from ..engine.interfaces import Drafter, EngineConfig, HiddenStateReader, Target
-from . import route
 from .builders import target_of
+from .decoder.layers import device_of
 from .drafters.base import DraftModel, Setup
-from .formats import PLAIN, WeightFormat
-from .layers import device_of
-from .quantized import QuantizedLinear, parameter_count
+from .fallback import route
 from .vocabulary import Vocabulary
+from .weights.formats import PLAIN, WeightFormat
+from .weights.quantized import QuantizedLinear, parameter_count
 
 STEP_OVERHEAD = 0.02  # of a drafter's step, beside reading its weights, as a share of the target's pass
 

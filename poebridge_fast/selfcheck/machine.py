@@ -10,7 +10,7 @@ from torch import Tensor
 from ..baselines import autoregressive_generate
 from ..hf.generation import fast_generate
 from ..models.drafters.causal import CausalDraftModel
-from ..models.formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, INT4, INT8
+from ..models.weights.formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, INT4, INT8
 from ..reference import Truncation
 from . import rounds, tiny
 from .rounds import Case

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from .. import devices, presets
+from ..models.checkpoints.checkpoint import Checkpoint
+from ..models.checkpoints.loading import Dtype, format_named, target_format, target_from
+from ..models.checkpoints.stored_weights import is_widened
 from ..models.drafters.base import BY_DRAFTER
 from ..models.drafters.loading import drafter_from
-from ..models.integrity import Checkpoint
-from ..models.loading import Dtype, format_named, target_format, target_from
+from ..models.fallback.route import Route, read
 from ..models.memory import META, Footprint, allowance
 from ..models.pair import Pair, swap_doubt
-from ..models.quantized import QuantizedModule, parameter_count
-from ..models.route import Route, read
-from ..models.stored_weights import is_widened
 from ..models.vocabulary import Vocabulary, end_ids
+from ..models.weights.quantized import QuantizedModule, parameter_count
 
 LEAST_RATIO = 6  # of the parameters, at which a causal drafter is worth suggesting
 

@@ -17,9 +17,9 @@ from ..engine.method import Runtime
 from ..engine.sequence import Logprobs, Penalties, Sequence, Workload
 from ..host.planning import plan
 from ..models.drafters.base import DraftModel
-from ..models.formats import FP8, FormatError, Quantized
 from ..models.pair import Pair
 from ..models.vocabulary import Vocabulary
+from ..models.weights.formats import FP8, FormatError, Quantized
 from . import tiny
 from .lockstep import Lockstep
 from .tolerance import Skipped, require

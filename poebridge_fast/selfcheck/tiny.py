@@ -11,19 +11,19 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from poebridge_kernels import packed
 
-from ..models import packing
-from ..models.dflash import DFlashModel
 from ..models.drafters.base import DraftModel
 from ..models.drafters.block import BlockDraftModel
+from ..models.drafters.block_network import DFlashModel
 from ..models.drafters.causal import CausalDraftModel
 from ..models.drafters.dflash2 import DFlash2DraftModel
 from ..models.drafters.dspark import DSparkDraftModel
 from ..models.drafters.eagle import EagleDraftModel
+from ..models.drafters.eagle_network import EagleModel
 from ..models.drafters.lookup import LOOKUP
 from ..models.drafters.masked import MaskedDraftModel
-from ..models.eagle import EagleModel
-from ..models.formats import QUANTIZED, Packed, Quantized
-from ..models.quantized import QuantizedLinear, formats_for, quantize
+from ..models.weights import packing
+from ..models.weights.formats import QUANTIZED, Packed, Quantized
+from ..models.weights.quantized import QuantizedLinear, formats_for, quantize
 
 VOCAB, DEPTH = 512, 4
 _LOGIT_SPREAD = 4  # so that a drafter is sure enough of itself for a tree of some depth

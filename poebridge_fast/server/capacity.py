@@ -8,7 +8,7 @@ from ..config import Options
 from ..engine import auto_window, buckets
 from ..host.batcher import later_slots
 from ..models import memory
-from ..models.formats import PLAIN
+from ..models.weights.formats import PLAIN
 
 MOST_SLOTS = 8  # by default
 WANTED_CONTEXT = 16384  # by default it has fewer slots, rather than less than this

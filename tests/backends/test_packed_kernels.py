@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from poebridge_fast import backends
-from poebridge_fast.models import formats
-from poebridge_fast.models.formats import Linear
+from poebridge_fast.models.weights import formats
+from poebridge_fast.models.weights.formats import Linear
 from poebridge_kernels import packed
 from poebridge_kernels.packed import Format
 

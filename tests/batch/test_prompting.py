@@ -13,7 +13,7 @@ from poebridge_fast.answering.prompt import Prompt
 from poebridge_fast.answering.settings import Settings
 from poebridge_fast.batch.prompts import read_prompts
 from poebridge_fast.cli.terminal import printable
-from poebridge_fast.models.integrity import Checkpoint
+from poebridge_fast.models.checkpoints.checkpoint import Checkpoint
 
 from ..cli import test_cli
 from ..cli.test_cli import (

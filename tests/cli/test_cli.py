@@ -25,8 +25,8 @@ from poebridge_fast.cli.main import build_parser, main
 from poebridge_fast.cli.streaming import Printer
 from poebridge_fast.cli.terminal import printable
 from poebridge_fast.engine.sequence import Delta
-from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.models.native_target import NativeTarget
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
+from poebridge_fast.models.decoder.native_target import NativeTarget
 
 from .. import hub, machines
 

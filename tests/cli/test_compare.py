@@ -11,7 +11,7 @@ from poebridge_fast import toy
 from poebridge_fast.cli import sweep
 from poebridge_fast.cli.main import build_parser, main
 from poebridge_fast.evaluation import comparison
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.models.vocabulary import Vocabulary
 
 from .. import factory

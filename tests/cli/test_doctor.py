@@ -6,8 +6,8 @@ import torch
 from poebridge_fast import backends, toy
 from poebridge_fast.backends import pytorch
 from poebridge_fast.cli.main import main
-from poebridge_fast.models import formats
-from poebridge_fast.models.formats import FP8, FormatError
+from poebridge_fast.models.weights import formats
+from poebridge_fast.models.weights.formats import FP8, FormatError
 from poebridge_fast.selfcheck import machine, rounds
 from poebridge_fast.selfcheck.tolerance import Disagreement
 

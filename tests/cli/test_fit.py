@@ -12,11 +12,11 @@ from bench.models import random_qwen3_pair
 from poebridge_fast import devices, load_draft_model, presets, toy
 from poebridge_fast.cli import placement
 from poebridge_fast.cli.main import build_parser, main
-from poebridge_fast.models.formats import INT4
-from poebridge_fast.models.integrity import Checkpoint
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.checkpoint import Checkpoint
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.models.memory import WORKING_BYTES, measure
-from poebridge_fast.models.quantized import quantize
+from poebridge_fast.models.weights.formats import INT4
+from poebridge_fast.models.weights.quantized import quantize
 
 from .. import hub, machines
 from ..checkpoints import edit_json

@@ -26,9 +26,9 @@ from poebridge_fast.host.planning import plan
 from poebridge_fast.models.drafters import base
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.drafters.lookup import LOOKUP
-from poebridge_fast.models.formats import Linear, WeightFormat
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary
+from poebridge_fast.models.weights.formats import Linear, WeightFormat
 
 from .. import drafters, factory
 from ..engines import Uncaptured

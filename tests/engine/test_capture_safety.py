@@ -13,9 +13,9 @@ from poebridge_fast.engine.diffusion import DiffusionMethod
 from poebridge_fast.engine.plain import PlainMethod
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.engine.windows import WindowsMethod
-from poebridge_fast.models import packing
-from poebridge_fast.models.formats import QUANTIZED
-from poebridge_fast.models.quantized import quantize
+from poebridge_fast.models.weights import packing
+from poebridge_fast.models.weights.formats import QUANTIZED
+from poebridge_fast.models.weights.quantized import quantize
 
 from .. import drafters, engines, factory
 

@@ -14,9 +14,9 @@ from poebridge_fast.engine import graphs
 from poebridge_fast.engine import method as method_module
 from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.host import engine_cache
-from poebridge_fast.models import packing
-from poebridge_fast.models.formats import FP8, QUANTIZED, FormatError
-from poebridge_fast.models.quantized import quantize
+from poebridge_fast.models.weights import packing
+from poebridge_fast.models.weights.formats import FP8, QUANTIZED, FormatError
+from poebridge_fast.models.weights.quantized import quantize
 
 from .. import drafters, engines, factory
 from ..factory import Trusted

@@ -13,7 +13,7 @@ import torch
 
 from poebridge_fast import fast_generate, load_draft_model, toy
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.toy.problems import chat_prompt
 
 from ..factory import MINI_PADDING, padded, shared_mini_pair

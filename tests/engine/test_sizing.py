@@ -14,8 +14,8 @@ from poebridge_fast.engine.costs import Costs
 from poebridge_fast.engine.paths import paths_of, tree_of
 from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.engine.sizing import Source, TreeSizer
+from poebridge_fast.models.decoder.native_decoder import NativeDecoder
 from poebridge_fast.models.drafters.causal import CausalDraftModel
-from poebridge_fast.models.native_decoder import NativeDecoder
 
 from .. import drafters, engines, factory
 

@@ -10,7 +10,7 @@ from transformers import TemperatureLogitsWarper
 from poebridge_fast import fast_generate, load_draft_model, poe_bridge, reference, warm_up
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.host.engine_cache import kept_engines
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 from .. import factory, hub
 from ..drafters import tiny_block, tiny_causal

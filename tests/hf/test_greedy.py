@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from poebridge_fast import load_draft_model
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 from .. import hub
 from ..factory import assert_same_as_generate, mini_pair, tiny_drafter

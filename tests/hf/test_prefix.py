@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from poebridge_fast import fast_generate, poe_bridge, release
-from poebridge_fast.models.native_decoder import NativeDecoder
+from poebridge_fast.models.decoder.native_decoder import NativeDecoder
 
 from .. import drafters
 from ..factory import FULL_VOCAB, full_drafter, full_target, padded, tiny_target, warns_once

@@ -5,7 +5,7 @@ import torch
 
 from poebridge_fast import fast_generate, poe_bridge, warm_up
 from poebridge_fast.baselines import autoregressive_generate
-from poebridge_fast.models import edits
+from poebridge_fast.models.fallback import edits
 
 from ..factory import padded, scripted_drafter, tiny_target
 

@@ -7,8 +7,9 @@ from safetensors.torch import save_file
 
 from poebridge_fast import backends, fast_generate, load_draft_model, load_target
 from poebridge_fast.host.engine_cache import kept_engines
-from poebridge_fast.models import architectures, route
+from poebridge_fast.models import families
 from poebridge_fast.models.drafters.causal import CausalDraftModel
+from poebridge_fast.models.fallback import route
 
 from .. import drafters, factory
 from ..checkpoints import saved_with_tokenizer
@@ -36,7 +37,7 @@ def assert_as_generate(model, draft, inputs, new=10, **options):
 
 
 def test_every_family_has_a_test_model():
-    assert {*factory.FAMILIES, "gemma3"} == set(architectures.BY_MODEL_TYPE)
+    assert {*factory.FAMILIES, "gemma3"} == set(families.BY_MODEL_TYPE)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -11,9 +11,9 @@ from poebridge_fast import fast_generate, load_draft_model
 from poebridge_fast.baselines import diffusion_generate
 from poebridge_fast.engine import graphs
 from poebridge_fast.evaluation.decoding import dflash_assistant
-from poebridge_fast.models import forward_target
-from poebridge_fast.models import target as decoder_target
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
+from poebridge_fast.models.decoder import target as decoder_target
+from poebridge_fast.models.fallback import forward_target
 
 from .. import drafters, factory
 from ..checkpoints import edit_json, edit_weights

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from poebridge_fast import fast_generate, load_draft_model
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.models.drafters.causal import CausalDraftModel
-from poebridge_fast.models.loading import load_with_tokenizer
 
 from .. import drafters, factory, hub
 from ..engines import request_for, steps, watched_engine

@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from poebridge_fast import fast_generate
 from poebridge_fast.host.engine_cache import kept_engines
-from poebridge_fast.models import route, trials
+from poebridge_fast.models.fallback import route, trials
 
 from .. import hub
 from ..factory import Trusted, assert_same_as_generate, full_drafter, full_target, padded, warns_once

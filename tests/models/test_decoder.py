@@ -10,9 +10,11 @@ from safetensors.torch import load_file, save_model
 
 from poebridge_fast import backends, fast_generate, load_draft_model
 from poebridge_fast.backends import pytorch
-from poebridge_fast.models import coverage, layers, packing, route
-from poebridge_fast.models.cache import KVCache
-from poebridge_fast.models.decoder import Decoder
+from poebridge_fast.models.decoder import layers
+from poebridge_fast.models.decoder.cache import KVCache
+from poebridge_fast.models.decoder.decoder import Decoder
+from poebridge_fast.models.fallback import coverage, route
+from poebridge_fast.models.weights import packing
 from poebridge_kernels.layout import Layout, WindowLayout
 
 from .. import factory, hub

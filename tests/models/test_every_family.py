@@ -7,7 +7,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as FAMILIES
 
 from poebridge_fast import fast_generate
-from poebridge_fast.models.families import cache_argument
+from poebridge_fast.models.fallback.abilities import cache_argument
 
 from ..factory import ROOT, padded, scripted_drafter
 from .tiny_families import VOCAB, tiny_model

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from poebridge_fast import backends, fast_generate, load_draft_model, toy
-from poebridge_fast.models import formats, layers, packing, route
+from poebridge_fast.models.checkpoints.loading import format_named, load_with_tokenizer
+from poebridge_fast.models.decoder import layers
 from poebridge_fast.models.drafters.causal import CausalDraftModel
-from poebridge_fast.models.formats import FP8
-from poebridge_fast.models.loading import format_named, load_with_tokenizer
-from poebridge_fast.models.quantized import quantize
+from poebridge_fast.models.fallback import route
+from poebridge_fast.models.weights import formats, packing
+from poebridge_fast.models.weights.formats import FP8
+from poebridge_fast.models.weights.quantized import quantize
 from poebridge_fast.toy.problems import chat_prompt
 
 from .. import drafters, engines, factory

@@ -14,8 +14,9 @@ from transformers.models.auto import tokenization_auto
 
 from poebridge_fast import devices, fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.cli.main import main
-from poebridge_fast.models import layers, route
-from poebridge_fast.models.loading import find_tokenizer, load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import find_tokenizer, load_with_tokenizer
+from poebridge_fast.models.decoder import layers
+from poebridge_fast.models.fallback import route
 
 from .. import hub
 from ..checkpoints import copied, dllm_hub, edit_json, edit_weights, masked_lm, saved_with_tokenizer, shard

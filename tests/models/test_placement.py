@@ -7,7 +7,7 @@ import torch
 
 from poebridge_fast import fast_generate, poe_bridge
 from poebridge_fast.baselines import autoregressive_generate, diffusion_generate
-from poebridge_fast.models import families, route
+from poebridge_fast.models.fallback import abilities, route
 
 from ..factory import (
     Trusted,
@@ -102,7 +102,7 @@ def check_tree(target, reason):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", families.TREE_FAMILIES)
+@pytest.mark.parametrize("family", abilities.TREE_FAMILIES)
 def test_each_listed_family_scores_a_tree_through_its_own_forward(family, attention):
     target = tiny_target(family=family, num_hidden_layers=2, sliding_window=None)
     target.set_attn_implementation(attention)

@@ -14,11 +14,13 @@ from poebridge_fast import backends, fast_generate, load_draft_model, load_targe
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.host.planning import plan
-from poebridge_fast.models import layers, packing, quantized, route
-from poebridge_fast.models.formats import QUANTIZED
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
+from poebridge_fast.models.decoder import layers
+from poebridge_fast.models.fallback import route
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary
+from poebridge_fast.models.weights import packing, quantized
+from poebridge_fast.models.weights.formats import QUANTIZED
 from poebridge_fast.toy.problems import chat_prompt
 
 from .. import drafters, engines, factory, machines

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from poebridge_fast import fast_generate
-from poebridge_fast.models import families, forward_target, route
+from poebridge_fast.models.fallback import abilities, forward_target, route
 
 from .. import engines
 from ..factory import Trusted, padded, tiny_drafter, tiny_target
@@ -92,7 +92,7 @@ def test_so_do_those_of_a_model_that_rereads_its_text(small_pieces):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", families.TREE_FAMILIES)
+@pytest.mark.parametrize("family", abilities.TREE_FAMILIES)
 def test_every_family_that_takes_a_mask_with_more_rows_than_it_has_positions(family, attention):
     settings = {"mistral": {"sliding_window": None}, "opt": {"word_embed_proj_dim": 32, "ffn_dim": 32}}
     target = tiny_target(family=family, max_position_embeddings=16, **settings.get(family, {}))

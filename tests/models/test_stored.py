@@ -10,10 +10,13 @@ import transformers
 from safetensors.torch import load_file
 
 from poebridge_fast import fast_generate, load_draft_model, load_target, toy
-from poebridge_fast.models import memory, quantized, route, stored_weights
-from poebridge_fast.models.formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8
-from poebridge_fast.models.integrity import Checkpoint
-from poebridge_fast.models.quantization_config import OtherLayoutError, layout_of
+from poebridge_fast.models import memory
+from poebridge_fast.models.checkpoints import stored_weights
+from poebridge_fast.models.checkpoints.checkpoint import Checkpoint
+from poebridge_fast.models.checkpoints.quantization_config import OtherLayoutError, layout_of
+from poebridge_fast.models.fallback import route
+from poebridge_fast.models.weights import quantized
+from poebridge_fast.models.weights.formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8
 from poebridge_fast.selfcheck.pair import describe
 
 from ..checkpoints import edit_json, edit_weights, saved_with_tokenizer, shard

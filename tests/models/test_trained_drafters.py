@@ -33,11 +33,10 @@ from safetensors.torch import load_file
 
 from poebridge_fast import backends, fast_generate, load_draft_model
 from poebridge_fast.evaluation.decoding import Decoding
-from poebridge_fast.models import dflash
-from poebridge_fast.models.drafters import eagle
-from poebridge_fast.models.integrity import Checkpoint
-from poebridge_fast.models.loading import load_with_tokenizer
-from poebridge_fast.models.quantized import QuantizedLinear
+from poebridge_fast.models.checkpoints.checkpoint import Checkpoint
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
+from poebridge_fast.models.drafters import block_network, eagle
+from poebridge_fast.models.weights.quantized import QuantizedLinear
 from poebridge_fast.selfcheck.pair import describe
 
 from .. import drafters, factory
@@ -335,7 +334,7 @@ def test_entries_that_speculators_config_leaves_out_get_its_defaults(tmp_path, n
     optional = ("block_size", "sample_from_anchor", "sliding_window_non_causal", "markov", "conv", "selector")
     kept = {key: x for key, x in json.loads(path.read_text()).items() if not key.startswith(optional)}
     path.write_text(json.dumps(kept))
-    shape = dflash.shape_of(Checkpoint(str(path.parent)))
+    shape = block_network.shape_of(Checkpoint(str(path.parent)))
     assert (shape.block_size, shape.from_anchor, shape.causal, shape.markov_rank, shape.selector) == wanted
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from poebridge_fast.models import packing
-from poebridge_fast.models.formats import QUANTIZED
-from poebridge_fast.models.quantized import quantize
+from poebridge_fast.models.weights import packing
+from poebridge_fast.models.weights.formats import QUANTIZED
+from poebridge_fast.models.weights.quantized import quantize
 
 from .. import factory
 

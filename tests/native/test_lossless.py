@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from poebridge_fast import fast_generate, load_draft_model, load_target, toy
-from poebridge_fast.models.formats import FormatError
-from poebridge_fast.models.lossless import LOSSLESS, shrink
+from poebridge_fast.models.weights.formats import FormatError
+from poebridge_fast.models.weights.lossless import LOSSLESS, shrink
 from poebridge_kernels.cpu import lossless, ops, program
 from poebridge_kernels.packed import Format
 

@@ -8,9 +8,9 @@ import torch
 
 from poebridge_fast.backends import native, pytorch
 from poebridge_fast.engine.paths import tree_of
-from poebridge_fast.models import layers
-from poebridge_fast.models.decoder import HiddenStates
-from poebridge_fast.models.native_decoder import NativeDecoder, decoder_for
+from poebridge_fast.models.decoder import layers
+from poebridge_fast.models.decoder.decoder import HiddenStates
+from poebridge_fast.models.decoder.native_decoder import NativeDecoder, decoder_for
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
 from .. import factory

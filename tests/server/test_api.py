@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from poebridge_fast import fast_generate, load_draft_model, toy
-from poebridge_fast.models.loading import load_with_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 from ..chat.test_structured import FORMAT, SCHEMA, TOOL, jsonschema
 from .process import CHAT, openai

@@ -12,12 +12,12 @@ from ...backends import Backend
 from ...config import Options
 from ...engine.interfaces import Drafter, EngineConfig
 from ...engine.sequence import Workload
-from .. import packing
-from ..formats import PLAIN, Quantized, WeightFormat
-from ..integrity import Checkpoint
-from ..loading import Dtype
-from ..route import Reading, Route, places
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.loading import Dtype
+from ..fallback.route import Reading, Route, places
 from ..vocabulary import Aligner, Vocabulary
+from ..weights import packing
+from ..weights.formats import PLAIN, Quantized, WeightFormat
 
 BY_DRAFTER = ("mixture_weight", "verify_window_size", "tree_size")  # None leaves these to the drafter's kind
 SIZED_DEPTH = 15  # the greatest of a tree that sizes itself

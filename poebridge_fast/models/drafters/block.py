@@ -16,12 +16,12 @@ from ...engine.interfaces import Drafter
 from ...engine.paths import Path
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
-from .. import dflash, trained
-from ..decoder import ALL, Decoder
-from ..integrity import Checkpoint
-from ..layers import Weights
-from ..native_decoder import decoder_for
-from ..quantized import linear_of
+from ..checkpoints.checkpoint import Checkpoint
+from ..decoder.decoder import ALL, Decoder
+from ..decoder.layers import Weights
+from ..decoder.native_decoder import decoder_for
+from ..weights.quantized import linear_of
+from . import block_network, trained_network
 from .base import DrafterSpec, DraftModel, Setup, Shape
 from .trained import TrainedDrafter, TrainedDraftModel, without_autocast
 
@@ -30,16 +30,18 @@ def block_spec(kind: str, wrap: Callable[[Any], DraftModel]) -> DrafterSpec:
     """For the drafters whose `BlockShape` is of this kind. `wrap` takes the loaded `DFlashModel`."""
 
     def recognises(checkpoint: Checkpoint) -> bool:
-        return (shape := dflash.shape_of(checkpoint)) is not None and shape.kind == kind
+        return (shape := block_network.shape_of(checkpoint)) is not None and shape.kind == kind
 
     def load(checkpoint: Checkpoint, *arguments: Any) -> DraftModel:
-        settings = dflash.settings_of(checkpoint)
+        settings = block_network.settings_of(checkpoint)
         assert settings is not None
-        return wrap(trained.load(dflash.DFlashModel, settings, checkpoint, *arguments))
+        return wrap(trained_network.load(block_network.DFlashModel, settings, checkpoint, *arguments))
 
     def max_depth(checkpoint: Checkpoint) -> int | None:
         return (
-            None if (shape := dflash.shape_of(checkpoint)) is None else min(shape.positions + 1, MAX_WINDOW)
+            None
+            if (shape := block_network.shape_of(checkpoint)) is None
+            else min(shape.positions + 1, MAX_WINDOW)
         )
 
     trees = Shape(16, 32), Shape(64, 32)

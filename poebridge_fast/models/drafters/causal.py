@@ -23,12 +23,12 @@ from ...engine.interfaces import Drafter, Target
 from ...engine.paths import Path, paths_of
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
-from .. import families, route
 from ..builders import target_of
-from ..integrity import Checkpoint
-from ..loading import supports, target_from
-from ..native_decoder import scattered
-from ..native_target import NativeTarget
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.loading import supports, target_from
+from ..decoder.native_decoder import scattered
+from ..decoder.native_target import NativeTarget
+from ..fallback import abilities, route
 from ..vocabulary import Aligner, Vocabulary, end_ids
 from .base import DrafterSpec, DraftModel, Setup, Shape, logits_dtype
 
@@ -73,7 +73,7 @@ class CausalDrafter(Drafter):
         self.network, self._aligner, self._config = network, setup.aligner, setup.config
         self.device, self.dtype, self.capturable = draft.device, logits_dtype(draft.dtype), network.capturable
         self.branches = setup.target_route.best_path is None and setup.route.best_path is None
-        self.max_length = families.position_limit(draft.model)
+        self.max_length = abilities.position_limit(draft.model)
         self._zeros = torch.zeros(setup.config.slots, dtype=torch.int64, device=self.device)
         self._cached = torch.zeros_like(self._zeros)  # tokens of each text
 

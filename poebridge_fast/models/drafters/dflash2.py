@@ -10,11 +10,11 @@ from poebridge_kernels.layout import Layout
 from ...backends import Backend
 from ...backends.interface import Attend
 from ...engine.interfaces import Drafter
-from ..cache import KVCache
-from ..decoder import Decoder
-from ..formats import Linear
-from ..layers import Weights
-from ..quantized import linear_of
+from ..decoder.cache import KVCache
+from ..decoder.decoder import Decoder
+from ..decoder.layers import Weights
+from ..weights.formats import Linear
+from ..weights.quantized import linear_of
 from .base import Setup
 from .block import BlockDraftModel, ConditionedBlockDrafter, block_spec
 

@@ -24,12 +24,12 @@ from ...engine.interfaces import Drafter
 from ...engine.paths import Path, tree_of
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
-from .. import eagle, trained
-from ..cache import KVCache
-from ..decoder import ALL, Decoder
-from ..integrity import Checkpoint
-from ..layers import Weights
-from ..quantized import linear_of
+from ..checkpoints.checkpoint import Checkpoint
+from ..decoder.cache import KVCache
+from ..decoder.decoder import ALL, Decoder
+from ..decoder.layers import Weights
+from ..weights.quantized import linear_of
+from . import eagle_network, trained_network
 from .base import DrafterSpec, DraftModel, Setup, Shape
 from .trained import TrainedDrafter, TrainedDraftModel, without_autocast
 
@@ -37,11 +37,13 @@ PREFILL_ROWS = 512  # of each slot, at a time
 
 
 def _load(checkpoint: Checkpoint, device: torch.device, *arguments: Any) -> DraftModel:
-    settings = eagle.settings_of(checkpoint)
+    settings = eagle_network.settings_of(checkpoint)
     assert settings is not None
     stored = () if device.type == "meta" else checkpoint.stored_tensors()
     settings["is_midlayer"] = any(name.startswith("midlayer.") for name in stored)
-    return EagleDraftModel(trained.load(eagle.EagleModel, settings, checkpoint, device, *arguments), None)
+    return EagleDraftModel(
+        trained_network.load(eagle_network.EagleModel, settings, checkpoint, device, *arguments), None
+    )
 
 
 class EagleDraftModel(TrainedDraftModel):
@@ -49,7 +51,7 @@ class EagleDraftModel(TrainedDraftModel):
 
     spec = DrafterSpec(
         "eagle3",
-        lambda checkpoint: eagle.settings_of(checkpoint) is not None,
+        lambda checkpoint: eagle_network.settings_of(checkpoint) is not None,
         _load,
         trees=(Shape(4, 3), Shape(64, 6)),
         reads_target=True,

@@ -4,11 +4,9 @@ from typing import Unpack
 
 import torch
 
-from .. import packing
-from ..formats import Quantized
-from ..hub import HubArguments
-from ..integrity import Checkpoint
-from ..loading import (
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.hub import HubArguments
+from ..checkpoints.loading import (
     Device,
     Dtype,
     Name,
@@ -19,6 +17,8 @@ from ..loading import (
     placement,
     why_not_quantizable,
 )
+from ..weights import packing
+from ..weights.formats import Quantized
 from .base import DrafterSpec, DraftModel
 from .block import BlockDraftModel
 from .causal import CausalDraftModel

@@ -23,11 +23,11 @@ from ...engine.interfaces import Drafter, DraftPlan, LookaheadDrafter
 from ...engine.prefixes import Saved
 from ...engine.sequence import Workload
 from ...engine.state import Array, DeviceState, Snapshot, State
-from .. import route
 from ..builders import decoder_of
-from ..decoder import Decoder
-from ..formats import PLAIN, WeightFormat
+from ..decoder.decoder import Decoder
+from ..fallback import route
 from ..vocabulary import Aligner, Vocabulary, end_ids
+from ..weights.formats import PLAIN, WeightFormat
 from . import masked_loading
 from .base import DrafterSpec, DraftModel, Setup, logits_dtype
 

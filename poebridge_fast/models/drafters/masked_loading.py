@@ -10,9 +10,16 @@ from typing import Any
 import torch
 import transformers
 
-from ..formats import Quantized
-from ..integrity import Checkpoint
-from ..loading import DIFFUSION_TYPES, Dtype, load_model, load_tokenizer, stock_tokenizer, supports
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.loading import (
+    DIFFUSION_TYPES,
+    Dtype,
+    load_model,
+    load_tokenizer,
+    stock_tokenizer,
+    supports,
+)
+from ..weights.formats import Quantized
 
 DREAM_CONTEXT = 2048  # what Dream was trained on; its config claims far more
 

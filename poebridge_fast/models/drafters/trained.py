@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...engine.interfaces import Drafter
-from .. import layers
-from ..layers import EmbeddingAndHead, Weights
-from ..quantized import embedding_scale, linear_of
+from ..decoder import layers
+from ..decoder.layers import EmbeddingAndHead, Weights
+from ..weights.quantized import embedding_scale, linear_of
 from .base import DraftModel, Setup, logits_dtype
 
 Method = TypeVar("Method", bound=Callable[..., Any])

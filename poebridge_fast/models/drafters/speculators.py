@@ -2,9 +2,9 @@
 
 from transformers import PretrainedConfig
 
-from . import trained
-from .integrity import Checkpoint
-from .trained import Settings
+from ..checkpoints.checkpoint import Checkpoint
+from . import trained_network
+from .trained_network import Settings
 
 _ARCHITECTURES = {
     "dflash": "DFlashDraftModel",
@@ -63,17 +63,19 @@ def unwrapped(checkpoint: Checkpoint) -> Settings:
 def _eagle(own: Settings) -> Settings:
     name = "eagle_aux_hidden_state_layer_ids"
     if own.get(name) is not None:
-        own[name] = list(trained.layer_numbers(name, own[name], first=1))
+        own[name] = list(trained_network.layer_numbers(name, own[name], first=1))
     return {"eagle_config": own}
 
 
 def _block(own: Settings, settings: Settings) -> Settings:
     name = "aux_hidden_state_layer_ids"
-    own["target_layer_ids"] = list(trained.layer_numbers(name, own.pop(name, None), first=1))
+    own["target_layer_ids"] = list(trained_network.layer_numbers(name, own.pop(name, None), first=1))
     if own.pop("sliding_window_non_causal"):
         own["is_causal"] = False
     found = {"dflash_config": own, "model_type": "qwen3"}  # whichever config gives its layers' sizes
     if settings["model_type"] != "qwen3" and settings.get("head_dim") is None:  # Qwen3's has another default
-        width, heads = (trained.count(settings, name) for name in ("hidden_size", "num_attention_heads"))
+        width, heads = (
+            trained_network.count(settings, name) for name in ("hidden_size", "num_attention_heads")
+        )
         return found | {"head_dim": width // heads}
     return found

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from poebridge_kernels.packed import PANEL
 
-from .. import backends
+from ... import backends
 from .formats import PLAIN, Linear, Quantized, WeightFormat
 from .huge_pages import allocator
 

@@ -13,9 +13,9 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm
 
-from . import speculators, trained
-from .integrity import Checkpoint
-from .trained import Settings, TrainedModel
+from ..checkpoints.checkpoint import Checkpoint
+from . import speculators, trained_network
+from .trained_network import Settings, TrainedModel
 
 _DEEPSPEC = "Qwen3Eagle3Model"
 _LLAMAS = ("LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM")
@@ -44,11 +44,11 @@ class EagleShape:
     def of(cls, settings: Mapping[str, Any]) -> "EagleShape":
         """Raises a ValueError that names the field."""
         own = settings["eagle_config"]
-        layers = None if own.get(_LAYERS) is None else trained.layer_numbers(_LAYERS, own[_LAYERS])
+        layers = None if own.get(_LAYERS) is None else trained_network.layer_numbers(_LAYERS, own[_LAYERS])
         kinds = settings.get("layer_types")
         slides = "sliding_attention" in kinds if kinds else settings.get("use_sliding_window")
         has_window = slides and settings.get("sliding_window") is not None
-        window = trained.count(settings, "sliding_window") if has_window else None
+        window = trained_network.count(settings, "sliding_window") if has_window else None
         return cls(layers, window, *(bool(own.get(name, settings.get(name))) for name in _NORMS))
 
 
@@ -61,13 +61,17 @@ def settings_of(checkpoint: Checkpoint) -> Settings | None:
     if not isinstance(own := settings.get("eagle_config") or {}, dict):
         raise checkpoint.damaged("config.json", "its eagle_config is no JSON object")
     is_wrapped = settings is not checkpoint.settings
-    trained.refuse(checkpoint, "EAGLE-3", _departures(settings, own, architecture, is_wrapped))
+    trained_network.refuse(checkpoint, "EAGLE-3", _departures(settings, own, architecture, is_wrapped))
     is_deepspecs = architecture == _DEEPSPEC
     try:
         if is_deepspecs:
-            own = {_LAYERS: list(trained.layer_numbers("target_layer_ids", settings.get("target_layer_ids")))}
+            own = {
+                _LAYERS: list(
+                    trained_network.layer_numbers("target_layer_ids", settings.get("target_layer_ids"))
+                )
+            }
         elif own.get(_LAYERS) is None and settings.get(_LAYERS) is not None:  # here it counts as vLLM does
-            own = own | {_LAYERS: list(trained.layer_numbers(_LAYERS, settings[_LAYERS], first=1))}
+            own = own | {_LAYERS: list(trained_network.layer_numbers(_LAYERS, settings[_LAYERS], first=1))}
         settings = settings | {
             "eagle_config": own,
             "model_type": "llama" if architecture in _LLAMAS else settings["model_type"],
@@ -89,7 +93,7 @@ def _departures(settings: Settings, own: Settings, architecture: str, is_wrapped
         known["norm_output"] = [None]  # SpecForge and speculators mean different things by it
         if architecture not in (*_LLAMAS, _DEEPSPEC):
             yield f"the architecture {architecture}"
-    yield from trained.departures(settings, own, known)
+    yield from trained_network.departures(settings, own, known)
 
 
 class EagleModel(TrainedModel):

@@ -10,10 +10,19 @@ from torch import Tensor, nn
 
 from poebridge_kernels import packed
 
-from .formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, FormatError, Packed, Quantized, WeightFormat
-from .integrity import Checkpoint, Stored
+from ..weights.formats import (
+    AFFINE4_32,
+    AFFINE4_128,
+    E4M3_128,
+    FP8,
+    FormatError,
+    Packed,
+    Quantized,
+    WeightFormat,
+)
+from ..weights.quantized import pieces_of
+from .checkpoint import Checkpoint, Stored
 from .quantization_config import Layout, OtherLayoutError
-from .quantized import pieces_of
 from .schemes import FLOATS, Float8, Scheme
 
 _ORDERS = ("g_idx", "weight_g_idx")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .. import devices
+from ... import devices
 
 
 def allocator(size: int, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -35,8 +35,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .. import compat
-from . import coverage, edits, families, layers, trials
+from ... import compat
+from ..decoder import layers
+from . import abilities, coverage, edits, trials
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Route:
     own_forward: str | None = None  # our decoder cannot stand in for the model
     best_path: str | None = None  # nor can its forward score a tree that branches
     one_token: str | None = None  # nor any draft: it must take generate()'s own steps
-    switches: tuple[families.Switch, ...] = ()  # where a long text forces those steps
+    switches: tuple[abilities.Switch, ...] = ()  # where a long text forces those steps
 
 
 class Reading(NamedTuple):
@@ -112,11 +113,11 @@ def _decide(model: Any, is_target: bool, causal: bool) -> Route:
     if not causal:
         return Route(reason)
     if reason is None:
-        return Route(switches=families.switches(model))
-    one_token = families.no_draft_reason(model)
-    if one_token is None and is_target and families.cache_argument(model) is None:
+        return Route(switches=abilities.switches(model))
+    one_token = abilities.no_draft_reason(model)
+    if one_token is None and is_target and abilities.cache_argument(model) is None:
         one_token = "it has no cache that can be rolled back"
     if one_token is None and trials.passes_differ(model):
         hint = "; it is in train mode, so try eval()" if model.training else ""
         one_token = f"several tokens in one pass do not give the logits of its generate(){hint}"
-    return Route(reason, families.no_tree_reason(model), one_token, families.switches(model))
+    return Route(reason, abilities.no_tree_reason(model), one_token, abilities.switches(model))

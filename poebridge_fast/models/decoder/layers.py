@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import Backend
-from .architectures import BY_MODEL_TYPE, body_of
-from .architectures.family import Rotary
-from .formats import Linear, WeightFormat
-from .quantized import embedding_scale, linear_of
+from ...backends import Backend
+from ..families import BY_MODEL_TYPE, body_of
+from ..families.family import Rotary
+from ..weights.formats import Linear, WeightFormat
+from ..weights.quantized import embedding_scale, linear_of
 
 
 class Projections(NamedTuple):

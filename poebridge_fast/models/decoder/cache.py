@@ -6,7 +6,7 @@ from torch import Tensor
 
 from poebridge_kernels.cpu.program import HEAD_MULTIPLE
 
-from ..engine.prefixes import Saved
+from ...engine.prefixes import Saved
 from .layers import Weights
 
 

@@ -32,10 +32,10 @@ from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, Qwen3PreTrainedModel
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, Qwen3RotaryEmbedding
 
-from .families import STATIC_ROPES
-from .formats import Quantized
-from .integrity import Checkpoint
-from .loading import Dtype, load_model
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.loading import Dtype, load_model
+from ..fallback.abilities import STATIC_ROPES
+from ..weights.formats import Quantized
 
 Settings = dict[str, Any]
 

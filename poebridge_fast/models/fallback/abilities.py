@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import DynamicCache, PreTrainedModel
 
-from .. import compat
+from ... import compat
 
 # Model types whose own forward takes every position from `position_ids`, and all that a token sees from a 4-D
 # `attention_mask`. The tests hold each to it.

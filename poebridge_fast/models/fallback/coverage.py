@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, DynamicCache
 
-from .. import compat
-from .architectures import BY_MODEL_TYPE, FAMILIES, NAMES, body_of, family_of
-from .architectures.family import LINEAR, Family
-from .families import STATIC_ROPES, comes_from, is_stock_class
-from .quantization_config import READABLE
-from .quantized import QuantizedModule, linear_of
+from ... import compat
+from ..checkpoints.quantization_config import READABLE
+from ..families import BY_MODEL_TYPE, FAMILIES, NAMES, body_of, family_of
+from ..families.family import LINEAR, Family
+from ..weights.quantized import QuantizedModule, linear_of
+from .abilities import STATIC_ROPES, comes_from, is_stock_class
 
 OTHER_ARCHITECTURE = f"it is not a {NAMES}, and only those have a faster path"
 

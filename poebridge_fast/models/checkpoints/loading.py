@@ -12,15 +12,16 @@ import torch
 import transformers
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
-from .. import checks, compat, devices
-from ..config import FORMATS, TARGET_FORMATS
-from . import huge_pages, lossless, stored_weights
-from .architectures import BY_MODEL_TYPE, NAMES
-from .formats import QUANTIZED, Quantized
+from ... import checks, compat, devices
+from ...config import FORMATS, TARGET_FORMATS
+from ..families import BY_MODEL_TYPE, NAMES
+from ..weights import huge_pages, lossless
+from ..weights.formats import QUANTIZED, Quantized
+from ..weights.quantized import replace_modules
+from . import stored_weights
+from .checkpoint import Checkpoint, first_line
 from .hub import HubArguments, checked
-from .integrity import Checkpoint, first_line
 from .quantization_config import READABLE, Layout, OtherLayoutError, layout_of
-from .quantized import replace_modules
 from .quantized_loading import fill
 
 # model_type -> the stock architecture that it is, and whether output i-1 predicts position i

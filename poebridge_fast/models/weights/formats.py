@@ -17,8 +17,8 @@ from poebridge_kernels.cpu import ops
 from poebridge_kernels.cpu.program import FLOAT_FORMATS
 from poebridge_kernels.packed import Format
 
-from .. import backends
-from ..backends import Backend, pytorch
+from ... import backends
+from ...backends import Backend, pytorch
 
 
 class FormatError(ValueError):

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from poebridge_kernels.layout import CausalLayout
 
-from ..backends import Attention
-from ..engine.interfaces import HiddenStateReader
-from ..engine.prefixes import Saved
-from ..engine.state import DeviceState
+from ...backends import Attention
+from ...engine.interfaces import HiddenStateReader
+from ...engine.prefixes import Saved
+from ...engine.state import DeviceState
 from .decoder import Decoder
 from .native_decoder import NativeDecoder, scattered
 from .target import DecoderTarget

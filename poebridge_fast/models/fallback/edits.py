@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
-from . import coverage, families
+from ... import compat
+from . import abilities, coverage
 
 # The modules, hooks and wrappers of these packages treat every token alike. Of PEFT's, only some do.
 KNOWN_PACKAGES = (
@@ -28,14 +28,14 @@ def unknown_edit(model: Any) -> str | None:
     """Code in the model's passes that is not known to treat every token alike; None if there is none."""
     if compat.global_forward_hooks():
         return "a global forward hook is registered"
-    for name, function in coverage.called_functions(families.base_of(model)).items():
-        if not families.comes_from(function, KNOWN_PACKAGES):
+    for name, function in coverage.called_functions(abilities.base_of(model)).items():
+        if not abilities.comes_from(function, KNOWN_PACKAGES):
             return f"{name} is patched"
     for name, module in model.named_modules():
         if (adapter := _unknown_adapter(module)) is not None:
             return f"{name or 'it'} {adapter}"
         for what, code in _code_of(module):
-            is_known = families.comes_from(code, KNOWN_PACKAGES)
+            is_known = abilities.comes_from(code, KNOWN_PACKAGES)
             if not is_known and not compat.runs_default_hub_kernel(model, module):
                 return f"{name or 'it'} {what}"
     return None
@@ -46,7 +46,7 @@ def _unknown_adapter(module: Any) -> str | None:
     match type(module).__module__.split("."):
         case ["peft", "tuners", tuner, _, *_] if tuner not in KNOWN_TUNERS:
             return f"is an adapter of PEFT's {tuner} kind"
-    if any(families.comes_from(getattr(x, "func", x), ("peft",)) for x in compat.hooks(module)):
+    if any(abilities.comes_from(getattr(x, "func", x), ("peft",)) for x in compat.hooks(module)):
         return "has a hook of PEFT's"
     return None
 

@@ -17,13 +17,13 @@ from transformers import DynamicCache
 
 from poebridge_kernels.layout import CausalLayout, TreeLayout, WindowLayout
 
-from ..engine.interfaces import HiddenStateReader, Target
-from ..engine.prefixes import Saved
-from ..engine.state import DeviceState, Snapshot
-from . import families
+from ...engine.interfaces import HiddenStateReader, Target
+from ...engine.prefixes import Saved
+from ...engine.state import DeviceState, Snapshot
+from ..decoder.decoder import ALL
+from ..decoder.target import PREFILL_TOKENS
+from . import abilities
 from .cache_fork import fork, merge
-from .decoder import ALL
-from .target import PREFILL_TOKENS
 
 PIECE_ROWS = 512  # of windows under one mask, unless a single window has more
 BATCH_TOKENS = 2**15  # in one batch of windows, with the text counted once for each
@@ -35,8 +35,10 @@ class ForwardPasses:
     def __init__(self, model: Any, layers: tuple[int, ...] = ()) -> None:
         self._model, self.dtype, self._layers = weakref.ref(model), model.dtype, layers
         self.states_width = len(layers) * model.config.get_text_config().hidden_size if layers else 0
-        self._keeps_logits = "logits_to_keep" in inspect.signature(families.base_of(model).forward).parameters
-        self._cache_argument = families.cache_argument(model)
+        self._keeps_logits = (
+            "logits_to_keep" in inspect.signature(abilities.base_of(model).forward).parameters
+        )
+        self._cache_argument = abilities.cache_argument(model)
 
     def new_cache(self) -> Any:
         """None for a model that rereads its text."""

@@ -17,10 +17,10 @@ from torch import nn
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm
 
-from ..config import MAX_WINDOW
-from . import speculators, trained
-from .integrity import Checkpoint
-from .trained import Settings, TrainedModel
+from ...config import MAX_WINDOW
+from ..checkpoints.checkpoint import Checkpoint
+from . import speculators, trained_network
+from .trained_network import Settings, TrainedModel
 
 _DEEPSPEC, _DFLASH2 = "Qwen3DSparkModel", "DFlash2DraftModel"
 _DSPARK = (_DEEPSPEC, "DSparkDraftModel")
@@ -69,11 +69,11 @@ class BlockShape:
         from_anchor = own.get("sample_from_anchor")
         return cls(
             size,
-            trained.count(own, "mask_token_id", 0),
-            trained.layer_numbers("target_layer_ids", own.get("target_layer_ids")),
+            trained_network.count(own, "mask_token_id", 0),
+            trained_network.layer_numbers("target_layer_ids", own.get("target_layer_ids")),
             is_dspark if from_anchor is None else from_anchor,
             next((own[name] for name in _CAUSAL if own.get(name) is not None), None),
-            trained.count(own, "markov_rank", 0) if is_dspark else 0,
+            trained_network.count(own, "markov_rank", 0) if is_dspark else 0,
             _selector(own) if architecture == _DFLASH2 else None,
         )
 
@@ -92,10 +92,13 @@ def _architecture(settings: Mapping[str, Any]) -> str:
 
 
 def _selector(own: Settings) -> SelectorShape:
-    shape, size = SelectorShape._make(trained.count(own, name) for name in _SELECTOR), own.get("vocab_size")
-    if trained.count(own, "hidden_size") % shape.group:
+    shape, size = (
+        SelectorShape._make(trained_network.count(own, name) for name in _SELECTOR),
+        own.get("vocab_size"),
+    )
+    if trained_network.count(own, "hidden_size") % shape.group:
         raise ValueError(f"conv_group_size must divide hidden_size, but it is {shape.group}")
-    if shape.candidates > trained.count(own, "vocab_size"):
+    if shape.candidates > trained_network.count(own, "vocab_size"):
         raise ValueError(f"selector_top_k must be at most vocab_size, but it is {shape.candidates}")
     if own.get("draft_vocab_size") not in (None, size):
         raise ValueError("DFlash 2 has the target's whole vocabulary, so draft_vocab_size must be vocab_size")
@@ -114,11 +117,11 @@ def settings_of(checkpoint: Checkpoint) -> Settings | None:
         raise checkpoint.damaged("config.json", "its dflash_config is no JSON object")
     if _architecture(settings) in _DSPARK:
         settings = {"own_embedding": None, "own_head": None} | settings
-    trained.refuse(checkpoint, "DFlash", _departures(settings))
+    trained_network.refuse(checkpoint, "DFlash", _departures(settings))
     try:
         shape = BlockShape.of(settings)
         if settings.get("use_sliding_window") and settings.get("sliding_window") is not None:
-            trained.count(settings, "sliding_window", shape.block_size)
+            trained_network.count(settings, "sliding_window", shape.block_size)
     except ValueError as error:
         raise checkpoint.damaged("config.json", error) from error
     return settings
@@ -132,7 +135,9 @@ def shape_of(checkpoint: Checkpoint) -> BlockShape | None:
 def _departures(settings: Settings) -> Iterator[str]:
     if (architecture := _architecture(settings)) not in _KNOWN:
         yield f"the architecture {architecture}"
-    yield from trained.departures(settings, settings["dflash_config"], _KNOWN.get(architecture, _COMMON))
+    yield from trained_network.departures(
+        settings, settings["dflash_config"], _KNOWN.get(architecture, _COMMON)
+    )
 
 
 class MarkovHead(nn.Module):

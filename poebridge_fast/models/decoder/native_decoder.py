@@ -19,8 +19,8 @@ from poebridge_kernels.cpu.fetching import time_choices
 from poebridge_kernels.cpu.program import MAX_HEAD_SIZE, rows_of
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
-from ..backends import Backend
-from ..backends.interface import Attend
+from ...backends import Backend
+from ...backends.interface import Attend
 from .cache import HeadMajorCache, KVCache
 from .decoder import ALL, Decoder, HiddenStates
 from .layers import Weights

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .architectures import BY_MODEL_TYPE, NAMES
-from .integrity import Checkpoint
+from ..families import BY_MODEL_TYPE, NAMES
+from .checkpoint import Checkpoint
 from .schemes import Awq, Float8, PackedInt4, Scheme
 
 READABLE = "4-bit AWQ (GEMM), compressed-tensors W4A16, and FP8"

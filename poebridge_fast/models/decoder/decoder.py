@@ -15,9 +15,9 @@ from torch import Tensor
 
 from poebridge_kernels.layout import Layout
 
-from ..backends import Backend
-from ..backends.interface import Attend
-from ..backends.streams import side_by_side
+from ...backends import Backend
+from ...backends.interface import Attend
+from ...backends.streams import side_by_side
 from .cache import KVCache
 from .layers import Layer, Projections, Weights
 

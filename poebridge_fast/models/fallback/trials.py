@@ -9,12 +9,13 @@ from torch import Tensor
 
 from poebridge_kernels.layout import Layout, WindowLayout
 
-from .. import backends, compat
-from ..backends import pytorch
-from . import families, layers
+from ... import backends, compat
+from ...backends import pytorch
+from ..decoder import layers
+from ..decoder.layers import device_of
+from ..decoder.native_decoder import decoder_for
+from . import abilities
 from .forward_target import ForwardPasses
-from .layers import device_of
-from .native_decoder import decoder_for
 
 PROMPT, STEPS = 4, 4  # tokens
 # A row's error, as a share of its spread. In bfloat16, rounding alone gives SmolLM2 0.07 and GPT-2 0.11.
@@ -82,7 +83,7 @@ def _undisturbed(model: Any) -> Iterator[None]:
 
 def _some_ids(model: Any, count: int) -> Tensor:
     """From the middle of the vocabulary: special tokens lie at its ends."""
-    size = families.base_of(model).config.get_text_config().vocab_size
+    size = abilities.base_of(model).config.get_text_config().vocab_size
     return torch.linspace(size / 8, size / 2, count, device=device_of(model)).long()[None]
 
 

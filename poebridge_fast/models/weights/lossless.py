@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from poebridge_kernels.cpu import lossless, ops
 from poebridge_kernels.packed import Format
 
-from ..backends import Backend
-from .architectures import BY_MODEL_TYPE, body_of
+from ...backends import Backend
+from ..families import BY_MODEL_TYPE, body_of
 from .formats import FormatError, Linear, WeightFormat
 from .huge_pages import allocator
 from .quantized import QuantizedLinear

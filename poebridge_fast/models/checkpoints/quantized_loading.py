@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from poebridge_kernels.cpu.program import FLOAT_FORMATS
 
-from . import packing, stored_weights
-from .architectures import BY_MODEL_TYPE
-from .formats import Quantized
-from .integrity import Checkpoint, Stored, matrices
+from ..families import BY_MODEL_TYPE
+from ..weights import packing
+from ..weights.formats import Quantized
+from ..weights.quantized import quantize, replace_modules
+from . import stored_weights
+from .checkpoint import Checkpoint, Stored, matrices
 from .quantization_config import Layout
-from .quantized import quantize, replace_modules
 from .schemes import FLOATS
 from .stored_weights import StoredWeight
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from poebridge_kernels.cpu.fetching import Matrix, fastest
 from poebridge_kernels.cpu.program import Op, Operand, Program
 
+from ..weights.formats import Linear
 from .decoder import ALL, Decoder
-from .formats import Linear
 from .layers import Embedding, Layer
 
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from poebridge_kernels.layout import CausalLayout, WindowLayout
 
-from ..backends import Attention
-from ..backends.interface import Attend
-from ..engine.busy import spread, take
-from ..engine.interfaces import HiddenStateReader, Target
-from ..engine.prefixes import Saved
-from ..engine.state import DeviceState, Snapshot
+from ...backends import Attention
+from ...backends.interface import Attend
+from ...engine.busy import spread, take
+from ...engine.interfaces import HiddenStateReader, Target
+from ...engine.prefixes import Saved
+from ...engine.state import DeviceState, Snapshot
 from .decoder import ALL, Decoder, HiddenStates
 
 PREFILL_TOKENS = 2048  # at a time, over the batch, so that a long prompt needs no more working memory

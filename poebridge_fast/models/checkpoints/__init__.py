@@ -1,0 +1,1 @@
+"""Reading a checkpoint's files, checking them, and loading a model from them."""

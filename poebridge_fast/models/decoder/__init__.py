@@ -1,0 +1,1 @@
+"""Our decoder: the pass, its layers and their state."""

@@ -1,0 +1,1 @@
+"""Weight formats, and the modules that hold quantised weights."""
