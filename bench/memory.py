@@ -43,7 +43,7 @@ def peak(pair: Models, batch: int, prompt: int) -> dict[str, float]:
     for _ in range(2):  # the first call may spend all its time compiling
         _call(pair, batch, prompt, 256, max_time=1.0)
     method: Any = kept_engines(pair[0])[0].method
-    caches = sum(model.decoder.cache.entries.nbytes for model, _ in method.caches())
+    caches = sum(model.decoder.cache.nbytes for model, _ in method.caches())
     most = torch.cuda.max_memory_reserved()
     return {"caches_mb": caches / MB, "beyond_mb": (most - weights - caches) / MB, "peak_mb": most / MB}
 

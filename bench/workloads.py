@@ -24,7 +24,8 @@ from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary, end_ids
 from poebridge_fast.models.weights import packing
 from poebridge_fast.models.weights.formats import FP8, QUANTIZED, Linear, Quantized
-from poebridge_fast.models.weights.quantized import linear_of, quantize
+from poebridge_fast.models.weights.modules import linear_of
+from poebridge_fast.models.weights.quantized import quantize
 
 from .models import (
     QWEN3_SHAPES,

@@ -93,6 +93,10 @@ def parameters(states: list[dict[str, Any]]) -> list[Any]:
     return [p for state in states for p in state["_parameters"].values() if p is not None]
 
 
+def buffers(states: list[dict[str, Any]], name: str) -> list[Any]:
+    return [x for state in states if (x := state["_buffers"].get(name)) is not None]
+
+
 def next_model_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """What generate() carries from one step to the next."""
     return model._update_model_kwargs_for_generation(outputs, arguments, is_encoder_decoder=False)

@@ -32,6 +32,20 @@ _SIZES = {
     "pad_token_id": None,
 }
 FULL_VOCAB = 48
+_DELTA_RULE = {
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+}
+_GEMMA_4 = {
+    "sliding_window": 4,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": True,
+}
 # For each family on the built-in decoder, settings that use what is particular to it.
 FAMILIES = {
     "llama": {
@@ -81,15 +95,65 @@ FAMILIES = {
             "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
         },
     },
+    "granitemoe": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 1.5,
+    },
+    "qwen3_moe": {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "mlp_only_layers": [0],
+    },
+    "qwen3_5_text": _DELTA_RULE,
+    "qwen3_5_moe_text": {
+        **_DELTA_RULE,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 32,
+    },
+    "gemma4_text": {
+        **_GEMMA_4,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": FULL_VOCAB,
+        "hidden_size_per_layer_input": 16,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+    },
+    "gemma4_unified_text": {
+        **_GEMMA_4,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "attention_k_eq_v": True,
+        "num_key_value_heads": 2,
+        "num_global_key_value_heads": 1,
+    },
 }
+# With these settings every row takes all the experts, so no rounding can send it to other ones.
+ALL_EXPERTS = {
+    "granitemoe": {"num_experts_per_tok": 6},
+    "qwen3_moe": {"num_experts_per_tok": 5},
+    "qwen3_5_moe_text": {"num_experts_per_tok": 7},
+    "gemma4_text": {"top_k_experts": 4},
+}
+_CENTRED = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def randomised(model, seed, spread=1.0):
     """Weights that make the logits depend on the whole text, whatever transformers initialises."""
     generator = torch.Generator().manual_seed(seed)
     for name, p in sorted(model.named_parameters()):
-        if p.ndim == 2:
-            scale = 0.3 if "embed" in name else p.shape[1] ** -0.5 * (spread if "lm_head" in name else 1)
+        if p.ndim >= 2:
+            scale = 0.3 if "embed" in name else p.shape[-1] ** -0.5 * (spread if "lm_head" in name else 1)
             p.data = torch.randn(p.shape, generator=generator) * scale
     return model.eval()
 
@@ -109,9 +173,15 @@ def tiny_drafter(vocab=12, seed=1, spread=1.0, tokenizer=None, context=2048, **s
 def full_target(family="qwen2", device="cpu", dtype=torch.float32, layers=2, **settings):
     """A larger `tiny_target`, new at each call, in which no norm or bias can be left out unnoticed."""
     sizes = {"intermediate_size": 48, "num_hidden_layers": layers, "max_position_embeddings": 4096}
-    model = tiny_target(FULL_VOCAB, family, **sizes, **copy.deepcopy(FAMILIES[family] | settings))
+    model = tiny_target(FULL_VOCAB, family, **copy.deepcopy(sizes | FAMILIES[family] | settings))
     for name, p in model.named_parameters():
-        p.data = torch.randn_like(p) * 0.2 + ("norm" in name and family != "gemma3_text")
+        is_factor = "norm" in name and (family not in _CENTRED or "linear_attn" in name)
+        p.data = torch.randn_like(p) * 0.2 + (is_factor or name.endswith("scale")) - 2 * ("A_log" in name)
+        if family.startswith("gemma4") and "q_norm" in name:  # its scores have no scale of their own
+            p.data *= len(p) ** -0.5
+    for name, scalar in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scalar.uniform_(0.5, 1)
     return model.to(device, dtype)
 
 

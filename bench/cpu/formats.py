@@ -22,8 +22,9 @@ from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import write_json
 from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
-from poebridge_fast.models.decoder import layers
+from poebridge_fast.models.decoder.cache import Room
 from poebridge_fast.models.decoder.native_decoder import decoder_for
+from poebridge_fast.models.families import borrowing
 from poebridge_kernels.layout import WindowLayout
 
 from ..prompts import MEASURED, TOPICS
@@ -48,7 +49,7 @@ def _text(name: str, tokens: int) -> str:
 def _log_probabilities(model: Any, chunks: Tensor) -> Tensor:
     """On the native decoder, at the positions that llama-perplexity scores."""
     rows, backend, zero = [], backends.native, torch.zeros(1, dtype=torch.int64)
-    decoder = decoder_for(layers.borrow(model), backend, 1, CONTEXT + 1, persistent=False)
+    decoder = decoder_for(borrowing.borrow(model), backend, Room(1, CONTEXT + 1))
     layout = WindowLayout(CONTEXT, zero, zero, zero + CONTEXT, CONTEXT, CONTEXT)
     for ids in chunks:
         hidden = decoder.hidden(ids[None], layout, backend.attend)

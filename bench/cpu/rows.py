@@ -18,8 +18,9 @@ import transformers
 from poebridge_fast import backends, load_target, presets
 from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import markdown, write_json
-from poebridge_fast.models.decoder import layers
+from poebridge_fast.models.decoder.cache import Room
 from poebridge_fast.models.decoder.native_decoder import NativeDecoder, decoder_for
+from poebridge_fast.models.families import borrowing
 from poebridge_kernels.cpu import program
 
 from . import limits
@@ -39,8 +40,8 @@ def _seconds(decoder: NativeDecoder, start: int, count: int, scored: int) -> flo
 
 
 def measure(model: Any, kind: str) -> dict[str, Any]:
-    weights = layers.borrow(model)
-    decoder = decoder_for(weights, backends.native, 1, 2 * PREFILL, persistent=True)
+    weights = borrowing.borrow(model)
+    decoder = decoder_for(weights, backends.native, Room(1, 2 * PREFILL))
     assert isinstance(decoder, NativeDecoder)
     _seconds(decoder, 0, PREFILL, 1)
     turns = [[_seconds(decoder, CONTEXT, n, n) for n in (1, *ROWS, 1)] for _ in range(TURNS)]
@@ -50,10 +51,8 @@ def measure(model: Any, kind: str) -> dict[str, Any]:
 
     limit, shares = limits.arithmetic(FOLDER, program.instruction_set(), kind), []
     *_, last = weights.layers  # of which a prefill needs only q, k and v
-    skipped = (last.out, *last.gate_up.linears, last.down)
-    products = sum(x.outputs * x.inputs for x in weights.layer_linears) - sum(
-        x.outputs * x.inputs for x in skipped
-    )
+    skipped = (*last.mixer.out.linears, *last.mlp.gate_up.linears, *last.mlp.down.linears)
+    products = sum(x.outputs * x.inputs for x in weights.linears) - sum(x.outputs * x.inputs for x in skipped)
     for _ in range(PREFILL_TURNS if limit else 0):
         assert limit is not None
         before, rate = limit(), PREFILL * products / _seconds(decoder, 0, PREFILL, 1)

@@ -6,7 +6,7 @@ Triton's cache key covers those, but not the attributes of another module.
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -63,6 +63,14 @@ class Purpose(IntEnum):
     ACCEPT = 1
     CORRECT = 2
     SELECT = 3
+
+
+class Activation(IntEnum):
+    """Of a gate. The native library's `program.h` has the same codes."""
+
+    SILU = 0
+    GELU = 1  # its tanh form
+    SIGMOID = 2
 
 
 class SamplingParams(NamedTuple):
@@ -122,6 +130,20 @@ class Layout:
     max_kv_len: int  # no sequence uses more cache positions than this
     # int64 [B]: each sequence's slot in a cache that has more than B. The native kernels do not take it.
     slots: Tensor | None = field(default=None, kw_only=True)
+    # int64 [B]: the position at which each sequence's cache begins. The fields above count from there.
+    origins: Tensor | None = field(default=None, kw_only=True)
+
+    @property
+    def branches(self) -> bool:
+        """Whether there can be several paths. If not, every row is cached at its own position."""
+        return False
+
+    def from_origins(self, origins: Tensor, capacity: int) -> "Layout":
+        """The same pass over whole texts, in a cache of this capacity that begins at these positions."""
+        prefix_len = (self.prefix_len - origins).clamp(0, capacity - 1)  # an idle slot's can be anything
+        return replace(
+            self, prefix_len=prefix_len, max_kv_len=min(self.max_kv_len, capacity), origins=origins
+        )
 
     def depths(self) -> Tensor:
         """[B or 1, rows]."""
@@ -193,10 +215,9 @@ class Layout:
 class CausalLayout(Layout, ABC):
     """Each row continues the text along a path, and sees only the rows on that path."""
 
-    @property
     @abstractmethod
-    def branches(self) -> bool:
-        """Whether there can be several paths. If not, every row is cached at its own position."""
+    def parents(self) -> Tensor:
+        """[B or 1, rows]: the row before each on its path, or -1."""
 
     @abstractmethod
     def path_tokens(self, ids: Tensor, filler: Tensor) -> Tensor:
@@ -218,6 +239,9 @@ class WindowLayout(CausalLayout):
 
     def depths(self) -> Tensor:
         return super().depths() % self.window
+
+    def parents(self) -> Tensor:
+        return torch.where(self.depths() > 0, self._row_numbers() - 1, -1)
 
     def sees(self, others: Tensor) -> Tensor:
         row = self._row_numbers()[:, None]
@@ -251,6 +275,9 @@ class TreeLayout(CausalLayout):
 
     def depths(self) -> Tensor:
         return self.tree.depths
+
+    def parents(self) -> Tensor:
+        return self.tree.parents
 
     def sees(self, others: Tensor) -> Tensor:
         places = others.clamp(0, self.rows - 1).expand(len(self.tree.ends), -1, -1)

@@ -6,10 +6,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from poebridge_kernels.layout import Layout, SamplingParams
+from poebridge_kernels.experts import Routing, Stack
+from poebridge_kernels.layout import Activation, CausalLayout, Layout, SamplingParams
 from poebridge_kernels.lookup.tables import Match, Successors, TextIndex
 from poebridge_kernels.outputs import Chunks, Draft, Expanded, Quantized, Tree, Uniforms, Verdict, Walk
 from poebridge_kernels.packed import Format
+from poebridge_kernels.recurrence import DeltaWeights, Recurrence
 
 # Queries, one layer's cache, the layout, and the layer's sliding window and scale.
 Attend = Callable[[Tensor, Tensor, Layout, int | None, float | None], Tensor]
@@ -107,13 +109,15 @@ class Backend(Protocol):
         eps: float,
         centred: bool = False,
         x_weight: Tensor | None = None,
+        x_factor: float = 1,
+        scalar: Tensor | None = None,
     ) -> Tensor: ...
 
     def rotate_and_store(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         norms: tuple[Tensor, Tensor] | None,
         eps: float,
         table: Tensor | None,
@@ -132,7 +136,31 @@ class Backend(Protocol):
         scale: float | None = None,
     ) -> Tensor: ...
 
-    def swiglu(self, gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor: ...
+    def swiglu(self, gate: Tensor, up: Tensor, activation: Activation = Activation.SILU) -> Tensor: ...
+
+    def delta_rule(
+        self,
+        x: Tensor,
+        b: Tensor,
+        a: Tensor,
+        weights: DeltaWeights,
+        recurrence: Recurrence,
+        layout: CausalLayout,
+        settles: bool,
+    ) -> Tensor: ...
+
+    def choose_experts(
+        self,
+        logits: Tensor,
+        choices: int,
+        renormalises: bool,
+        scales: Tensor | None = None,
+        query_len: Tensor | None = None,
+    ) -> Routing: ...
+
+    def experts(
+        self, x: Tensor, routing: Routing, gate_up: Stack, down: Stack, activation: Activation
+    ) -> Tensor: ...
 
     def quantize(self, x: Tensor) -> Quantized: ...
 
@@ -144,6 +172,8 @@ class Backend(Protocol):
         eps: float,
         centred: bool = False,
         x_weight: Tensor | None = None,
+        x_factor: float = 1,
+        scalar: Tensor | None = None,
     ) -> Quantized: ...
 
-    def swiglu_fp8(self, gate: Tensor, up: Tensor, gelu: bool = False) -> Quantized: ...
+    def swiglu_fp8(self, gate: Tensor, up: Tensor, activation: Activation = Activation.SILU) -> Quantized: ...

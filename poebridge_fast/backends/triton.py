@@ -19,7 +19,7 @@ from poebridge_kernels.sampling.walk import walk
 from poebridge_kernels.state.commit import commit
 from poebridge_kernels.state.keep_path import keep_path
 
-from .pytorch import matmul, matmul_fp8
+from .pytorch import choose_experts, delta_rule, experts, matmul, matmul_fp8
 
 name = "triton"
 capturable = True

@@ -12,6 +12,7 @@ from .prefixes import Prefix
 from .profiling import record_function
 from .rounds import RoundQueue, Step
 from .sequence import Sequence, Workload
+from .snapshots import Snapshots
 from .state import Snapshot
 
 PREFILL_CHUNK = 256  # prompt tokens between two rounds, which bounds the wait of those that are decoding
@@ -51,6 +52,8 @@ class Engine:
         self._admitted: dict[int, tuple[Prefix | int, int]] = {}
         self._prefilling = np.zeros(workload.slots, dtype=bool)
         self._read = np.zeros((2, workload.slots), dtype=np.int64)  # of each prompt, by target and drafter
+        self._snapshots = [Snapshots(model, workload.slots) for model, _ in self.method.caches()]
+        self._is_offered = np.zeros(workload.slots, dtype=bool)
 
     def drain(self) -> None:
         """Before the engine is put away: end its rounds, and drop the caller's objects. `reset` follows."""
@@ -68,15 +71,21 @@ class Engine:
         return bool(self._slots)
 
     def admit(
-        self, sequence: Sequence, slot: int | None = None, prefix: Prefix | int | None = None, length: int = 0
+        self,
+        sequence: Sequence,
+        slot: int | None = None,
+        prefix: Prefix | int | None = None,
+        length: int = 0,
+        is_offered: bool = False,
     ) -> None:
         """Give it a free slot. It skips `length` tokens, which `prefix` or the text of that slot begins with.
 
-        Such a slot must be `cached`, or be decoding. The prompt's last token is never among them.
+        Such a slot must be `cached`, or be decoding. The prompt's last token is never among them. If its own text `is_offered` to later ones, as with `reuse_prefix`, it gets any snapshots that those need.
         """
         slot = next(iter(self.free)) if slot is None else slot
         del self.free[slot]
         self._admitted[slot] = (_NO_PREFIX if prefix is None else prefix, length)
+        self._is_offered[slot] = is_offered or self.method.workload.options.reuse_prefix
         self.cached.discard(slot)
         self._sequences[slot], self._slots[sequence] = sequence, slot
 
@@ -137,11 +146,14 @@ class Engine:
         if tokens is not None:
             end = self._read[0] + _shares((last - self._read[0]) * self._prefilling, tokens)
         reading = self._prefilling & ((end > self._read[0]) | (end == last))
-        for (model, state), read in zip(self.method.caches(), self._read, strict=True):
+        for (model, state), read, snapshots in zip(
+            self.method.caches(), self._read, self._snapshots, strict=True
+        ):
             with backends.on(state.device), record_function("poebridge.prefill"):
                 for slots in _runs(reading):
                     start, read[slots] = read[slots].copy(), np.maximum(read[slots], end[slots])
-                    model.prefill(state, slots, start, read[slots].copy())
+                    for piece in snapshots.pieces(slots, start, read[slots].copy()):
+                        model.prefill(state, slots, *piece)
         ready = np.flatnonzero(self._prefilling & (end == last))
         self._prefilling[ready] = False
         host.draft_left[ready] = (host.max_length - host.length)[ready].clip(max=self._lookahead)
@@ -178,6 +190,7 @@ class Engine:
     def save(self) -> list[Prefix]:
         """Copies of the cached texts, which any engine on the same models can take up."""
         prefixes = [self._held(slot).detached() for slot in sorted(self.cached)]
+        prefixes = [self._with_snapshots(each, each.ids) for each in prefixes]
         self.method.wait()  # the next call may be on another stream
         return prefixes
 
@@ -189,6 +202,10 @@ class Engine:
         return Prefix(
             self.text(slot), *(model.save(slot, self.snapshot) for model, _ in self.method.caches())
         )
+
+    def _with_snapshots(self, prefix: Prefix, ids: list[int] | np.ndarray, salt: str = "") -> Prefix:
+        parts = zip(self._snapshots, (prefix.target, prefix.drafter), strict=True)
+        return Prefix(prefix.ids, *(snapshots.added_to(saved, ids, salt) for snapshots, saved in parts))
 
     def _load(self) -> None:
         """Put the admitted sequences on the device, all at once. They stay inactive until they are read."""
@@ -215,6 +232,11 @@ class Engine:
             for (model, _), read, parts in zip(method.caches(), self._read, saved, strict=True):
                 model.admit(dict(zip(group, parts, strict=True)))
                 read[group] = [each.length for each in parts]
+        for (slot, (_, shared)), sequence in zip(admitted.items(), sequences, strict=True):
+            for snapshots, part in zip(self._snapshots, prefixes[slot][1:], strict=True):
+                snapshots.skip(slot)
+                if self._is_offered[slot]:
+                    snapshots.begin(slot, sequence.prompt, sequence.salt, part, shared)
         self._reused[slots] = self._read[0, slots]
         self.reused_tokens += int(self._reused[slots].sum())
         host.previous_draft_start[slots] = self._read[1, slots]
@@ -227,13 +249,15 @@ class Engine:
         """The part that leaves the sequence's tokens as they would be without it."""
         if prefix is _NO_PREFIX:
             return prefix
-        (ids, target, drafter), proposer = prefix.up_to(length), self.method.proposer
+        ids, target, drafter = self._with_snapshots(prefix, sequence.prompt, sequence.salt).up_to(length)
+        proposer = self.method.proposer
         if proposer is not None and proposer.lookahead is not None:
             _, weight, temperature, *_ = sequence.sampling
             if weight > 0 or (temperature > 0 and not self.method.workload.options.tree_size):
                 drafter = drafter.up_to(0)  # its drafts have a say; windows spend uniforms on them
         if proposer is not None and proposer.model.reader is not None:  # it gets only what the target reads
             target = target.up_to(drafter.length)
+            drafter = drafter.up_to(target.length)
         return Prefix(ids, target, drafter)
 
     def _vacate(self, slot: int, is_cached: bool) -> None:

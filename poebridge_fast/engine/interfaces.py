@@ -48,6 +48,7 @@ class Cached:
     """A model with a key-value cache for each slot. The methods here suit one that has none."""
 
     capturable = False  # a CUDA graph can hold its passes
+    needs_snapshots = False  # some of its state cannot be cut to an earlier length
 
     def grow(self, capacity: int) -> None:
         """Make room for longer texts, and keep what is cached. Graphs made so far are void."""
@@ -60,6 +61,12 @@ class Cached:
 
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         """Meet every kernel variant that prompts up to this length need. The cache is left alone."""
+
+    def snapshot(self, slot: int, length: int) -> Any:
+        """A copy of that state, just after a prefill has reached this length; or None."""
+
+    def before_round(self, host: Snapshot) -> None:
+        """Work that no graph can hold. One earlier round may be queued, which the host has not seen."""
 
     def save(self, slot: int, host: Snapshot) -> Saved:
         """What it holds of a text that has ended. It is good until the slot's next `admit`."""

@@ -114,6 +114,8 @@ class Method(ABC, Generic[Key]):
         """Queue a round, after texts of at most this length, of which at most `busy` are active."""
         self.make_room(length, int(host.max_length.max()))
         self.masks.begin_round()
+        if self.scorer is not None:
+            self.scorer.model.before_round(host)
         return self._launch(self._choose_key(host, self.settings.key(host.active), length, busy), host)
 
     def made_pass(self, host: Snapshot) -> bool:

@@ -11,18 +11,39 @@ BLOCK = 64  # tokens
 _ID = np.dtype(np.int32)
 
 
-class Saved(NamedTuple):
-    """One model's keys and values for one text. Only that model knows their form, and none changes them."""
+class StateSnapshot(NamedTuple):
+    """A copy of a `Saved.state`. See `snapshots`."""
 
-    cache: Any = None
+    length: int
+    state: Any
+    is_branch: bool  # several texts go on from it
+
+
+class Saved(NamedTuple):
+    """What one model holds of one text. Only that model knows its form, and none changes it."""
+
+    cache: Any = None  # keys and values, which can be cut at any length
     length: int = 0  # how many of the text's first tokens it is good for
+    least: int = 0  # the shortest length that `state` is good for
+    state: Any = ()
+    snapshots: tuple[StateSnapshot, ...] = ()
 
     def up_to(self, length: int) -> "Saved":
-        return Saved(self.cache, min(self.length, length))
+        """It may be good for fewer tokens than that."""
+        length = min(self.length, length)
+        snapshots = tuple(each for each in self.snapshots if each.length <= length)
+        if length >= self.least:
+            return self._replace(length=length, snapshots=snapshots)
+        last = max(snapshots, key=lambda each: each.length, default=None)
+        return Saved() if last is None else Saved(self.cache, last.length, last.length, last.state, snapshots)
 
     def detached(self) -> "Saved":
         """A copy that outlasts its slot."""
-        return Saved(self.cache.clone(), self.length) if isinstance(self.cache, Tensor) else self
+        return self._replace(cache=_cloned(self.cache), state=_cloned(self.state))
+
+
+def _cloned(x: Any) -> Any:
+    return x.clone() if isinstance(x, Tensor) else tuple(map(_cloned, x)) if isinstance(x, tuple) else x
 
 
 class Prefix(NamedTuple):

@@ -86,7 +86,7 @@ class Scheduler:
         self, sequence: Sequence, slot: int | None = None, source: Prefix | int | None = None, length: int = 0
     ) -> None:
         del self._waiting[sequence]
-        self.engine.admit(sequence, slot, source, length)
+        self.engine.admit(sequence, slot, source, length, is_offered=self._block is not None)
 
     def _own_slots(self, prompts: dict[Sequence, Text]) -> dict[Sequence, int]:
         """The free slots that go to their texts' next turns."""

@@ -24,7 +24,7 @@ from ..hf.call import take_options
 from ..hf.generation import fast_generate
 from ..models.drafters.base import DraftModel
 from ..models.fallback.abilities import cache_argument
-from ..models.weights.quantized import float_weights
+from ..models.weights.modules import float_weights
 from .methods import Method
 
 Sampling = dict[str, Any]  # generate()'s arguments; a temperature of 0 is greedy

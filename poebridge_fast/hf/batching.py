@@ -12,8 +12,8 @@ from ..config import Options
 from ..engine.sequence import Penalties, Sequence, Workload
 from ..host import engine_cache
 from ..host.batcher import Batcher, Prepared, Sizes
-from ..models.decoder.layers import device_of
 from ..models.drafters.base import DraftModel
+from ..models.families.borrowing import device_of
 from ..models.pair import Pair
 from . import arguments, call
 from .fallbacks import plan_call

@@ -15,8 +15,8 @@ from ..host import engine_cache
 from ..host.engine_cache import EngineCache
 from ..host.lane import Lane, Trace
 from ..host.planning import Plan
-from ..models.decoder.layers import device_of
 from ..models.drafters.base import DraftModel
+from ..models.families.borrowing import device_of
 from .arguments import lookup
 from .delivery import Delivery, GenerateOutput
 from .fallbacks import plan_call

@@ -44,9 +44,9 @@ from ..engine.method import Method
 from ..engine.prefixes import Prefix
 from ..engine.sequence import Workload
 from ..models.checkpoints.loading import find_tokenizer
-from ..models.decoder.layers import device_of
 from ..models.drafters.base import DraftModel
 from ..models.fallback import coverage, edits, route
+from ..models.families.borrowing import device_of
 from ..models.pair import Pair, swap_doubt
 from ..models.vocabulary import Vocabulary, end_ids
 from .planning import Plan

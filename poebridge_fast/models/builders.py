@@ -1,17 +1,19 @@
-"""A model's route, turned into the decoder or the `Target` that runs it."""
+"""A model's route, turned into the `Target` that runs it."""
 
 from typing import Any
 
 from .. import backends
 from ..backends import Backend
 from ..engine.interfaces import EngineConfig, HiddenStateReader, Target
-from .decoder import layers
-from .decoder.decoder import Decoder
-from .decoder.native_decoder import NativeDecoder, decoder_for
+from .decoder import native_target, target
+from .decoder.cache import Room
+from .decoder.native_decoder import decoder_for, runs_natively
 from .decoder.native_target import NativeTarget
 from .decoder.target import DecoderTarget
 from .fallback.forward_target import ForwardTarget
 from .fallback.route import Route
+from .families import BY_MODEL_TYPE
+from .families.borrowing import borrow, device_of
 
 
 def target_of(
@@ -21,25 +23,24 @@ def target_of(
     capacity: int,
     backend: Backend,
     reader: HiddenStateReader | None = None,
-    length: int = 0,  # as for `layers.borrow`
+    length: int = 0,  # as for `borrow`
+    is_drafter: bool = False,
 ) -> Target:
     if route.own_forward is not None:
         return ForwardTarget(
             model, reader, takes_mask=route.best_path is None, reads_whole=bool(route.switches)
         )
-    attention = backends.choose_attention(config.attention, backend, layers.device_of(model))
-    decoder = decoder_of(model, config, capacity, backend, length=length)
-    return (NativeTarget if isinstance(decoder, NativeDecoder) else DecoderTarget)(decoder, attention, reader)
-
-
-def decoder_of(
-    model: Any,
-    config: EngineConfig,
-    capacity: int,
-    backend: Backend,
-    keeps_text: bool = True,
-    length: int = 0,
-) -> Decoder:
-    return decoder_for(
-        layers.borrow(model, length), backend, config.slots, capacity, keeps_text, config.attention
+    attention, weights = (
+        backends.choose_attention(config.attention, backend, device_of(model)),
+        borrow(model, length),
     )
+    is_native, lead = (
+        runs_natively(weights, backend, config.attention),
+        config.max_rows + 2 * config.max_chunk,
+    )
+    room = Room(config.slots, capacity, round_rows=max(config.max_rows, config.max_chunk))
+    if BY_MODEL_TYPE[model.config.model_type].keeps_only_windows and not is_drafter:
+        piece = (native_target if is_native else target).PREFILL_TOKENS
+        room = room._replace(sliding_rows=max(piece, 2 * lead))
+    decoder = decoder_for(weights, backend, room, config.attention)
+    return (NativeTarget if is_native else DecoderTarget)(decoder, attention, reader, lead)

@@ -15,11 +15,12 @@ from .. import compat, devices, presets
 from .checkpoints.checkpoint import OTHER_MODALITY, Checkpoint
 from .checkpoints.loading import Device, Dtype, load_model, placement, why_not_quantizable
 from .checkpoints.stored_weights import is_widened
-from .decoder.layers import device_of
 from .drafters.base import DrafterSpec, DraftModel
 from .drafters.loading import drafter_from, spec_named
+from .families.borrowing import device_of
 from .weights.formats import QUANTIZED, Quantized
-from .weights.quantized import QuantizedModule, formats_for
+from .weights.modules import QuantizedModule
+from .weights.quantized import formats_for
 
 WORKING_BYTES = 3e9  # an allowance beside the weights, for a round's logits and graphs and for short caches
 META = torch.device("meta")

@@ -9,12 +9,12 @@ from typing import Any
 from ..backends import Backend
 from ..engine.interfaces import Drafter, EngineConfig, HiddenStateReader, Target
 from .builders import target_of
-from .decoder.layers import device_of
 from .drafters.base import DraftModel, Setup
 from .fallback import route
+from .families.borrowing import device_of
 from .vocabulary import Vocabulary
 from .weights.formats import PLAIN, WeightFormat
-from .weights.quantized import QuantizedLinear, parameter_count
+from .weights.modules import QuantizedLinear, parameter_count
 
 STEP_OVERHEAD = 0.02  # of a drafter's step, beside reading its weights, as a share of the target's pass
 

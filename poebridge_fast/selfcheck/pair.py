@@ -15,7 +15,7 @@ from ..models.fallback.route import Route, read
 from ..models.memory import META, Footprint, allowance
 from ..models.pair import Pair, swap_doubt
 from ..models.vocabulary import Vocabulary, end_ids
-from ..models.weights.quantized import QuantizedModule, parameter_count
+from ..models.weights.modules import QuantizedModule, parameter_count
 
 LEAST_RATIO = 6  # of the parameters, at which a causal drafter is worth suggesting
 

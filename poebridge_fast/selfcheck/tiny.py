@@ -23,7 +23,8 @@ from ..models.drafters.lookup import LOOKUP
 from ..models.drafters.masked import MaskedDraftModel
 from ..models.weights import packing
 from ..models.weights.formats import QUANTIZED, Packed, Quantized
-from ..models.weights.quantized import QuantizedLinear, formats_for, quantize
+from ..models.weights.modules import QuantizedLinear
+from ..models.weights.quantized import formats_for, quantize
 
 VOCAB, DEPTH = 512, 4
 _LOGIT_SPREAD = 4  # so that a drafter is sure enough of itself for a tree of some depth

@@ -16,7 +16,9 @@ SAMPLED = {"do_sample": True, "temperature": 0.8, "high_temperature": 1.2, "top_
 def assert_cache_is_fresh(engine, model):
     for b, length in enumerate(engine.snapshot.length):
         fresh = model.model(engine.method.state.token_ids[b : b + 1, : length - 1], use_cache=True)[1]
-        for ours, layer in zip(engine.method.target.model.decoder.cache.entries, fresh.layers, strict=True):
+        for ours, layer in zip(
+            engine.method.target.model.decoder.cache.whole[0].entries, fresh.layers, strict=True
+        ):
             wanted = torch.cat([layer.keys, layer.values]).transpose(1, 2)
             torch.testing.assert_close(ours[:, b, : length - 1], wanted, atol=1e-4, rtol=1e-4)
 
@@ -130,6 +132,6 @@ def test_an_engines_past_does_not_show_in_its_output():
         model, **{**arguments, **factory.random_prompts(300, 90), "top_p": 0.5, "repetition_penalty": 2.0}
     )
     (engine,) = kept_engines(model)
-    engine.method.target.model.decoder.cache.entries.fill_(torch.nan)
-    engine.method.proposer.model.decoder.cache.entries.fill_(torch.nan)
+    engine.method.target.model.decoder.cache.whole[0].entries.fill_(torch.nan)
+    engine.method.proposer.model.decoder.cache.whole[0].entries.fill_(torch.nan)
     assert torch.equal(fast_generate(model, **arguments), fresh)

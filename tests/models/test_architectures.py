@@ -37,7 +37,9 @@ def assert_as_generate(model, draft, inputs, new=10, **options):
 
 
 def test_every_family_has_a_test_model():
-    assert {*factory.FAMILIES, "gemma3"} == set(families.BY_MODEL_TYPE)
+    assert {*factory.FAMILIES, *(name.removesuffix("_text") for name in factory.FAMILIES)} == set(
+        families.BY_MODEL_TYPE
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -104,7 +104,7 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
     (engine, seen), sizes = watched_engine(target, draft, request), set()
     for before, after, *_ in steps(engine, request):
         for b, text in enumerate(engine.method.state.token_ids):
-            kept = engine.method.proposer.model.decoder.cache.entries[:, :, b, : after.length[b] - 1]
+            kept = engine.method.proposer.model.decoder.cache.whole[0].entries[:, :, b, : after.length[b] - 1]
             torch.testing.assert_close(kept, block_context(target, draft, text[: after.length[b]]), **CLOSE)
             if before.active[b]:
                 fresh = block_logits(target, draft, text[: before.length[b]])[: before.draft_left[b]]

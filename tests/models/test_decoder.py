@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_model
 
 from poebridge_fast import backends, fast_generate, load_draft_model
 from poebridge_fast.backends import pytorch
-from poebridge_fast.models.decoder import layers
-from poebridge_fast.models.decoder.cache import KVCache
+from poebridge_fast.models.decoder.cache import Cache, Room
 from poebridge_fast.models.decoder.decoder import Decoder
 from poebridge_fast.models.fallback import coverage, route
+from poebridge_fast.models.families import borrowing
 from poebridge_fast.models.weights import packing
 from poebridge_kernels.layout import Layout, WindowLayout
 
@@ -21,9 +21,9 @@ from .. import factory, hub
 
 
 def our_logits(model, ids, backend, causal):
-    run, weights = backends.choose(backend, ids.device), layers.borrow(model)
+    run, weights = backends.choose(backend, ids.device), borrowing.borrow(model)
     batch, tokens = ids.shape
-    decoder = Decoder(weights, run, KVCache(weights, batch, tokens + 1, persistent=causal))
+    decoder = Decoder(weights, run, Cache(weights, Room(batch, tokens + 1, persistent=causal)))
     zeros = ids.new_zeros(batch)
     place = (tokens, zeros, zeros, zeros + tokens, tokens)
     layout = WindowLayout(*place, tokens) if causal else Layout(*place)
@@ -43,8 +43,9 @@ def test_packed_weights_give_merged_products_and_the_same_logits(family):
     model, ids = factory.full_target(family), factory.random_prompts(9)["input_ids"]
     wanted = model(ids).logits
     packing.pack(model.model)
-    layer = layers.borrow(model).layers[0]
-    assert len(layer.qkv.linears) == len(layer.gate_up.linears) == 1
+    layer = borrowing.borrow(model).layers[-1]
+    if "moe" not in family and "gemma4" not in family:
+        assert len(layer.mixer.inputs.linears) == len(layer.mlp.gate_up.linears) == 1
     torch.testing.assert_close(our_logits(model, ids, "torch", True), wanted, atol=1e-4, rtol=1e-4)
 
 
@@ -53,7 +54,7 @@ def test_packed_weights_give_merged_products_and_the_same_logits(family):
 @pytest.mark.parametrize("family", factory.FAMILIES)
 def test_half_precision_errs_no_more_than_transformers(device, family, dtype):
     model, ids = (
-        factory.full_target(family, device, dtype),
+        factory.full_target(family, device, dtype, **factory.ALL_EXPERTS.get(family, {})),
         factory.random_prompts(200, 200, device=device)["input_ids"],
     )
     ours, theirs = our_logits(model, ids, "triton", True), model(ids).logits
@@ -87,7 +88,8 @@ def test_the_target_is_borrowed_and_left_as_it_was(tmp_path):
     fast_generate(model, **inputs, draft_model=draft, max_new_tokens=5)
     assert route.read(model) == fingerprint
     assert (
-        layers.borrow(model).layers[1].qkv.linears[1].weight is model.model.layers[1].self_attn.k_proj.weight
+        borrowing.borrow(model).layers[1].mixer.inputs.linears[1].weight
+        is model.model.layers[1].self_attn.k_proj.weight
     )
     save_model(model, tmp_path / "plain.safetensors")
     model.save_pretrained(tmp_path)

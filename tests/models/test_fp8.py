@@ -9,9 +9,9 @@ import torch
 
 from poebridge_fast import backends, fast_generate, load_draft_model, toy
 from poebridge_fast.models.checkpoints.loading import format_named, load_with_tokenizer
-from poebridge_fast.models.decoder import layers
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.fallback import route
+from poebridge_fast.models.families import borrowing
 from poebridge_fast.models.weights import formats, packing
 from poebridge_fast.models.weights.formats import FP8
 from poebridge_fast.models.weights.quantized import quantize
@@ -134,10 +134,14 @@ def test_at_w_zero_the_tokens_are_those_of_the_full_drafter(name):
 @pytest.mark.parametrize("how", [None, "fp8", "int8", "int4"])
 def test_a_converted_drafter_stays_merged(how):
     draft = load_draft_model(toy.DRAFT, "cpu", "float32", quantize=how)
-    before = layers.borrow(draft.model).layers[0].gate_up.linears[0].weight
-    weights = layers.borrow(draft.to(torch.bfloat16).model)
-    assert all(len(group.linears) == 1 for layer in weights.layers for group in (layer.qkv, layer.gate_up))
-    assert torch.equal(weights.layers[0].gate_up.linears[0].weight, before if how else before.bfloat16())
+    before = borrowing.borrow(draft.model).layers[0].mlp.gate_up.linears[0].weight
+    weights = borrowing.borrow(draft.to(torch.bfloat16).model)
+    assert all(
+        len(group.linears) == 1
+        for layer in weights.layers
+        for group in (layer.mixer.inputs, layer.mlp.gate_up)
+    )
+    assert torch.equal(weights.layers[0].mlp.gate_up.linears[0].weight, before if how else before.bfloat16())
     assert draft.dtype == torch.bfloat16
 
 

@@ -15,8 +15,8 @@ from transformers.models.auto import tokenization_auto
 from poebridge_fast import devices, fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.cli.main import main
 from poebridge_fast.models.checkpoints.loading import find_tokenizer, load_with_tokenizer
-from poebridge_fast.models.decoder import layers
 from poebridge_fast.models.fallback import route
+from poebridge_fast.models.families import borrowing
 
 from .. import hub
 from ..checkpoints import copied, dllm_hub, edit_json, edit_weights, masked_lm, saved_with_tokenizer, shard
@@ -173,7 +173,7 @@ def test_a_mistral_config_with_layer_types_takes_the_fast_path(tmp_path, quantiz
     edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
     model = load_target(folder, "cpu", quantize=quantize)
     assert route.read(model).route.own_forward is None
-    assert [layer.window for layer in layers.borrow(model).layers] == [None, 3]
+    assert [layer.window for layer in borrowing.borrow(model).layers] == [None, 3]
     assert_same_as_generate(model, None, **padded([list(range(5, 14))]), max_new_tokens=8)
 
 

@@ -15,8 +15,8 @@ from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.host.planning import plan
 from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
-from poebridge_fast.models.decoder import layers
 from poebridge_fast.models.fallback import route
+from poebridge_fast.models.families import borrowing
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary
 from poebridge_fast.models.weights import packing, quantized
@@ -77,7 +77,7 @@ def test_its_own_generate_is_the_oracle(how, dtype):
 def test_off_the_cpu_a_drafter_stays_quantised_and_merged():
     moved = load_draft_model(toy.BLOCK_DRAFT, "cpu").to("meta")
     assert formats_of(moved) == {"int4", "int8"}
-    assert len(layers.borrow_body(moved.model, None).layers[0].qkv.linears) == 1
+    assert len(borrowing.borrow_body(moved.model, None).layers[0].mixer.inputs.linears) == 1
 
 
 @pytest.mark.gpu
@@ -135,7 +135,7 @@ def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypat
     )
     for name in (toy.BLOCK_DRAFT, toy.TARGET):
         assert formats_of(draft := load_draft_model(name, "cpu")) == {"int4", "int8"}
-        assert len(layers.borrow_body(draft.model.base_model, None).layers[0].qkv.linears) == 1
+        assert len(borrowing.borrow_body(draft.model.base_model, None).layers[0].mixer.inputs.linears) == 1
         assert not formats_of(load_draft_model(name, "cpu", quantize="none"))
     assert not formats_of(
         load_draft_model(saved_with_tokenizer(tmp_path, factory.tiny_target(200, "gpt2")), "cpu")

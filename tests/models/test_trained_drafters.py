@@ -36,7 +36,7 @@ from poebridge_fast.evaluation.decoding import Decoding
 from poebridge_fast.models.checkpoints.checkpoint import Checkpoint
 from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.models.drafters import block_network, eagle
-from poebridge_fast.models.weights.quantized import QuantizedLinear
+from poebridge_fast.models.weights.modules import QuantizedLinear
 from poebridge_fast.selfcheck.pair import describe
 
 from .. import drafters, factory

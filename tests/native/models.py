@@ -12,8 +12,8 @@ DOT_WHOLE_BYTES = ("amx", "avx512_bf16", "avx512")  # the instruction sets whose
 KINDS = ["float32", "bfloat16", "float16", "int8", "int4"]
 
 
-def target(kind, family="qwen2", layers=2):
-    model = factory.full_target(family, layers=layers)
+def target(kind, family="qwen2", layers=2, **settings):
+    model = factory.full_target(family, layers=layers, **settings)
     if kind not in QUANTIZED:
         return model.to(getattr(torch, kind))
     quantize(model.bfloat16(), QUANTIZED[kind], torch.device("cpu"))

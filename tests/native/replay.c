@@ -25,7 +25,7 @@ int main(int argc, char **argv) {
     if (argc != 2 || !poebridge_instruction_set(set)) return 2;
     for (;;) {
         Pass pass;
-        pass.step_count = number(), pass.row_count = number(), pass.capacity = number(), pass.threads = number();
+        pass.step_count = number(), pass.row_count = number(), pass.threads = number();
         const int64_t count = number(); /* the steps, the rows, the table, and then the tensors' storages */
         int64_t sizes[count];
         char *blocks[count];

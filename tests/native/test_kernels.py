@@ -187,17 +187,15 @@ def test_half_precision_converts_as_in_pytorch(instruction_set, dtype):
     ties = (every[1:].double() + every[:-1].double()).float() / 2
     x = torch.cat([widened[0], ties, ties * (1 + 2**-20), torch.tensor([65519.9, 65520, 1e-9, 3.4e38])])[None]
     cache, steps = torch.zeros_like(x, dtype=dtype), Program()
-    steps.add(Op.STORE, x.shape[1], x=steps.operand(x), out=steps.operand(cache))
-    steps.run(rows_of(token=[0]), capacity=1)
+    steps.add(Op.STORE, x.shape[1], x=steps.operand(x), out=steps.operand(cache), key_heads=1, capacity=1)
+    steps.run(rows_of(token=[0]))
     torch.testing.assert_close(cache, x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def test_swiglu_over_the_whole_range(instruction_set):
     gate = torch.cat([torch.linspace(-120, 120, 1001), torch.tensor([math.inf, math.nan, 1e30])])[None]
-    out, steps = torch.empty_like(gate), Program()
-    steps.add(
-        Op.SWIGLU, gate.shape[1], x=steps.operand(gate), y=steps.operand(gate * 0 + 2), out=steps.operand(out)
-    )
+    out, steps = gate.clone(), Program()
+    steps.add(Op.GATE, gate.shape[1], x=steps.operand(out), y=steps.operand(gate * 0 + 2))
     steps.run(1)
     wanted = torch.nn.functional.silu(gate.double()) * (gate * 0 + 2)
     torch.testing.assert_close(out, wanted.float(), rtol=1e-6, atol=1e-30, equal_nan=True)

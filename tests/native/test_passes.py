@@ -1,16 +1,16 @@
 """Whole native passes, on every instruction set: against PyTorch's, and against each other bit for bit."""
 
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
 
 from poebridge_fast.backends import native, pytorch
 from poebridge_fast.engine.paths import tree_of
-from poebridge_fast.models.decoder import layers
-from poebridge_fast.models.decoder.decoder import HiddenStates
+from poebridge_fast.models.decoder.cache import Room
+from poebridge_fast.models.decoder.eager import HiddenStates
 from poebridge_fast.models.decoder.native_decoder import NativeDecoder, decoder_for
+from poebridge_fast.models.families import borrowing
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
 from .. import factory
@@ -19,12 +19,15 @@ from . import models
 # An error's share of the logits' norm, against float32 on the same weights. Half precision rounds the cache.
 # The integer formats round the matmuls' inputs too. With AVX-512, int8 gives them int4's 8 bits, not 16.
 ERRORS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 1e-3, "int8": 1e-2, "int4": 3e-2}
+# That is for four mixers and MLPs. Independent errors add in squares, and these models have more of them.
+SUBLAYERS = {"qwen3_5_moe_text": 6, "gemma4_text": 16}
 
 
 def decoder(model, backend=native, batch=1, **attention):
-    weights = layers.borrow(model)
-    weights = replace(weights, layers=tuple(replace(layer, **attention) for layer in weights.layers))
-    made = decoder_for(weights, backend, batch, 160, persistent=True)
+    weights = borrowing.borrow(model)
+    if attention:
+        weights = weights.with_heads([attention] * len(weights.layers))
+    made = decoder_for(weights, backend, Room(batch, 160, round_rows=32))
     assert isinstance(made, NativeDecoder) == (backend is native)
     return made
 
@@ -62,12 +65,13 @@ def on_tree(made, paths, roots, prefix):
 @pytest.mark.parametrize("family", factory.FAMILIES)
 @pytest.mark.parametrize("kind", models.KINDS)
 def test_logits_are_pytorchs(instruction_set, kind, family):
-    model, ids = models.target(kind, family), torch.randint(48, (2, 75))
+    settings = {} if kind == "float32" else factory.ALL_EXPERTS.get(family, {})
+    model, ids = models.target(kind, family, **settings), torch.randint(48, (2, 75))
     ours, theirs = decoder(model, batch=2), decoder(copy.deepcopy(model).float(), pytorch, 2)
     found, wanted = (text(each, ids, (0, 0), (75, 40)) for each in (ours, theirs))
     wanted[1, 40:] = found[1, 40:]  # padding
     like = "int4" if kind == "int8" and instruction_set in models.DOT_WHOLE_BYTES else kind
-    assert (found - wanted).norm() < ERRORS[like] * wanted.norm()
+    assert (found - wanted).norm() < ERRORS[like] * (SUBLAYERS.get(family, 4) / 4) ** 0.5 * wanted.norm()
 
 
 @pytest.mark.parametrize(

@@ -66,5 +66,5 @@ def test_a_tokens_bytes_are_those_of_the_engines_caches(kind):
     states = drafter.reader.rows[0, 0].nbytes if kind == "eagle3" else 0
     assert (
         memory.token_bytes(draft.model, draft.spec)
-        == drafter.decoder.cache.entries[:, :, 0, 0].nbytes + states
+        == drafter.decoder.cache.whole[0].entries[:, :, 0, 0].nbytes + states
     )

@@ -6,8 +6,8 @@ import itertools
 import os
 import struct
 import warnings
-from collections.abc import Iterable, Mapping
-from enum import IntEnum
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..packed import Format
 
-INTERFACE = 2  # as in program.h
-MAX_HEAD_SIZE = 256  # the least `BLOCK` in float_tiles.h
+INTERFACE = 3  # as in program.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
+STATE_STRIP = 32  # a delta rule's state is padded to this, both ways, as in delta_rule.h
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
 LOSSLESS_SET = "avx512_bf16"  # the only one that reads `Format.LOSSLESS`
 
@@ -34,25 +34,53 @@ class Op(IntEnum):
     """What a step does to each row of the pass. Activations are float32, with `count` parts of `width`."""
 
     EMBED = 0  # out = weight[the row's token]
-    COPY = 1  # out = x
-    NORM = 2  # x += y, if there is a y; then out = RMSNorm(x) * weight, part by part
-    ROTATE = (
-        3  # the start of each part of x, by weight[the row's position], which holds cosines and then sines
+    COPY = auto()  # out = x
+    UNZIP = auto()  # out = the even parts of x, and then the odd ones
+    BIAS = auto()  # x += weight
+    ADD = auto()  # x += y; times the sigmoid of the row's one value in `weight`, if there is that
+    SCALE = auto()  # x *= weight's one value, or else `scale`
+    CAP = auto()  # x = scale * tanh(x / scale)
+    NORM = auto()  # out = RMSNorm(x) * weight, part by part
+    ROTATE = auto()  # the start of each part of x, by weight[the row's position]: cosines, and then sines
+    STORE = auto()  # the key heads in x go to the row's cache position, in the cache plane `out`
+    JOT = auto()  # x goes to the row's place in the journal `out`
+    GATE = auto()  # x = activation(x) * y
+    PREPARE = auto()  # x becomes the input of the matmuls that follow, in the form that suits `weight`
+    TOP = auto()  # out = the `count` highest of log_softmax(x), and then their ids; the lowest id wins a tie
+    PACK = auto()  # out = x [count, width], in its format. The pass has a row for each panel
+    MIX = auto()  # out = the sum of the row's experts, by their probabilities in y, times weight[expert]
+    MATMUL = auto()  # out = weight [count, width] @ the input
+    ATTEND = auto()  # x's parts, over the key plane y and the value plane `weight`, along `links`
+    DELTA_RULE = auto()  # over x, with the convolution `weight`; `delta_rule.h` lists `more`
+    # These two and MIX follow each other. y holds each row's choices, from TOP.
+    EXPERTS_IN = auto()  # each chosen expert's weight [count, width] @ x, which gives its gate and its up
+    EXPERTS_OUT = auto()  # each one's weight [count, width] @ (activation(gate) * up)
+
+
+class Traits(NamedTuple):
+    """What only some steps have."""
+
+    key_heads: int = 0
+    capacity: int = 0  # a cache's positions, for each sequence and head
+    window: int = (
+        0  # if positive, a row sees only keys that lie fewer positions before it; or a convolution's taps
     )
-    STORE = 4  # the parts of x go to the row's cache position, in the cache plane `out`
-    SWIGLU = 5  # out = silu(x) * y
-    PREPARE = 6  # x becomes the input of the matmuls that follow, in the form that suits `weight`
-    TOP = 7  # out = the `count` highest of log_softmax(x), and then their ids; the lowest id wins a tie
-    PACK = 8  # out = x [count, width], in its format. The pass has a row for each panel
-    MATMUL = 9  # out = weight [count, width] @ the input
-    ATTEND = 10  # x's parts, over the key plane y and the value plane `weight`, along `links`
-    BIAS = 11  # x += weight
-    GEGLU = 12  # out = gelu(x) * y, with GELU's tanh form
+    slides: bool = False  # the cache begins at the row's `origin`
+    causal: bool = False  # a row sees no cache position after its own, whatever its `end`
+    centred: bool = False  # a norm scales by 1 + weight
+    activation: int = 0
+    value_width: int = 0  # of a delta rule's heads
+    experts: int = 0
+    choices: int = 0  # of experts, for each row
+    renormalises: bool = False  # their probabilities
+    eps: float = 0
+    scale: float = 0  # for attention's scores, 0 stands for 1 / sqrt(width)
 
 
 # One token of a pass. It sees the cache positions from `start` up to `end`. If its own lies past those, it
 # also sees that one, then links[sequence, cache_pos], and so on back to `end`.
-ROW = np.dtype([(name, np.int64) for name in ("token", "sequence", "cache_pos", "position", "start", "end")])
+_ROW_FIELDS = ("token", "sequence", "cache_pos", "position", "start", "end", "origin", "journal")
+ROW = np.dtype([(name, np.int64) for name in _ROW_FIELDS])
 
 
 def rows_of(**fields: np.ndarray) -> np.ndarray:
@@ -82,7 +110,8 @@ class Fetching(NamedTuple):
 
 GUESSED = (Fetching(), Fetching())  # for few rows, and for many
 _NONE = Operand()
-_STEP = struct.Struct("7q2d16q")
+_STEP = struct.Struct("14q2d26q")
+_MORE = 5  # operands
 _TENSOR = struct.Struct("3q")
 
 
@@ -92,12 +121,11 @@ class Pass(NamedTuple):
     rows: bytes
     step_count: int
     row_count: int
-    capacity: int
     threads: int
 
 
 class _Pass(ctypes.Structure):
-    _fields_ = tuple(zip(Pass._fields, 3 * [ctypes.c_char_p] + 4 * [ctypes.c_int64], strict=True))
+    _fields_ = tuple(zip(Pass._fields, 3 * [ctypes.c_char_p] + 3 * [ctypes.c_int64], strict=True))
 
 
 def _load() -> Any:
@@ -156,29 +184,24 @@ class Program:
         op: Op,
         width: int,
         count: int = 1,
-        key_heads: int = 0,
         *,
-        window: int = 0,  # if positive, a row sees only keys that lie fewer positions before it
-        causal: bool = False,  # a row sees no cache position after its own, whatever its `end`
-        centred: bool = False,  # a norm scales by 1 + weight
-        eps: float = 0,
-        scale: float = 0,  # of attention's scores; 0 stands for 1 / sqrt(width)
         x: Operand = _NONE,
         y: Operand = _NONE,
         out: Operand = _NONE,
         weight: Operand = _NONE,
         links: Operand = _NONE,
+        more: Sequence[Operand] = (),
         fetching: tuple[Fetching, Fetching] = GUESSED,
+        **traits: Any,
     ) -> None:
-        tuples = itertools.chain(x, y, out, weight, links, *fetching)
-        self.steps += _STEP.pack(op, width, count, key_heads, window, causal, centred, eps, scale, *tuples)
+        tuples = itertools.chain(x, y, out, weight, links, *more, *[_NONE] * (_MORE - len(more)), *fetching)
+        self.steps += _STEP.pack(op, width, count, *Traits(**traits), *tuples)
 
     def run(
         self,
         rows: np.ndarray | int,  # of dtype `ROW`; or their number, if no step needs to know more
-        capacity: int = 0,
         steps: slice = slice(None),
-        bound: Mapping[Operand, Tensor] = {},  # float tensors that take operands' places in this run
+        bound: Mapping[Operand, Tensor] = {},  # tensors that take operands' places in this run
     ) -> None:
         if self._is_lossless and instruction_set() != LOSSLESS_SET:
             raise ValueError(f"lossless weights need {FORCING_VARIABLE}={LOSSLESS_SET}: load the model again")
@@ -189,7 +212,7 @@ class Program:
         first, end, _ = steps.indices(len(self))
         if count:
             chosen = bytes(self.steps[first * _STEP.size : end * _STEP.size])
-            sizes = (end - first, count, capacity, torch.get_num_threads())
+            sizes = (end - first, count, torch.get_num_threads())
             execute(Pass(chosen, bytes(table), described, *sizes), tensors)
 
 

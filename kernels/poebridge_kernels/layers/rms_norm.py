@@ -1,6 +1,7 @@
 """residual += x;  y = weight * residual / sqrt(mean(residual^2) + eps)
 
 Gemma's weights are zero-centred, so they scale by 1 + weight. It also normalises x itself, by `x_weight`.
+Granite multiplies x by `x_factor`, and Gemma 4 multiplies the new residual by a `scalar`.
 """
 
 import torch
@@ -30,7 +31,9 @@ def rms_norm_kernel(
     y_ptr: tl.tensor,
     scales_ptr: tl.tensor,  # None, unless y is quantised
     x_weight_ptr: tl.tensor,  # or None
+    scalar_ptr: tl.tensor,  # or None
     eps: tl.tensor,
+    X_FACTOR: tl.constexpr,
     CENTRED: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -45,7 +48,11 @@ def rms_norm_kernel(
         if x_weight_ptr is not None:
             x, x_weight = x.to(tl.float32), tl.load(x_weight_ptr + cols, mask=inside, other=0.0)
             x = normalise(x, x_weight, tl.rsqrt(tl.sum(x * x) / SIZE + eps), CENTRED)
+        if X_FACTOR != 1:
+            x = (x.to(tl.float32) * X_FACTOR).to(weight.dtype)
         total = (total.to(tl.float32) + x.to(tl.float32)).to(weight.dtype)
+        if scalar_ptr is not None:
+            total = (total.to(tl.float32) * tl.load(scalar_ptr).to(tl.float32)).to(weight.dtype)
         tl.store(residual_ptr + places, total, mask=inside)
     total = total.to(tl.float32)
     y = normalise(total, weight, tl.rsqrt(tl.sum(total * total) / SIZE + eps), CENTRED)
@@ -62,11 +69,13 @@ def add_rms_norm(
     eps: float,
     centred: bool = False,
     x_weight: torch.Tensor | None = None,
+    x_factor: float = 1,
+    scalar: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Add x [..., H], if given, to `residual` in place, and return the normalised sum. All contiguous."""
     y, size = torch.empty_like(residual), residual.shape[-1]
     rms_norm_kernel[(y.numel() // size,)](
-        x, residual, weight, y, None, x_weight, eps, centred, **row_options(size), **OPTIONS
+        x, residual, weight, y, None, x_weight, scalar, eps, x_factor, centred, **row_options(size), **OPTIONS
     )
     return y
 
@@ -78,9 +87,11 @@ def add_rms_norm_fp8(
     eps: float,
     centred: bool = False,
     x_weight: torch.Tensor | None = None,
+    x_factor: float = 1,
+    scalar: torch.Tensor | None = None,
 ) -> Quantized:
     y, size = empty_for(residual), residual.shape[-1]
     rms_norm_kernel[(y.scales.numel(),)](
-        x, residual, weight, *y, x_weight, eps, centred, **row_options(size), **OPTIONS
+        x, residual, weight, *y, x_weight, scalar, eps, x_factor, centred, **row_options(size), **OPTIONS
     )
     return y

@@ -49,7 +49,7 @@ def _is_finite(x: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["tokens", "window", "isolates"])
 def rotary_kernel(
     q_ptr: tl.tensor,
-    k_ptr: tl.tensor,
+    k_ptr: tl.tensor,  # or None, like the next
     v_ptr: tl.tensor,
     q_norm_ptr: tl.tensor,
     k_norm_ptr: tl.tensor,
@@ -58,6 +58,7 @@ def rotary_kernel(
     query_len_ptr: tl.tensor,
     slots_ptr: tl.tensor,  # or None
     depths_ptr: tl.tensor,  # a tree's, or None
+    origins_ptr: tl.tensor,  # or None
     out_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -85,6 +86,8 @@ def rotary_kernel(
     live = cols < tl.where(i < tl.load(query_len_ptr + b), HALF, 0)
     paired, gap, cos, sin = cols < HALF, HALF, None, None
     if table_ptr is not None:
+        if origins_ptr is not None:
+            depth += tl.load(origins_ptr + b)
         angles = table_ptr + (prefix_len + depth) * (2 * TURNED) + cols
         if TURNED == HALF:
             cos, sin = tl.load(angles, mask=live, other=0.0), tl.load(angles + HALF, mask=live, other=0.0)
@@ -94,21 +97,33 @@ def rotary_kernel(
             sin = tl.load(angles + TURNED, mask=live & turns, other=0.0)
             cols, gap = tl.where(turns, cols, cols + TURNED), tl.where(turns, TURNED, HALF - TURNED)
 
-    places = head * (2 * HALF) + cols
-    slot = b if slots_ptr is None else tl.load(slots_ptr + b)
-    entry = slot * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
-    low, high = _rotate(
-        k_ptr + row * k_row_stride + places, live, k_norm_ptr, cos, sin, cols, paired, gap, eps, HALF, CENTRED
-    )
-    low, high = low.to(keys_ptr.dtype.element_ty), high.to(keys_ptr.dtype.element_ty)
-    value = v_ptr + row * v_row_stride + places
-    value_low, value_high = tl.load(value, mask=live), tl.load(value + gap, mask=live)
-    finite = _is_finite(low) & _is_finite(high) & _is_finite(value_low) & _is_finite(value_high)
-    isolated = (isolates != 0) & (tl.max((live & ~finite).to(tl.int32)) > 0)
-    tl.store(keys_ptr + entry, tl.where(isolated, 0.0, low), mask=live)
-    tl.store(keys_ptr + gap + entry, tl.where(isolated, 0.0, high), mask=live)
-    tl.store(values_ptr + entry, tl.where(isolated, 0.0, value_low), mask=live)
-    tl.store(values_ptr + gap + entry, tl.where(isolated, 0.0, value_high), mask=live)
+    isolated = False
+    if k_ptr is not None:
+        places = head * (2 * HALF) + cols
+        slot = b if slots_ptr is None else tl.load(slots_ptr + b)
+        entry = slot * cache_row_stride + (prefix_len + i) * (KEY_HEADS * 2 * HALF) + places
+        low, high = _rotate(
+            k_ptr + row * k_row_stride + places,
+            live,
+            k_norm_ptr,
+            cos,
+            sin,
+            cols,
+            paired,
+            gap,
+            eps,
+            HALF,
+            CENTRED,
+        )
+        low, high = low.to(keys_ptr.dtype.element_ty), high.to(keys_ptr.dtype.element_ty)
+        value = v_ptr + row * v_row_stride + places
+        value_low, value_high = tl.load(value, mask=live), tl.load(value + gap, mask=live)
+        finite = _is_finite(low) & _is_finite(high) & _is_finite(value_low) & _is_finite(value_high)
+        isolated = (isolates != 0) & (tl.max((live & ~finite).to(tl.int32)) > 0)
+        tl.store(keys_ptr + entry, tl.where(isolated, 0.0, low), mask=live)
+        tl.store(keys_ptr + gap + entry, tl.where(isolated, 0.0, high), mask=live)
+        tl.store(values_ptr + entry, tl.where(isolated, 0.0, value_low), mask=live)
+        tl.store(values_ptr + gap + entry, tl.where(isolated, 0.0, value_high), mask=live)
 
     members = tl.arange(0, GROUP_BLOCK)[:, None]
     places = (head * GROUP + members) * (2 * HALF) + cols
@@ -123,8 +138,8 @@ def rotary_kernel(
 
 def rotate_and_store(
     q: torch.Tensor,  # [B, T, heads * head size], rows evenly spaced; k and v likewise
-    k: torch.Tensor,
-    v: torch.Tensor,
+    k: torch.Tensor | None,  # None in a layer that reads another's keys and values
+    v: torch.Tensor | None,
     norms: tuple[torch.Tensor, torch.Tensor] | None,
     eps: float,
     table: torch.Tensor | None,  # [positions, (cos, sin), at most head size / 2], float32
@@ -141,25 +156,22 @@ def rotate_and_store(
     batch, tokens, _ = q.shape
     window = layout.window if isinstance(layout, WindowLayout) else tokens
     key_heads, head_size = cache.shape[-2:]
-    group = q.shape[-1] // k.shape[-1]
+    group = q.shape[-1] // (key_heads * head_size)
     out = q.new_empty(batch, tokens, key_heads * group, head_size)
-    q, k, v = (x.view(batch * tokens, -1) for x in (q, k, v))
+    rows = [None if x is None else x.view(batch * tokens, -1) for x in (q, k, v)]
     rotary_kernel[(batch * tokens, key_heads)](
-        q,
-        k,
-        v,
+        *rows,
         *(norms or (None, None)),
         table,
         layout.prefix_len,
         layout.query_len,
         layout.slots,
         layout.tree.depths if isinstance(layout, TreeLayout) else None,
+        layout.origins,
         out,
         cache[0],
         cache[1],
-        q.stride(0),
-        k.stride(0),
-        v.stride(0),
+        *(0 if x is None else x.stride(0) for x in rows),
         cache.stride(1),
         tokens,
         window,

@@ -1,6 +1,6 @@
 """The `Backend` for a CPU: native matmuls, light sampling for a few sequences, and PyTorch for the rest.
 
-A whole pass runs natively in `models.native_decoder`, which needs no functions from here.
+A whole pass runs natively in `models.decoder.native_decoder`, which needs no functions from here.
 """
 
 from poebridge_kernels.cpu.ops import embed_packed, likeliest, matmul, matmul_packed
@@ -10,6 +10,8 @@ from ..pytorch import (
     add_rms_norm_fp8,
     attend,
     build_tree,
+    choose_experts,
+    delta_rule,
     lookup_tree,
     match,
     matmul_fp8,
@@ -21,6 +23,7 @@ from ..pytorch import (
     verify,
 )
 from .draws import draft, select, uniforms, walk
+from .experts import experts
 from .state import commit, keep_path
 
 name = "native"

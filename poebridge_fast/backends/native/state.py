@@ -39,8 +39,9 @@ def commit(
 
 def keep_path(cache: Tensor, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
     entries = cache.view(torch.uint8).numpy()  # numpy has no bfloat16
+    ring = cache.shape[3]
     slots = zip(*(each.tolist() for each in (prefix_len, paths, lengths)), strict=True)
     for b, (start, path, length) in enumerate(slots):
         for place, row in enumerate(path[:length]):  # a row never lies before its place
             if row != place:
-                entries[:, :, b, start + place] = entries[:, :, b, start + row]
+                entries[:, :, b, (start + place) % ring] = entries[:, :, b, (start + row) % ring]

@@ -1,5 +1,7 @@
 """The `Backend` in PyTorch: the reference of every kernel, shaped for a CPU."""
 
+from .delta_rule import delta_rule
+from .experts import choose_experts, experts
 from .fp8 import add_rms_norm_fp8, quantize, swiglu_fp8
 from .layers import add_rms_norm, attend, rotate_and_store, swiglu
 from .lookup import match, recycle

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from poebridge_kernels.layout import FP8_MAX, LEAST_PEAK
+from poebridge_kernels.layout import FP8_MAX, LEAST_PEAK, Activation
 from poebridge_kernels.outputs import Quantized
 
 from .layers import add_rms_norm, swiglu
@@ -21,9 +21,11 @@ def add_rms_norm_fp8(
     eps: float,
     centred: bool = False,
     x_weight: Tensor | None = None,
+    x_factor: float = 1,
+    scalar: Tensor | None = None,
 ) -> Quantized:
-    return quantize(add_rms_norm(x, residual, weight, eps, centred, x_weight))
+    return quantize(add_rms_norm(x, residual, weight, eps, centred, x_weight, x_factor, scalar))
 
 
-def swiglu_fp8(gate: Tensor, up: Tensor, gelu: bool = False) -> Quantized:
-    return quantize(swiglu(gate, up, gelu))
+def swiglu_fp8(gate: Tensor, up: Tensor, activation: Activation = Activation.SILU) -> Quantized:
+    return quantize(swiglu(gate, up, activation))

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from poebridge_kernels.layout import Layout, WindowLayout
+from poebridge_kernels.layout import Activation, Layout, WindowLayout
 
 PIECE_ROWS = 512  # of windows that attend at a time, unless a single window has more
+_ACTIVATIONS = (F.silu, partial(F.gelu, approximate="tanh"), torch.sigmoid)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, centred: bool) -> Tensor:
@@ -25,20 +27,25 @@ def add_rms_norm(
     eps: float,
     centred: bool = False,
     x_weight: Tensor | None = None,
+    x_factor: float = 1,
+    scalar: Tensor | None = None,
 ) -> Tensor:
     if x is not None:
-        residual.add_(x if x_weight is None else _rms_norm(x, x_weight, eps, centred))
+        x = x if x_weight is None else _rms_norm(x, x_weight, eps, centred)
+        residual.add_(x if x_factor == 1 else x * x_factor)
+    if scalar is not None:
+        residual.mul_(scalar)
     return _rms_norm(residual, weight, eps, centred)
 
 
-def swiglu(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
-    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
+def swiglu(gate: Tensor, up: Tensor, activation: Activation = Activation.SILU) -> Tensor:
+    return _ACTIVATIONS[activation](gate).mul_(up)
 
 
 def rotate_and_store(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     norms: tuple[Tensor, Tensor] | None,
     eps: float,
     table: Tensor | None,
@@ -47,14 +54,20 @@ def rotate_and_store(
     isolates: bool = False,
     centred: bool = False,
 ) -> Tensor:
-    q, k, v = (x.unflatten(-1, (-1, cache.shape[-1])) for x in (q, k, v))
+    q, k, v = (
+        (q[..., :0] if x is None else x).unflatten(-1, (0 if x is None else -1, cache.shape[-1]))
+        for x in (q, k, v)
+    )
     if norms is not None:
         q, k = _rms_norm(q, norms[0], eps, centred), _rms_norm(k, norms[1], eps, centred)
     if table is not None:
-        (cos, sin), pairs = table[layout.positions, None].unbind(-2), table.shape[-1]
+        positions = layout.positions if layout.origins is None else layout.positions + layout.origins[:, None]
+        (cos, sin), pairs = table[positions, None].unbind(-2), table.shape[-1]
         low, high, rest = torch.cat([q, k], 2).float().tensor_split([pairs, 2 * pairs], -1)
         rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(q.dtype)
         q, k = rotated.split([q.shape[2], k.shape[2]], 2)
+    if k.shape[2] == 0:
+        return q.contiguous()
     entries, stored = torch.stack([k, v]), layout.is_real[..., None, None]
     if isolates:
         sound = entries.abs().amax((0, 3, 4))[..., None, None] < math.inf

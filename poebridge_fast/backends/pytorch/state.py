@@ -44,6 +44,5 @@ def commit(
 def keep_path(cache: Tensor, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
     cache_positions = torch.arange(paths.shape[1], device=cache.device)
     b, i = ((cache_positions < lengths[:, None]) & (paths != cache_positions)).nonzero(as_tuple=True)
-    cache[:, :, b, prefix_len[b] + i] = cache[
-        :, :, b, prefix_len[b] + paths[b, i]
-    ]  # the right side is a copy
+    to, source = ((prefix_len[b] + rows) % cache.shape[3] for rows in (i, paths[b, i]))
+    cache[:, :, b, to] = cache[:, :, b, source]  # the right side is a copy

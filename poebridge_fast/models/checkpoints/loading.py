@@ -14,7 +14,7 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from ... import checks, compat, devices
 from ...config import FORMATS, TARGET_FORMATS
-from ..families import BY_MODEL_TYPE, NAMES
+from ..families import BY_MODEL_TYPE, NAMES, body_of
 from ..weights import huge_pages, lossless
 from ..weights.formats import QUANTIZED, Quantized
 from ..weights.quantized import replace_modules
@@ -78,8 +78,8 @@ def load_with_tokenizer(
     device, dtype = placement(device, dtype)
     form = target_format(quantize, device)
     model, tokenizer = target_from(checkpoint_at(name_or_path, hub), device, dtype, form)
-    if quantize == "lossless":
-        lossless.shrink(model)
+    if quantize == "lossless" and model.config.model_type in BY_MODEL_TYPE:
+        lossless.shrink(body_of(model).layers)
     return model, tokenizer
 
 

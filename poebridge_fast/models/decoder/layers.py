@@ -1,29 +1,29 @@
-"""Borrowing a loaded model's weights for our own decoder, as its `Family` names them. Nothing is copied."""
+"""A model as our decoder sees it: layers of a mixer and an MLP, over the model's own tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
+from poebridge_kernels.layout import Activation
+
 from ...backends import Backend
-from ..families import BY_MODEL_TYPE, body_of
-from ..families.family import Rotary
-from ..weights.formats import Linear, WeightFormat
-from ..weights.quantized import embedding_scale, linear_of
+from ..weights.formats import Linear
+from .mixers import Attention, Mixer
+from .mlps import Mlp
+from .steps import Embed, ExpertWeights, Norm, Projections, Steps, X
+
+T = TypeVar("T")
 
 
-class Projections(NamedTuple):
-    """Linear maps of one input: one merged matmul, or one matmul each."""
+class Rotary(NamedTuple):
+    """A rotary embedding. It turns the first `2 * len(inverse_frequencies)` values of a head."""
 
-    linears: tuple[Linear, ...]
-    sizes: tuple[int, ...]
-
-    def without_first(self) -> "Projections":
-        if len(self.linears) > 1:
-            return Projections(self.linears[1:], self.sizes[1:])
-        return Projections((self.linears[0].from_output(self.sizes[0]),), self.sizes[1:])
+    kind: str  # transformers' `rope_type`
+    inverse_frequencies: Tensor
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -39,25 +39,60 @@ class Embedding:
 class EmbeddingAndHead(NamedTuple):
     """A model's way in from tokens, and its way out to logits."""
 
-    embed: Callable[[Tensor, Backend], Tensor]  # gives a new tensor
+    embed: Embed
     head: Callable[[Tensor, Backend], Tensor]
 
 
 @dataclass(frozen=True)
+class PerLayerEmbedding:
+    """Gemma 4's small models give each layer an input of its own, from the token alone."""
+
+    embedding: Embedding
+    projection: Projections  # of the ordinary embedding
+    norm: Norm
+
+    def __call__(self, steps: Steps[X]) -> X:
+        """All layers' inputs, side by side."""
+        (x,) = steps.project(steps.residual, self.projection)
+        x = steps.norm(steps.scale(x, self.projection.linears[0].inputs ** -0.5), self.norm)
+        return steps.scale(steps.add(x, steps.embed(self.embedding, self.embedding.table.inputs)), 2**-0.5)
+
+
+@dataclass(frozen=True)
+class PerLayerInput:
+    """How a layer takes in its part of those, after its MLP."""
+
+    gate: Projections  # of the residual
+    out: Projections
+    norm: Norm
+
+    def __call__(self, own: X, steps: Steps[X]) -> X:
+        steps.normed(self.norm)  # only so that the residual gains the MLP's output
+        (gate,) = steps.project(steps.residual, self.gate)
+        return steps.project(steps.gate(gate, own, Activation.GELU, self.out.format), self.out)[0]
+
+
+@dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
-    qkv: Projections
-    head_norms: tuple[Tensor, Tensor] | None
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Projections
-    down: Linear
-    window: int | None = None  # a row at position q sees a key at position k only if q - k < window
-    causal: bool = False  # even in a bidirectional layout, a row sees no later one
-    scale: float | None = None  # of attention's scores; by default 1 / sqrt(head size)
-    rotary: int | None = 0  # which of the `Weights.rotaries` it uses
-    out_norm: Tensor | None = None  # of attention's output, before the residual gains it
-    down_norm: Tensor | None = None  # the same for the MLP's
+    before_mixer: Norm
+    mixer: Mixer
+    before_mlp: Norm
+    mlp: Mlp
+    after_mixer: Norm | None = None  # of its output, before the residual gains it
+    after_mlp: Norm | None = None
+    factor: float = 1  # of both outputs
+    own_input: PerLayerInput | None = None
+    scalar: Tensor | None = None  # of the residual, at the layer's end
+
+    def __call__(self, x: X, steps: Steps[X], own: X | None = None) -> None:
+        """x is the residual after `before_mixer`, and `own` is for `own_input`."""
+        steps.update(self.mixer(x, steps), self.after_mixer, self.factor)
+        x = self.mlp(steps.normed(self.before_mlp, self.mlp.format), steps)
+        if self.own_input is None or own is None:
+            steps.update(x, self.after_mlp, self.factor, self.scalar)
+        else:
+            steps.update(x, self.after_mlp, self.factor)
+            steps.update(self.own_input(own, steps), self.own_input.norm, scalar=self.scalar)
 
 
 @dataclass(frozen=True)
@@ -66,96 +101,68 @@ class Weights:
 
     tokens: EmbeddingAndHead
     layers: tuple[Layer, ...]
-    norm: Tensor
+    norm: Norm
     rotaries: tuple[Rotary, ...]
-    eps: float
-    key_heads: int
-    head_size: int
-    zero_centred_norms: bool = False  # every norm scales by 1 + its weight
-    gelu: bool = False  # GELU's tanh form gates the MLP, in place of SiLU
+    embedding_factor: float = 1
+    per_layer: PerLayerEmbedding | None = None
+    logit_factor: float = 1
+    logit_cap: float | None = None
 
-    @property
-    def format(self) -> WeightFormat:
-        """That of the layers."""
-        return self.layers[0].down.format
+    def embed(self, steps: Steps[X]) -> X:
+        return steps.scale(steps.embed(self.tokens.embed, self.width), self.embedding_factor)
 
-    @property
-    def layer_linears(self) -> Iterator[Linear]:
-        for layer in self.layers:
-            yield from (*layer.qkv.linears, layer.out, *layer.gate_up.linears, layer.down)
+    def run(self, steps: Steps[X]) -> X:
+        """From the first residual to the final, normalised states."""
+        inputs = None if self.per_layer is None else self.per_layer(steps)
+        for index, layer in enumerate(self.layers):
+            x = steps.normed(layer.before_mixer, layer.mixer.format)
+            steps.export(index - 1, steps.residual)
+            size = layer.own_input.gate.sizes[0] if layer.own_input else 0
+            layer(x, steps, None if inputs is None else steps.part(inputs, index, size))
+        steps.export(len(self.layers) - 1, x := steps.normed(self.norm))
+        return x
 
+    def finish_logits(self, logits: X, steps: Steps[X]) -> X:
+        """From the head's output."""
+        logits = steps.scale(logits, self.logit_factor)
+        return logits if self.logit_cap is None else steps.cap(logits, self.logit_cap)
 
-def device_of(model: Any) -> torch.device:
-    """Where a model computes. Offloaded weights lie on the meta device."""
-    return next((p.device for p in model.parameters() if p.device.type != "meta"), torch.device("cpu"))
-
-
-def _projections(group: Sequence[Any], dtype: torch.dtype, sizes: tuple[int, ...]) -> Projections:
-    linears = tuple(linear_of(module, dtype) for module in group)
-    merged = linears[0].format.join(linears) if len(linears) > 1 else None
-    return Projections(linears if merged is None else (merged,), sizes)
-
-
-def embedding_and_head(model: Any) -> EmbeddingAndHead:
-    body = body_of(model)
-    dtype, scale = body.norm.weight.dtype, embedding_scale(body.embed_tokens)
-    factor = None if scale is None else scale.to(dtype)  # rounded, as in transformers
-    embedding = Embedding(linear_of(body.embed_tokens, dtype), factor)
-    return EmbeddingAndHead(embedding, linear_of(model.lm_head, dtype))
-
-
-def borrow(model: Any, length: int = 0) -> Weights:
-    """`length` is that of the texts. It matters only to a rotary embedding that switches with it."""
-    return borrow_body(body_of(model), embedding_and_head(model), length)
-
-
-def borrow_body(body: Any, tokens: EmbeddingAndHead, length: int = 0) -> Weights:
-    config, dtype = body.config, body.norm.weight.dtype
-    family, head_size = BY_MODEL_TYPE[config.model_type], body.layers[0].self_attn.head_dim
-    key_width = config.num_key_value_heads * head_size
-
-    def layer_of(index: int, layer: Any) -> Layer:
-        attention, mlp, names = layer.self_attn, layer.mlp, family.norms
-        out, down = linear_of(attention.o_proj, dtype), linear_of(mlp.down_proj, dtype)
-        qkv, gate_up = [getattr(attention, n) for n in family.qkv], [getattr(mlp, n) for n in family.gate_up]
-        return Layer(
-            attention_norm=getattr(layer, names.before_attention).weight,
-            qkv=_projections(qkv, dtype, (out.inputs, key_width, key_width)),
-            head_norms=(attention.q_norm.weight, attention.k_norm.weight) if family.head_norms else None,
-            out=out,
-            mlp_norm=getattr(layer, names.before_mlp).weight,
-            gate_up=_projections(gate_up, dtype, (down.inputs, down.inputs)),
-            down=down,
-            window=family.window(config, index),
-            scale=family.scale(config),
-            rotary=family.rotary(body, index),
-            out_norm=getattr(layer, names.after_attention).weight if names.after_attention else None,
-            down_norm=getattr(layer, names.after_mlp).weight if names.after_mlp else None,
+    def with_heads(self, changes: Sequence[Mapping[str, Any]]) -> "Weights":
+        """With other values in each layer's `Heads`."""
+        mixers: list[Any] = [layer.mixer for layer in self.layers]
+        mixers = [replace(x, heads=replace(x.heads, **own)) for x, own in zip(mixers, changes, strict=True)]
+        return replace(
+            self, layers=tuple(replace(x, mixer=y) for x, y in zip(self.layers, mixers, strict=True))
         )
 
-    return Weights(
-        tokens=tokens,
-        layers=tuple(layer_of(*each) for each in enumerate(body.layers[: config.num_hidden_layers])),
-        norm=body.norm.weight,
-        rotaries=family.rotaries(body, length),
-        eps=getattr(body.norm, family.eps),
-        key_heads=config.num_key_value_heads,
-        head_size=head_size,
-        zero_centred_norms=family.zero_centred_norms,
-        gelu=family.gelu,
-    )
+    @property
+    def width(self) -> int:
+        return len(self.norm.weight)
+
+    @cached_property
+    def last_with_state(self) -> int:
+        """Once this layer has cached a row, the rest of a pass matters only to that row's own result."""
+        return max((index for index, layer in enumerate(self.layers) if layer.mixer.has_state), default=-1)
+
+    @property
+    def ends_in_attention(self) -> bool:
+        """Whether nothing but the last layer's queries and the residual outlive that moment."""
+        mixer = self.layers[-1].mixer
+        return isinstance(mixer, Attention) and mixer.has_state and not (mixer.is_gated or self.per_layer)
+
+    @cached_property
+    def linears(self) -> list[Linear]:
+        """All the matmuls before the head."""
+        return [*_found(self.layers, Linear), *(self.per_layer.projection.linears if self.per_layer else ())]
+
+    @cached_property
+    def experts(self) -> list[ExpertWeights]:
+        return list(_found(self.layers, ExpertWeights))
 
 
-def constants(model: Any) -> Any:
-    """The values that `borrow` copies. An engine must be made anew when they change."""
-    body = body_of(model)
-    config, family = body.config, BY_MODEL_TYPE[body.config.model_type]
-    rotaries, depth = family.rotaries(body), min(config.num_hidden_layers, len(body.layers))
-    tensors = (embedding_scale(body.embed_tokens), *(each.inverse_frequencies for each in rotaries))
-    return (
-        [x.tolist() for x in tensors if x is not None and not x.is_meta],
-        [float(each.scale) for each in rotaries],
-        [(family.window(config, index), family.rotary(body, index)) for index in range(depth)],
-        family.scale(config),
-        getattr(body.norm, family.eps),
-    )
+def _found(within: Any, kind: type[T]) -> Iterator[T]:
+    if isinstance(within, kind):
+        yield within
+    elif isinstance(within, tuple) or is_dataclass(within):
+        for each in within if isinstance(within, tuple) else vars(within).values():
+            yield from _found(each, kind)

@@ -16,33 +16,37 @@ import torch
 from torch import Tensor
 
 from poebridge_kernels.cpu.fetching import time_choices
-from poebridge_kernels.cpu.program import MAX_HEAD_SIZE, rows_of
+from poebridge_kernels.cpu.program import rows_of
+from poebridge_kernels.cpu.scan import plan_scan
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
 from ...backends import Backend
 from ...backends.interface import Attend
-from .cache import HeadMajorCache, KVCache
-from .decoder import ALL, Decoder, HiddenStates
+from .cache import ALL, Cache, Room
+from .decoder import Decoder
+from .eager import HiddenStates
 from .layers import Weights
-from .native_programs import ContextProgram, HeadProgram, LayersProgram, is_native, matrix_of
+from .programs import Columns, NativeSteps, is_native, matrix_of
+from .steps import Projections
 
 
-def decoder_for(
-    weights: Weights, backend: Backend, batch: int, capacity: int, persistent: bool, attention: str = "auto"
-) -> Decoder:
-    """The native one, unless the backend, the weights' format or a chosen attention rules it out."""
-    is_covered = all(map(is_native, weights.layer_linears))
-    if backend.name == "native" and attention == "auto" and is_covered and weights.head_size <= MAX_HEAD_SIZE:
-        return NativeDecoder(weights, backend, HeadMajorCache(weights, batch, capacity, persistent))
-    return Decoder(weights, backend, KVCache(weights, batch, capacity, persistent))
+def runs_natively(weights: Weights, backend: Backend, attention: str = "auto") -> bool:
+    """Unless the backend, the weights' format or a chosen attention rules that out."""
+    return backend.name == "native" and attention == "auto" and all(map(is_native, weights.linears))
+
+
+def decoder_for(weights: Weights, backend: Backend, room: Room, attention: str = "auto") -> Decoder:
+    if runs_natively(weights, backend, attention):
+        return NativeDecoder(weights, backend, Cache(weights, room, is_native=True))
+    return Decoder(weights, backend, Cache(weights, room))
 
 
 class NativeDecoder(Decoder):
     """It computes real rows only. Padding rows come out as zeros."""
 
-    def __init__(self, weights: Weights, backend: Backend, cache: KVCache) -> None:
+    def __init__(self, weights: Weights, backend: Backend, cache: Cache) -> None:
         super().__init__(weights, backend, cache)
-        time_choices(map(matrix_of, weights.layer_linears))
+        time_choices(map(matrix_of, weights.linears))
         self._forget_programs()
 
     def grow(self, capacity: int) -> None:
@@ -50,23 +54,34 @@ class NativeDecoder(Decoder):
         self._forget_programs()
 
     def read(
-        self, rows: np.ndarray, keep: np.ndarray | None = None, exported: tuple[int, ...] = ()
+        self,
+        rows: np.ndarray,
+        keep: np.ndarray | None = None,
+        exported: tuple[int, ...] = (),
+        settles: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Cache the rows. Return the final states of those to `keep`, and all rows' exported states.
 
         Rows that lie past the cache positions which they see must have their `links` set.
         """
         if exported not in self._passes:
-            self._passes[exported] = LayersProgram(self, self.links, exported)
-        steps, hidden = self._passes[exported], len(self.weights.norm)
-        final = work = steps.matrix_for(rows["token"])
-        if keep is None or len(self.weights.layers) - 1 in exported:
-            steps.run(work, rows)
-            final = work if keep is None else work[keep]
+            steps = self._steps(exported)
+            steps.residual = self.weights.embed(steps)
+            self._passes[exported] = steps, self.weights.run(steps)
+        (steps, final), cache, nodes = self._passes[exported], self.cache, None
+        kept = work = steps.matrix(rows["token"], self.backend)
+        if cache.sliding is not None:
+            rows["origin"] = cache.sliding.origins.numpy()[rows["sequence"]]
+        if (store := cache.recurrent) is not None:
+            journal = (store.settled.numpy(), store.journal.shape[2], store.taps)
+            nodes = plan_scan(rows, self.links.numpy(), *journal, settles)
+        if keep is None or not self._stops_early(exported):
+            steps.run(work, rows, nodes=nodes)
+            kept = work if keep is None else work[keep]
         else:
-            steps.run(work, rows, slice(steps.cached))
-            steps.run(final := work[keep], rows[keep], slice(steps.cached, None))
-        return final[:, hidden : 2 * hidden], work[:, 2 * hidden : (2 + len(exported)) * hidden]
+            steps.run(work, rows, slice(steps.cached), nodes)
+            steps.run(kept := work[keep], rows[keep], slice(steps.cached, None))
+        return final.of(kept), steps.states.of(work)
 
     def hidden(
         self,
@@ -85,7 +100,8 @@ class NativeDecoder(Decoder):
             count, places = layout.query_len.numpy()[:, None], keep.numpy()
             wanted = (places >= 0) & (places < count)
             kept = (count.cumsum(0) - count + places)[wanted]
-        final, states = self.read(rows, kept, () if exported is None else exported.layers)
+        settles = self.cache.settles(layout.rows, drafts) and not layout.branches
+        final, states = self.read(rows, kept, () if exported is None else exported.layers, settles)
         if exported is not None:
             exported.states.copy_(scattered(states, real).view(exported.states.shape))
         return scattered(final, wanted)
@@ -93,11 +109,18 @@ class NativeDecoder(Decoder):
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head is None or hidden.dtype != torch.float32:
             return super().logits(hidden)
-        return self._head(hidden)
+        (steps, x, logits), out = self._head, hidden.new_empty(*hidden.shape[:-1], self._head[2].width)
+        assert hidden.shape[-1] == x.width
+        rows = hidden.flatten(0, -2)
+        steps.program.run(len(rows), bound={x.operand: rows, logits.operand: out.flatten(0, -2)})
+        return out
 
     def store_context(self, context: Tensor, layout: Layout, sequences: slice = ALL) -> None:
         rows, real = self.rows_of(layout.query_len.new_zeros(context.shape[:2]), layout, sequences.start or 0)
-        self._context_pass.run(self._context_pass.matrix(len(rows), context[torch.from_numpy(real)]), rows)
+        steps = self._context_pass
+        work = steps.matrix(rows["token"], self.backend)
+        steps.residual.of(work).copy_(context[torch.from_numpy(real)])
+        steps.run(work, rows)
 
     def rows_of(self, ids: Tensor, layout: Layout, first_sequence: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """A layout's real rows, which it links in the cache; and which of [B, T] they are."""
@@ -113,25 +136,36 @@ class NativeDecoder(Decoder):
             parent = np.where(depth > 0, parent, -1)
         if isinstance(layout, TreeLayout | WindowLayout):
             end = np.where(depth == i, prefix + i + 1, prefix)  # the first path sees every earlier row
-        self.links.numpy()[b + first_sequence, prefix + i] = prefix + parent
-        place = {"sequence": b + first_sequence, "cache_pos": prefix + i, "position": prefix + depth}
+        slot = first_sequence + (b if layout.slots is None else layout.slots.numpy()[b])
+        self.links.numpy()[slot, prefix + i] = prefix + parent
+        place = {"sequence": slot, "cache_pos": prefix + i, "position": prefix + depth}
         return rows_of(token=ids.numpy()[b, i], start=start, end=end, **place), real
 
-    @cached_property
-    def _head(self) -> HeadProgram | None:
-        head = self.weights.tokens.head
-        return HeadProgram(head) if is_native(head) else None
+    def _steps(self, exported: tuple[int, ...] = ()) -> NativeSteps:
+        return NativeSteps(self.cache, self.links, self.rotary_tables, exported)
 
     @cached_property
-    def _context_pass(self) -> ContextProgram:
-        return ContextProgram(self, self.links)
+    def _head(self) -> tuple[NativeSteps, Columns, Columns] | None:
+        """Its steps, input and output. A new program for each pass would cost a drafter a tenth of its time."""
+        if not is_native(head := self.weights.tokens.head):
+            return None
+        steps = self._steps()
+        x, out = (Columns(steps.program.parameter(), width) for width in (head.inputs, head.outputs))
+        return steps, x, self.weights.finish_logits(steps.project(x, Projections.of(head), out)[0], steps)
+
+    @cached_property
+    def _context_pass(self) -> NativeSteps:
+        steps = self._steps()
+        self._store_context(steps.residual, steps)
+        return steps
 
     def _forget_programs(self) -> None:
         """They hold the cache's address."""
         # For each cache position, the cache position before it on its path.
-        self.links = self.weights.norm.new_zeros(self.cache.batch, self.cache.capacity, dtype=torch.int64)
-        self._passes: dict[tuple[int, ...], LayersProgram] = {}
-        vars(self).pop("_context_pass", None)
+        self.links = self.cache.like.new_zeros(self.cache.batch, self.cache.capacity, dtype=torch.int64)
+        self._passes: dict[tuple[int, ...], tuple[NativeSteps, Columns]] = {}  # with the final states
+        for name in ("_context_pass", "_head"):
+            vars(self).pop(name, None)
 
 
 def scattered(rows: Tensor, places: np.ndarray) -> Tensor:

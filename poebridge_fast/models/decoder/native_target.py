@@ -26,14 +26,12 @@ class NativeTarget(DecoderTarget):
     batch_invariant = True
 
     def __init__(
-        self, decoder: Decoder, attention: Attention, reader: HiddenStateReader | None = None
+        self, decoder: Decoder, attention: Attention, reader: HiddenStateReader | None = None, lead: int = 0
     ) -> None:
-        super().__init__(decoder, attention, reader)
+        super().__init__(decoder, attention, reader, lead)
         # For each slot: whether no round has followed its prefill, and its last token's states.
         self._is_new = np.zeros(len(self._zeros), dtype=bool)
-        self._final = self._zeros.new_zeros(
-            len(self._zeros), 1, len(decoder.weights.norm), dtype=torch.float32
-        )
+        self._final = self._zeros.new_zeros(len(self._zeros), 1, decoder.weights.width, dtype=torch.float32)
         self._last_states = self._hidden_states(self._zeros[:, None])
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
@@ -45,6 +43,7 @@ class NativeTarget(DecoderTarget):
         first, last, whole = map(torch.from_numpy, (start, end + is_whole, is_whole))
         while (left := last - first).max() > 0:
             rows = min(max(32, PREFILL_TOKENS // len(first)), int(left.max()))
+            self._slide(slots, first.numpy(), left.clamp(0, rows).numpy())
             ids, layout = self._piece(state, slots, first, rows, last, self.decoder.cache.capacity)
             exported, ends, keep = (
                 self._hidden_states(ids),

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ from ...engine.busy import spread, take
 from ...engine.interfaces import HiddenStateReader, Target
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
-from .decoder import ALL, Decoder, HiddenStates
+from .cache import ALL
+from .decoder import Decoder
+from .eager import HiddenStates
 
 PREFILL_TOKENS = 2048  # at a time, over the batch, so that a long prompt needs no more working memory
 
@@ -24,8 +27,10 @@ class DecoderTarget(Target):
     """A round's rows are written after the text, and the winner's are then moved up to it."""
 
     def __init__(
-        self, decoder: Decoder, attention: Attention, reader: HiddenStateReader | None = None
+        self, decoder: Decoder, attention: Attention, reader: HiddenStateReader | None = None, lead: int = 0
     ) -> None:
+        """A round, and one that is queued before it, write up to `lead` rows past what the host knows."""
+        self._lead, self.needs_snapshots = lead, decoder.cache.needs_snapshots
         self.decoder, self._attention, self._reader = decoder, attention, reader
         self.scored_states: HiddenStates | None = None  # the last round's rows, until they are accepted
         self.capturable = decoder.backend.capturable
@@ -46,6 +51,7 @@ class DecoderTarget(Target):
         for done in range(0, unread, step):
             rows = min(step, unread - done)
             rows += -rows % self._grain
+            self._slide(slots, start + done, (end - start - done).clip(0, rows))
             self._read(state, slots, first + done, rows, last, int(start.max()) + done + rows, attend)
 
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
@@ -65,6 +71,18 @@ class DecoderTarget(Target):
                     state, slice(count), zeros[:count], rows, zeros[:count], end, self._attention.candidates
                 )
 
+    def snapshot(self, slot: int, length: int) -> Any:
+        return self.decoder.cache.snapshot(slot, length)
+
+    def before_round(self, host: Snapshot) -> None:
+        if self.decoder.cache.sliding is not None:
+            self._slide(slice(0, None), host.length - 1, host.active * self._lead)
+
+    def _slide(self, slots: slice, lengths: np.ndarray, rows: np.ndarray) -> None:
+        if (store := self.decoder.cache.sliding) is not None:
+            for i in rows.nonzero()[0].tolist():
+                store.slide(slots.start + i, int(lengths[i]), int(rows[i]))
+
     def save(self, slot: int, host: Snapshot) -> Saved:
         return self.decoder.cache.save(slot, int(host.length[slot]) - 1)
 
@@ -81,9 +99,7 @@ class DecoderTarget(Target):
         """Each of the slots reads up to `rows` tokens from its `start` on, and none from its `end` on."""
         ids, layout = self._piece(state, slots, start, rows, end, max_kv_len)
         exported = self._hidden_states(ids)
-        needs_last_layer = exported is not None and len(self.decoder.weights.layers) - 1 in exported.layers
-        keep = None if needs_last_layer else ids[:, :0]
-        self.decoder.hidden(ids, layout, attend, keep=keep, exported=exported, sequences=slots)
+        self.decoder.hidden(ids, layout, attend, keep=ids[:, :0], exported=exported, sequences=slots)
         if self._reader is not None and exported is not None:
             self._reader.read(exported.states.flatten(2), start, layout.query_len, slots)
 
@@ -105,7 +121,7 @@ class DecoderTarget(Target):
     def _hidden_states(self, ids: Tensor) -> HiddenStates | None:
         if self._reader is None:
             return None
-        layers, norm = self._reader.layers, self.decoder.weights.norm
+        layers, norm = self._reader.layers, self.decoder.weights.norm.weight
         return HiddenStates(layers, norm.new_empty(*ids.shape, len(layers), len(norm)))
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:
@@ -123,7 +139,7 @@ class DecoderTarget(Target):
                 spread(layout.prefix_len, slots, cache.batch),
                 spread(paths, slots, cache.batch),
             )
-            self.decoder.backend.keep_path(cache.entries, prefix_len, rows, state.chunk_len)
+            cache.commit(self.decoder.backend, prefix_len, rows, state.chunk_len)
         if self._reader is not None and self.scored_states is not None:
             kept = self.scored_states.states.flatten(2).take_along_dim(paths.clamp(min=0)[..., None], 1)
             self._reader.read(

@@ -17,10 +17,11 @@ from ...engine.paths import Path
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from ..checkpoints.checkpoint import Checkpoint
-from ..decoder.decoder import ALL, Decoder
+from ..decoder.cache import ALL, Room
+from ..decoder.decoder import Decoder
 from ..decoder.layers import Weights
 from ..decoder.native_decoder import decoder_for
-from ..weights.quantized import linear_of
+from ..weights.modules import linear_of
 from . import block_network, trained_network
 from .base import DrafterSpec, DraftModel, Setup, Shape
 from .trained import TrainedDrafter, TrainedDraftModel, without_autocast
@@ -81,7 +82,7 @@ class Context:
         decoder = self._decoder
         with torch.autocast(decoder.device.type, enabled=False):
             joined = self._fc(states.to(self._norm.dtype), decoder.backend)
-        context = decoder.backend.add_rms_norm(None, joined, self._norm, decoder.weights.eps)
+        context = decoder.backend.add_rms_norm(None, joined, self._norm, decoder.weights.norm.eps)
         # Nothing attends in this pass, so only where its rows lie matters.
         run, index = (slots, None) if isinstance(slots, slice) else (ALL, slots)
         layout = Layout(states.shape[1], start, start, count, decoder.cache.capacity, slots=index)
@@ -97,18 +98,15 @@ class BlockDrafter(TrainedDrafter):
         super().__init__(draft, setup)
         network, config = draft.model, setup.config
         self._block, self.positions = network.shape.block_size, network.shape.positions
-        layers = tuple(
-            replace(layer, causal=causal)
-            for layer, causal in zip(self.weights.layers, network.causal_layers, strict=True)
-        )
-        self.decoder = self._new_decoder(network, replace(self.weights, layers=layers), setup)
+        weights = self.weights.with_heads([{"causal": each} for each in network.causal_layers])
+        self.decoder = self._new_decoder(network, weights, setup)
         self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).text
         self.reader = Context(network, self.decoder)
         self._masks = torch.full((config.slots, self._block - 1), network.shape.mask_id, device=self.device)
 
     def _new_decoder(self, network: Any, weights: Weights, setup: Setup) -> Decoder:
         config, room = setup.config, self._room(setup.capacity)
-        return decoder_for(weights, setup.backend, config.slots, room, True, config.attention)
+        return decoder_for(weights, setup.backend, Room(config.slots, room), config.attention)
 
     def grow(self, capacity: int) -> None:
         self.decoder.grow(self._room(capacity))

@@ -47,7 +47,9 @@ class CausalDraftModel(DraftModel):
     spec = DrafterSpec("causal", _recognises, _load, trees=(Shape(4, 3), Shape(64, 6)), drafts_windows=False)
 
     def drafter(self, setup: Setup) -> Drafter:
-        network = target_of(self.model, setup.route, setup.config, setup.capacity, setup.backend)
+        network = target_of(
+            self.model, setup.route, setup.config, setup.capacity, setup.backend, is_drafter=True
+        )
         return (NativeCausalDrafter if isinstance(network, NativeTarget) else CausalDrafter)(
             self, network, setup
         )
@@ -72,6 +74,7 @@ class CausalDrafter(Drafter):
         assert setup.aligner is not None
         self.network, self._aligner, self._config = network, setup.aligner, setup.config
         self.device, self.dtype, self.capturable = draft.device, logits_dtype(draft.dtype), network.capturable
+        self.needs_snapshots = network.needs_snapshots
         self.branches = setup.target_route.best_path is None and setup.route.best_path is None
         self.max_length = abilities.position_limit(draft.model)
         self._zeros = torch.zeros(setup.config.slots, dtype=torch.int64, device=self.device)
@@ -91,6 +94,10 @@ class CausalDrafter(Drafter):
 
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         self.network.compile_prefill(self._translated(state), longest, resumes)
+
+    def snapshot(self, slot: int, length: int) -> Any:
+        is_read = self.max_length is None or length < self.max_length
+        return self.network.snapshot(slot, length) if is_read else None
 
     def save(self, slot: int, host: Snapshot) -> Saved:
         return self.network.save(slot, host).up_to(int(self._cached[slot]))

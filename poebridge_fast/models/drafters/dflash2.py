@@ -1,20 +1,18 @@
 """DFlash 2: a block drafter with convolutions along the block, and a selector among likely tokens."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
-from poebridge_kernels.layout import Layout
-
-from ...backends import Backend
-from ...backends.interface import Attend
 from ...engine.interfaces import Drafter
-from ..decoder.cache import KVCache
+from ..decoder.cache import Cache, Room
 from ..decoder.decoder import Decoder
 from ..decoder.layers import Weights
-from ..weights.formats import Linear
-from ..weights.quantized import linear_of
+from ..decoder.steps import Projections, Steps
+from ..weights.formats import PLAIN
+from ..weights.modules import linear_of
 from .base import Setup
 from .block import BlockDraftModel, ConditionedBlockDrafter, block_spec
 
@@ -29,16 +27,19 @@ class DFlash2DraftModel(BlockDraftModel):
         return 0  # a few rows of its codebooks
 
 
-class Convolution(NamedTuple):
-    """Two causal convolutions along the block: one of a sublayer's input, and one of its output."""
+@dataclass(frozen=True)
+class Convolved:
+    """A mixer or an MLP between two causal convolutions along the block. It runs only on tensors."""
 
+    sublayer: Callable[[Tensor, Steps[Tensor]], Tensor]
     fixed: Tensor  # [2, taps, groups, channels of a group]
-    projection: Linear  # from a row of the input to its own part of both kernels
+    projection: Projections  # from a row of the input to its own part of both kernels
+    format, has_state = PLAIN, True
 
-    def around(self, sublayer: Callable[[Tensor], Tensor], x: Tensor, backend: Backend) -> Tensor:
-        own = self.projection(x, backend).unflatten(-1, (*self.fixed.shape[:3], 1))
+    def __call__(self, x: Tensor, steps: Steps[Tensor]) -> Tensor:
+        own = steps.project(x, self.projection)[0].unflatten(-1, (*self.fixed.shape[:3], 1))
         before, after = (self.fixed + own).flatten(-2).unbind(2)
-        return _convolve(sublayer(_convolve(x, before)), after)
+        return _convolve(self.sublayer(_convolve(x, before), steps), after)
 
 
 def _convolve(x: Tensor, kernels: Tensor) -> Tensor:
@@ -50,36 +51,23 @@ def _convolve(x: Tensor, kernels: Tensor) -> Tensor:
 
 
 class ConvolvingDecoder(Decoder):
-    """It runs a block, in which attention and the MLP each lie between convolutions."""
+    """A block goes through the convolutions. The context goes straight to the keys and values."""
 
-    def __init__(self, weights: Weights, backend: Backend, cache: KVCache, network: Any) -> None:
-        super().__init__(weights, backend, cache)
-
-        def borrow(module: Any) -> Convolution:
+    def __init__(self, weights: Weights, setup: Setup, room: Room, network: Any) -> None:
+        def around(sublayer: Any, module: Any) -> Any:
             fixed = module.base_kernel.unflatten(-1, (-1, network.shape.selector.group))
-            return Convolution(fixed, linear_of(module.kernel_projection, network.dtype))
+            return Convolved(
+                sublayer, fixed, Projections.of(linear_of(module.kernel_projection, network.dtype))
+            )
 
-        self._convolutions = [(borrow(each.attention_conv), borrow(each.mlp_conv)) for each in network.layers]
-
-    def hidden(self, ids: Tensor, layout: Layout, attend: Attend, *_: Any, **__: Any) -> Tensor:
-        w, run, feed = self.weights, self.backend, self._inputs
-
-        def attention(x: Tensor) -> Tensor:
-            q, k, v = self._project(feed.cast(x), layer.qkv, fork=False)
-            q = self._rotate_and_store(q, k, v, layer, cache, layout, False)
-            x = attend(q, cache, layout.causal if layer.causal else layout, layer.window, layer.scale)
-            return layer.out(feed.cast(x.flatten(2)), run)
-
-        def mlp(x: Tensor) -> Tensor:
-            gate, up = self._project(feed.cast(x), layer.gate_up, fork=False)
-            return layer.down(feed.swiglu(gate, up, w.gelu), run)
-
-        residual, x = w.tokens.embed(ids, run).to(w.norm), None
-        for index, (layer, (first, second)) in enumerate(zip(w.layers, self._convolutions, strict=True)):
-            cache = self.cache.layer(index)
-            x = first.around(attention, run.add_rms_norm(x, residual, layer.attention_norm, w.eps), run)
-            x = second.around(mlp, run.add_rms_norm(x, residual, layer.mlp_norm, w.eps), run)
-        return run.add_rms_norm(x, residual, w.norm, w.eps)
+        layers = tuple(
+            replace(
+                ours, mixer=around(ours.mixer, theirs.attention_conv), mlp=around(ours.mlp, theirs.mlp_conv)
+            )
+            for ours, theirs in zip(weights.layers, network.layers, strict=True)
+        )
+        super().__init__(replace(weights, layers=layers), setup.backend, Cache(weights, room))
+        self._plain_layers = weights.layers
 
 
 class DFlash2Drafter(ConditionedBlockDrafter):
@@ -96,8 +84,9 @@ class DFlash2Drafter(ConditionedBlockDrafter):
         self._projection = linear_of(selector.hidden_projection, draft.dtype)
 
     def _new_decoder(self, network: Any, weights: Weights, setup: Setup) -> Decoder:
-        cache = KVCache(weights, setup.config.slots, self._room(setup.capacity), persistent=True)
-        return ConvolvingDecoder(weights, setup.backend, cache, network)
+        return ConvolvingDecoder(
+            weights, setup, Room(setup.config.slots, self._room(setup.capacity)), network
+        )
 
     def _prepare(self, states: Tensor) -> None:
         self._unconditioned = self._logits(states)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ...engine.interfaces import Drafter
-from ..weights.quantized import linear_of
+from ..weights.modules import linear_of
 from .base import Setup
 from .block import BlockDraftModel, ConditionedBlockDrafter, block_spec
 

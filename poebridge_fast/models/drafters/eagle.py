@@ -25,10 +25,11 @@ from ...engine.paths import Path, tree_of
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from ..checkpoints.checkpoint import Checkpoint
-from ..decoder.cache import KVCache
-from ..decoder.decoder import ALL, Decoder
+from ..decoder.cache import ALL, Cache, Room
+from ..decoder.decoder import Decoder
+from ..decoder.eager import AllCached, EagerSteps, Index, Kept
 from ..decoder.layers import Weights
-from ..weights.quantized import linear_of
+from ..weights.modules import linear_of
 from . import eagle_network, trained_network
 from .base import DrafterSpec, DraftModel, Setup, Shape
 from .trained import TrainedDrafter, TrainedDraftModel, without_autocast
@@ -103,41 +104,41 @@ class Features:
 
 
 class EagleDecoder(Decoder):
-    """The layer, in two halves. Only the first is needed of a row that is just to be cached."""
+    """Its one layer reads a token's normed embedding beside a normed feature. It runs only on tensors."""
 
-    def __init__(self, weights: Weights, backend: Backend, cache: KVCache, network: Any) -> None:
-        super().__init__(weights, backend, cache)
-        self._feature_norm, self._shape = network.layers[0].hidden_norm.weight, network.shape
+    def __init__(self, weights: Weights, backend: Backend, room: Room, network: Any) -> None:
+        weights = weights.with_heads([{"window": network.shape.window}])
+        super().__init__(weights, backend, Cache(weights, room))
+        self._shape = network.shape
+        self._feature_norm = weights.norm._replace(weight=network.layers[0].hidden_norm.weight)
 
-    def begin(
-        self, ids: Tensor, features: Tensor, layout: Layout, slots: slice = ALL
-    ) -> tuple[Tensor, Tensor]:
-        """Cache the rows' keys and values. Return their queries, and residuals that may be `features`."""
-        w, run, (layer,) = self.weights, self.backend, self.weights.layers
-        tokens = run.add_rms_norm(None, w.tokens.embed(ids, run).to(w.norm), layer.attention_norm, w.eps)
-        normed = run.add_rms_norm(None, features, self._feature_norm, w.eps)
-        q, k, v = self._project(self._inputs.cast(torch.cat([tokens, normed], -1)), layer.qkv, fork=False)
-        q = self._rotate_and_store(q, k, v, layer, self.cache.layer(0)[:, slots], layout, isolates=True)
-        return q, normed if self._shape.norm_before_residual else features
-
-    def finish(
+    def read(
         self,
-        q: Tensor,
-        residual: Tensor,
+        ids: Tensor,
+        features: Tensor,
         layout: Layout,
         attend: Attend,
-        keep: tuple[Tensor, Tensor] | None = None,
+        keep: Index | None = None,
+        slots: slice = ALL,
     ) -> tuple[Tensor, Tensor]:
-        """For all rows, or those at the index `keep`: the final states, and their children's features."""
-        w, run, feed, (layer,) = self.weights, self.backend, self._inputs, self.weights.layers
-        x = attend(q, self.cache.layer(0), layout, self._shape.window, None).flatten(2)
-        if keep is not None:
-            x, residual = x[keep], residual[keep]
-        normed = feed.norm(layer.out(feed.cast(x), run), residual, layer.mlp_norm, w.eps, False, None)
-        gate, up = self._project(normed, layer.gate_up, fork=False)
-        x = layer.down(feed.swiglu(gate, up, w.gelu), run)
-        final = run.add_rms_norm(x, residual, w.norm, w.eps)
-        return final, final if self._shape.norm_output else residual
+        """Cache the rows. For all, or those at the index `keep`: the final states, and their children's features.
+
+        It may overwrite `features`.
+        """
+        w, (layer,), kept = self.weights, self.weights.layers, None if keep is None else Kept(0, keep)
+        view = self.cache.view(layout, slots)
+        steps = EagerSteps(self.backend, self.rotary_tables, view, ids, attend, kept, drafts=True)
+        tokens, normed = (
+            steps.norm(w.embed(steps), layer.before_mixer),
+            steps.norm(features, self._feature_norm),
+        )
+        steps.residual = normed if self._shape.norm_before_residual else features
+        try:
+            layer(torch.cat([tokens, normed], -1), steps)
+        except AllCached:
+            return features[:, :0], features[:, :0]
+        final = steps.normed(w.norm)
+        return final, final if self._shape.norm_output else steps.residual
 
 
 class EagleDrafter(TrainedDrafter):
@@ -152,8 +153,9 @@ class EagleDrafter(TrainedDrafter):
     def __init__(self, draft: EagleDraftModel, setup: Setup) -> None:
         super().__init__(draft, setup)
         config, self.reader = setup.config, Features(draft.model, setup)
-        cache = KVCache(self.weights, config.slots, setup.capacity, persistent=True)
-        self.decoder = EagleDecoder(self.weights, setup.backend, cache, draft.model)
+        self.decoder = EagleDecoder(
+            self.weights, setup.backend, Room(config.slots, setup.capacity), draft.model
+        )
         self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).candidates
         self.branches = setup.target_route.best_path is None
         # A target on its own forward may put off reading a prompt, so that its features come late.
@@ -169,7 +171,7 @@ class EagleDrafter(TrainedDrafter):
     def admit(self, saved: Mapping[int, Saved]) -> None:
         self.decoder.cache.admit(dict.fromkeys(saved, Saved()))
         self._cached[list(saved)] = self._prefilled[list(saved)] = 0
-        for slot, (features, length) in saved.items():
+        for slot, (features, length, *_) in saved.items():
             self.reader.rows[slot, : max(length, 1)] = features[:length] if length else 0
 
     def save(self, slot: int, host: Snapshot) -> Saved:
@@ -186,7 +188,7 @@ class EagleDrafter(TrainedDrafter):
     @without_autocast
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         if self.capturable:
-            self._begin_text(state, ALL, self._zeros, self._zeros, 32, self.decoder.cache.capacity)
+            self._read_text(state, ALL, self._zeros, self._zeros, 32, self.decoder.cache.capacity)
 
     @without_autocast
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
@@ -201,10 +203,8 @@ class EagleDrafter(TrainedDrafter):
                 )
                 rows = 1
         last = (self._root_rows - cached) * wanted
-        q, residual, layout = self._begin_text(state, ALL, cached, last + wanted, rows, max_kv_len)
-        final, self._features = self.decoder.finish(
-            q, residual, layout, self._attend, (self._slots[: len(last)], last[:, None])
-        )
+        keep = self._slots[: len(last)], last[:, None]
+        final, self._features = self._read_text(state, ALL, cached, last + wanted, rows, max_kv_len, keep)
         self._root_features = self.reader.rows[take(self._slots, state.slots), self._root_rows[:, None]]
         put(self._cached, state.slots, (state.length - 1).where(wanted, cached))
         self._outputs.clear()
@@ -218,8 +218,8 @@ class EagleDrafter(TrainedDrafter):
         sources = tree.draft_rows[batch, tree.parents].masked_fill_(is_root, -1)
         features = torch.cat([self._features, self._root_features], 1)[batch, sources]
         layout = replace(layout, prefix_len=self._root_rows)
-        q, residual = self.decoder.begin(torch.where(is_root, self._roots, tree.tokens), features, layout)
-        final, self._features = self.decoder.finish(q, residual, layout, self._attend)
+        ids = torch.where(is_root, self._roots, tree.tokens)
+        final, self._features = self.decoder.read(ids, features, layout, self._attend)
         return self._logits(final)
 
     @without_autocast
@@ -233,13 +233,11 @@ class EagleDrafter(TrainedDrafter):
                 features[path[0], rows[path]] = outputs[path[:-1]]
         extent = (size, self._zeros, self._root_rows, tree.sizes, int(self._root_rows.max()) + size)
         layout = TreeLayout(*extent, tree, size)
-        q, residual = self.decoder.begin(
-            torch.where(tree.tokens < 0, self._roots, tree.tokens), features, layout
-        )
+        ids = torch.where(tree.tokens < 0, self._roots, tree.tokens)
         keep = self._zeros.new_tensor([(path[0], rows[path]) for path in paths[-new:]])
-        final, made = self.decoder.finish(q, residual, layout, self._attend, (keep[:, 0], keep[:, 1]))
-        self._outputs = outputs | dict(zip(paths[-new:], made, strict=True))
-        return self._logits(final)
+        final, made = self.decoder.read(ids, features, layout, self._attend, (keep[:, :1], keep[:, 1:]))
+        self._outputs = outputs | dict(zip(paths[-new:], made[:, 0], strict=True))
+        return self._logits(final[:, 0])
 
     def _logits(self, final: Tensor) -> Tensor:
         return self._over_all_tokens(self.decoder.logits(final))
@@ -255,13 +253,20 @@ class EagleDrafter(TrainedDrafter):
             rows = min(PREFILL_ROWS, most - done)
             rows += -rows % 32 * self.capturable  # so that the kernels have one variant
             count = (last - first - done).clamp(0, rows)
-            self._begin_text(state, slots, first + done, count, rows, self.decoder.cache.capacity)
+            self._read_text(state, slots, first + done, count, rows, self.decoder.cache.capacity)
         self._cached[slots] = last
 
-    def _begin_text(
-        self, state: DeviceState, slots: slice, start: Tensor, count: Tensor, rows: int, max_kv_len: int
-    ) -> tuple[Tensor, Tensor, Layout]:
-        """`EagleDecoder.begin` for `count` rows of each text, from `start` on."""
+    def _read_text(
+        self,
+        state: DeviceState,
+        slots: slice,
+        start: Tensor,
+        count: Tensor,
+        rows: int,
+        max_kv_len: int,
+        keep: Index | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`EagleDecoder.read` for `count` rows of each text, from `start` on. By default it keeps none."""
         last = state.length[slots, None] - 1
         places = start[:, None] + torch.arange(rows, device=self.device)
         ids = state.token_ids[slots].gather(1, torch.minimum(places + 1, last))
@@ -269,4 +274,4 @@ class EagleDrafter(TrainedDrafter):
         layout = WindowLayout(
             rows, self._zeros[: len(start)], start, count, max_kv_len, rows, slots=state.slots
         )
-        return *self.decoder.begin(ids, features, layout, slots), layout
+        return self.decoder.read(ids, features, layout, self._attend, keep or (ids[:, :0], ids[:, :0]), slots)

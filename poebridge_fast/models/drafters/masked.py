@@ -23,9 +23,11 @@ from ...engine.interfaces import Drafter, DraftPlan, LookaheadDrafter
 from ...engine.prefixes import Saved
 from ...engine.sequence import Workload
 from ...engine.state import Array, DeviceState, Snapshot, State
-from ..builders import decoder_of
+from ..decoder.cache import Room
 from ..decoder.decoder import Decoder
+from ..decoder.native_decoder import decoder_for
 from ..fallback import route
+from ..families.borrowing import borrow
 from ..vocabulary import Aligner, Vocabulary, end_ids
 from ..weights.formats import PLAIN, WeightFormat
 from . import masked_loading
@@ -73,7 +75,8 @@ class MaskedDraftModel(DraftModel):
                 raise ValueError(f"kv_window needs a drafter that runs on the built-in decoder, but {reason}")
             return ForwardDrafter(self, aligner, policy, config.slots)
         attention = backends.choose_attention(config.attention, setup.backend, self.device)
-        decoder = decoder_of(self.model, config, setup.capacity, setup.backend, policy.kv_window is not None)
+        room = Room(config.slots, setup.capacity, persistent=policy.kv_window is not None)
+        decoder = decoder_for(borrow(self.model), setup.backend, room, config.attention)
         return DecoderDrafter(self, aligner, policy, decoder, attention)
 
     def reading(self) -> route.Reading:
@@ -179,7 +182,7 @@ class DecoderDrafter(MaskedDrafter):
         decoder: Decoder,
         attention: Attention,
     ) -> None:
-        cache, norm = decoder.cache, decoder.weights.norm
+        cache, norm = decoder.cache, decoder.weights.norm.weight
         super().__init__(draft, aligner, policy, norm.new_zeros(cache.batch, policy.lookahead, len(norm)))
         self.decoder, self._attend = decoder, attention.text
         self.capturable = decoder.backend.capturable

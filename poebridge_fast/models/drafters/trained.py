@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...engine.interfaces import Drafter
-from ..decoder import layers
 from ..decoder.layers import EmbeddingAndHead, Weights
-from ..weights.quantized import embedding_scale, linear_of
+from ..families import borrowing
+from ..weights.modules import embedding_scale, linear_of
 from .base import DraftModel, Setup, logits_dtype
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -34,7 +34,7 @@ class TrainedDraftModel(DraftModel):
     def check(self, target: Any) -> None:
         if (reason := self.model.misfit(target)) is not None:
             raise ValueError(f"this {self.kind} drafter was made for another target: {reason}")
-        if self.device not in (device := layers.device_of(target), next(target.parameters()).device):
+        if self.device not in (device := borrowing.device_of(target), next(target.parameters()).device):
             raise ValueError(
                 f"this {self.kind} drafter reads the target's hidden states, so it must be on {device}, "
                 f"not on {self.device}"
@@ -53,7 +53,7 @@ class TrainedDrafter(Drafter):
 
     def __init__(self, draft: TrainedDraftModel, setup: Setup) -> None:
         network, target, on_decoder = draft.model, setup.target, setup.target_route.own_forward is None
-        tokens = layers.embedding_and_head(target) if on_decoder else _called(target)
+        tokens = borrowing.embedding_and_head(target) if on_decoder else _called(target)
         self._head_dtype = target.dtype if network.lm_head is None else draft.dtype
         scale = embedding_scale(target.get_input_embeddings())
         if network.embed_tokens is not None:
@@ -63,7 +63,7 @@ class TrainedDrafter(Drafter):
             tokens = tokens._replace(embed=lambda ids, backend: scaled(ids, backend) / factor)
         if network.lm_head is not None:
             tokens = tokens._replace(head=linear_of(network.lm_head, draft.dtype))
-        self.weights: Weights = layers.borrow_body(network, tokens)
+        self.weights: Weights = borrowing.borrow_body(network, tokens)
         self.device, self.dtype = draft.device, logits_dtype(self._head_dtype)
         self.capturable = setup.backend.capturable and on_decoder
         self._slots = torch.arange(setup.config.slots, device=self.device)[:, None]

@@ -39,7 +39,7 @@ TREE_FAMILIES = (
     "stablelm",
     "starcoder2",
 )
-STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+STATIC_ROPES = ("default", "linear", "llama3", "yarn", "proportional")
 _PHI_3 = ("phi3", "phimoe", "phi4_multimodal")  # their generate() drops its cache at the original length
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 _NO_LIMIT = (0, math.inf)

@@ -16,7 +16,9 @@ from ... import compat
 from ..checkpoints.quantization_config import READABLE
 from ..families import BY_MODEL_TYPE, FAMILIES, NAMES, body_of, family_of
 from ..families.family import LINEAR, Family
-from ..weights.quantized import QuantizedModule, linear_of
+from ..families.lender import EPS_NAMES, Lender, eps_of
+from ..weights.modules import QuantizedModule
+from ..weights.stacked import StackedExperts
 from .abilities import STATIC_ROPES, comes_from, is_stock_class
 
 OTHER_ARCHITECTURE = f"it is not a {NAMES}, and only those have a faster path"
@@ -34,8 +36,8 @@ FUNCTIONS = (
 # The modules' attributes that their forwards read.
 SETTINGS = frozenset(
     {"attention_dropout", "attention_scaling", "head_dim", "is_causal", "layer_idx", "max_norm"}
-    | {"num_key_value_groups", "rope_type", "scaling", "sliding_window"}
-    | {name for family in FAMILIES for name in (family.eps, *family.settings)}
+    | {"num_key_value_groups", "rope_type", "scaling", "sliding_window", "top_k", *EPS_NAMES}
+    | {name for family in FAMILIES for name in family.settings}
 )
 ATTENTIONS = ("sdpa", "eager", "flex_attention", "flash_attention_", "kernels-community/")  # name prefixes
 # Config fields that do not change the logits, or only through the modules and settings above.
@@ -47,6 +49,8 @@ CONFIG_FIELDS = frozenset(
     | {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"}
     | {"num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "attention_dropout"}
     | {"mlp_bias", "hidden_act", "rms_norm_eps", "rope_parameters", "layer_types", "sliding_window"}
+    | {"num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"}
+    | {"output_router_logits", "router_aux_loss_coef"}
 )
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _RELOAD = "load it afresh, without that change"
@@ -72,7 +76,7 @@ def unsupported_reason(model: Any, causal: bool = True) -> str | None:
     if model.config.model_type != family.model_type:
         return f"its config's model_type is {model.config.model_type!r}; load it as a {family.model_type!r}"
     last = _of_causality if causal else _of_masked_drafter
-    checks = (_of_modules, _of_functions, _of_weights, _of_config, _of_settings, _of_windows, last)
+    checks = (_of_modules, _of_functions, _of_weights, _of_config, _of_settings, _of_heads, _of_windows, last)
     return next((reason for check in checks for reason in check(model)), None)
 
 
@@ -101,17 +105,20 @@ def _family(model: Any) -> Family:
     return BY_MODEL_TYPE[model.config.model_type]
 
 
-def _attentions(model: Any) -> list[Any]:
-    body = body_of(model)
-    return [layer.self_attn for layer in body.layers[: body.config.num_hidden_layers]]
+def _attentions(model: Any) -> dict[int, Any]:
+    """By their layers."""
+    family, body = _family(model), body_of(model)
+    layers = enumerate(body.layers[: body.config.num_hidden_layers])
+    return {i: layer.self_attn for i, layer in layers if not family.is_recurrent(body.config, i)}
 
 
 def _modules(model: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     """Each called module's name, the module or None, and its allowed classes. Parents come first."""
     family, found = _family(model), dict(model.named_modules(remove_duplicate=False))
-    table, layers = dict(family.modules), f"{family.body}.layers"
-    for index in range(min(model.config.get_text_config().num_hidden_layers, len(found.get(layers, ())))):
-        for path, classes in family.layer_modules.items():
+    config, layers = model.config.get_text_config(), f"{family.body}.layers"
+    table = family.modules(config)
+    for index in range(min(config.num_hidden_layers, len(found.get(layers, ())))):
+        for path, classes in family.layer_modules(config, index).items():
             table[f"{layers}.{index}.{path}".removesuffix(".")] = classes
     for name, classes in table.items():
         yield name or "it", found.get(name), classes
@@ -121,7 +128,7 @@ def _of_modules(model: Any) -> Iterator[str]:
     if compat.global_forward_hooks():
         yield "a global forward hook is registered; remove it"
     for name, module, classes in _modules(model):
-        is_ours = isinstance(module, QuantizedModule)
+        is_ours = isinstance(module, QuantizedModule | StackedExperts)
         if not (is_ours or (type(module).__name__ in classes and is_stock_class(type(module)))):
             remedy = f"{_RELOAD}; {_QUANTIZE}" if classes == LINEAR else _RELOAD
             yield f"{name} is a {type(module).__name__}, not a stock {classes[0]}; {remedy}"
@@ -145,7 +152,11 @@ def _of_weights(model: Any) -> Iterator[str]:
     weights = [
         weight
         for _, module, _ in _modules(model)
-        for name in (("bias",) if isinstance(module, QuantizedModule) else ("weight", "bias"))
+        for name in (
+            ("bias",)
+            if isinstance(module, QuantizedModule)
+            else ("weight", "bias", *dict(module.named_parameters(recurse=False)))
+        )
         if (weight := getattr(module, name, None)) is not None
     ]
     for kind in {type(weight) for weight in weights} - {nn.Parameter}:
@@ -160,60 +171,76 @@ def _of_config(model: Any) -> Iterator[str]:
     """A field that the config class lacks is a note for other tools, unless the cache or mask reads it."""
     config, known = body_of(model).config, CONFIG_FIELDS | set(_family(model).config_fields)
     for name, default in vars(type(config)()).items():
+        if name.startswith("_") or name in known:
+            continue
         value = getattr(config, name, default)
         is_off = default is False and value is None
-        if not name.startswith("_") and name not in known and value != default and not is_off:
+        if value != default and not is_off:
             yield f"its config sets {name}, which the decoder does not implement; {_RELOAD}"
 
 
 def _of_settings(model: Any) -> Iterator[str]:
-    family, body, attentions = _family(model), body_of(model), _attentions(model)
-    key_heads, head_size = body.config.num_key_value_heads, body.layers[0].self_attn.head_dim
-    rotaries = family.rotaries(body)
+    family, body = _family(model), body_of(model)
     kinds = (*STATIC_ROPES, "longrope") if isinstance(body.rotary_emb.rope_type, str) else STATIC_ROPES
-    for kind, frequencies, _ in rotaries:
-        if kind not in kinds:
-            yield f"its rotary embedding is of type {kind}; use one of {', '.join(kinds)}"
-        if (turned := 2 * len(frequencies)) > head_size or (turned < head_size and not family.partial_rotary):
-            yield f"its rotary embedding turns {turned} values of heads of size {head_size}; {_RELOAD}"
-    for _, module, _ in _modules(model):
+    for rotary in family.rotaries(body):
+        if rotary.kind not in kinds:
+            yield f"its rotary embedding is of type {rotary.kind}; use one of {', '.join(kinds)}"
+    required = {"max_norm": None, "activation": "silu"} | dict.fromkeys(EPS_NAMES, eps_of(body.norm))
+    places = []
+    for name, module, _ in _modules(model):
         if module.training and (getattr(module, "attention_dropout", 0) or getattr(module, "p", 0)):
             yield "it is in train mode, with dropout; call eval()"
-    if len({attention.layer_idx for attention in attentions}) < max(1, len(attentions)):
+        if isinstance(module, nn.Conv1d) and module.bias is not None:
+            yield f"{name} has a bias; {_RELOAD}"
+        if name.endswith(("self_attn", "linear_attn")):
+            places.append(module.layer_idx)
+        yield from _departures(name, module, required)
+    if len(set(places)) < max(1, len(places)):
         yield "its layers do not each have a layer_idx of their own; renumber them"
-    for each in attentions:
-        width = sum(linear_of(getattr(each, name), model.dtype).outputs for name in family.qkv)
-        if width != linear_of(each.o_proj, model.dtype).inputs + 2 * key_heads * head_size:
-            yield f"a layer does not have the config's {key_heads} key heads of size {head_size}; {_RELOAD}"
-    required = {
-        "max_norm": None,
-        family.eps: getattr(body.norm, family.eps),
-        "head_dim": head_size,
-        "scaling": family.scale(body.config) or head_size**-0.5,
-    }
-    for name, module, _ in _modules(model):
-        for setting, value in required.items():
-            if (found := getattr(module, setting, value)) != value:
-                yield f"{name}.{setting} is {found}, not {value}; {_RELOAD}"
+
+
+def _of_heads(model: Any) -> Iterator[str]:
+    family, lend = _family(model), Lender(body_of(model))
+    rotaries, names = family.rotaries(lend.body), {module: name for name, module in model.named_modules()}
+    for index, attention in _attentions(model).items():
+        (key_heads, size), rotary = family.head_shape(lend.body, index), family.rotary(lend.body, index)
+        turned = size if rotary is None else 2 * len(rotaries[rotary].inverse_frequencies)
+        if turned > size or (turned < size and not family.partial_rotary):
+            yield f"its rotary embedding turns {turned} values of heads of size {size}; {_RELOAD}"
+        width = sum(lend.linear(getattr(attention, name)).outputs for name in family.qkv(lend.config, index))
+        if width != sum(family.qkv_sizes(lend, index)):
+            yield f"a layer does not have the config's {key_heads} key heads of size {size}; {_RELOAD}"
+        required = {"head_dim": size, "scaling": family.scale(lend.config) or size**-0.5}
+        yield from _departures(names[attention], attention, required)
+
+
+def _departures(name: str, module: Any, required: dict[str, Any]) -> Iterator[str]:
+    for setting, value in required.items():
+        if (found := getattr(module, setting, value)) != value:
+            yield f"{name}.{setting} is {found}, not {value}; {_RELOAD}"
 
 
 def _of_windows(model: Any) -> Iterator[str]:
     """A layer's mask, its attention module and generate()'s cache each have a window. They must agree."""
     family, config = _family(model), body_of(model).config
-    cache = DynamicCache(config=config).layers
-    kinds = {type(layer).__name__ for layer in cache} | set(getattr(config, "layer_types", None) or ())
+    cache, attentions = DynamicCache(config=config).layers, _attentions(model)
+    caching = {index for index in attentions if family.source(config, index) == index}
+    kinds = {type(layer).__name__ for index, layer in enumerate(cache) if index in caching}
+    kinds |= {
+        kind for index, kind in enumerate(getattr(config, "layer_types", None) or ()) if index in attentions
+    }
     if not kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer", "full_attention", "sliding_attention"}:
         yield "its config asks for chunked or linear attention; load it without"
-    for index, attention in enumerate(_attentions(model)):
+    for index, attention in attentions.items():
         window, cached = family.window(config, index), cache[attention.layer_idx :][:1]
         others = [getattr(attention, "sliding_window", window)]
-        others += [getattr(layer, "sliding_window", None) for layer in cached]
+        others += [getattr(layer, "sliding_window", None) for layer in cached if index in caching]
         if any(other != window for other in others):
             yield f"its mask and its cache or attention disagree on layer {index}'s sliding window; remove it"
 
 
 def _of_causality(model: Any) -> Iterator[str]:
-    parts = (model.config, body_of(model).config, *_attentions(model))
+    parts = (model.config, body_of(model).config, *_attentions(model).values())
     if not all(getattr(part, "is_causal", True) for part in parts):
         yield "it has is_causal=False, which the decoder does not implement; load it with is_causal=True"
 
@@ -221,7 +248,9 @@ def _of_causality(model: Any) -> Iterator[str]:
 def _of_masked_drafter(model: Any) -> Iterator[str]:
     """Its own forward, given our mask, would apply no window, and would follow the text's length."""
     family, body = _family(model), body_of(model)
-    if any(family.window(body.config, index) for index in range(len(_attentions(model)))):
+    if any(family.is_recurrent(body.config, index) for index in range(len(body.layers))):
+        yield "it has recurrent layers, which are causal"
+    if any(family.window(body.config, index) for index in _attentions(model)):
         yield "it uses sliding-window attention; load it with use_sliding_window=False"
     if any(rotary.kind not in STATIC_ROPES for rotary in family.rotaries(body)):
         yield f"its rotary embedding changes with the length; use one of {', '.join(STATIC_ROPES)}"

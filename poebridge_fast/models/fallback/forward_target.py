@@ -20,7 +20,7 @@ from poebridge_kernels.layout import CausalLayout, TreeLayout, WindowLayout
 from ...engine.interfaces import HiddenStateReader, Target
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
-from ..decoder.decoder import ALL
+from ..decoder.cache import ALL
 from ..decoder.target import PREFILL_TOKENS
 from . import abilities
 from .cache_fork import fork, merge
@@ -105,7 +105,7 @@ class ForwardTarget(Target):
         self._forks: dict[int, list[tuple[Any, int]]] = {}  # or else each window's fork, and its start there
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
-        for b, (kept, length) in saved.items():
+        for b, (kept, length, *_) in saved.items():
             self._caches[b] = _cropped(copy.deepcopy(kept), length) if length else self._forward.new_cache()
 
     def prefill(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:

@@ -1,21 +1,21 @@
 """Which way a model runs. That is decided once, and again whenever something that decided it has changed.
 
-A model gets our decoder if it is a stock model of a family in `architectures`, on one device, in float32,
+A model gets our decoder if it is a stock model of a family in `families`, on one device, in float32,
 bfloat16 or float16, or quantised by `load_target`. The decoder borrows its weights, and leaves it as it was.
 
 - Every module, function and config field must be one that its `Family` describes. That rules out hooks,
-  adapters, patches, "dynamic" rotary scaling, soft-capping and bidirectional attention. The hub kernels that
+  adapters, patches, "dynamic" rotary scaling, capped attention and bidirectional attention. The hub kernels that
   transformers itself picks are fine.
 - Its logits for eight tokens must match those of its own `forward`, within the bounds in `trials`. That
   catches a gross patch which the first check cannot see, such as one to PyTorch itself.
 - With "longrope", a call gets the decoder if its prompt and budget stay within the length at which the
   frequencies switch, or if every prompt is past it. A drafter keeps the short frequencies throughout.
-- A sliding layer reads only its window, but its cache keeps the whole text.
+- A sliding layer reads only its window. Its cache keeps the whole text, except in Gemma 4.
 
 Any other target runs through its own `forward`, after a trial against four steps of generate(). It takes
 generate()'s own steps instead if that trial fails, or if:
 
-- its cache cannot be rolled back, as in recurrent and hybrid models (Qwen3.5, Qwen3-Next, Mamba, Jamba,
+- its cache cannot be rolled back, as in recurrent and hybrid models (Qwen3-Next, Mamba, Jamba,
   LFM2), DeepSeek-V3.2, learned prompts and activated LoRA. As a drafter, it rereads its text at every step;
 - the text can pass a length at which its rotary scaling changes, or at which its cache drops tokens that its
   mask would see;
@@ -36,7 +36,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ... import compat
-from ..decoder import layers
+from ..families import borrowing
 from . import abilities, coverage, edits, trials
 
 
@@ -64,21 +64,23 @@ def read(model: Any, is_target: bool = True, causal: bool = True) -> Reading:
     modules, states = compat.module_states(model)
     classes = list(map(type, modules))
     weights = places(compat.parameters(states))
+    weights += [x.data_ptr() for x in compat.buffers(states, "layer_scalar")]
+    settings = [_plain(each[name]) for each in states for name in each.keys() & coverage.SETTINGS]
     state = (
         (causal, classes, weights, [each["training"] for each in states]),
         (compat.hook_ids(modules), compat.global_forward_hooks()),
         [(i, id(each["forward"])) for i, each in enumerate(states) if "forward" in each],
         [id(getattr(each, "forward", None)) for each in dict.fromkeys(classes)],
         list(map(id, coverage.called_functions(model).values())),
-        [_plain(each[name]) for each in states for name in each.keys() & coverage.SETTINGS],
+        settings,
         repr(vars(model.config.get_text_config())),
     )
     last = _readings.setdefault(model, {}).get(is_target)
     route = last.route if last is not None and last.state == state else _decide(model, is_target, causal)
     if route.own_forward is None:
-        borrowed: Any = (weights, layers.constants(model))
+        borrowed: Any = (weights, settings, borrowing.constants(model))
     else:  # no weights, which offloading moves
-        borrowed = (layers.device_of(model), next(model.parameters()).dtype)
+        borrowed = (borrowing.device_of(model), next(model.parameters()).dtype)
     reading = _readings[model][is_target] = Reading(route, borrowed, state)
     return reading
 

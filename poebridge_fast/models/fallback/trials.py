@@ -11,9 +11,10 @@ from poebridge_kernels.layout import Layout, WindowLayout
 
 from ... import backends, compat
 from ...backends import pytorch
-from ..decoder import layers
-from ..decoder.layers import device_of
+from ..decoder.cache import Room
 from ..decoder.native_decoder import decoder_for
+from ..families import borrowing
+from ..families.borrowing import device_of
 from . import abilities
 from .forward_target import ForwardPasses
 
@@ -27,13 +28,13 @@ def decoder_differs(model: Any, causal: bool) -> bool:
     if _has_no_weights(model):
         return False
     with _undisturbed(model):
-        weights, ids = layers.borrow(model), _some_ids(model, PROMPT + STEPS)
+        weights, ids = borrowing.borrow(model), _some_ids(model, PROMPT + STEPS)
         rows, zero = ids.shape[1], ids.new_zeros(1)
         extent = (rows, zero, zero, zero + rows, rows)
-        decoder = decoder_for(weights, backends.eager(ids.device), 1, rows + 1, persistent=False)
+        decoder = decoder_for(weights, backends.eager(ids.device), Room(1, rows + 1))
         layout = WindowLayout(*extent, rows) if causal else Layout(*extent)
         ours = decoder.logits(decoder.hidden(ids, layout, pytorch.attend))
-        mask = None if causal else weights.norm.new_zeros(1, 1, rows, rows)
+        mask = None if causal else weights.norm.weight.new_zeros(1, 1, rows, rows)
         # Through the class, so that a forward under torch.compile is not compiled for this.
         theirs = type(model).forward(model, ids, attention_mask=mask, use_cache=False, return_dict=True)
     return _differ(model, ours[0], theirs.logits[0])

@@ -4,27 +4,27 @@ from typing import Any
 
 import torch
 
-from .family import Modules, Norms, Rotary, WithLayerTypes
+from poebridge_kernels.layout import Activation
+
+from ..decoder.layers import Rotary
+from .family import Modules, Norms, WithLayerTypes, WithVision
 
 
 class Gemma3(WithLayerTypes):
-    name, model_type, prefix = "Gemma 3", "gemma3_text", "Gemma3"
+    name, model_type, prefix, body_prefix = "Gemma 3", "gemma3_text", "Gemma3", "Gemma3Text"
     norms = Norms(
         before_mlp="pre_feedforward_layernorm",
         after_attention="post_attention_layernorm",
         after_mlp="post_feedforward_layernorm",
     )
-    gelu = head_norms = zero_centred_norms = True
-    eps = "eps"
-    config_fields = ("hidden_activation", "query_pre_attn_scalar")  # but no soft-capping
+    activation = Activation.GELU
+    head_norms = zero_centred_norms = True
+    config_fields: tuple[str, ...] = ("hidden_activation", "query_pre_attn_scalar")  # but no soft-capping
 
-    @property
-    def modules(self) -> Modules:
-        own = {
-            self.body: ("Gemma3TextModel",),
-            f"{self.body}.embed_tokens": ("Gemma3TextScaledWordEmbedding",),
+    def modules(self, config: Any) -> Modules:
+        return super().modules(config) | {
+            f"{self.body}.embed_tokens": (f"{self.body_prefix}ScaledWordEmbedding",)
         }
-        return {**super().modules, **own}
 
     def scale(self, config: Any) -> float:
         return config.query_pre_attn_scalar**-0.5
@@ -44,12 +44,7 @@ class Gemma3(WithLayerTypes):
         body.embed_tokens.embed_scale = torch.tensor(body.config.hidden_size**0.5, device=device)
 
 
-class Gemma3WithVision(Gemma3):
-    """The 4B, 12B and 27B models, given text."""
+class Gemma3WithVision(WithVision, Gemma3):
+    """The 4B, 12B and 27B models."""
 
-    model_type, body = "gemma3", "model.language_model"
-
-    @property
-    def modules(self) -> Modules:
-        outer = {"": ("Gemma3ForConditionalGeneration",), "model": ("Gemma3Model",)}
-        return outer | {name: classes for name, classes in super().modules.items() if name}
+    model_type = "gemma3"

@@ -15,6 +15,8 @@ from torch import Tensor
 from poebridge_kernels import packed
 from poebridge_kernels.cpu import ops
 from poebridge_kernels.cpu.program import FLOAT_FORMATS
+from poebridge_kernels.experts import Stack
+from poebridge_kernels.layout import Activation
 from poebridge_kernels.packed import Format
 
 from ... import backends
@@ -49,6 +51,10 @@ class Linear:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def stack(self, experts: int) -> Stack:
+        """For one that holds so many experts' outputs."""
+        return self.format.stack(self, Stack(self.weight, experts, self.outputs // experts))
+
     def from_output(self, start: int) -> "Linear":
         rest: dict[str, Any] = {name: tensor[start:] for name, tensor in self.tensors.items()}
         rest["weight"] = self.weight[start // self.format.panel :]
@@ -58,8 +64,8 @@ class Linear:
 class Inputs(NamedTuple):
     """The steps before a layer's matmuls. Each gives its result in the form that the matmuls take."""
 
-    norm: Callable[[Tensor | None, Tensor, Tensor, float, bool, Tensor | None], Any]
-    swiglu: Callable[[Tensor, Tensor, bool], Any]
+    norm: Callable[[Tensor | None, Tensor, Tensor, float, bool, Tensor | None, float, Tensor | None], Any]
+    swiglu: Callable[[Tensor, Tensor, Activation], Any]
     cast: Callable[[Tensor], Any]
 
 
@@ -85,6 +91,9 @@ class WeightFormat(ABC):
 
     def inputs(self, backend: Backend) -> Inputs:
         return Inputs(backend.add_rms_norm, backend.swiglu, lambda x: x)
+
+    def stack(self, linear: Linear, plain: Stack) -> Stack:
+        return plain
 
     def native(self, weight: Tensor) -> Format | None:
         """What the native library calls it; None if that cannot run it."""
@@ -179,6 +188,9 @@ class Packed(Quantized):
     def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:
         return backend.embed_packed(ids, linear.weight, self.form, linear.inputs)
 
+    def stack(self, linear: Linear, plain: Stack) -> Stack:
+        return plain._replace(form=self.form)
+
     def native(self, weight: Tensor) -> Format | None:
         return None if self.form == Format.E4M3_128 else self.form
 
@@ -236,6 +248,10 @@ class Fp8(Quantized):
     def rows(self, ids: Tensor, linear: Linear, backend: Backend) -> Tensor:
         weight, scale = self._viewed(linear)
         return weight[ids].float() * scale[ids, None]
+
+    def stack(self, linear: Linear, plain: Stack) -> Stack:
+        weight, scale = self._viewed(linear)
+        return plain._replace(weight=weight, scale=scale)
 
     def check_runs_on(self, device: torch.device) -> None:
         if device.type != "cuda":

@@ -10,10 +10,9 @@ from poebridge_kernels.cpu import lossless, ops
 from poebridge_kernels.packed import Format
 
 from ...backends import Backend
-from ..families import BY_MODEL_TYPE, body_of
 from .formats import FormatError, Linear, WeightFormat
 from .huge_pages import allocator
-from .quantized import QuantizedLinear
+from .modules import QuantizedLinear
 
 
 class Lossless(WeightFormat):
@@ -70,13 +69,12 @@ class LosslessLinear(QuantizedLinear):
 
 
 @torch.inference_mode(False)
-def shrink(model: Any) -> None:
+def shrink(layers: nn.Module) -> None:
     """Pack each matrix of a loaded model's layers, if that can speed it up. The others stay as they are."""
-    if model.config.model_type not in BY_MODEL_TYPE or not lossless.is_supported():
+    if not lossless.is_supported():
         return
-    layers = body_of(model).layers
     for name in [name for name, module in layers.named_modules() if type(module) is nn.Linear]:
-        old = layers.get_submodule(name)
+        old: Any = layers.get_submodule(name)
         if old.weight.dtype != torch.bfloat16 or not old.weight.is_cpu:
             continue
         packed = lossless.pack(old.weight, lambda like: allocator(like.nbytes, like.device)(like))

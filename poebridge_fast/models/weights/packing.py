@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .formats import joined
-from .quantized import QuantizedLinear
+from .modules import QuantizedLinear
 
 GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 

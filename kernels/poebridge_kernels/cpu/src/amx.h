@@ -26,9 +26,12 @@ typedef struct {
     int is_tiled; /* the thread's last job had the same batch, so its scratch holds that already */
 } AmxJob;
 
+/* A part is a panel, or two tiles of float rows. */
+INLINE int64_t amx_parts(const Product *p) { return pieces(p->outputs, is_packed(p->weight.format) ? PANEL : 2 * AMX_ROWS); }
+
 /* Replaces a thread's job with its next one. Returns 0 if none is left. */
-INLINE int next_amx_job(Worker *w, AmxJob *job, int64_t parts, int64_t batch) {
-    const int64_t tokens = w->pass->row_count, next = next_job(w, pieces(tokens, batch) * parts);
+INLINE int next_amx_job(Worker *w, Jobs own, const Product *p, AmxJob *job) {
+    const int64_t tokens = p->all_tokens, parts = amx_parts(p), batch = amx_batch(p->width), next = next_of(w, own);
     if (next < 0) return 0;
     const int64_t start = next / parts * batch;
     *job = (AmxJob){next % parts, start, least(batch, tokens - start), start == job->start};

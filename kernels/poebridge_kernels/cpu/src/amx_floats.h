@@ -74,17 +74,16 @@ OUTLINE void amx_float_tiles(const Product *p, int64_t row, int64_t tokens) {
     }
 }
 
-static void amx_float_matmul(Worker *w, const Step *step) {
+static void amx_float_matmul(Worker *w, Product p, Jobs own) {
     static const AmxShapes shapes = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-    Product p = product_of(w->pass, step);
     const Matrix out = p.out;
-    const int64_t side = 2 * AMX_ROWS, tokens = w->pass->row_count, batch = amx_batch(p.width);
-    const int64_t parts = pieces(p.outputs, side), tiles_bytes = pieces(p.width, SPAN) * AMX_BYTES;
+    const float *prepared = (const float *)p.x;
+    const int64_t side = 2 * AMX_ROWS, tiles_bytes = pieces(p.width, SPAN) * AMX_BYTES;
 
     amx_configure(&shapes);
-    for (AmxJob job = {.start = -1}; next_amx_job(w, &job, parts, batch);) {
-        const float *x = (float *)w->prepared + job.start * BLOCK;
-        if (!job.is_tiled) tile_float_input(w->scratch, x, job.count, tokens, p.width);
+    for (AmxJob job = {.start = -1}; next_amx_job(w, own, &p, &job);) {
+        const float *x = prepared + job.start * BLOCK;
+        if (!job.is_tiled) tile_float_input(w->scratch, x, job.count, p.all_tokens, p.width);
         for (int64_t first = 0; first < job.count; first += side) {
             p.x = w->scratch + first / AMX_ROWS * tiles_bytes, p.out.data = row_of(out, job.start + first);
             amx_float_tiles(&p, job.part * side, least(side, job.count - first));

@@ -22,13 +22,15 @@ INLINE int64_t amx_input_bytes(Format format) {
 }
 
 /* From `prepare_ints`' layout to an `AmxInput` for each group, from token `first` on. Rows past the last are zero. */
-static void tile_int_input(char *out, const Worker *w, int64_t first, int64_t tokens, int64_t groups, Format format) {
+static void tile_int_input(char *out, const Product *p, int64_t first, int64_t tokens) {
+    const int64_t groups = pieces(p->width, GROUP);
+    const Format format = p->weight.format;
     Places places[AMX_ROWS];
-    for (int64_t t = 0; t < tokens; t++) places[t] = places_of(int_tiling(w->pass->row_count), first + t, groups);
+    for (int64_t t = 0; t < tokens; t++) places[t] = places_of(int_tiling(p->all_tokens), first + t, groups);
     for (int64_t group = 0; group < groups; group++, out += amx_input_bytes(format)) {
         AmxInput *to = tokens < AMX_ROWS ? memset(out, 0, amx_input_bytes(format)) : out;
         for (int64_t t = 0; t < tokens; t++) {
-            const Input *from = input_at(w->prepared, places[t].first + group * places[t].apart, format);
+            const Input *from = input_at(p->x, places[t].first + group * places[t].apart, format);
             to->scales[t] = from->scale;
             if (takes_bytes(format)) {
                 memcpy(to->high[t], from->levels, GROUP);
@@ -129,26 +131,24 @@ OUTLINE void amx_multiply_ints(Product *p, int tokens) {
 }
 
 /* A job is a panel. Meanwhile the next one is fetched, with a part of it in each stream. */
-static void amx_int_matmul(Worker *w, const Step *step) {
-    Product p = product_of(w->pass, step);
-    const Matrix out = p.out;
-    const int64_t batch = least(w->pass->row_count, amx_batch(p.width));
-    const int64_t panels = pieces(p.outputs, PANEL), groups = pieces(p.width, GROUP);
-    const int64_t tiles_bytes = groups * amx_input_bytes(p.weight.format);
+static void amx_int_matmul(Worker *w, Product p, Jobs own) {
+    const Product whole = p;
+    const int64_t batch = least(p.all_tokens, amx_batch(p.width));
+    const int64_t tiles_bytes = pieces(p.width, GROUP) * amx_input_bytes(p.weight.format);
     /* A tile's time goes by its rows, so the batch is shared evenly, in fours. */
     const uint8_t n = pieces(batch, 4 * pieces(batch, AMX_ROWS)) * 4;
     const AmxShapes shapes = {1, {0}, {64, 64, 64, 64, GROUP, GROUP, 64, 64}, {n, n, n, n, n, n, GROUP / 4, GROUP / 4}};
 
     amx_configure(&shapes);
-    for (AmxJob job = {.start = -1}; next_amx_job(w, &job, panels, batch);) {
+    for (AmxJob job = {.start = -1}; next_amx_job(w, own, &p, &job);) {
         p.first = job.part, p.ratio = pieces(job.count, n);
         for (int s = 0; s < STREAMS; s++)
             p.ahead[s] = (char *)row_of(p.weight, p.first + 1) + s * p.weight.stride / STREAMS;
         for (int64_t first = 0; first < job.count; first += n) {
             const int64_t tokens = least(n, job.count - first);
             char *tiles = w->scratch + first / n * tiles_bytes;
-            if (!job.is_tiled) tile_int_input(tiles, w, job.start + first, tokens, groups, p.weight.format);
-            p.x = tiles, p.out.data = row_of(out, job.start + first);
+            if (!job.is_tiled) tile_int_input(tiles, &whole, job.start + first, tokens);
+            p.x = tiles, p.out.data = row_of(whole.out, job.start + first);
             amx_multiply_ints(&p, tokens);
         }
     }

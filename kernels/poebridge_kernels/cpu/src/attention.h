@@ -11,17 +11,21 @@ enum {
     RUN_LENGTH = 32,            /* that all of a job's queries read before any goes on */
 };
 
-INLINE Matrix head_of(const Pass *pass, Operand plane, int64_t sequence, int64_t heads, int64_t head) {
+/* One head of a row's sequence, by position. A sliding cache begins at the row's origin. */
+INLINE Matrix head_of(const Pass *pass, const Step *step, Operand plane, const Row *row, int64_t head) {
     Matrix cache = matrix(pass, plane);
-    cache.data = row_of(cache, (sequence * heads + head) * pass->capacity);
+    cache.data = row_of(cache, (row->sequence * step->key_heads + head) * step->capacity - step->slides * row->origin);
     return cache;
 }
+
+/* Where a column of a job's first query lies. Heads are cut into blocks, as a float matmul's input is. */
+INLINE int64_t query_column(int64_t column) { return column / BLOCK * QUERIES * BLOCK + column % BLOCK; }
 
 static void store_row(const Pass *pass, const Step *step, int64_t token) {
     const Row *row = pass->rows + token;
     const float *x = row_of(matrix(pass, step->x), token);
-    for (int64_t head = 0, n = step->width; head < step->count; head++, x += n) {
-        const Matrix cache = head_of(pass, step->out, row->sequence, step->count, head);
+    for (int64_t head = 0, n = step->width; head < step->key_heads; head++, x += n) {
+        const Matrix cache = head_of(pass, step, step->out, row, head);
         uint16_t *out = row_of(cache, row->cache_pos);
         if (cache.format == FLOAT32) memcpy(out, x, n * sizeof *x);
         else if (cache.format == BFLOAT16) for (int64_t i = 0; i < n; i++) out[i] = to_bfloat16(x[i]);
@@ -29,7 +33,7 @@ static void store_row(const Pass *pass, const Step *step, int64_t token) {
     }
 }
 
-/* Adds n values, times weights [queries, n], to sums [queries, BLOCK], which are in `load_half`'s order. */
+/* Adds n values, times weights [queries, n], to the queries' sums, which are in `load_half`'s order. */
 INLINE void value_tiles(float *sums, Matrix weights, Matrix values, int64_t n, int64_t width, int queries,
                         Format format) {
     const int64_t span_bytes = SPAN * bytes_of(format);
@@ -37,7 +41,7 @@ INLINE void value_tiles(float *sums, Matrix weights, Matrix values, int64_t n, i
     for (int64_t column = 0; column < width; column += SPAN, values.data += span_bytes) {
         floats tile[FLOAT_TOKENS][2];
         UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int half = 0; half < 2; half++)
-            tile[q][half] = load(sums + q * BLOCK + column + half * LANES);
+            tile[q][half] = load(sums + q * BLOCK + query_column(column) + half * LANES);
         ROLLED for (int64_t i = 0; i < n; i++, ahead += span_bytes) {
             prefetch(ahead, pieces(span_bytes, LINE), GUESSED.cache);
             const char *span = row_of(values, i);
@@ -48,7 +52,7 @@ INLINE void value_tiles(float *sums, Matrix weights, Matrix values, int64_t n, i
             }
         }
         UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int half = 0; half < 2; half++)
-            store(sums + q * BLOCK + column + half * LANES, tile[q][half]);
+            store(sums + q * BLOCK + query_column(column) + half * LANES, tile[q][half]);
     }
 }
 
@@ -59,10 +63,10 @@ OUTLINE void add_values(float *sums, Matrix weights, Matrix values, int64_t n, i
 
 /* The state of one job, whose queries belong to one sequence and have one `Row.start`. */
 typedef struct {
-    int64_t count, width; /* of the queries; their padded size, at most BLOCK */
+    int64_t count, width; /* of the queries; their padded size */
     const Row *rows[QUERIES];
     const int64_t *links;
-    float *vectors; /* [count, BLOCK]: the queries, and later the sums of values */
+    float *vectors; /* [blocks, QUERIES, BLOCK]: the queries, and later the sums of values */
     Matrix scores;  /* [count, positions from `Row.start` on] */
     int64_t *path;  /* room for one path's cache positions */
     int64_t starts[QUERIES], ends[QUERIES]; /* the rows' own, narrowed by the layer's window and causality */
@@ -75,7 +79,7 @@ INLINE void read_run(const Queries *q, int64_t first, int64_t end, Matrix cache,
     const int64_t tiles = pieces(end - first, FLOAT_TOKENS), units = RUN_LENGTH / UNIT_ROWS;
     cache.data = row_of(cache, cache_pos);
     Product keys = {.weight = cache, .outputs = n, .width = q->width, .height = UNIT_ROWS / STREAMS,
-                    .run = pieces(n, UNIT_ROWS), .fetching = GUESSED};
+                    .run = pieces(n, UNIT_ROWS), .all_tokens = QUERIES, .fetching = GUESSED};
     for (int64_t done = 0; done < n; done += RUN_LENGTH) {
         const int64_t length = least(RUN_LENGTH, n - done);
         if (are_keys) aim(&keys, done / UNIT_ROWS, units, tiles, RUN_LENGTH / STREAMS * cache.stride);
@@ -135,8 +139,8 @@ static int64_t most_seen(const Pass *pass) {
     return (pieces(seen + LANES, 16) | 1) * 16; /* an odd number, so that rows of scores fall into other cache sets */
 }
 
-static int64_t attention_bytes(const Pass *pass) {
-    return QUERIES * (BLOCK + most_seen(pass)) * sizeof(float) + most_seen(pass) * sizeof(int64_t);
+static int64_t attention_bytes(int64_t width, int64_t seen) {
+    return QUERIES * (pieces(width, BLOCK) * BLOCK + seen) * sizeof(float) + seen * sizeof(int64_t);
 }
 
 static void attend(Worker *w, const Step *step) {
@@ -147,14 +151,14 @@ static void attend(Worker *w, const Step *step) {
     const int64_t blocks = least(all, most(pieces(all, QUERIES), pieces(2 * w->threads, step->key_heads)));
     const float scale = step->scale ? step->scale : 1 / sqrtf(size);
     Queries q = {.width = pieces(size, SPAN) * SPAN, .vectors = (float *)w->scratch};
-    q.scores = (Matrix){(char *)(q.vectors + QUERIES * BLOCK), room * sizeof(float), FLOAT32};
+    q.scores = (Matrix){(char *)(q.vectors + pieces(size, BLOCK) * QUERIES * BLOCK), room * sizeof(float), FLOAT32};
     q.path = row_of(q.scores, QUERIES);
 
     for (int64_t job; (job = next_job(w, step->key_heads * blocks)) >= 0;) {
         const int64_t head = job / blocks, end = all * (job % blocks + 1) / blocks;
         for (int64_t first = all * (job % blocks) / blocks; first < end; first += q.count) {
             const Row *leader = pass->rows + first / group;
-            const Matrix keys = head_of(pass, step->y, leader->sequence, step->key_heads, head);
+            const Matrix keys = head_of(pass, step, step->y, leader, head);
             float *results[QUERIES], totals[QUERIES];
             for (q.count = 0; first + q.count < end; q.count++) {
                 const int64_t token = (first + q.count) / group;
@@ -163,7 +167,9 @@ static void attend(Worker *w, const Step *step) {
                 if (row->sequence != leader->sequence || row->start != leader->start) break;
                 q.starts[q.count] = step->window ? most(row->start, row->position + 1 - step->window) : row->start;
                 q.ends[q.count] = step->causal ? least(row->end, row->cache_pos + 1) : row->end;
-                arrange(q.vectors + q.count * BLOCK, (float *)row_of(x, token) + column, size, keys.format);
+                const float *query = (float *)row_of(x, token) + column;
+                for (int64_t i = 0; i < size; i += BLOCK)
+                    arrange(q.vectors + q.count * BLOCK + query_column(i), query + i, least(BLOCK, size - i), keys.format);
                 results[q.count] = (float *)row_of(out, token) + column;
             }
             q.links = row_of(matrix(pass, step->links), leader->sequence);
@@ -172,14 +178,18 @@ static void attend(Worker *w, const Step *step) {
             for (int64_t i = 0; i < q.count; i++) {
                 float *scores = (float *)row_of(q.scores, i) + q.starts[i] - leader->start;
                 totals[i] = sum_exp(scores, q.seen[i], highest(scores, q.seen[i]), scale, scores);
-                memset(q.vectors + i * BLOCK, 0, q.width * sizeof(float));
+                for (int64_t j = 0; j < q.width; j += BLOCK)
+                    memset(q.vectors + i * BLOCK + query_column(j), 0, least(BLOCK, q.width - j) * sizeof(float));
             }
-            read_all(&q, head_of(pass, step->weight, leader->sequence, step->key_heads, head), 0);
+            read_all(&q, head_of(pass, step, step->weight, leader, head), 0);
             for (int64_t i = 0; i < q.count; i++) {
-                const float *sums = q.vectors + i * BLOCK, factor = 1 / totals[i];
-                for (uint64_t j = 0; j < (uint64_t)size; j++) {
-                    const uint64_t split = j / SPAN * SPAN + j % 2 * LANES + j % SPAN / 2;
-                    results[i][j] = sums[keys.format == BFLOAT16 ? split : j] * factor;
+                const float factor = 1 / totals[i];
+                for (int64_t block = 0; block < size; block += BLOCK) {
+                    const float *sums = q.vectors + i * BLOCK + query_column(block);
+                    for (uint64_t j = 0; j < (uint64_t)least(BLOCK, size - block); j++) {
+                        const uint64_t split = j / SPAN * SPAN + j % 2 * LANES + j % SPAN / 2;
+                        results[i][block + j] = sums[keys.format == BFLOAT16 ? split : j] * factor;
+                    }
                 }
             }
         }

@@ -12,18 +12,15 @@ static int64_t prepared_bytes(int64_t tokens, int64_t width) {
     return (tokens + 1) * pieces(width, BLOCK) * BLOCK * sizeof(float);
 }
 
-static void prepare(const Worker *w, const Step *step, int64_t token) {
-    const float *x = row_of(matrix(w->pass, step->x), token);
-    const Format format = matrix(w->pass, step->weight).format;
-    const int64_t tokens = w->pass->row_count;
-    if (format == INT8) prepare_ints(w->prepared, token, tokens, x, step->width, INT8);
-    else if (format == INT4) prepare_ints(w->prepared, token, tokens, x, step->width, INT4);
-    else if (is_affine(format)) prepare_ints(w->prepared, token, tokens, x, step->width, AFFINE4_32);
+static void prepare(char *prepared, int64_t token, int64_t tokens, const float *x, int64_t width, Format format) {
+    if (format == INT8) prepare_ints(prepared, token, tokens, x, width, INT8);
+    else if (format == INT4) prepare_ints(prepared, token, tokens, x, width, INT4);
+    else if (is_affine(format)) prepare_ints(prepared, token, tokens, x, width, AFFINE4_32);
 #ifdef HAS_QUADS
-    else if (format == BFLOAT16) prepare_pieces(w->prepared, token, quad_tiling(tokens), x, step->width);
-    else if (format == LOSSLESS) prepare_pieces(w->prepared, token, lossless_tiling(tokens), x, step->width);
+    else if (format == BFLOAT16) prepare_pieces(prepared, token, quad_tiling(tokens), x, width);
+    else if (format == LOSSLESS) prepare_pieces(prepared, token, lossless_tiling(tokens), x, width);
 #endif
-    else prepare_floats((float *)w->prepared, token, tokens, x, step->width, format);
+    else prepare_floats((float *)prepared, token, tokens, x, width, format);
 }
 
 /* How one kind of tile cuts a matmul into jobs. */
@@ -68,8 +65,8 @@ INLINE Cut float_cut(Product *p) {
 /* It also sets the product's units. */
 INLINE Cut cut_of(Product *p) { return is_packed(p->weight.format) ? int_cut(p) : float_cut(p); }
 
-static void vector_matmul(Worker *w, const Step *step) {
-    Product p = product_of(w->pass, step);
+static void vector_matmul(Worker *w, Product p, Jobs own) {
+    const char *prepared = p.x;
     const Matrix out = p.out;
     const Cut cut = cut_of(&p);
     const int64_t tiles = cut.tiling.tiles, batches = pieces(p.all_tokens, BATCH_TOKENS);
@@ -78,24 +75,42 @@ static void vector_matmul(Worker *w, const Step *step) {
     const int64_t in_use = tiles > 1 ? cut.units * p.height : cut.at_once > 1 ? cut.at_once : 0;
     const int64_t distance = in_use * p.weight.stride + p.fetching.distance / p.fetching.streams;
 
-    for (int64_t job; (job = next_job(w, batches * jobs)) >= 0;) {
+    for (int64_t job; (job = next_of(w, own)) >= 0;) {
         const int64_t first = tiles * (job / jobs) / batches, end = tiles * (job / jobs + 1) / batches;
         aim(&p, job % jobs * cut.units, cut.units, end - first, distance);
         for (int64_t tile = first; tile < end; tile++) {
             const int64_t start = tile_start(cut.tiling, tile);
-            p.x = w->prepared + start * cut.token_bytes, p.out.data = row_of(out, start);
+            p.x = prepared + start * cut.token_bytes, p.out.data = row_of(out, start);
             cut.multiply(&p, least(tile_start(cut.tiling, tile + 1), p.all_tokens) - start);
         }
     }
 }
 
-static void matmul(Worker *w, const Step *step) {
 #ifdef HAS_AMX
-    const Format format = matrix(w->pass, step->weight).format;
-    if (format == BFLOAT16) amx_float_matmul(w, step);
-    else if (is_packed(format) && w->pass->row_count >= AMX_LEAST_TOKENS) amx_int_matmul(w, step);
-    else vector_matmul(w, step);
-#else
-    vector_matmul(w, step);
+INLINE int takes_amx(const Product *p) {
+    return p->weight.format == BFLOAT16 || (is_packed(p->weight.format) && p->all_tokens >= AMX_LEAST_TOKENS);
+}
 #endif
+
+static int64_t jobs_of(Product p) {
+#ifdef HAS_AMX
+    if (takes_amx(&p)) return pieces(p.all_tokens, amx_batch(p.width)) * amx_parts(&p);
+#endif
+    const Cut cut = cut_of(&p);
+    return pieces(p.all_tokens, BATCH_TOKENS) * pieces(p.run, cut.units);
+}
+
+/* Takes jobs for as long as they are its own. */
+static void multiply(Worker *w, Product p, Jobs own) {
+#ifdef HAS_AMX
+    if (takes_amx(&p)) (p.weight.format == BFLOAT16 ? amx_float_matmul : amx_int_matmul)(w, p, own);
+    else
+#endif
+    vector_matmul(w, p, own);
+}
+
+static void matmul(Worker *w, const Step *step) {
+    const Product p = product_of(w, step, w->pass->row_count);
+    const int64_t jobs = jobs_of(p);
+    multiply(w, p, (Jobs){0, jobs, jobs});
 }

@@ -22,10 +22,10 @@ typedef struct {
     int64_t ratio;
 } Product;
 
-INLINE Product product_of(const Pass *pass, const Step *step) {
-    const Fetching given = pass->row_count <= FEW_ROWS ? step->few : step->many;
-    return (Product){.weight = matrix(pass, step->weight), .outputs = step->count, .width = step->width,
-                     .all_tokens = pass->row_count, .out = matrix(pass, step->out),
+INLINE Product product_of(const Worker *w, const Step *step, int64_t tokens) {
+    const Fetching given = tokens <= FEW_ROWS ? step->few : step->many;
+    return (Product){.weight = matrix(w->pass, step->weight), .outputs = step->count, .width = step->width,
+                     .x = w->prepared, .all_tokens = tokens, .out = matrix(w->pass, step->out),
                      .fetching = given.streams ? given : GUESSED};
 }
 

@@ -14,7 +14,11 @@
 #endif
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, AFFINE4_32, AFFINE4_128, LOSSLESS = 8 } Format;
-typedef enum { EMBED, COPY, NORM, ROTATE, STORE, SWIGLU, PREPARE, TOP, PACK, MATMUL, ATTEND, BIAS, GEGLU } Op;
+typedef enum { SILU, GELU, SIGMOID } Activation;
+typedef enum {
+    EMBED, COPY, UNZIP, BIAS, ADD, SCALE, CAP, NORM, ROTATE, STORE, JOT, GATE, PREPARE, TOP, PACK, MIX, /* by row */
+    MATMUL, ATTEND, DELTA_RULE, EXPERTS_IN, EXPERTS_OUT,
+} Op;
 
 typedef struct {
     char *data;
@@ -35,9 +39,10 @@ typedef struct {
 } Fetching;
 
 typedef struct {
-    int64_t op, width, count, key_heads, window, causal, centred;
+    int64_t op, width, count;
+    int64_t key_heads, capacity, window, slides, causal, centred, activation, value_width, experts, choices, renormalises;
     double eps, scale;
-    Operand x, y, out, weight, links;
+    Operand x, y, out, weight, links, more[5];
     Fetching few, many; /* for up to FEW_ROWS rows, and for more */
 } Step;
 
@@ -47,19 +52,25 @@ enum { FEW_ROWS = 3 };
  * also sees the path that the cache's links trace back from there. */
 typedef struct {
     int64_t token, sequence, cache_pos, position, start, end;
+    int64_t origin;  /* the first position that a sliding cache holds of its sequence */
+    int64_t journal; /* its row in a delta rule's journal, or -1 for none */
 } Row;
+
+/* One token that a delta rule reads. See `scan.py`. */
+typedef struct {
+    int64_t sequence, row, parent, source, target;
+} Node;
 
 typedef struct {
     const Step *steps;
     const Tensor *tensors;
-    const Row *rows; /* only EMBED, ROTATE, STORE and ATTEND read them */
+    const Row *rows; /* only EMBED, ROTATE, STORE, JOT and ATTEND read them */
     int64_t step_count, row_count;
-    int64_t capacity; /* cache positions for each sequence and head */
     int64_t threads;
 } Pass;
 
 /* Raise it, here and in `program.py`, with any change to these types, to what a step does or to a packed layout. */
-enum { INTERFACE = 2 };
+enum { INTERFACE = 3 };
 int poebridge_interface(void);
 
 /* The name of the i-th best instruction set that this CPU has, or NULL after the last. */

@@ -13,6 +13,36 @@ static void copy(const Pass *pass, const Step *step, int64_t token) {
     memcpy(row_of(matrix(pass, step->out), token), row_of(matrix(pass, step->x), token), step->width * sizeof(float));
 }
 
+static void unzip(const Pass *pass, const Step *step, int64_t token) {
+    const float *x = row_of(matrix(pass, step->x), token);
+    float *out = row_of(matrix(pass, step->out), token);
+    for (int64_t part = 0, n = step->width; part < step->count; part++)
+        memcpy(out + (part % 2 * step->count / 2 + part / 2) * n, x + part * n, n * sizeof *x);
+}
+
+static void add(const Pass *pass, const Step *step, int64_t token) {
+    const Matrix gates = matrix(pass, step->weight);
+    const float *y = row_of(matrix(pass, step->y), token);
+    const float share = gates.data ? 1 / (1 + expf(-*(float *)row_of(gates, token))) : 1;
+    float *x = row_of(matrix(pass, step->x), token);
+    for (int64_t i = 0, n = step->width; i < n; i += LANES)
+        store_at(x, i, n, load_at(x, i, n, FLOAT32) + load_at(y, i, n, FLOAT32) * share);
+}
+
+static void rescale(const Pass *pass, const Step *step, int64_t token) {
+    const Matrix weight = matrix(pass, step->weight);
+    const float factor = weight.data ? value_at(weight, 0) : (float)step->scale;
+    float *x = row_of(matrix(pass, step->x), token);
+    for (int64_t i = 0, n = step->width; i < n; i += LANES) store_at(x, i, n, load_at(x, i, n, FLOAT32) * factor);
+}
+
+static void cap(const Pass *pass, const Step *step, int64_t token) {
+    const float limit = step->scale;
+    float *x = row_of(matrix(pass, step->x), token);
+    for (int64_t i = 0, n = step->width; i < n; i += LANES)
+        store_at(x, i, n, limit - 2 * limit / (1.0f + exp_of(load_at(x, i, n, FLOAT32) * (2 / limit))));
+}
+
 static void add_bias(const Pass *pass, const Step *step, int64_t token) {
     const Matrix bias = matrix(pass, step->weight);
     float *x = row_of(matrix(pass, step->x), token);
@@ -21,13 +51,9 @@ static void add_bias(const Pass *pass, const Step *step, int64_t token) {
 }
 
 static void norm(const Pass *pass, const Step *step, int64_t token) {
-    const Matrix weight = matrix(pass, step->weight), added = matrix(pass, step->y);
+    const Matrix weight = matrix(pass, step->weight);
     const int64_t n = step->width;
     float *x = row_of(matrix(pass, step->x), token), *out = row_of(matrix(pass, step->out), token);
-    if (added.data) {
-        const float *y = row_of(added, token);
-        for (int64_t i = 0; i < n * step->count; i++) x[i] += y[i];
-    }
     for (int64_t part = 0; part < step->count; part++, x += n, out += n) {
         floats squares = {0};
         for (int64_t i = 0; i < n; i += LANES)
@@ -53,15 +79,18 @@ static void rotate(const Pass *pass, const Step *step, int64_t token) {
         }
 }
 
-static void swiglu(const Pass *pass, const Step *step, int64_t token) {
-    const float *gates = row_of(matrix(pass, step->x), token), *ups = row_of(matrix(pass, step->y), token);
-    float *out = row_of(matrix(pass, step->out), token);
-    for (int64_t i = 0, n = step->width; i < n; i += LANES) {
-        const floats gate = load_at(gates, i, n, FLOAT32);
+static void apply_gate(float *out, const float *gates, const float *ups, int64_t n, Activation activation) {
+    for (int64_t i = 0; i < n; i += LANES) {
+        const floats gate = load_at(gates, i, n, FLOAT32), top = activation == SIGMOID ? spread(1) : gate;
         /* GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and the first factor is 2 sqrt(2 / pi). */
-        const floats inner = step->op == GEGLU ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
-        store_at(out, i, n, gate / (1.0f + exp_of(-inner)) * load_at(ups, i, n, FLOAT32));
+        const floats inner = activation == GELU ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
+        store_at(out, i, n, top / (1.0f + exp_of(-inner)) * load_at(ups, i, n, FLOAT32));
     }
+}
+
+static void gate(const Pass *pass, const Step *step, int64_t token) {
+    float *x = row_of(matrix(pass, step->x), token);
+    apply_gate(x, x, row_of(matrix(pass, step->y), token), step->width, step->activation);
 }
 
 /* Most blocks of a row hold nothing above the lowest logit that is kept so far, and are passed over. */

@@ -24,19 +24,30 @@
 #include "pack.h"
 #include "rows.h"
 
-INLINE int works_by_row(const Step *step) { return step->op != MATMUL && step->op != ATTEND; }
+#include "delta_rule.h"
+#include "experts.h"
+
+INLINE int works_by_row(const Step *step) { return step->op < MATMUL; }
 
 static void run_on_row(const Worker *w, const Step *step, int64_t row) {
     switch (step->op) {
     case EMBED: embed(w->pass, step, row); break;
     case COPY: copy(w->pass, step, row); break;
+    case UNZIP: unzip(w->pass, step, row); break;
+    case ADD: add(w->pass, step, row); break;
+    case SCALE: rescale(w->pass, step, row); break;
+    case CAP: cap(w->pass, step, row); break;
     case BIAS: add_bias(w->pass, step, row); break;
     case NORM: norm(w->pass, step, row); break;
     case ROTATE: rotate(w->pass, step, row); break;
     case STORE: store_row(w->pass, step, row); break;
-    case SWIGLU:
-    case GEGLU: swiglu(w->pass, step, row); break;
-    case PREPARE: prepare(w, step, row); break;
+    case JOT: add_to_journal(w->pass, step, row); break;
+    case GATE: gate(w->pass, step, row); break;
+    case MIX: mix(w, step, row); break;
+    case PREPARE:
+        prepare(w->prepared, row, w->pass->row_count, row_of(matrix(w->pass, step->x), row), step->width,
+                matrix(w->pass, step->weight).format);
+        break;
     case TOP: top(w->pass, step, row); break;
     case PACK:
 #ifdef HAS_QUADS
@@ -49,12 +60,12 @@ static void run_on_row(const Worker *w, const Step *step, int64_t row) {
 
 /* Waits for the other threads, before this step. Meanwhile it fetches the start of its share of the next matmul. */
 static void wait_before(Worker *w, const Step *step, const Step *end) {
-    while (step < end && step->op != MATMUL) step++;
-    if (step == end) {
+    while (step < end && step->op != MATMUL && step->op < EXPERTS_IN) step++;
+    if (step == end || step->op != MATMUL) {
         wait_for_all(w, NULL, 0);
         return;
     }
-    Product p = product_of(w->pass, step);
+    Product p = product_of(w, step, w->pass->row_count);
     cut_of(&p);
     const int64_t unit_bytes = p.height * p.weight.stride; /* with several streams, only the first is fetched */
     wait_for_all(w, p.weight.data + first_job(w, w->thread, p.run) * unit_bytes, p.run / w->threads * unit_bytes);
@@ -71,6 +82,10 @@ OUTLINE void work(Worker w) {
             matmul(&w, first);
         } else if (first->op == ATTEND) {
             attend(&w, first);
+        } else if (first->op == DELTA_RULE) {
+            delta_rule(&w, first);
+        } else if (!works_by_row(first)) {
+            experts(&w, first);
         } else {
             while (step < end && works_by_row(step)) step++;
             const int64_t last = first_job(&w, w.thread + 1, w.pass->row_count);
@@ -81,28 +96,52 @@ OUTLINE void work(Worker w) {
     }
 }
 
-int RUN(const Pass *pass) {
-    int64_t widest = 0, attends = 0, by_row = 1, scratch = 0;
+/* The bytes that a pass needs of each of a worker's buffers. All are whole lines. */
+typedef struct {
+    int64_t prepared, pairs, scratch, routes;
+} Needs;
+
+static Needs needs_of(const Pass *pass) {
+    Needs needs = {0};
+    int64_t head = 0, scans = 0;
     for (const Step *step = pass->steps; step < pass->steps + pass->step_count; step++) {
-        widest = most(widest, step->op == PREPARE ? step->width : 0);
-        attends |= step->op == ATTEND, by_row &= works_by_row(step);
+        const int has_experts = step->op >= EXPERTS_IN;
+        const int64_t tokens = has_experts ? pairs_of(pass, step) : pass->row_count;
+        if (step->op == PREPARE) needs.prepared = most(needs.prepared, prepared_bytes(tokens, step->width));
+        if (step->op == ATTEND) head = most(head, step->width);
+        /* All of a pass's delta rules have the same sizes. */
+        if (step->op == DELTA_RULE && !scans++) needs.scratch = most(needs.scratch, delta_rule_bytes(pass, step));
+        if (has_experts) {
+            needs.prepared = most(needs.prepared, prepared_bytes(tokens + least(tokens, step->experts), step->width));
+            needs.pairs = most(needs.pairs, tokens * pair_bytes(step));
+            needs.routes = most(needs.routes, routes_bytes(pass, step));
+        }
 #ifdef HAS_AMX
-        if (step->op == MATMUL) scratch = most(scratch, amx_scratch_bytes(pass->row_count, step->width));
+        if (step->op == MATMUL || has_experts) needs.scratch = most(needs.scratch, amx_scratch_bytes(tokens, step->width));
 #endif
     }
+    if (head) needs.scratch = most(needs.scratch, attention_bytes(head, most_seen(pass)));
+    return needs;
+}
+
+int RUN(const Pass *pass) {
+    int by_row = 1;
+    for (int64_t i = 0; i < pass->step_count; i++) by_row &= works_by_row(pass->steps + i);
     /* One thread or all: for any team in between, libgomp would end the others, and then start them again. */
     const int threads = by_row && pass->row_count == 1 ? 1 : pass->threads;
+    const Needs needs = needs_of(pass);
     const int64_t team = sizeof(Team) + threads * counters(pass) * sizeof(int64_t);
-    const int64_t prepared = prepared_bytes(pass->row_count, widest);
-    if (attends) scratch = most(scratch, attention_bytes(pass));
-    char *memory = aligned_alloc(LINE, team + prepared + threads * scratch);
+    const int64_t shared = team + needs.prepared + needs.pairs, own = needs.scratch + needs.routes;
+    char *memory = aligned_alloc(LINE, shared + threads * own);
     if (!memory) return 1;
     memset(memory, 0, team);
 #pragma omp parallel num_threads(threads)
     {
         const int thread = omp_get_thread_num();
-        work((Worker){.pass = pass, .prepared = memory + team, .scratch = memory + team + prepared + thread * scratch,
-                      .team = (Team *)memory, .thread = thread, .threads = omp_get_num_threads()});
+        char *scratch = memory + shared + thread * own;
+        work((Worker){.pass = pass, .prepared = memory + team, .pairs = memory + team + needs.prepared, .scratch = scratch,
+                      .routes = (Routes *)(scratch + needs.scratch), .team = (Team *)memory, .thread = thread,
+                      .threads = omp_get_num_threads()});
     }
     free(memory);
     return 0;

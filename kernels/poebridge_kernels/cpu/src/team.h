@@ -19,7 +19,9 @@ INLINE int64_t counters(const Pass *pass) { return pieces(pass->step_count, LINE
 typedef struct {
     const Pass *pass;
     char *prepared; /* the input of the next matmuls, in the form that their kernel takes */
-    char *scratch;  /* this thread's own, for attention and for AMX */
+    char *pairs;    /* the experts' outputs */
+    char *scratch;  /* this thread's own, for one step */
+    struct Routes *routes;
     Team *team;
     int64_t thread, threads, barriers;
     int64_t step, helped; /* the step in hand, and the threads whose jobs in it are all taken */
@@ -40,6 +42,13 @@ INLINE Matrix matrix(const Pass *pass, Operand operand) {
 
 INLINE void *row_of(Matrix m, int64_t row) { return m.data + row * m.stride; }
 
+INLINE float value_at(Matrix m, int64_t i) {
+    if (m.format == FLOAT32) return ((const float *)m.data)[i];
+    if (m.format == BFLOAT16) return float_of((uint32_t)((const uint16_t *)m.data)[i] << 16);
+    const uint16_t lanes[LANES] = {((const uint16_t *)m.data)[i]};
+    return widen_float16((const char *)lanes)[0];
+}
+
 INLINE int64_t first_job(const Worker *w, int64_t thread, int64_t jobs) { return jobs * thread / w->threads; }
 
 /* The next job, or -1. A thread works through its own run of them, so that it reads memory in order. Then it
@@ -58,6 +67,19 @@ INLINE int64_t next_job(Worker *w, int64_t jobs) {
         w->end = least(w->next + wanted, first + all);
     }
     return w->next++;
+}
+
+/* The jobs of one matmul, among all those of its step. */
+typedef struct {
+    int64_t first, end, all;
+} Jobs;
+
+/* The next of these, counted from their first; or -1 if the thread's next job is none of them. */
+INLINE int64_t next_of(Worker *w, Jobs jobs) {
+    const int64_t job = next_job(w, jobs.all);
+    if (job >= jobs.first && job < jobs.end) return job - jobs.first;
+    w->next -= job >= 0;
+    return -1;
 }
 
 /* A barrier. While it waits, the thread fetches up to `size` bytes that it will soon read. OpenMP's barrier can do no

@@ -1,0 +1,184 @@
+"""The three kinds of state that mixers keep for each slot. A store holds that of all layers of one shape.
+
+Keys and values can be cut at any length. The other two cannot, so a shorter text needs a snapshot of them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from poebridge_kernels.cpu.program import HEAD_MULTIPLE, STATE_STRIP
+from poebridge_kernels.recurrence import DeltaWeights
+
+from ...backends import Backend
+from ...engine.prefixes import Saved
+
+LEAST_JOURNAL = 32  # rows in any journal, so that every engine can take up what another has saved
+
+
+class KeysAndValues:
+    """One run of positions for each slot. A text fills them from 0, and a pass writes its rows after it."""
+
+    def __init__(self, like: Tensor, shape: Sequence[int], is_native: bool) -> None:
+        """The shape is [layers, 2, slots, capacity, key heads, head size]."""
+        self._is_native = is_native
+        self.entries = self._zeros(like, shape)
+
+    def _zeros(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+        """For the native kernels, each head's positions lie together in memory."""
+        if not self._is_native:
+            return like.new_zeros(shape)
+        *outer, positions, heads, size = shape
+        # Only a head's padding is read before it is written. With none, unused positions take no memory.
+        make = like.new_zeros if size % HEAD_MULTIPLE else like.new_empty
+        return make(*outer, heads, positions, size + -size % HEAD_MULTIPLE)[..., :size].transpose(-2, -3)
+
+    @property
+    def capacity(self) -> int:
+        return self.entries.shape[3]
+
+    @property
+    def nbytes(self) -> int:
+        return self.entries.nbytes
+
+    def grow(self, capacity: int) -> None:
+        """The last position is left behind, since padding rows write anything there."""
+        old = self.entries[:, :, :, :-1]
+        self.entries = self._zeros(old, (*old.shape[:3], capacity, *old.shape[4:]))
+        self.entries[:, :, :, : old.shape[3]] = old
+
+    def commit(self, backend: Backend, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
+        """Keep the first `lengths` rows of the last pass's paths. Each tensor has every slot."""
+        backend.keep_path(self.entries, prefix_len, paths, lengths)
+
+    def save(self, slot: int, length: int) -> Saved:
+        return Saved(self.entries[:, :, slot, :length], length)
+
+    def restore(self, slot: int, saved: Any, length: int) -> None:
+        """A slot may take up its own saved part, which then stays where it is."""
+        self.entries[:, :, slot, :length] = saved[:, :, :length]
+        self._clear(slot, length)
+
+    def clear(self, slots: list[int]) -> None:
+        self._clear(slots, 0)
+
+    def _clear(self, slots: int | list[int], start: int) -> None:
+        """A NaN from an earlier sequence would spread even through a masked position, but not natively."""
+        if not self._is_native:
+            self.entries[:, :, slots, start:] = 0
+
+
+class SlidingKeysAndValues(KeysAndValues):
+    """Only the end of each text: from its `origin` on. When that fills the room, its window moves to the front.
+
+    The host does that between passes. So attention needs no ring, and a graph only reads the origins.
+    """
+
+    def __init__(self, like: Tensor, shape: Sequence[int], is_native: bool, window: int, rows: int) -> None:
+        """Up to `rows` may be written between two calls of `slide`."""
+        self._kept = window + 1  # a drafter that reads these keys sees one further back
+        self.most = self._kept + rows + 1
+        self.most += -self.most % 32
+        super().__init__(like, (*shape[:3], min(shape[3], self.most), *shape[4:]), is_native)
+        self.origins = like.new_zeros(shape[2], dtype=torch.int64)
+        self._origins = [0] * shape[2]  # the host's copy
+
+    def grow(self, capacity: int) -> None:
+        if self.capacity < self.most:
+            super().grow(min(capacity, self.most))
+
+    def slide(self, slot: int, length: int, rows: int) -> None:
+        """Make room for so many rows after this length. A queued round may have added some of them."""
+        if length + rows - self._origins[slot] >= self.most:
+            shift = length - self._kept - self._origins[slot]
+            moved = self.entries[:, :, slot, shift:-1].clone()
+            self.entries[:, :, slot, : moved.shape[2]] = moved
+            self._set_origin(slot, length - self._kept)
+
+    def commit(self, backend: Backend, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
+        super().commit(backend, prefix_len - self.origins, paths, lengths)
+
+    def save(self, slot: int, length: int) -> Saved:
+        origin = self._origins[slot]
+        least = origin and origin + self._kept
+        return Saved((self.entries[:, :, slot, : max(length - origin, 0)], origin), length, least)
+
+    def snapshot(self, slot: int, length: int) -> Any:
+        first, origin = max(length - self._kept, 0), self._origins[slot]
+        return self.entries[:, :, slot, first - origin : length - origin].clone(), first
+
+    def restore(self, slot: int, saved: Any, length: int) -> None:
+        entries, origin = saved
+        first = origin if length - origin < self.capacity else length - self._kept
+        super().restore(slot, entries[:, :, first - origin :], length - first)
+        self._set_origin(slot, first)
+
+    def clear(self, slots: list[int]) -> None:
+        super().clear(slots)
+        for slot in slots:
+            self._set_origin(slot, 0)
+
+    def _set_origin(self, slot: int, origin: int) -> None:
+        self._origins[slot] = origin
+        self.origins[slot].fill_(origin)
+
+
+class DeltaStates:
+    """The states and the journals of `poebridge_kernels.recurrence`."""
+
+    def __init__(
+        self, like: Tensor, layers: int, slots: int, rule: DeltaWeights, is_native: bool, rows: int
+    ) -> None:
+        """A round has up to `rows` for a sequence."""
+        self.rows, self.taps = max(rows, LEAST_JOURNAL), rule.convolution.shape[1]
+        keys, values = rule.key_size, rule.value_size
+        # Natively, whole strips; and a row of an odd number of cache lines, so that a strip fits the L1 cache.
+        padded = (
+            (keys + -keys % STATE_STRIP, values + -values % STATE_STRIP + 16) if is_native else (keys, values)
+        )
+        states = like.new_zeros(layers, slots, len(rule.log_rates), *padded, dtype=torch.float32)
+        self.states = states[..., :keys, :values]
+        self._padded = states
+        dtype = torch.float32 if is_native else like.dtype
+        self.journal = like.new_zeros(layers, slots, self.rows + self.taps, rule.inputs, dtype=dtype)
+        self.settled = like.new_zeros(slots, dtype=torch.int64)
+
+    @property
+    def nbytes(self) -> int:
+        return self._padded.nbytes + self.journal.nbytes
+
+    def grow(self, capacity: int) -> None:
+        """Its size does not depend on the texts'."""
+
+    def commit(self, backend: Backend, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
+        backend.keep_path(self.journal[:, None, :, :, None], prefix_len, paths, lengths)
+
+    def save(self, slot: int, length: int) -> Saved:
+        settled = int(self.settled[slot])
+        length = min(length, settled + LEAST_JOURNAL)
+        waiting = self.journal[:, slot, self._places(settled, length)]
+        return Saved((self.states[:, slot], waiting, settled), length, settled)
+
+    def snapshot(self, slot: int, length: int) -> Any:
+        return self.save(slot, length).detached().cache
+
+    def restore(self, slot: int, saved: Any, length: int) -> None:
+        states, waiting, settled = saved
+        if states.data_ptr() != self.states[:, slot].data_ptr():
+            self.clear([slot])  # a NaN may have reached the padding
+            self.states[:, slot] = states
+        places = self._places(settled, length)
+        self.journal[:, slot, places] = waiting[:, : len(places)].to(self.journal.dtype)
+        self.settled[slot].fill_(settled)
+
+    def clear(self, slots: list[int]) -> None:
+        for slot in slots:
+            self._padded[:, slot].zero_()
+            self.settled[slot].zero_()
+
+    def _places(self, settled: int, length: int) -> list[int]:
+        """Of the waiting tokens, and of those that their convolution reads."""
+        return (np.arange(settled - self.taps + 1, length) % self.journal.shape[2]).tolist()
