@@ -15,7 +15,7 @@ class Routing(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """One matrix of every expert. Their outputs follow each other, each in whole panels if they are packed."""
+    """One matrix of every expert. Their outputs follow each other, in whole panels if they are packed."""
 
     weight: Tensor
     experts: int

@@ -80,7 +80,8 @@ class Engine:
     ) -> None:
         """Give it a free slot. It skips `length` tokens, which `prefix` or the text of that slot begins with.
 
-        Such a slot must be `cached`, or be decoding. The prompt's last token is never among them. If its own text `is_offered` to later ones, as with `reuse_prefix`, it gets any snapshots that those need.
+        Such a slot must be `cached`, or be decoding. The prompt's last token is never among them. If its own
+        text `is_offered` to later ones, as with `reuse_prefix`, it gets any snapshots that those need.
         """
         slot = next(iter(self.free)) if slot is None else slot
         del self.free[slot]

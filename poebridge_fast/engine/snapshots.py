@@ -1,9 +1,9 @@
-"""Snapshots of a state that cannot be cut, such as a recurrent layer's, so that a later prompt can go on from it.
+"""Snapshots of a state that cannot be cut, such as a recurrent layer's, for later prompts to go on from.
 
 A prefill takes at most two. One lies a little before the prompt's end, where a chat's next turn still agrees
 with it: templates drop thoughts, so the answer is often no prefix. The other lies where the prompt branches
-off a cached text without a snapshot, as after a system prompt. So the second chat on one system prompt reads it
-again, and no later one does.
+off a cached text without a snapshot, as after a system prompt. So the second chat on one system prompt reads
+it again, and no later one does.
 
 An engine keeps `most_snapshots` of them, and drops the least recently used.
 """
@@ -64,7 +64,7 @@ class Snapshots:
     def pieces(
         self, slots: slice, start: np.ndarray, end: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The caller reads each of these parts of the slots' prompts in turn. Snapshots are taken in between."""
+        """The caller reads these parts of the slots' prompts in turn. Snapshots are taken in between."""
         due = [self._due.get(slot, {}) for slot in range(slots.start, slots.stop)]
         while True:
             stop = np.array([min((last, *marks)) for last, marks in zip(end.tolist(), due, strict=True)])

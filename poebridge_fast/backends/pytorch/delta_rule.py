@@ -1,6 +1,7 @@
 """The gated delta rule in PyTorch. `poebridge_kernels.recurrence` has the arithmetic.
 
-Many rows are one triangular system, in which each depends on its ancestors. So a tree needs no copy of a state.
+Many rows are one triangular system, in which each depends on its ancestors. So a tree needs no copy of a
+state.
 """
 
 import math
@@ -26,9 +27,9 @@ def delta_rule(
 ) -> Tensor:
     """Return [B, T, value heads * value size], with zeros for padding. The real rows enter the journal.
 
-    The state of each sequence that has rows first takes in the journal, up to the layout's prefix. If the pass
-    `settles`, its rows are one path, of any length, and the state takes in all but the last of those too.
-    A row with a NaN or an infinity gives NaN, and spoils no row that is not below it.
+    The state of each sequence that has rows first takes in the journal, up to the layout's prefix. If the
+    pass `settles`, its rows are one path, of any length, and the state takes in all but the last of those
+    too. A row with a NaN or an infinity gives NaN, and spoils no row that is not below it.
     """
     inputs, out = torch.cat([x, b, a], -1), x.new_zeros(*b.shape, weights.value_size)
     length, taps = recurrence.journal.shape[1], weights.convolution.shape[1]

@@ -20,7 +20,7 @@ def choose_experts(
     scales: Tensor | None = None,  # of each expert's share
     query_len: Tensor | None = None,  # [B]: the real rows; by default all
 ) -> Routing:
-    """The likeliest by softmax; the lowest id wins a tie. A row with a NaN gets any experts, with NaN shares."""
+    """The likeliest by softmax; the lowest id wins a tie. A row with a NaN gets NaN shares."""
     shares, chosen = (x[..., :choices] for x in logits.float().softmax(-1).sort(descending=True, stable=True))
     if renormalises:
         shares = shares / shares.sum(-1, keepdim=True)
@@ -48,7 +48,7 @@ def experts(
     activation: Activation,
     multiply: Callable[[Tensor, Stack], Tensor] = _multiply,
 ) -> Tensor:
-    """Each row's sum of share * down(activation(gate) * up), over its experts. FP8 rounds each row's inputs."""
+    """Each row's sum of share * down(activation(gate) * up). FP8 rounds both inputs, row by row."""
     rows, chosen = x.flatten(0, -2), routing.experts.flatten(0, -2)
     outputs = rows.new_zeros(*chosen.shape, down.outputs, dtype=torch.float32)
     for index in chosen[chosen >= 0].unique().tolist():

@@ -146,7 +146,7 @@ class NativeDecoder(Decoder):
 
     @cached_property
     def _head(self) -> tuple[NativeSteps, Columns, Columns] | None:
-        """Its steps, input and output. A new program for each pass would cost a drafter a tenth of its time."""
+        """Its steps, input and output. Listing them for each pass would cost a drafter a tenth more."""
         if not is_native(head := self.weights.tokens.head):
             return None
         steps = self._steps()

@@ -1,7 +1,8 @@
-"""The steps that layers are written in. `eager` runs them on a backend, and `programs` lists them for the C code.
+"""The steps that layers are written in. `eager` runs them on a backend, and `programs` lists them for C.
 
 A value X has one row for each token. A step may overwrite the value that it is given first, unless it says
-otherwise. A value lasts until the next `update`, or for the whole pass if it was made before the first `normed`.
+otherwise. A value lasts until the next `update`, or for the whole pass if it was made before the first
+`normed`.
 """
 
 from collections.abc import Callable, Sequence
@@ -83,7 +84,7 @@ class ExpertWeights(NamedTuple):
 
 
 class Steps(Protocol[X]):
-    """One pass. `feeds` is the format of the matmuls that take a result, and then nothing else may take it."""
+    """One pass. `feeds` is the format of the matmuls that take a result, which nothing else may take."""
 
     residual: X  # it has gained the last update only once `normed` has followed
 

@@ -72,7 +72,7 @@ class KeysAndValues:
 
 
 class SlidingKeysAndValues(KeysAndValues):
-    """Only the end of each text: from its `origin` on. When that fills the room, its window moves to the front.
+    """Each text from its `origin` on. When that fills the room, its window moves to the front.
 
     The host does that between passes. So attention needs no ring, and a graph only reads the origins.
     """
@@ -135,7 +135,7 @@ class DeltaStates:
         """A round has up to `rows` for a sequence."""
         self.rows, self.taps = max(rows, LEAST_JOURNAL), rule.convolution.shape[1]
         keys, values = rule.key_size, rule.value_size
-        # Natively, whole strips; and a row of an odd number of cache lines, so that a strip fits the L1 cache.
+        # Natively, whole strips; and an odd number of cache lines a row, so that a strip fits the L1 cache.
         padded = (
             (keys + -keys % STATE_STRIP, values + -values % STATE_STRIP + 16) if is_native else (keys, values)
         )

@@ -121,7 +121,7 @@ class EagleDecoder(Decoder):
         keep: Index | None = None,
         slots: slice = ALL,
     ) -> tuple[Tensor, Tensor]:
-        """Cache the rows. For all, or those at the index `keep`: the final states, and their children's features.
+        """Cache the rows. For all, or those to `keep`: the final states, and their children's features.
 
         It may overwrite `features`.
         """

@@ -4,8 +4,8 @@ A model gets our decoder if it is a stock model of a family in `families`, on on
 bfloat16 or float16, or quantised by `load_target`. The decoder borrows its weights, and leaves it as it was.
 
 - Every module, function and config field must be one that its `Family` describes. That rules out hooks,
-  adapters, patches, "dynamic" rotary scaling, capped attention and bidirectional attention. The hub kernels that
-  transformers itself picks are fine.
+  adapters, patches, "dynamic" rotary scaling, capped attention and bidirectional attention. The hub kernels
+  that transformers itself picks are fine.
 - Its logits for eight tokens must match those of its own `forward`, within the bounds in `trials`. That
   catches a gross patch which the first check cannot see, such as one to PyTorch itself.
 - With "longrope", a call gets the decoder if its prompt and budget stay within the length at which the

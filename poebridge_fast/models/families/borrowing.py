@@ -31,7 +31,7 @@ def borrow_body(body: Any, tokens: EmbeddingAndHead, length: int = 0) -> Weights
 
 
 def constants(model: Any) -> Any:
-    """The values that `borrow` copies, beside modules' settings. An engine must be made anew when they change."""
+    """The values that `borrow` copies, beside modules' settings. When they change, so must an engine."""
     body = body_of(model)
     config, family = body.config, BY_MODEL_TYPE[body.config.model_type]
     rotaries, depth = family.rotaries(body), min(config.num_hidden_layers, len(body.layers))

@@ -1,7 +1,7 @@
 """Gemma 4. Beyond Gemma 3, its global layers have wider heads, its values a norm, and its logits a cap.
 
-Small models give each layer an embedding of its own, and their later layers read earlier ones' keys and values.
-Large ones take the global layers' values from `k_proj`, and one has experts beside its MLP.
+Small models give each layer an embedding of its own, and their later layers read earlier ones' keys and
+values. Large ones take the global layers' values from `k_proj`, and one has experts beside its MLP.
 """
 
 from dataclasses import replace

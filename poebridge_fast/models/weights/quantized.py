@@ -14,7 +14,7 @@ from .modules import QuantizedEmbedding, QuantizedLinear
 from .stacked import StackedExperts, stack_experts
 
 PIECE_WEIGHTS = 2**22  # that are rounded at a time, so that no whole float matrix need be in memory
-# The layers' large matmuls. Routers and a delta rule's gates are small, and their errors would count for more.
+# The layers' large matmuls. Routers and a delta rule's gates are small, and their errors count for more.
 _ROUNDED = (
     "_proj",
     "in_proj_qkv",
@@ -73,7 +73,8 @@ def replace_modules(model: Any, formats: dict[str, Quantized], device: torch.dev
             and outputs // owner.num_experts % each.panel
         ):
             raise ValueError(
-                f"{each.name} needs experts with a multiple of {each.panel} outputs, but each in {name} has {outputs // owner.num_experts}"
+                f"{each.name} needs experts with a multiple of {each.panel} outputs, but "
+                f"each in {name} has {outputs // owner.num_experts}"
             )
         try:
             plans[id(modules[name].weight)] = each.empty(outputs, inputs)
