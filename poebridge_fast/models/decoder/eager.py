@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from poebridge_kernels.layout import Activation, CausalLayout, Layout
@@ -106,6 +107,9 @@ class EagerSteps:
 
     def part(self, x: Tensor, index: int, size: int) -> Tensor:
         return x.narrow(-1, index * size, size)
+
+    def join(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat([x, y], -1)
 
     def unzip(self, x: Tensor, size: int) -> tuple[Tensor, Tensor]:
         even, odd = x.unflatten(-1, (-1, 2, size)).movedim(-2, 0).contiguous().flatten(-2)

@@ -158,6 +158,12 @@ class NativeSteps:
         assert (index + 1) * size <= x.width
         return x.within(index * size, size)
 
+    def join(self, x: Columns, y: Columns) -> Columns:
+        out = self.new(x.width + y.width)
+        for part, first in ((x, 0), (y, x.width)):
+            self.program.add(Op.COPY, part.width, x=part.operand, out=out.operand.at(first))
+        return out
+
     def unzip(self, x: Columns, size: int) -> tuple[Columns, Columns]:
         out = self.new(x.width)
         self.program.add(Op.UNZIP, size, x.width // size, x=x.operand, out=out.operand)

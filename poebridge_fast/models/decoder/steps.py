@@ -118,6 +118,9 @@ class Steps(Protocol[X]):
 
     def part(self, x: X, index: int, size: int) -> X: ...
 
+    def join(self, x: X, y: X) -> X:
+        """Side by side. Both stay as they are."""
+
     def unzip(self, x: X, size: int) -> tuple[X, X]:
         """The even and the odd parts of this size."""
 
