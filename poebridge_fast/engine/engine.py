@@ -257,7 +257,7 @@ class Engine:
             if weight > 0 or (temperature > 0 and not self.method.workload.options.tree_size):
                 drafter = drafter.up_to(0)  # its drafts have a say; windows spend uniforms on them
         if proposer is not None and proposer.model.reader is not None:  # it gets only what the target reads
-            target = target.up_to(drafter.length)
+            target = target.up_to(min(drafter.length, max(length - proposer.model.rereads, 0)))
             drafter = drafter.up_to(target.length)
         return Prefix(ids, target, drafter)
 

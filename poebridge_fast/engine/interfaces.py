@@ -120,6 +120,7 @@ class Drafter(Cached, ABC):
     positions: int | None = None  # if it has logits for only so many; a window's later ones repeat the last
     max_length: int | None = None  # it drops out of a longer text
     reader: HiddenStateReader | None = None
+    rereads = 0  # the last tokens of a reused prefix that the target must read again for its `reader`
 
     @abstractmethod
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
