@@ -24,6 +24,7 @@ from ... import compat
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
+ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 # Beside the weights, all that can change an answer.
 _FILES = (
     "config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "tokenizer.model",
@@ -49,6 +50,8 @@ class Stored(NamedTuple):
 
 class Checkpoint:
     """The files of a folder or hub model. It checks only what transformers would let through."""
+
+    is_part = False  # only some of its tensors are meant, so transformers cannot load it
 
     def __init__(self, name: str, **hub: Any) -> None:
         """`hub` holds `HubArguments`."""
@@ -91,7 +94,8 @@ class Checkpoint:
     @property
     def is_trained_drafter(self) -> bool:
         """For one target, whose hidden states it reads. Its model_type may pass for a causal LM's."""
-        return any(name in self.settings for name in _DRAFTER_FIELDS)
+        is_assistant = self.settings["model_type"] in ASSISTANT_TYPES
+        return is_assistant or any(name in self.settings for name in _DRAFTER_FIELDS)
 
     @property
     def names_dtype(self) -> bool:
