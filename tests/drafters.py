@@ -1,9 +1,10 @@
-"""Tiny drafters of each kind but the masked, and a block drafter's and EAGLE-3's passes in plain PyTorch."""
+"""Tiny drafters of each kind but the masked, and the trained ones' passes without our decoder."""
 
 import torch
 import transformers
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
+from poebridge_fast.models.drafters.assistant import AssistantDraftModel
 from poebridge_fast.models.drafters.block import BlockDraftModel
 from poebridge_fast.models.drafters.block_network import DFlashModel
 from poebridge_fast.models.drafters.causal import CausalDraftModel
@@ -11,6 +12,8 @@ from poebridge_fast.models.drafters.dflash2 import DFlash2DraftModel
 from poebridge_fast.models.drafters.dspark import DSparkDraftModel
 from poebridge_fast.models.drafters.eagle import EagleDraftModel
 from poebridge_fast.models.drafters.eagle_network import EagleModel
+from poebridge_fast.models.drafters.mtp import MtpDraftModel
+from poebridge_fast.models.drafters.mtp_network import MtpModel
 from poebridge_fast.models.weights import packing
 
 from . import factory
@@ -30,9 +33,7 @@ def tiny_block(target, block_size=4, target_layers=None, **settings):
         vocab_size=theirs.vocab_size, hidden_size=theirs.hidden_size, block_size=block_size,
         dflash_config=own, num_target_layers=theirs.num_hidden_layers, **sizes | settings,
     )  # fmt: skip
-    network, generator = factory.randomised(DFlashModel(config), 2), torch.Generator().manual_seed(3)
-    for p in network.parameters():
-        p.data += torch.randn(p.shape, generator=generator) * 0.2 * (p.ndim == 1)
+    network = _lively(DFlashModel(config))
     packing.pack(network)
     return BlockDraftModel(network, None)
 
@@ -54,6 +55,47 @@ def tiny_conditioned(kind, target):
     network.token_ids = torch.arange(half) * 2 if network.is_reduced else None
     packing.pack(network)
     return wrapper(network, None)
+
+
+def tiny_mtp(target):
+    """For a Qwen3.5, with or without experts."""
+    own = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "tie_word_embeddings": False}
+    own["num_target_layers"] = target.config.num_hidden_layers
+    network = _lively(MtpModel(type(target.config).from_dict(target.config.to_dict() | own)))
+    packing.pack(network)
+    return MtpDraftModel(network, None)
+
+
+def tiny_assistant(target, ordered=True, width=48, tied=True):
+    """For a Gemma 4. If it is `ordered`, its head scores 2 of 6 clusters of tokens."""
+    theirs, last = target.config, target.config.per_layer_config[target.config.num_hidden_layers - 1]
+    text = {name: getattr(theirs, name) for name in ("model_type", "vocab_size", "sliding_window")}
+    text |= {"hidden_size": width, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 16}
+    text |= {"num_key_value_heads": theirs.per_layer_config[0].num_key_value_heads, "global_head_dim": 32}
+    text |= {"attention_k_eq_v": True, "num_global_key_value_heads": last.num_key_value_heads}
+    text |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 3}
+    config = transformers.AutoConfig.for_model(
+        theirs.model_type.replace("text", "assistant"), text_config=text, tie_word_embeddings=tied,
+        backbone_hidden_size=theirs.hidden_size, use_ordered_embeddings=ordered, num_centroids=6,
+        centroid_intermediate_top_k=2,
+    )  # fmt: skip
+    network = _lively(transformers.AutoModelForCausalLM.from_config(config))
+    for layer, scalar in zip(network.model.layers, (0.6, 0.9, 0.7), strict=True):
+        layer.self_attn.q_norm.weight.data /= 4  # its scores have no scale of their own
+        layer.layer_scalar.fill_(scalar)
+    if ordered:
+        order = torch.randperm(theirs.vocab_size, generator=torch.Generator().manual_seed(4))
+        network.masked_embedding.token_ordering.copy_(order)
+    return AssistantDraftModel(network, None)
+
+
+def _lively(network):
+    """No norm can be left out unnoticed."""
+    generator = torch.Generator().manual_seed(3)
+    for p in factory.randomised(network, 2).parameters():
+        p.data += torch.randn(p.shape, generator=generator) * 0.2 * (p.ndim == 1)
+    return network
 
 
 def tiny_causal(vocab=12, family="qwen2", seed=1, spread=1.0, tokenizer=None, **settings):
@@ -136,3 +178,32 @@ def eagle_logits(target, draft, text, path, window):
         x = x + layer.mlp(layer.post_attention_layernorm(x))
         features = torch.cat([features, x[None]])
     return network.lm_head(network.norm(x))
+
+
+@torch.no_grad()
+def mtp_logits(target, draft, text, path):
+    """After the text and a path: the arithmetic of vLLM's `qwen3_5_mtp.py`, around transformers' layer."""
+    network, ids = draft.model, torch.tensor([[*text, *path]])
+    features = target.model(ids[:, : len(text) - 1]).last_hidden_state
+    for _ in range(len(path) + 1):
+        count = features.shape[1]
+        tokens = network.pre_fc_norm_embedding(target.get_input_embeddings()(ids[:, 1 : count + 1]))
+        x = network.fc(torch.cat([tokens, network.pre_fc_norm_hidden(features)], -1))
+        angles = network.rotary_emb(x, torch.arange(count).expand(3, 1, -1))
+        mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
+        x = network.norm(network.layers[0](x, position_embeddings=angles, attention_mask=mask))
+        features = torch.cat([features, x[:, -1:]], 1)
+    return target.lm_head(features[0, -1])
+
+
+@torch.no_grad()
+def assistant_logits(target, draft, text, path):
+    """After the text and a path: transformers' assistant, fed as its candidate generator feeds it."""
+    asked = {"output_hidden_states": True, "return_shared_kv_states": True, "use_cache": False}
+    read = target(torch.tensor([text[:-1]]), **asked)
+    feature, position = read.hidden_states[-1][:, -1:], torch.tensor([[len(text) - 1]])
+    for token in (text[-1], *path):
+        both = torch.cat([target.get_input_embeddings()(torch.tensor([[token]])), feature], -1)
+        out = draft.model(inputs_embeds=both, position_ids=position, shared_kv_states=read.shared_kv_states)
+        feature = out.last_hidden_state
+    return out.logits[0, 0]

@@ -38,7 +38,8 @@ class Pair:
         self.takes_lookup = both_branch or not self.has_drafter
         self.first_step = self.later_step = 0.0
         if self.has_drafter:
-            size, read = _bytes(model), (_bytes(draft), draft.step_bytes())
+            size, step = _bytes(model), draft.step_bytes(model)
+            read = max(_bytes(draft), step), step  # a step may read the target's head
             self.first_step, self.later_step = (STEP_OVERHEAD + each / size for each in read)
         self._model, self._draft = weakref.ref(model), weakref.ref(draft)
         self._aligner = draft.aligner(vocabulary, ends)

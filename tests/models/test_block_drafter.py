@@ -209,7 +209,7 @@ def changed(folder, inner=None, **top):
         ("use_swa", True),
         ("input_embedding_scale", 8.0),
         ("output_multiplier", 0.2),
-        ("final_logit_softcapping", 30.0),
+        ("attn_logit_softcapping", 30.0),
         ("block_size", "16"),
     ],
 )

@@ -5,8 +5,10 @@ makers' classes built it and gave `expected.safetensors`, in float32, in a fresh
 `rounds.json`:
 
     dflash-sliding, dflash2   PyPI dflash 0.1.0: `forward`, then `compute_logits` or `propose`
+    dflash-capped             the same
     jetspec                   hao-ai-lab/JetSpec at 2c7b3fa: `DFlashDraftModel.forward`
     dspark                    deepseek-ai/DeepSpec at afdfa7c: `_forward_backbone`, `sample_draft_token_step`
+    dspark-gemma4             the same, on transformers 5.10.2, which wrote the real one's config
     eagle3-deepspec           the same: `extend_draft_cache`, then `forward` for each token
     dspark-specforge          PyPI specforge 0.2.0: `forward` and `apply_block_logits`, as in its training
     eagle3                    SafeAILab/EAGLE at cb7e084: `cnets.Model.forward` for each token
@@ -49,7 +51,9 @@ ROUNDS = json.loads((MINI_TRAINED / "rounds.json").read_text())
 KINDS = {
     "dspark": "dspark",
     "dspark-specforge": "dspark",
+    "dspark-gemma4": "dspark",
     "dflash-sliding": "block",
+    "dflash-capped": "block",
     "jetspec": "block",
     "speculators-dflash": "block",
     "speculators-dspark": "dspark",
@@ -189,7 +193,7 @@ def test_a_tree_that_sizes_itself_gets_them_too_after_rounds_without_the_drafter
     ("quantize", "error"),
     [pytest.param("int8", 0.05, marks=native), pytest.param("int4", 0.4, marks=native), ("fp8", 0.2)],
 )
-@pytest.mark.parametrize("name", ["dspark", "speculators-dflash", "eagle3", "dflash2"])
+@pytest.mark.parametrize("name", ["dspark", "dspark-gemma4", "speculators-dflash", "eagle3", "dflash2"])
 def test_quantised_logits_are_near_the_checkpoints(target, name, quantize, error):
     """The bounds are a few times each format's rounding, of 0.5%, 9% and 4% of a weight or an input."""
     draft = drafter(name, quantize=quantize)
@@ -321,6 +325,25 @@ def test_speculators_drafters_read_gemmas_embedding_without_its_scale(tmp_path):
     torch.testing.assert_close(*(next(forced_rounds(gemma, each, "torch")) for each in drafts), **CLOSE)
 
 
+def test_z_labs_drafters_read_gemmas_embedding_with_its_scale():
+    gemma = factory.full_target("gemma4_unified_text")
+    draft, text = drafters.tiny_block(gemma), [5, 6, 7, 8, 9, 10]
+    request = request_for(gemma, torch.tensor([text]), draft, tree_size=4, max_new_tokens=9)
+    engine, seen = watched_engine(gemma, draft, request)
+    next(steps(engine, request))
+    torch.testing.assert_close(seen.d[0, :3], drafters.block_logits(gemma, draft, text), **CLOSE)
+
+
+def test_a_multimodal_rotary_embedding_is_the_ordinary_one_on_text(tmp_path, target):
+    name = "speculators-dflash"
+    rope = json.loads((MINI_TRAINED / name / "config.json").read_text())["transformer_layer_config"]
+    own = {
+        "rope_parameters": rope["rope_parameters"] | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    }
+    draft = load_draft_model(changed(tmp_path, name, own), "cpu", "float32", quantize="none")
+    torch.testing.assert_close(*compared(name, 0, next(forced_rounds(target, draft, "torch"))), **CLOSE)
+
+
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [
@@ -399,7 +422,13 @@ def test_eagles_layers_are_counted_as_each_layout_counts_them(tmp_path):
     [
         ("dspark", {"markov_head_type": "rnn"}, "markov_head_type='rnn'"),
         ("dspark", {"markov_rank": 4}, "misshapen are markov_head"),
-        ("dspark", {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel"),
+        ("dspark", {"architectures": ["Gemma4DSparkModel"]}, "model_type='qwen3'"),
+        ("dspark-gemma4", {"enable_moe_block": True}, "enable_moe_block=True"),
+        ("dspark-gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers=1"),
+        ("dspark-gemma4", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types="),
+        ("dflash-capped", {"final_logit_softcapping": "30"}, "final_logit_softcapping must be"),
+        ("speculators-dflash", {"own": {"final_logit_softcapping": 30}}, "final_logit_softcapping=30"),
+        ("eagle3-deepspec", {"architectures": ["Gemma4Eagle3Model"]}, "Gemma4Eagle3Model"),
         ("dspark-specforge", {"own": {"projector_type": "domino"}}, "projector_type='domino'"),
         ("dflash-sliding", {"sliding_window": 3}, "sliding_window must be an integer of at least 5"),
         ("dflash2", {"own": {"attention_mode": "mla"}}, "attention_mode='mla'"),

@@ -91,8 +91,7 @@ class Decoder:
     def _store_context(self, context: X, steps: Steps[X]) -> None:
         for layer in self._plain_layers:
             assert isinstance(layer.mixer, Attention)
-            k, v = steps.project(context, layer.mixer.inputs.without_first())
-            steps.store(k, v, layer.mixer.heads)
+            layer.mixer.store(context, steps)
 
     def _make_rotary_tables(self) -> None:
         positions = torch.arange(self.cache.capacity, device=self.device, dtype=torch.float32)

@@ -1,5 +1,6 @@
 """What mixes a row with those before it: attention, or a gated delta rule."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from poebridge_kernels.layout import Activation
@@ -31,11 +32,18 @@ class Attention:
         if self.is_gated:
             q, gate = steps.unzip(q, self.heads.size)
         if own:
-            k, v = own[0], own[-1] if self.value_norm is None else steps.norm(own[-1], self.value_norm)
+            k, v = self._keys_and_values(own, steps)
         x = steps.attend(steps.rotate_and_store(q, k, v, self.heads), self.heads)
         if gate is not None:
             x = steps.gate(gate, x, Activation.SIGMOID, self.out.format)
         return steps.project(x, self.out)[0]
+
+    def store(self, x: X, steps: Steps[X]) -> None:
+        """Only cache x's keys and values."""
+        steps.store(*self._keys_and_values(steps.project(x, self.inputs.without_first()), steps), self.heads)
+
+    def _keys_and_values(self, own: Sequence[X], steps: Steps[X]) -> tuple[X, X]:
+        return own[0], own[-1] if self.value_norm is None else steps.norm(own[-1], self.value_norm)
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,21 @@ class NativeDecoder(Decoder):
             steps = self._steps(exported)
             steps.residual = self.weights.embed(steps)
             self._passes[exported] = steps, self.weights.run(steps)
-        (steps, final), cache, nodes = self._passes[exported], self.cache, None
-        kept = work = steps.matrix(rows["token"], self.backend)
+        steps, final = self._passes[exported]
+        work = steps.matrix(rows["token"], self.backend)
+        return final.of(self._run(steps, work, rows, keep, exported, settles)), steps.states.of(work)
+
+    def _run(
+        self,
+        steps: NativeSteps,
+        work: Tensor,
+        rows: np.ndarray,
+        keep: np.ndarray | None,
+        exported: tuple[int, ...] = (),
+        settles: bool = False,
+    ) -> Tensor:
+        """Returns the rows of `work` to `keep`."""
+        cache, nodes = self.cache, None
         if cache.sliding is not None:
             rows["origin"] = cache.sliding.origins.numpy()[rows["sequence"]]
         if (store := cache.recurrent) is not None:
@@ -77,11 +90,10 @@ class NativeDecoder(Decoder):
             nodes = plan_scan(rows, self.links.numpy(), *journal, settles)
         if keep is None or not self._stops_early(exported):
             steps.run(work, rows, nodes=nodes)
-            kept = work if keep is None else work[keep]
-        else:
-            steps.run(work, rows, slice(steps.cached), nodes)
-            steps.run(kept := work[keep], rows[keep], slice(steps.cached, None))
-        return final.of(kept), steps.states.of(work)
+            return work if keep is None else work[keep]
+        steps.run(work, rows, slice(steps.cached), nodes)
+        steps.run(kept := work[keep], rows[keep], slice(steps.cached, None))
+        return kept
 
     def hidden(
         self,

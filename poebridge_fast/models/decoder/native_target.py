@@ -14,7 +14,7 @@ from ...engine.prefixes import Saved
 from ...engine.state import DeviceState
 from .decoder import Decoder
 from .native_decoder import NativeDecoder, scattered
-from .target import DecoderTarget
+from .target import CacheReader, DecoderTarget
 
 PREFILL_TOKENS = 512  # at a time, over the batch
 
@@ -45,19 +45,23 @@ class NativeTarget(DecoderTarget):
             rows = min(max(32, PREFILL_TOKENS // len(first)), int(left.max()))
             self._slide(slots, first.numpy(), left.clamp(0, rows).numpy())
             ids, layout = self._piece(state, slots, first, rows, last, self.decoder.cache.capacity)
-            exported, ends, keep = (
-                self._hidden_states(ids),
-                whole & (left > 0) & (left <= rows),
-                (left * whole)[:, None] - 1,
-            )
+            ends, keep = whole & (left > 0) & (left <= rows), (left * whole)[:, None] - 1
+            # The reader gets the last token from the first round, as from any target.
+            count, exported = layout.query_len - ends.long(), self._hidden_states(ids)
+            if isinstance(self._reader, CacheReader):  # so other rows stop at the last layer that caches
+                keep, exported = torch.cat([keep, count[:, None] - 1], 1), None
             final = self.decoder.hidden(
                 ids, layout, self._attention.text, keep, exported=exported, sequences=slots
             )
-            self._final[slots][ends] = final[ends]
-            if self._reader is not None and self._last_states is not None and exported is not None:
-                # The reader gets the last token from the first round, as from any target.
-                self._reader.read(exported.states.flatten(2), first, layout.query_len - ends.long(), slots)
-                self._last_states.states[slots][ends, 0] = exported.states[ends, left[ends] - 1]
+            self._final[slots][ends] = final[ends, :1]
+            if self._reader is not None and self._last_states is not None:
+                last_states = self._last_states.states[slots]
+                if exported is None:
+                    self._reader.read(final[:, 1:], first + count - 1, count.clamp(max=1), slots)
+                    last_states[ends, 0] = final[ends, :1].to(last_states.dtype)
+                else:
+                    self._reader.read(exported.states.flatten(2), first, count, slots)
+                    last_states[ends, 0] = exported.states[ends, left[ends] - 1]
             first = first + rows
 
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:

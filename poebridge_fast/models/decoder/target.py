@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -23,6 +23,14 @@ from .eager import HiddenStates
 PREFILL_TOKENS = 2048  # at a time, over the batch, so that a long prompt needs no more working memory
 
 
+@runtime_checkable
+class CacheReader(Protocol):
+    """A `HiddenStateReader` that reads the target's cache too, and needs only a text's last final state."""
+
+    def follow(self, decoder: Decoder) -> None:
+        """This is the target's. Its cache is new, or has just grown."""
+
+
 class DecoderTarget(Target):
     """A round's rows are written after the text, and the winner's are then moved up to it."""
 
@@ -36,9 +44,15 @@ class DecoderTarget(Target):
         self.capturable = decoder.backend.capturable
         self._zeros = torch.zeros(decoder.cache.batch, dtype=torch.int64, device=decoder.device)
         self._grain = 32 if self.capturable else 1  # so that few sizes occur; capacities are multiples of it
+        self._share_cache()
 
     def grow(self, capacity: int) -> None:
         self.decoder.grow(capacity)
+        self._share_cache()
+
+    def _share_cache(self) -> None:
+        if isinstance(self._reader, CacheReader):
+            self._reader.follow(self.decoder)
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
         self.decoder.cache.admit(saved)

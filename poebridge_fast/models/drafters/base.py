@@ -1,6 +1,6 @@
 """What every kind of drafter provides: a `DrafterSpec`, and a `DraftModel` that builds its `Drafter`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -96,6 +96,7 @@ class DraftModel(nn.Module):
 
     spec: ClassVar[DrafterSpec]
     is_model: ClassVar[bool] = True  # or else it is `LOOKUP`, which stands for no drafter
+    stand_ins: Sequence["DraftModel"] = ()  # those that `for_target` has loaded; they move with it
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
@@ -118,6 +119,10 @@ class DraftModel(nn.Module):
     def drafter(self, setup: Setup) -> Drafter:
         raise NotImplementedError
 
+    def for_target(self, target: Any) -> "DraftModel":
+        """The drafter that serves this target. Every caller that pairs the two asks for it first."""
+        return self
+
     def check(self, target: Any) -> None:
         """Refuse a target that it cannot serve."""
 
@@ -129,7 +134,7 @@ class DraftModel(nn.Module):
         """None if its tokens are the target's own."""
         return None
 
-    def step_bytes(self) -> int:
+    def step_bytes(self, target: Any) -> int:
         """The weights that it reads for a level of a tree, or for all levels if one pass drafts them."""
         return sum(p.nbytes for p in self.parameters())
 
@@ -185,4 +190,6 @@ class DraftModel(nn.Module):
         super()._apply(fn, recurse)
         if was_packed:
             packing.pack(self)
+        for each in self.stand_ins:
+            each._apply(fn, recurse)
         return self

@@ -98,7 +98,8 @@ class BlockDrafter(TrainedDrafter):
         super().__init__(draft, setup)
         network, config = draft.model, setup.config
         self._block, self.positions = network.shape.block_size, network.shape.positions
-        weights = self.weights.with_heads([{"causal": each} for each in network.causal_layers])
+        weights = draft.weights(setup).with_heads([{"causal": each} for each in network.causal_layers])
+        weights = replace(weights, logit_cap=network.shape.logit_cap)
         self.decoder = self._new_decoder(network, weights, setup)
         self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).text
         self.reader = Context(network, self.decoder)

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import Qwen3Config
-from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm
 
 from ...config import MAX_WINDOW
 from ..checkpoints.checkpoint import Checkpoint
 from . import speculators, trained_network
 from .trained_network import Settings, TrainedModel
 
-_DEEPSPEC, _DFLASH2 = "Qwen3DSparkModel", "DFlash2DraftModel"
-_DSPARK = (_DEEPSPEC, "DSparkDraftModel")
+_GEMMA, _DFLASH2 = "Gemma4DSparkModel", "DFlash2DraftModel"
+_DEEPSPEC = ("Qwen3DSparkModel", _GEMMA)
+_DSPARK = (*_DEEPSPEC, "DSparkDraftModel")
+_CAP, _GLOBAL = "final_logit_softcapping", "full_attention"
 _CAUSAL = ("is_causal", "causal_head", "causal")  # z-lab's, JetSpec's and vLLM's names for one switch
 _SELECTOR = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 # The entries that each architecture knows, and their values; None allows any.
@@ -38,6 +38,14 @@ _MARKOV: _Known = {
 }
 _KNOWN = {"DFlashDraftModel": _COMMON, _DFLASH2: _COMMON | dict.fromkeys(_SELECTOR)}
 _KNOWN |= dict.fromkeys(_DSPARK, _COMMON | _MARKOV)
+_KNOWN[_GEMMA] = _KNOWN[_GEMMA] | {
+    "model_type": ["gemma4_text", "gemma4_unified_text"],
+    "hidden_activation": ["gelu_pytorch_tanh"],
+    "use_bidirectional_attention": [None, "vision"],
+    "enable_moe_block": [None, False],
+    "hidden_size_per_layer_input": [0],
+    "num_kv_shared_layers": [0],
+}
 
 
 class SelectorShape(NamedTuple):
@@ -58,6 +66,7 @@ class BlockShape:
     causal: bool | None  # inside the block; None: only in sliding layers
     markov_rank: int  # DSpark's; 0 without that head
     selector: SelectorShape | None
+    logit_cap: float | None  # before DSpark's head adds to them
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "BlockShape":
@@ -66,7 +75,9 @@ class BlockShape:
         size, is_dspark = own.get("block_size"), architecture in _DSPARK
         if type(size) is not int or not 2 <= size <= MAX_WINDOW:
             raise ValueError(f"block_size must be an integer from 2 to {MAX_WINDOW}, not {size!r}")
-        from_anchor = own.get("sample_from_anchor")
+        from_anchor, cap = own.get("sample_from_anchor"), own.get(_CAP)
+        if cap is not None and not (type(cap) in (int, float) and cap >= 0):
+            raise ValueError(f"{_CAP} must be a positive number, not {cap!r}")
         return cls(
             size,
             trained_network.count(own, "mask_token_id", 0),
@@ -75,6 +86,7 @@ class BlockShape:
             next((own[name] for name in _CAUSAL if own.get(name) is not None), None),
             trained_network.count(own, "markov_rank", 0) if is_dspark else 0,
             _selector(own) if architecture == _DFLASH2 else None,
+            cap or None,
         )
 
     @property
@@ -108,7 +120,7 @@ def _selector(own: Settings) -> SelectorShape:
 def settings_of(checkpoint: Checkpoint) -> Settings | None:
     """Its config in z-lab's layout; None if it is no block drafter. Raises if it is one that cannot run."""
     settings = speculators.unwrapped(checkpoint)
-    if checkpoint.architectures == [_DEEPSPEC] and "dflash_config" not in settings:
+    if _architecture(settings) in _DEEPSPEC and "dflash_config" not in settings:
         settings = settings | {"dflash_config": {}, "own_embedding": True, "own_head": True}
         settings["reads_before_norm"] = True
     if "dflash_config" not in settings:
@@ -117,7 +129,11 @@ def settings_of(checkpoint: Checkpoint) -> Settings | None:
         raise checkpoint.damaged("config.json", "its dflash_config is no JSON object")
     if _architecture(settings) in _DSPARK:
         settings = {"own_embedding": None, "own_head": None} | settings
-    trained_network.refuse(checkpoint, "DFlash", _departures(settings))
+    is_wrapped = "speculators_model_type" in checkpoint.settings
+    trained_network.refuse(checkpoint.name, "DFlash", _departures(settings, is_wrapped))
+    if _architecture(settings) == _GEMMA:  # without what is refused, both of its model_types compute alike
+        own = {"model_type": "gemma4_text", "rope_parameters": {_GLOBAL: _global_rope(settings)}}
+        settings = {"hidden_size_per_layer_input": 0} | settings | own
     try:
         shape = BlockShape.of(settings)
         if settings.get("use_sliding_window") and settings.get("sliding_window") is not None:
@@ -132,12 +148,23 @@ def shape_of(checkpoint: Checkpoint) -> BlockShape | None:
     return None if settings is None else BlockShape.of(settings)
 
 
-def _departures(settings: Settings) -> Iterator[str]:
+def _departures(settings: Settings, is_wrapped: bool) -> Iterator[str]:
     if (architecture := _architecture(settings)) not in _KNOWN:
         yield f"the architecture {architecture}"
-    yield from trained_network.departures(
-        settings, settings["dflash_config"], _KNOWN.get(architecture, _COMMON)
-    )
+    known = _KNOWN.get(architecture, _COMMON) | ({} if is_wrapped else {_CAP: None})
+    if architecture == _GEMMA:  # all its layers are global ones, with their rotary embedding
+        if set(settings.get("layer_types") or ()) != {_GLOBAL}:
+            yield f"layer_types={settings.get('layer_types')!r}"
+        if not (rope := _global_rope(settings)):
+            yield f"no rope_parameters for {_GLOBAL}"
+        if rope.get("rope_type") == "proportional":
+            known |= {"partial_rotary_factor": None}
+        settings = settings | {"rope_parameters": rope}
+    yield from trained_network.departures(settings, settings["dflash_config"], known)
+
+
+def _global_rope(settings: Settings) -> Settings:
+    return (settings.get("rope_parameters") or {}).get(_GLOBAL) or {}
 
 
 class MarkovHead(nn.Module):
@@ -168,12 +195,12 @@ class CandidateSelector(nn.Module):
 
 
 class DFlashModel(TrainedModel):
-    def __init__(self, config: Qwen3Config) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.shape, width = BlockShape.of(vars(config)), config.hidden_size
         self.fc = nn.Linear(len(self.shape.target_layers) * width, width, bias=False)
-        self.hidden_norm = Qwen3RMSNorm(width, config.rms_norm_eps)
-        self.layers = nn.ModuleList(Qwen3DecoderLayer(config, i) for i in range(config.num_hidden_layers))
+        self.hidden_norm = self.parts.norm(width, config.rms_norm_eps)
+        self.layers = nn.ModuleList(self.parts.layer(config, i) for i in range(config.num_hidden_layers))
         if rank := self.shape.markov_rank:
             self.markov_head = MarkovHead(config.vocab_size, rank, self.vocab_size)
         if (selector := self.shape.selector) is not None:
@@ -193,7 +220,8 @@ class DFlashModel(TrainedModel):
         """Whether it computes just what the DFlash paper's drafters do."""
         shape, has_ends = self.shape, self.embed_tokens is not None or self.lm_head is not None
         is_bidirectional = not shape.causal and "sliding_attention" not in self.config.layer_types
-        return shape.kind == "block" and is_bidirectional and not (shape.from_anchor or has_ends)
+        has_more = shape.from_anchor or has_ends or shape.logit_cap
+        return shape.kind == "block" and is_bidirectional and not has_more
 
     def target_layers(self, depth: int) -> tuple[int, ...]:
         return self.shape.target_layers

@@ -5,7 +5,6 @@ model that can score a tree as a `Target` can draft one. On the native decoder, 
 nodes.
 """
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,23 +13,22 @@ import torch
 import transformers
 from torch import Tensor
 
-from poebridge_kernels.cpu.program import rows_of
 from poebridge_kernels.layout import TreeLayout, WindowLayout
 
 from ...backends import pytorch
 from ...engine.busy import put, take
 from ...engine.interfaces import Drafter, Target
-from ...engine.paths import Path, paths_of
+from ...engine.paths import Path
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from ..builders import target_of
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import supports, target_from
-from ..decoder.native_decoder import scattered
 from ..decoder.native_target import NativeTarget
 from ..fallback import abilities, route
 from ..vocabulary import Aligner, Vocabulary, end_ids
 from .base import DrafterSpec, DraftModel, Setup, Shape, logits_dtype
+from .nodes import NodeByNode
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:
@@ -72,7 +70,7 @@ class CausalDrafter(Drafter):
 
     def __init__(self, draft: CausalDraftModel, network: Target, setup: Setup) -> None:
         assert setup.aligner is not None
-        self.network, self._aligner, self._config = network, setup.aligner, setup.config
+        self.network, self._aligner = network, setup.aligner
         self.device, self.dtype, self.capturable = draft.device, logits_dtype(draft.dtype), network.capturable
         self.needs_snapshots = network.needs_snapshots
         self.branches = setup.target_route.best_path is None and setup.route.best_path is None
@@ -130,47 +128,18 @@ class CausalDrafter(Drafter):
         return state.but(token_ids=self._aligner.to_draft[state.token_ids])
 
 
-class NativeCausalDrafter(CausalDrafter):
-    """A node that has been read keeps a cache position after the text, linked to its parent's."""
-
+class NativeCausalDrafter(NodeByNode, CausalDrafter):
     network: NativeTarget
-    _places: dict[Path, int]
-    _known: dict[Path, Tensor]  # the nodes' logits, for a fixed tree, which is built from all of them
 
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
         d = super().propose(state, wanted, positions, max_kv_len)
-        self._places = {(b,): length - 1 for b, length in enumerate(state.length.tolist())}
-        self._known = {} if self._config.is_sized else {(b,): row for b, row in enumerate(d[:, 0])}
+        self._begin_trees(d, state.length - 1)
         return d
 
-    def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
-        """A node that has dropped out of the tree gives up its position."""
-        if not (paths := paths_of(layout.tree)):
-            return super().expand(state, layout)
-        self._places = {path: self._places[path] for path in paths if path in self._places}
-        if new := [path for path in paths if path not in self._places]:
-            self._known |= zip(new, self.expand_paths(state, new, len(new)), strict=True)
-        self._known = {path: self._known[path] for path in paths}
-        return scattered(torch.stack(list(self._known.values())), layout.is_real.numpy())
-
     def expand_paths(self, state: DeviceState, paths: Sequence[Path], new: int) -> Tensor:
-        decoder, lengths, places, paths = (
-            self.network.decoder,
-            state.length.numpy(),
-            self._places,
-            paths[-new:],
-        )
-        taken = {(path[0], place) for path, place in places.items()}
-        for path in paths:
-            places[path] = next(
-                i for i in itertools.count(int(lengths[path[0]])) if (path[0], i) not in taken
-            )
-            taken.add((path[0], places[path]))
-        table = np.array([(p[0], p[-1], len(p) - 2, places[p], places[p[:-1]]) for p in paths])
-        b, token, offset, place, parent = table.T
-        decoder.links.numpy()[b, place] = parent
-        token = self._aligner.to_draft.numpy()[token]
-        rows = rows_of(token=token, sequence=b, cache_pos=place, position=lengths[b] + offset, end=lengths[b])
+        decoder = self.network.decoder
+        rows = self._placed(paths[-new:], decoder.links)
+        rows["token"] = self._aligner.to_draft.numpy()[rows["token"]]
         return self._aligner(decoder.logits(decoder.read(rows)[0]))
 
     def _score_text(self, ids: Tensor, layout: WindowLayout, last: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class DFlash2DraftModel(BlockDraftModel):
     def drafter(self, setup: Setup) -> Drafter:
         return DFlash2Drafter(self, setup)
 
-    def step_bytes(self) -> int:
+    def step_bytes(self, target: Any) -> int:
         return 0  # a few rows of its codebooks
 
 

@@ -1,5 +1,7 @@
 """DSpark: a block drafter whose Markov head adds to a position's logits by the token before it."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ...engine.interfaces import Drafter
@@ -14,7 +16,7 @@ class DSparkDraftModel(BlockDraftModel):
     def drafter(self, setup: Setup) -> Drafter:
         return DSparkDrafter(self, setup)
 
-    def step_bytes(self) -> int:
+    def step_bytes(self, target: Any) -> int:
         return self.model.markov_head.markov_w2.weight.nbytes
 
 

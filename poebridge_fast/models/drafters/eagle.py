@@ -1,11 +1,11 @@
-"""EAGLE-3: one layer that takes a step for each level of a tree, from the target's hidden states.
+"""EAGLE's scheme: one layer that takes a step for each level of a tree, from the target's hidden states.
 
 Row i reads token i + 1 beside a feature of position i, and predicts token i + 2. In the text, a feature comes
 from the target's states. In the tree, it is the layer's own output at the parent node. So a text's root
 has the row of the position before it, and a whole tree lies one position earlier than in the target.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,25 +14,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
+from poebridge_kernels.layout import TreeLayout, WindowLayout
 
 from ... import backends
-from ...backends import Backend
-from ...backends.interface import Attend
 from ...engine.busy import put, take
 from ...engine.interfaces import Drafter
-from ...engine.paths import Path, tree_of
+from ...engine.paths import Path
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from ..checkpoints.checkpoint import Checkpoint
 from ..decoder.cache import ALL, Cache, Room
-from ..decoder.decoder import Decoder
-from ..decoder.eager import AllCached, EagerSteps, Index, Kept
+from ..decoder.eager import Index
 from ..decoder.layers import Weights
+from ..decoder.native_decoder import runs_natively
+from ..decoder.steps import Steps, X
 from ..weights.modules import linear_of
 from . import eagle_network, trained_network
 from .base import DrafterSpec, DraftModel, Setup, Shape
-from .trained import TrainedDrafter, TrainedDraftModel, without_autocast
+from .feature_decoder import FeatureDecoder, NativeFeatureDecoder, Scheme
+from .feature_drafter import FeatureDrafter
+from .trained import TrainedDraftModel, without_autocast
 
 PREFILL_ROWS = 512  # of each slot, at a time
 
@@ -61,10 +62,41 @@ class EagleDraftModel(TrainedDraftModel):
     )
 
     def drafter(self, setup: Setup) -> Drafter:
-        return EagleDrafter(self, setup)
+        network, shape = self.model, self.model.shape
+        weights = self.weights(setup).with_heads([{"window": shape.window}])
+        feature_norm = weights.norm._replace(weight=network.layers[0].hidden_norm.weight)
 
-    def step_bytes(self) -> int:
+        def step(features: X, steps: Steps[X]) -> tuple[X, X]:
+            """The layer's attention reads the token's normed embedding beside the normed feature."""
+            (layer,), normed = weights.layers, steps.norm(features, feature_norm)
+            both = steps.join(steps.norm(weights.embed(steps), layer.before_mixer), normed)
+            steps.residual = normed if shape.norm_before_residual else features
+            layer(both, steps)
+            final = steps.normed(weights.norm)
+            return final, final if shape.norm_output else steps.residual
+
+        return EagleDrafter(self, setup, weights, Scheme(step, weights.width), _fusion(network, setup))
+
+    def step_bytes(self, target: Any) -> int:
         return sum(p.nbytes for each in (*self.model.layers, self.model.lm_head) for p in each.parameters())
+
+
+def _fusion(network: Any, setup: Setup) -> Callable[[Tensor], Tensor]:
+    """EAGLE-3's way from several layers' states to one feature."""
+    fc, norm = linear_of(network.fc, network.dtype), setup.backend.add_rms_norm
+    eps, shape, backend = network.config.rms_norm_eps, network.shape, setup.backend
+    joint_norm = network.input_norm.weight if shape.norm_before_fc else None
+    own_norms = [each.weight for each in network.fc_norm] if shape.fc_norm else []
+
+    def fuse(x: Tensor) -> Tensor:
+        if joint_norm is not None:
+            x = norm(None, x.contiguous(), joint_norm, eps)
+        if own_norms:
+            parts = zip(x.chunk(len(own_norms), -1), own_norms, strict=True)
+            x = torch.cat([norm(None, part.contiguous(), weight, eps) for part, weight in parts], -1)
+        return fc(x, backend)
+
+    return fuse
 
 
 class Features:
@@ -73,96 +105,49 @@ class Features:
     These are what is saved of a text. Its keys and values depend on the next token too, and are soon remade.
     """
 
-    def __init__(self, network: Any, setup: Setup) -> None:
-        self.layers: tuple[int, ...] = network.target_layers(
-            setup.target.config.get_text_config().num_hidden_layers
-        )
-        self._fc, self._backend, self.device = (
-            linear_of(network.fc, network.dtype),
-            setup.backend,
-            network.device,
-        )
-        self._eps, shape = network.config.rms_norm_eps, network.shape
-        self._joint_norm = network.input_norm.weight if shape.norm_before_fc else None
-        self._own_norms = [norm.weight for norm in network.fc_norm] if shape.fc_norm else []
-        self.rows = network.norm.weight.new_zeros(setup.config.slots, setup.capacity, self._fc.outputs)
+    def __init__(self, network: Any, setup: Setup, fuse: Callable[[Tensor], Tensor]) -> None:
+        depth = setup.target.config.get_text_config().num_hidden_layers
+        self.layers: tuple[int, ...] = network.target_layers(depth)
+        self._fuse, self.device, like = fuse, network.device, network.norm.weight
+        self.rows = like.new_zeros(setup.config.slots, setup.capacity, len(like))
         self._slots = torch.arange(setup.config.slots, device=self.device)[:, None]
 
     @without_autocast
     def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice | Tensor) -> None:
         """The rows past `count` land in the last position, which no text uses."""
-        x, norm = states.to(self.rows.dtype), self._backend.add_rms_norm
-        if self._joint_norm is not None:
-            x = norm(None, x.contiguous(), self._joint_norm, self._eps)
-        if self._own_norms:
-            parts = zip(x.chunk(len(self._own_norms), -1), self._own_norms, strict=True)
-            x = torch.cat([norm(None, part.contiguous(), weight, self._eps) for part, weight in parts], -1)
-        features = self._fc(x, self._backend)
-        steps = torch.arange(x.shape[1], device=self.device)
+        steps = torch.arange(states.shape[1], device=self.device)
         places = (start[:, None] + steps).masked_fill_(steps >= count[:, None], self.rows.shape[1] - 1)
-        self.rows[self._slots[slots], places] = features
+        self.rows[self._slots[slots], places] = self._fuse(states.to(self.rows.dtype))
 
 
-class EagleDecoder(Decoder):
-    """Its one layer reads a token's normed embedding beside a normed feature. It runs only on tensors."""
-
-    def __init__(self, weights: Weights, backend: Backend, room: Room, network: Any) -> None:
-        weights = weights.with_heads([{"window": network.shape.window}])
-        super().__init__(weights, backend, Cache(weights, room))
-        self._shape = network.shape
-        self._feature_norm = weights.norm._replace(weight=network.layers[0].hidden_norm.weight)
-
-    def read(
-        self,
-        ids: Tensor,
-        features: Tensor,
-        layout: Layout,
-        attend: Attend,
-        keep: Index | None = None,
-        slots: slice = ALL,
-    ) -> tuple[Tensor, Tensor]:
-        """Cache the rows. For all, or those to `keep`: the final states, and their children's features.
-
-        It may overwrite `features`.
-        """
-        w, (layer,), kept = self.weights, self.weights.layers, None if keep is None else Kept(0, keep)
-        view = self.cache.view(layout, slots)
-        steps = EagerSteps(self.backend, self.rotary_tables, view, ids, attend, kept, drafts=True)
-        tokens, normed = (
-            steps.norm(w.embed(steps), layer.before_mixer),
-            steps.norm(features, self._feature_norm),
-        )
-        steps.residual = normed if self._shape.norm_before_residual else features
-        try:
-            layer(torch.cat([tokens, normed], -1), steps)
-        except AllCached:
-            return features[:, :0], features[:, :0]
-        final = steps.normed(w.norm)
-        return final, final if self._shape.norm_output else steps.residual
-
-
-class EagleDrafter(TrainedDrafter):
-    """`propose` reads the rows that each text has gained. `expand` reads the whole tree so far.
+class EagleDrafter(FeatureDrafter):
+    """`propose` reads the rows that each text has gained.
 
     A text of one token has no feature, so its root gets zeros in row 0, which the next round replaces.
     """
 
-    is_conditional = reads_gains = True
+    reads_gains = True
     reader: Features
 
-    def __init__(self, draft: EagleDraftModel, setup: Setup) -> None:
+    def __init__(
+        self,
+        draft: TrainedDraftModel,
+        setup: Setup,
+        weights: Weights,
+        scheme: Scheme,
+        fuse: Callable[[Tensor], Tensor] = lambda states: states,
+    ) -> None:
         super().__init__(draft, setup)
-        config, self.reader = setup.config, Features(draft.model, setup)
-        self.decoder = EagleDecoder(
-            self.weights, setup.backend, Room(config.slots, setup.capacity), draft.model
-        )
+        config, self.reader = setup.config, Features(draft.model, setup, fuse)
+        is_native = runs_natively(weights, setup.backend, config.attention)
+        cache = Cache(weights, Room(config.slots, setup.capacity), is_native)
+        kind = NativeFeatureDecoder if is_native else FeatureDecoder
+        self.decoder = kind(weights, setup.backend, cache, scheme)
         self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).candidates
-        self.branches = setup.target_route.best_path is None
         # A target on its own forward may put off reading a prompt, so that its features come late.
         self._prefills = setup.target_route.own_forward is None
         self._cached = torch.zeros_like(self._zeros)  # rows of each text
         self._prefilled = np.zeros(config.slots, dtype=np.int64)  # on the host, so a prefill never waits
-        self._outputs: dict[Path, Tensor] = {}  # at the nodes that the host has asked about in this round
 
     def grow(self, capacity: int) -> None:
         self.decoder.grow(capacity)
@@ -192,7 +177,7 @@ class EagleDrafter(TrainedDrafter):
 
     @without_autocast
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
-        self._root_rows, self._roots = (state.length - 2).clamp(min=0), state.last_tokens()
+        self._root_rows = (state.length - 2).clamp(min=0)
         rows = state.max_gain  # a graph's rounds all ask it, so a text has gained one chunk at most
         cached = take(self._cached, state.slots)
         if not self.capturable:
@@ -204,43 +189,16 @@ class EagleDrafter(TrainedDrafter):
                 rows = 1
         last = (self._root_rows - cached) * wanted
         keep = self._slots[: len(last)], last[:, None]
-        final, self._features = self._read_text(state, ALL, cached, last + wanted, rows, max_kv_len, keep)
-        self._root_features = self.reader.rows[take(self._slots, state.slots), self._root_rows[:, None]]
+        read = self._read_text(state, ALL, cached, last + wanted, rows, max_kv_len, keep)
         put(self._cached, state.slots, (state.length - 1).where(wanted, cached))
-        self._outputs.clear()
-        return self._logits(final)
+        features = self.reader.rows[take(self._slots, state.slots), self._root_rows[:, None]]
+        return self._begin(state, features, *read)
 
-    @without_autocast
-    def expand(self, state: DeviceState, layout: TreeLayout) -> Tensor:
-        """A node's parent was in the last step's tree, at the row that `draft_rows` gives."""
-        tree = layout.tree
-        is_root, batch = tree.tokens < 0, self._slots[: len(self._roots)]
-        sources = tree.draft_rows[batch, tree.parents].masked_fill_(is_root, -1)
-        features = torch.cat([self._features, self._root_features], 1)[batch, sources]
-        layout = replace(layout, prefix_len=self._root_rows)
-        ids = torch.where(is_root, self._roots, tree.tokens)
-        final, self._features = self.decoder.read(ids, features, layout, self._attend)
-        return self._logits(final)
+    def _tree_layout(self, layout: TreeLayout) -> TreeLayout:
+        return replace(layout, prefix_len=self._root_rows)
 
-    @without_autocast
-    def expand_paths(self, state: DeviceState, paths: Sequence[Path], new: int) -> Tensor:
-        """Only the new nodes go through the MLP and the head."""
-        outputs = self._outputs or {(b,): x for b, x in enumerate(self._features[:, 0])}
-        tree, rows = tree_of(paths, len(self._slots), self.device)
-        features, size = self._root_features.repeat(1, tree.tokens.shape[1], 1), tree.tokens.shape[1]
-        for path in paths:
-            if len(path) > 1:
-                features[path[0], rows[path]] = outputs[path[:-1]]
-        extent = (size, self._zeros, self._root_rows, tree.sizes, int(self._root_rows.max()) + size)
-        layout = TreeLayout(*extent, tree, size)
-        ids = torch.where(tree.tokens < 0, self._roots, tree.tokens)
-        keep = self._zeros.new_tensor([(path[0], rows[path]) for path in paths[-new:]])
-        final, made = self.decoder.read(ids, features, layout, self._attend, (keep[:, :1], keep[:, 1:]))
-        self._outputs = outputs | dict(zip(paths[-new:], made[:, 0], strict=True))
-        return self._logits(final[:, 0])
-
-    def _logits(self, final: Tensor) -> Tensor:
-        return self._over_all_tokens(self.decoder.logits(final))
+    def _node_rows(self, paths: Sequence[Path], decoder: NativeFeatureDecoder) -> np.ndarray:
+        return self._placed(paths, decoder.links)
 
     def _store(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
         """Cache the texts' rows from `start` up to `end`."""
@@ -266,7 +224,7 @@ class EagleDrafter(TrainedDrafter):
         max_kv_len: int,
         keep: Index | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`EagleDecoder.read` for `count` rows of each text, from `start` on. By default it keeps none."""
+        """`FeatureDecoder.step` for `count` rows of each text, from `start` on. By default it keeps none."""
         last = state.length[slots, None] - 1
         places = start[:, None] + torch.arange(rows, device=self.device)
         ids = state.token_ids[slots].gather(1, torch.minimum(places + 1, last))
@@ -274,4 +232,4 @@ class EagleDrafter(TrainedDrafter):
         layout = WindowLayout(
             rows, self._zeros[: len(start)], start, count, max_kv_len, rows, slots=state.slots
         )
-        return self.decoder.read(ids, features, layout, self._attend, keep or (ids[:, :0], ids[:, :0]), slots)
+        return self.decoder.step(ids, features, layout, self._attend, keep or (ids[:, :0], ids[:, :0]), slots)

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
-from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 from ..checkpoints.checkpoint import Checkpoint
 from . import speculators, trained_network
@@ -20,7 +19,6 @@ from .trained_network import Settings, TrainedModel
 _DEEPSPEC = "Qwen3Eagle3Model"
 _LLAMAS = ("LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM")
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
-_LAYER_CLASSES = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}
 _NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 # The entries that it knows, and their values; None allows any.
 _KNOWN: dict[str, Collection[Any] | None] = {_LAYERS: None, "num_hidden_layers": [1]}
@@ -61,7 +59,7 @@ def settings_of(checkpoint: Checkpoint) -> Settings | None:
     if not isinstance(own := settings.get("eagle_config") or {}, dict):
         raise checkpoint.damaged("config.json", "its eagle_config is no JSON object")
     is_wrapped = settings is not checkpoint.settings
-    trained_network.refuse(checkpoint, "EAGLE-3", _departures(settings, own, architecture, is_wrapped))
+    trained_network.refuse(checkpoint.name, "EAGLE-3", _departures(settings, own, architecture, is_wrapped))
     is_deepspecs = architecture == _DEEPSPEC
     try:
         if is_deepspecs:
@@ -88,7 +86,7 @@ def settings_of(checkpoint: Checkpoint) -> Settings | None:
 def _departures(settings: Settings, own: Settings, architecture: str, is_wrapped: bool) -> Iterator[str]:
     known = dict(_KNOWN)
     if architecture not in _LLAMAS:  # those have a Llama's layer, whatever their model_type
-        known["model_type"] = list(_LAYER_CLASSES)
+        known["model_type"] = ["llama", "qwen3"]
     if not is_wrapped:
         known["norm_output"] = [None]  # SpecForge and speculators mean different things by it
         if architecture not in (*_LLAMAS, _DEEPSPEC):
@@ -109,7 +107,7 @@ class EagleModel(TrainedModel):
             self.fc_norm = nn.ModuleList(Qwen3RMSNorm(width, eps) for _ in range(read))
         self.fc = nn.Linear(read * width, width, bias=False)
 
-        layer = _LAYER_CLASSES[config.model_type](config, 0)
+        layer = self.parts.layer(config, 0)
         layer.hidden_norm, attention = Qwen3RMSNorm(width, eps), layer.self_attn
         for name in ("q_proj", "k_proj", "v_proj"):
             setattr(

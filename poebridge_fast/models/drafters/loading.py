@@ -1,9 +1,11 @@
 """Telling a drafter's kind from its config, and loading it."""
 
+from collections.abc import Iterator
 from typing import Unpack
 
 import torch
 
+from ... import presets
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.hub import HubArguments
 from ..checkpoints.loading import (
@@ -19,6 +21,7 @@ from ..checkpoints.loading import (
 )
 from ..weights import packing
 from ..weights.formats import Quantized
+from .assistant import AssistantDraftModel
 from .base import DrafterSpec, DraftModel
 from .block import BlockDraftModel
 from .causal import CausalDraftModel
@@ -26,10 +29,12 @@ from .dflash2 import DFlash2DraftModel
 from .dspark import DSparkDraftModel
 from .eagle import EagleDraftModel
 from .masked import MaskedDraftModel
+from .mtp import MtpDraftModel
+from .mtp_network import head_of
 
 # The first that recognises a checkpoint takes it. A trained drafter's model_type passes for a causal LM's.
 SPECS = [BlockDraftModel.spec, DSparkDraftModel.spec, DFlash2DraftModel.spec, EagleDraftModel.spec]
-SPECS += [MaskedDraftModel.spec, CausalDraftModel.spec]
+SPECS += [AssistantDraftModel.spec, MtpDraftModel.spec, MaskedDraftModel.spec, CausalDraftModel.spec]
 
 
 def load_draft_model(
@@ -40,20 +45,45 @@ def load_draft_model(
     quantize: str | None = None,
     **hub: Unpack[HubArguments],
 ) -> DraftModel:
-    """Load a drafter: DFlash, DFlash 2, DSpark, EAGLE-3, a small causal LM, or a masked one such as Dream.
+    """Load a drafter: DFlash, DFlash 2, DSpark, EAGLE-3, Gemma 4's assistant, a causal LM, or a masked one.
+
+    Of a Qwen checkpoint with `mtp.*` tensors it reads only that multi-token head. If the drafter later meets
+    a target of another size, it loads the whole model then, and serves as a causal drafter.
 
     By default it keeps the checkpoint's dtype, and goes to a GPU if there is one. `quantize` and the hub's
     arguments, such as `token`, are as for `load_target`. On a CPU, any but a masked drafter defaults
     to "int4", and "none" turns that off. It changes only the drafts: at mixture_weight=0 the output still
     follows the target exactly. A drafter of a family that our decoder lacks is not quantised by default. One
-    that is moved to a GPU later stays quantised. A trained drafter's `tokenizer` is None.
+    that is moved to a GPU later stays quantised. A trained drafter's `tokenizer` is None, but for a head's.
     """
     device, dtype = placement(device, dtype)
     form = format_named(quantize, device)
-    checkpoint = checkpoint_at(name_or_path, hub)
+    checkpoint = head_of(whole := checkpoint_at(name_or_path, hub)) or whole
     if quantize is None and not why_not_quantizable(checkpoint):
         form = format_named(spec_of(checkpoint).default_format(device.type), device)
     return drafter_from(checkpoint, device, dtype, form)
+
+
+def drafter_at(name: str, target_name: str | None = None) -> Checkpoint:
+    """For the commands' names: its multi-token head, if that may be the target's; or else all of it."""
+    head = head_of(whole := Checkpoint(presets.draft_path(name)))
+    if head is None or target_name is None:
+        return head or whole
+    return head if head.fits(Checkpoint(presets.target_path(target_name)).settings) else whole
+
+
+def offered_for(target_name: str) -> Iterator[str]:
+    """The drafters that a target gets unasked, the best first. Its own name stands for its own head."""
+    if target_name in presets.KNOWN_DRAFTERS:
+        yield presets.KNOWN_DRAFTERS[target_name]
+    if target_name in presets.DEFAULT_CONFIGS:  # these have none, and need no network
+        return
+    try:
+        has_head = head_of(Checkpoint(presets.target_path(target_name))) is not None
+    except ValueError:  # loading the target will name the cause
+        return
+    if has_head:
+        yield target_name
 
 
 def drafter_from(
@@ -79,6 +109,6 @@ def spec_of(checkpoint: Checkpoint) -> DrafterSpec:
         return spec
     raise ValueError(
         f"{checkpoint.name} cannot be a drafter: its model_type is {checkpoint.settings['model_type']!r} and "
-        f"its architectures are {checkpoint.architectures}, which is not DFlash, DSpark, EAGLE-3, a causal "
-        "LM, Dream, a2d-qwen2, a2d-qwen3, a2d-llama or a masked LM"
+        f"its architectures are {checkpoint.architectures}, which is not DFlash, DSpark, EAGLE-3, a Gemma 4 "
+        "assistant, a causal LM, Dream, a2d-qwen2, a2d-qwen3, a2d-llama or a masked LM"
     )

@@ -11,7 +11,8 @@ from torch import Tensor
 from ...engine.interfaces import Drafter
 from ..decoder.layers import EmbeddingAndHead, Weights
 from ..families import borrowing
-from ..weights.modules import embedding_scale, linear_of
+from ..families.lender import Lender
+from ..weights.modules import embedding_scale
 from .base import DraftModel, Setup, logits_dtype
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -29,10 +30,19 @@ def without_autocast(method: Method) -> Method:
 
 
 class TrainedDraftModel(DraftModel):
-    """`model` is a `TrainedModel`."""
+    """`model` is a `TrainedModel`, unless a subclass replaces `misfit`, `token_ids` and `weights`."""
+
+    @property
+    def token_ids(self) -> Tensor | None:
+        """The target's id for each row of a reduced head."""
+        return self.model.token_ids
+
+    def misfit(self, target: Any) -> str | None:
+        """How this target differs from the one that the drafter was made for; None if in nothing known."""
+        return self.model.misfit(target)
 
     def check(self, target: Any) -> None:
-        if (reason := self.model.misfit(target)) is not None:
+        if (reason := self.misfit(target)) is not None:
             raise ValueError(f"this {self.kind} drafter was made for another target: {reason}")
         if self.device not in (device := borrowing.device_of(target), next(target.parameters()).device):
             raise ValueError(
@@ -41,36 +51,39 @@ class TrainedDraftModel(DraftModel):
             )
 
     def left_out(self) -> tuple[int, ...]:
-        if self.model.token_ids is None:
+        if self.token_ids is None:
             return ()
-        return tuple(
-            sorted(set(range(self.model.config.vocab_size)).difference(self.model.token_ids.tolist()))
+        return tuple(sorted(set(range(self.model.config.vocab_size)).difference(self.token_ids.tolist())))
+
+    def weights(self, setup: Setup) -> Weights:
+        """The network's, with the target's embedding and head where it has none of its own."""
+        network, target, on_decoder = self.model, setup.target, setup.target_route.own_forward is None
+        tokens, lend = (
+            borrowing.embedding_and_head(target) if on_decoder else _called(target),
+            Lender(network),
         )
-
-
-class TrainedDrafter(Drafter):
-    """It has the network's `weights`, with the target's embedding and head where it has none of its own."""
-
-    def __init__(self, draft: TrainedDraftModel, setup: Setup) -> None:
-        network, target, on_decoder = draft.model, setup.target, setup.target_route.own_forward is None
-        tokens = borrowing.embedding_and_head(target) if on_decoder else _called(target)
-        self._head_dtype = target.dtype if network.lm_head is None else draft.dtype
         scale = embedding_scale(target.get_input_embeddings())
         if network.embed_tokens is not None:
-            tokens = tokens._replace(embed=linear_of(network.embed_tokens, draft.dtype).embed)
+            tokens = tokens._replace(embed=lend.embedding(network.embed_tokens))
         elif scale is not None and getattr(network.config, "unscaled_embedding", False):
             scaled, factor = tokens.embed, scale.to(target.dtype)
             tokens = tokens._replace(embed=lambda ids, backend: scaled(ids, backend) / factor)
         if network.lm_head is not None:
-            tokens = tokens._replace(head=linear_of(network.lm_head, draft.dtype))
-        self.weights: Weights = borrowing.borrow_body(network, tokens)
+            tokens = tokens._replace(head=lend.linear(network.lm_head))
+        return borrowing.borrow_body(network, tokens)
+
+
+class TrainedDrafter(Drafter):
+    def __init__(self, draft: TrainedDraftModel, setup: Setup) -> None:
+        network, on_decoder = draft.model, setup.target_route.own_forward is None
+        self._head_dtype = setup.target.dtype if network.lm_head is None else draft.dtype
         self.device, self.dtype = draft.device, logits_dtype(self._head_dtype)
         self.capturable = setup.backend.capturable and on_decoder
         self._slots = torch.arange(setup.config.slots, device=self.device)[:, None]
         self._zeros = torch.zeros_like(self._slots[:, 0])
 
         # For each of the target's tokens, its row of a reduced head, or the place after the last row.
-        self._size, self._rows, ids = network.config.vocab_size, None, network.token_ids
+        self._size, self._rows, ids = network.config.get_text_config().vocab_size, None, draft.token_ids
         if ids is not None:  # padded to a multiple of 16, for the kernels' sake
             rows = ids.new_full((self._size + -self._size % 16,), len(ids))
             self._rows = rows.scatter_(0, ids, torch.arange(len(ids), device=ids.device)).to(self.device)

@@ -6,18 +6,20 @@ These layouts load. "speculators" is the wrapper of RedHatAI's checkpoints.
     dspark     DeepSpec, SpecForge and speculators
     dflash2    z-lab and speculators
     eagle3     its authors', SpecForge, DeepSpec and speculators
+    mtp        the `mtp.*` tensors of Qwen3.5 and its successors
 
 A drafter is refused if the target's width, depth or vocabulary is not the one that it was made for.
-DeepSpec's have their own embedding and head, which adds 2.5 GB for Qwen3-8B. A head may cover only some of
-the target's tokens (`draft_vocab_size` and `d2t`), and leaves the others to the target. Notes from training
-in a config, such as `num_anchors`, are ignored. On a CPU, dflash2 and eagle3 use the native matmuls, but
-PyTorch for the rest.
+DeepSpec's have their own embedding and head, which adds 2.5 GB for Qwen3-8B, and for Gemma 4 they have that
+model's layers. A head may cover only some of the target's tokens (`draft_vocab_size` and `d2t`), and leaves
+the others to the target. Notes from training in a config, such as `num_anchors`, are ignored. On a CPU,
+dflash2 uses the native matmuls, but PyTorch for the rest.
 
 Relatives that need other arithmetic are refused by name:
 
-- other `architectures` or `speculators_model_type` values, such as Domino, P-EAGLE and DeepSpec's for Gemma
-  4;
-- scales, caps, partial or multimodal rotary embeddings, and a width that is not the target's;
+- other `architectures` or `speculators_model_type` values, such as Domino, P-EAGLE and DeepSpec's EAGLE-3
+  for Gemma 4;
+- scales, a partial rotary embedding in Llama's or Qwen3's layers, and a width that is not the target's;
+- caps, but for that of the logits in z-lab's and DeepSpec's block drafters;
 - unknown tensors, and unknown entries in `dflash_config`, `eagle_config` or the wrapper;
 - DSpark with a "gated" or "rnn" Markov head;
 - EAGLE-3 with several layers, or `norm_output` outside speculators' wrapper.
@@ -25,19 +27,48 @@ Relatives that need other arithmetic are refused by name:
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, Qwen3PreTrainedModel
-from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, Qwen3RotaryEmbedding
+from transformers.models.gemma4 import modeling_gemma4 as gemma4
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as moe
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import Dtype, load_model
 from ..fallback.abilities import STATIC_ROPES
+from ..families import BY_MODEL_TYPE
 from ..weights.formats import Quantized
 
 Settings = dict[str, Any]
+
+
+class Parts(NamedTuple):
+    """transformers' classes for the modules of one `model_type`."""
+
+    layer: Any
+    norm: Any = qwen3.Qwen3RMSNorm
+    rotary: Any = qwen3.Qwen3RotaryEmbedding
+    scales_embedding: bool = False
+
+
+PARTS = {
+    "llama": Parts(llama.LlamaDecoderLayer),
+    "qwen3": Parts(qwen3.Qwen3DecoderLayer),
+    "qwen3_5_text": Parts(
+        qwen3_5.Qwen3_5DecoderLayer, qwen3_5.Qwen3_5RMSNorm, qwen3_5.Qwen3_5TextRotaryEmbedding
+    ),
+    "qwen3_5_moe_text": Parts(
+        moe.Qwen3_5MoeDecoderLayer, moe.Qwen3_5MoeRMSNorm, moe.Qwen3_5MoeTextRotaryEmbedding
+    ),
+    "gemma4_text": Parts(
+        gemma4.Gemma4TextDecoderLayer, gemma4.Gemma4RMSNorm, gemma4.Gemma4TextRotaryEmbedding, True
+    ),
+}
 
 # Notes from training, on which no logit depends.
 _NOTES = re.compile(
@@ -47,7 +78,7 @@ _NOTES = re.compile(
 # Relatives turn these on, at either level of the config.
 _SWITCHES = re.compile(
     r"projector_type|shift_label|draft_shift|use_swa|no_rope_layers|kv_lora_rank|parallel_drafting"
-    r"|mrope_section|.*softcap.*"
+    r"|.*softcap.*"
 )
 _SCALES = re.compile(r".*(scale|multiplier)|partial_rotary_factor")
 # Stored for training, or for deciding how many drafts to verify, which a tree does by their probabilities.
@@ -71,7 +102,8 @@ def departures(
     if any(isinstance(each, dict) for each in rope.values()):
         yield "rope_parameters for each type of layer"
     known = {"hidden_act": ["silu"], "target_hidden_size": [None, settings.get("hidden_size")], **known}
-    rotary = {name: rope[name] for name in ("partial_rotary_factor", "mrope_section") if name in rope}
+    # An mrope_section changes nothing, since a text's position is the same on every axis.
+    rotary = {name: rope[name] for name in ("partial_rotary_factor",) if name in rope}
     for name, value in (settings | rotary | own).items():
         if name in known:
             is_on = (values := known[name]) is not None and value not in values
@@ -85,10 +117,10 @@ def departures(
             yield f"{name}={value!r}"
 
 
-def refuse(checkpoint: Checkpoint, family: str, found: Iterable[str]) -> None:
+def refuse(name: str, family: str, found: Iterable[str]) -> None:
     if found := list(found):
         raise ValueError(
-            f"{checkpoint.name} cannot be a drafter: it needs other arithmetic than {family}'s, "
+            f"{name} cannot be a drafter: it needs other arithmetic than {family}'s, "
             f"since it has {', '.join(found)}"
         )
 
@@ -119,10 +151,13 @@ class TrainedModel(Qwen3PreTrainedModel):
         super().__init__(config)
         width, size = config.hidden_size, getattr(config, "draft_vocab_size", None) or config.vocab_size
         self.is_reduced, self.vocab_size = size != config.vocab_size, size
-        self.norm, self.rotary_emb = Qwen3RMSNorm(width, config.rms_norm_eps), Qwen3RotaryEmbedding(config)
+        self.parts = parts = PARTS[config.model_type]
+        self.norm, self.rotary_emb = parts.norm(width, config.rms_norm_eps), parts.rotary(config)
         has_head = self.is_reduced or getattr(config, "own_head", False)
         has_embedding = getattr(config, "own_embedding", False)
         self.embed_tokens = nn.Embedding(config.vocab_size, width) if has_embedding else None
+        if self.embed_tokens is not None and parts.scales_embedding:
+            self.embed_tokens.embed_scale = nn.Buffer(torch.tensor(width**0.5), persistent=False)
         self.lm_head = nn.Linear(width, size, bias=False) if has_head else None
         self.register_buffer("token_ids", None, persistent=False)
 
@@ -184,6 +219,8 @@ def load(
     if maps and settings.get("draft_vocab_size") is None:
         raise checkpoint.damaged("config.json", f"it has no draft_vocab_size, but {min(maps)} is stored")
     model = load_model(network, checkpoint, device, dtype, form, config=config)
+    if model.parts.scales_embedding and device.type != "meta":  # Qwen3's loading leaves Gemma's buffers unset
+        BY_MODEL_TYPE[config.model_type].make_buffers(model, device)
     if model.is_reduced:
         rows = torch.arange(model.vocab_size)
         is_unread = device.type == "meta"  # then only their number is known
