@@ -29,17 +29,24 @@ _SHAPES = {
 }
 DEFAULT_CONFIGS = {name: dict(zip(_FIELDS, shape, strict=True)) for name, shape in _SHAPES.items()}
 
-# By target: the drafter that `--target` alone takes. Each is exact by default.
+_QWENS = ("3.5-4B", "3.5-9B", "3.5-27B", "3.5-35B-A3B", "3.5-122B-A10B", "3.6-27B", "3.6-35B-A3B")
+_GEMMAS = ("E2B", "E4B", "12B", "26B-A4B", "31B")
+# By target: the drafter that `--target` alone tries first, before the target's own head. Each is exact.
 KNOWN_DRAFTERS = {
     TOY: TOY_BLOCK,
     SMOL[1]: SMOL[0],
     "Qwen/Qwen3-4B": "z-lab/Qwen3-4B-DFlash-b16",
     "Qwen/Qwen3-8B": "z-lab/Qwen3-8B-DFlash-b16",
     "meta-llama/Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "Qwen/Qwen3-Coder-30B-A3B-Instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
+    **{f"Qwen/Qwen{size}": f"z-lab/Qwen{size}-DFlash" for size in _QWENS},
+    "Qwen/Qwen3.8-27B": "z-lab/Qwen3.8-27B-DFlash2",
+    **{f"google/gemma-4-{size}-it": f"google/gemma-4-{size}-it-assistant" for size in _GEMMAS},
 }
 # By model_type and vocabulary size: a small model with the same tokens, and its parameters, for `doctor`.
 SMALL_RELATIVES = {
     ("qwen3", 151936): ("Qwen/Qwen3-0.6B", 0.6e9),
+    ("qwen3_5_text", 248320): ("Qwen/Qwen3.5-0.8B", 0.8e9),
     ("qwen2", 151936): ("Qwen/Qwen2.5-0.5B-Instruct", 0.5e9),
     ("qwen2", 152064): ("Qwen/Qwen2.5-0.5B-Instruct", 0.5e9),
     ("llama", 128256): ("meta-llama/Llama-3.2-1B-Instruct", 1.2e9),

@@ -59,6 +59,7 @@ class LoadedPair:
         self.model, self.tokenizer = load_with_tokenizer(
             presets.target_path(target.name), target.device, target.dtype, quantize=target.quantize
         )
+        self.draft = self.draft.for_target(self.model)
         self._config = Defaults.of(self.model, top_k=0)  # a plan has read the config's, which may be -1
 
     @cached_property

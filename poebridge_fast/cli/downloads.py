@@ -14,14 +14,14 @@ LEAST_BYTES = 50e6  # that are worth a notice
 
 def notice(names: Sequence[str]) -> str | None:
     """`names` end with the target's."""
-    sizes = {name: _missing_bytes(name, name != names[-1]) for name in names}
+    sizes = {name: _missing_bytes(name, names[-1]) for name in names}
     if not (missing := {name: size for name, size in sizes.items() if size >= LEAST_BYTES}):
         return None
     gigabytes = sum(missing.values()) / 1e9
     return f"downloading about {gigabytes:.{int(gigabytes < 10)}f} GB: {' and '.join(missing)}"
 
 
-def _missing_bytes(name: str, is_drafter: bool) -> int:
+def _missing_bytes(name: str, target: str) -> int:
     if name == presets.NO_DRAFTER or Path(presets.draft_path(name)).is_dir():
         return 0
     try:
@@ -31,6 +31,6 @@ def _missing_bytes(name: str, is_drafter: bool) -> int:
     cached = Path(config).parent.iterdir() if isinstance(config, str) else ()
     files = [file for file in cached if file.suffix in (".safetensors", ".bin") and file.exists()]
     shards = (int(found[1]) for file in files if (found := re.search(r"-of-(\d+)", file.name)))
-    if len(files) >= max(shards, default=1) or (size := memory.measure(name, is_drafter)) is None:
+    if len(files) >= max(shards, default=1) or (size := memory.measure(name, name != target, target)) is None:
         return 0
     return size.stored_bytes - sum(file.stat().st_size for file in files)

@@ -83,7 +83,7 @@ def drafter_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     if args.draft is None:  # a drafter that nobody asked for must not turn thinking off
         (args.draft, drafter, _), args.chat_template_args = drafter_choice.choose(args, args.target), {}
     else:
-        drafter = drafter_choice.DrafterConfig.named(args.draft)
+        drafter = drafter_choice.DrafterConfig.named(args.draft, args.target)
     weights = args.mixture_weight if isinstance(args.mixture_weight, list) else [args.mixture_weight or 0]
     if args.draft == NO_DRAFTER:
         with arguments.by_flag():

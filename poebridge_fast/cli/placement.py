@@ -53,7 +53,10 @@ def fitted(
     share = gpus[local_rank::local_size] or ([gpus[local_rank % len(gpus)]] if gpus else [])
     choices = _choices(args, names or presets.PAPER, share)
     *drafter, target = choices[0]
-    found = [*(memory.measure(each.name, True) for each in drafter), memory.measure(target.name, False)]
+    found = [
+        *(memory.measure(each.name, True, target.name) for each in drafter),
+        memory.measure(target.name, False),
+    ]
     measured = [size for size in found if size is not None]
     if len(measured) < len(found):
         return choices[0]

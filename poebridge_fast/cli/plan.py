@@ -59,7 +59,7 @@ def _placed(args: argparse.Namespace) -> tuple[placement.Choice, DrafterConfig]:
         terminal.note(f"using {chosen[0]} with {chosen[1]}{why}")
     if rank == 0 and (notice := downloads.notice(chosen)):
         terminal.note(notice)
-    return placed, drafter or DrafterConfig.named(chosen[0])
+    return placed, drafter or DrafterConfig.named(*chosen)
 
 
 def _provenance(

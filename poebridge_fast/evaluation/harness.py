@@ -81,7 +81,7 @@ class PoeBridgeLM(HFLM):
             path = presets.draft_path(draft)
             self.draft_model = load_draft_model(
                 path, draft_device or device, draft_dtype or dtype, quantize=draft_quantize
-            )
+            ).for_target(model)
         drafter = self.draft_model
         if draft is not None:
             defaults = tree_defaults(

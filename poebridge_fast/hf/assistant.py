@@ -4,7 +4,9 @@ import weakref
 from typing import Any
 
 from .. import compat
+from ..models.checkpoints.checkpoint import ASSISTANT_TYPES
 from ..models.checkpoints.loading import find_tokenizer
+from ..models.drafters.assistant import AssistantDraftModel
 from ..models.drafters.base import DraftModel
 from ..models.drafters.causal import CausalDraftModel
 from ..models.drafters.lookup import LOOKUP
@@ -33,7 +35,13 @@ def drafter_of(draft_model: Any, assistant: Any = None, tokenizer: Any = None) -
         # A second object over the same attributes sees every change to the first, but does not keep it alive.
         alias = object.__new__(type(assistant))
         object.__setattr__(alias, "__dict__", vars(assistant))
-        drafters[assistant] = CausalDraftModel(alias, tokenizer or find_tokenizer(assistant))
-    elif tokenizer is not None and tokenizer is not drafters[assistant].tokenizer:
+        drafters[assistant] = (
+            AssistantDraftModel.around(alias)
+            if assistant.config.model_type in ASSISTANT_TYPES
+            else CausalDraftModel(alias, tokenizer or find_tokenizer(assistant))
+        )
+    elif drafters[assistant].kind == "causal" and not (
+        tokenizer is None or tokenizer is drafters[assistant].tokenizer
+    ):
         drafters[assistant] = CausalDraftModel(drafters[assistant].model, tokenizer)
     return drafters[assistant]

@@ -35,7 +35,7 @@ from . import assistant, call
 from .arguments import check_arguments
 from .assistant import drafter_of
 from .fallbacks import plan_call
-from .inputs import Inputs, read_prepared, with_stop_strings
+from .inputs import Inputs, read_prepared, unwrap, with_stop_strings
 
 
 def fast_generate(
@@ -96,14 +96,16 @@ def fast_generate(
         `.sequences` and `.stats`, and with `.scores` and `.logits` if they were asked for.
     """
     with call.ending(streamer):
-        draft_model, arguments["generation_config"] = _take_drafter(draft_model, arguments), generation_config
+        draft_model = _take_drafter(model, draft_model, arguments)
+        arguments["generation_config"] = generation_config
         options = call.take_options(model, draft_model, arguments)
         decode = partial(call.run, draft=draft_model, streamer=streamer, trace=trace)
         return call.enter(model, input_ids, tokenizer, options, arguments, decode)
 
 
-def _take_drafter(draft_model: Any, arguments: dict[str, Any]) -> DraftModel:
-    return drafter_of(draft_model, *(arguments.pop(f"assistant_{x}", None) for x in ("model", "tokenizer")))
+def _take_drafter(model: Any, draft_model: Any, arguments: dict[str, Any]) -> DraftModel:
+    named = (arguments.pop(f"assistant_{x}", None) for x in ("model", "tokenizer"))
+    return drafter_of(draft_model, *named).for_target(unwrap(model))
 
 
 def warm_up(
@@ -120,7 +122,7 @@ def warm_up(
     All that it captures is kept until `release`, or until a longer text outgrows its buffers.
     """
     streamer, is_traced = arguments.pop("streamer", None), arguments.pop("trace", None) is not None
-    draft_model = _take_drafter(draft_model, arguments)
+    draft_model = _take_drafter(model, draft_model, arguments)
     options = replace(call.take_options(model, draft_model, arguments), seed=0)
 
     def capture(model: Any, tokenizer: Any, inputs: Inputs) -> Tensor:
@@ -143,7 +145,8 @@ def release(model: Any = None) -> None:
         assistant.drafters.clear()
     elif model in assistant.drafters:
         engine_cache.release(assistant.drafters.pop(model))
-    engine_cache.release(model)
+    for each in (model, *(model.stand_ins if isinstance(model, DraftModel) else ())):
+        engine_cache.release(each)
 
 
 def poe_bridge(
@@ -181,7 +184,7 @@ def poe_bridge(
         withheld = compat.withheld_arguments(inspect.currentframe())
         with call.ending(streamer := withheld.get("streamer")):
             check_arguments({"synced_gpus": withheld.get("synced_gpus")})
-            draft = _take_drafter(draft_model, withheld)
+            draft = _take_drafter(model, draft_model, withheld)
             checked = call.take_options(model, draft, options | {"generation_config": generation_config})
             # A PEFT model that learns a prompt calls its base model's generate(), and lends it this method.
             whole = getattr(model.prepare_inputs_for_generation, "__self__", model)

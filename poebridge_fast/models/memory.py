@@ -16,7 +16,7 @@ from .checkpoints.checkpoint import OTHER_MODALITY, Checkpoint
 from .checkpoints.loading import Device, Dtype, load_model, placement, why_not_quantizable
 from .checkpoints.stored_weights import is_widened
 from .drafters.base import DrafterSpec, DraftModel
-from .drafters.loading import drafter_from, spec_named
+from .drafters.loading import drafter_at, drafter_from, spec_named
 from .families.borrowing import device_of
 from .weights.formats import QUANTIZED, Quantized
 from .weights.modules import QuantizedModule
@@ -75,7 +75,7 @@ class Footprint:
         return sum(sizes.values())
 
 
-def measure(name: str, is_drafter: bool) -> Footprint | None:
+def measure(name: str, is_drafter: bool, target_name: str | None = None) -> Footprint | None:
     """From its config. None if that does not load, or if another library is to hold the weights."""
     loader = transformers.AutoModelForCausalLM
     if name in presets.DEFAULT_CONFIGS:
@@ -87,7 +87,7 @@ def measure(name: str, is_drafter: bool) -> Footprint | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             if is_drafter:
-                draft = drafter_from(checkpoint := Checkpoint(presets.draft_path(name)), META, "auto")
+                draft = drafter_from(checkpoint := drafter_at(name, target_name), META, "auto")
                 return Footprint.of(draft.model, checkpoint, draft.spec)
             checkpoint = Checkpoint(presets.target_path(name))
             return Footprint.of(load_model(loader, checkpoint, META, "auto"), checkpoint)

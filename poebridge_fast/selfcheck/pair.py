@@ -10,7 +10,7 @@ from ..models.checkpoints.checkpoint import Checkpoint
 from ..models.checkpoints.loading import Dtype, format_named, target_format, target_from
 from ..models.checkpoints.stored_weights import is_widened
 from ..models.drafters.base import BY_DRAFTER
-from ..models.drafters.loading import drafter_from
+from ..models.drafters.loading import drafter_at, drafter_from, offered_for
 from ..models.fallback.route import Route, read
 from ..models.memory import META, Footprint, allowance
 from ..models.pair import Pair, swap_doubt
@@ -36,7 +36,7 @@ def describe(
     if draft_name is None:
         memory, fits = _memory(device, dtype, target)
         return [*_describe_alone(model, target_name, captures), ("memory", memory)], fits
-    checkpoint = Checkpoint(presets.draft_path(draft_name))
+    checkpoint = drafter_at(draft_name, target_name)
     draft = drafter_from(checkpoint, META, dtype, format_named(draft_quantize, device))
     draft.check(model)
     vocabulary = Vocabulary.of(model, tokenizer)
@@ -63,10 +63,10 @@ def describe(
 def _describe_alone(model: Any, name: str, captures: bool) -> list[tuple[str, str]]:
     config = model.config.get_text_config()
     relative, size = presets.SMALL_RELATIVES.get((config.model_type, config.vocab_size), ("", math.inf))
-    if name in presets.KNOWN_DRAFTERS:
-        advice = (
-            f"--draft {presets.KNOWN_DRAFTERS[name]} is known to suit it, and --target alone tries it first"
-        )
+    if (offered := next(offered_for(name), None)) == name:
+        advice = f"--target alone takes its own multi-token head, as --draft {name} does"
+    elif offered is not None:
+        advice = f"--draft {offered} is known to suit it, and --target alone tries it first"
     elif size * LEAST_RATIO <= parameter_count(model):
         advice = f"try its small relative: poebridge compare --target {name} --draft {relative}"
     else:
