@@ -1,5 +1,7 @@
 """Every private name of transformers, and of torch's modules, that the package relies on."""
 
+import re
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -21,6 +23,13 @@ def from_config(loader: Any, config: Any, dtype: Any) -> Any:
     if hasattr(loader, "from_config"):
         return loader.from_config(config, dtype=dtype, attn_implementation=None, trust_remote_code=False)
     return loader._from_config(config, dtype=dtype, attn_implementation=None)
+
+
+def declared_unused(model: Any, names: Iterable[str]) -> set[str]:
+    """Those stored tensors that the model's classes skip, such as Qwen3.5's `mtp.*`."""
+    lists = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) for module in model.modules())
+    patterns = {pattern for each in lists for pattern in each or ()}
+    return {name for name in names if any(re.search(pattern, name) for pattern in patterns)}
 
 
 def pad_id(config: GenerationConfig) -> int | None:
