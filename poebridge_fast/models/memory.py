@@ -21,6 +21,7 @@ from .families.borrowing import device_of
 from .weights.formats import QUANTIZED, Quantized
 from .weights.modules import QuantizedModule
 from .weights.quantized import formats_for
+from .weights.stacked import stack_experts
 
 WORKING_BYTES = 3e9  # an allowance beside the weights, for a round's logits and graphs and for short caches
 META = torch.device("meta")
@@ -61,6 +62,8 @@ class Footprint:
             dtype.itemsize if isinstance(dtype, torch.dtype) else own,
             self.format_on(device, quantize),
         )
+        if form is not None:
+            stack_experts(self.model)
         weights = dict(self.model.named_parameters())
         sizes = {id(p): p.numel() * width if p.is_floating_point() else p.nbytes for p in weights.values()}
         for module in self.model.modules():
@@ -70,7 +73,7 @@ class Footprint:
         if form is not None:  # then only the text model loads
             for name, each in formats_for(self.model, form).items():
                 weight = self.model.get_submodule(name).weight
-                sizes[id(weight)] = int(weight.numel() * each.bits / 8)
+                sizes[id(weight)] = each.nbytes(*weight.shape)
             sizes |= {id(p): 0 for name, p in weights.items() if OTHER_MODALITY.search(name)}
         return sum(sizes.values())
 

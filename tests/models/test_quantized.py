@@ -19,19 +19,21 @@ from poebridge_fast.models.fallback import route
 from poebridge_fast.models.families import borrowing
 from poebridge_fast.models.pair import Pair
 from poebridge_fast.models.vocabulary import Vocabulary
-from poebridge_fast.models.weights import packing, quantized
+from poebridge_fast.models.weights import modules, packing, quantized
 from poebridge_fast.models.weights.formats import QUANTIZED
+from poebridge_fast.models.weights.stacked import stack_experts
 from poebridge_fast.toy.problems import chat_prompt
 
 from .. import drafters, engines, factory, machines
 from ..checkpoints import edit_json, saved_with_tokenizer
+from . import published
 
 pytestmark = pytest.mark.skipif(not backends.has_native(), reason="needs the native kernels")
 ERRORS = {"int8": 0.01, "int4": 0.12, "fp8": 0.04}  # a weight's, as a share of its norm
 
 
 def formats_of(model):
-    return {m.format.name for m in model.modules() if isinstance(m, quantized.QuantizedModule)}
+    return {m.format.name for m in model.modules() if isinstance(m, modules.QuantizedModule)}
 
 
 @pytest.mark.parametrize(  # FP8 does not take that Qwen3's heads of 24
@@ -39,14 +41,15 @@ def formats_of(model):
     [pair for pair in itertools.product(QUANTIZED, factory.FAMILIES) if pair != ("fp8", "qwen3")],
 )
 def test_loading_in_pieces_equals_rounding_the_loaded_model(monkeypatch, tmp_path, how, family):
-    full = factory.full_target(family)
+    full = published.model_of(family)
     monkeypatch.setattr(quantized, "PIECE_WEIGHTS", 600)
     model = load_target(saved_with_tokenizer(tmp_path, full), "cpu", quantize=how)
     monkeypatch.undo()
+    stack_experts(full)
     wanted = dict(full.named_parameters(remove_duplicate=False))
-    for name, weight in quantized.float_weights(model):
+    for name, weight in modules.float_weights(model):
         assert (weight - wanted[name]).norm() <= ERRORS[how] * wanted[name].norm(), name
-    assert quantized.parameter_count(model) == full.num_parameters()
+    assert modules.parameter_count(model) == full.num_parameters()
     quantized.quantize(full, QUANTIZED[how], torch.device("cpu"))
     ids = factory.random_prompts(9)["input_ids"]
     assert torch.equal(model(ids).logits, full(ids).logits)
@@ -99,7 +102,7 @@ def test_a_round_on_the_triton_kernels_gives_the_logits_of_the_rounded_weights(d
     for model, plain in ((target, plain_target), (draft.model, plain_draft.model)):
         quantized.quantize(model, QUANTIZED[how], device)
         packing.pack(model)
-        for name, weight in quantized.float_weights(model):
+        for name, weight in modules.float_weights(model):
             plain.get_parameter(name).copy_(weight)
     options = {"backend": "triton", "tree_size": 2, "max_new_tokens": 2, "verify_window_size": 1}
     request = engines.request_for(target, draft=draft, **prompt, **options)

@@ -15,7 +15,7 @@ from poebridge_fast.models.checkpoints import stored_weights
 from poebridge_fast.models.checkpoints.checkpoint import Checkpoint
 from poebridge_fast.models.checkpoints.quantization_config import OtherLayoutError, layout_of
 from poebridge_fast.models.fallback import route
-from poebridge_fast.models.weights import quantized
+from poebridge_fast.models.weights import modules, quantized
 from poebridge_fast.models.weights.formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8
 from poebridge_fast.selfcheck.pair import describe
 
@@ -53,13 +53,13 @@ def keeps_fp8(monkeypatch):
 
 
 def formats(model):
-    return {m.format for m in model.modules() if isinstance(m, quantized.QuantizedModule)}
+    return {m.format for m in model.modules() if isinstance(m, modules.QuantizedModule)}
 
 
 def assert_holds(model, name):
     """Its weights, in transformers' own modules, give the recorded logits."""
     stock = transformers.AutoModelForCausalLM.from_config(model.config).eval()
-    weights = {key.removeprefix("."): x for key, x in quantized.float_weights(model)}
+    weights = {key.removeprefix("."): x for key, x in modules.float_weights(model)}
     stock.load_state_dict(weights)
     torch.testing.assert_close(stock(IDS).logits[0], LOGITS[name], rtol=0, atol=2e-5)
 
@@ -112,7 +112,7 @@ def without_scale(module):
         ("fp8-channel", {"quant_method": "fbgemm_fp8"}, None, FP8),
         ("fp8-tensor", {"quant_method": "fp8", "activation_scheme": "static"}, None, FP8),
         ("fp8-channel", {"input_activations": None}, None, E4M3_128),
-        ("fp8-channel", {"ignore": [Q, "lm_head"]}, Q, E4M3_128),
+        ("fp8-channel", {"ignore": [Q, "lm_head"]}, Q, FP8),
     ],
 )
 def test_fp8_is_held_as_it_is_stored(stored, keeps_fp8, monkeypatch, name, changes, plain, wanted):
@@ -337,5 +337,5 @@ def test_its_size_and_route_are_known_from_its_config(stored, name):
         assert size.weight_bytes("cpu", None, None) == sum(p.nbytes for p in model.parameters())
     lines, fits = describe(None, str(folder), CPU, "auto", False)
     assert fits and lines[1] == ("", "the built-in decoder")
-    assert f"{quantized.parameter_count(model):,} parameters" in lines[0][1]
+    assert f"{modules.parameter_count(model):,} parameters" in lines[0][1]
     assert all(form.name in lines[-1][1] for form in formats(model))

@@ -14,13 +14,15 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from ... import compat
+from . import tensors
+from .tensors import Stored
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
@@ -36,15 +38,12 @@ _SPARE = re.compile(
     r"|\.(attn|attention)\.(bias|masked_bias|causal_mask)$"  # the causal mask, as a buffer
     r"|\.(inv_freq|position_ids|token_type_ids)$"  # buffers that follow from the config
 )
-OTHER_MODALITY = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector)\.")
-_KINDS = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+OTHER_MODALITY = re.compile(
+    r"(^|\.)(vision_\w+|visual|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\."
+)
+_KINDS = {dtype: kind for kind, dtype in tensors.DTYPES.items()}
+_WEIGHT_NAMES = (".weight", ".experts.gate_up_proj", ".experts.down_proj")  # how they end
 _DRAFTER_FIELDS = ("dflash_config", "speculators_model_type", "draft_vocab_size", "target_layer_ids")
-
-
-class Stored(NamedTuple):
-    file: str
-    shape: tuple[int, ...]
-    kind: str  # as safetensors names it
 
 
 class Checkpoint:
@@ -95,22 +94,24 @@ class Checkpoint:
 
     @property
     def names_dtype(self) -> bool:
-        return bool(self.settings.get("dtype") or self.settings.get("torch_dtype"))
+        return bool(self._setting("dtype") or self._setting("torch_dtype"))
 
     @property
     def quantization(self) -> Any:
         """Its `quantization_config`, if it has one."""
+        return self._setting("quantization_config")
+
+    def _setting(self, name: str) -> Any:
+        """Of the config, or else of its text model's."""
         parts = (self.settings, self.settings.get("text_config"))
-        found = (part.get("quantization_config") for part in parts if isinstance(part, dict))
-        return next(filter(None, found), None)
+        return next(filter(None, (part.get(name) for part in parts if isinstance(part, dict))), None)
 
     def spellings(self, name: str, prefix: str) -> list[str]:
         """The names that a module or weight can be stored under. `prefix` is the base model's."""
         inner = name.removeprefix(f"{prefix}.")
-        # The text model of an image-text checkpoint.
-        nested = [f"language_model.{name}", f"model.language_model.{inner}"] * (
-            "text_config" in self.settings
-        )
+        # The text model of an image-text checkpoint. Saved alone, it may keep those names.
+        is_nested = "text_config" in self.settings or self.settings["model_type"].endswith("_text")
+        nested = [f"language_model.{name}", f"model.language_model.{inner}"] * is_nested
         return list(dict.fromkeys([name, inner, *nested]))
 
     def damaged(self, file: str, cause: str | Exception) -> ValueError:
@@ -180,14 +181,12 @@ class Checkpoint:
         return self.read(name, stored)
 
     def read(self, name: str, stored: Stored, *part: slice) -> torch.Tensor:
-        """The file is opened anew each time: its pages count as this process's memory until it is closed."""
+        """A copy of the tensor, or of a slice of each of its first axes."""
         if stored.file == _PICKLE:
             return self._unpickled()[name][part].clone()
-        with safe_open(self.folder / stored.file, "pt") as weights:
-            if not part:
-                return weights.get_tensor(name)
-            within = (slice(*each.indices(size)[:2]) for each, size in zip(part, stored.shape, strict=False))
-            return weights.get_slice(name)[tuple(within)]
+        if stored.kind not in tensors.DTYPES:
+            raise self.damaged(stored.file, f"it stores {name} as {stored.kind}, which is not read")
+        return tensors.read(self.folder, stored, *part)
 
     @property
     def is_pickled(self) -> bool:
@@ -199,14 +198,14 @@ class Checkpoint:
 
     def _unpickled(self) -> dict[str, torch.Tensor]:
         try:
-            tensors = torch.load(self.folder / _PICKLE, "cpu", weights_only=True, mmap=True)
+            found = torch.load(self.folder / _PICKLE, "cpu", weights_only=True, mmap=True)
         except Exception:  # torch's message would advise loading it unsafely
-            tensors = None
-        if not isinstance(tensors, dict) or not all(
-            isinstance(key, str) and torch.is_tensor(x) for key, x in tensors.items()
+            found = None
+        if not isinstance(found, dict) or not all(
+            isinstance(key, str) and torch.is_tensor(x) for key, x in found.items()
         ):
             raise self.damaged(_PICKLE, "it is truncated, or holds something other than named tensors")
-        return tensors
+        return found
 
     def _weight_files(self) -> list[str]:
         # `use_safetensors` is not enough: an adapter, the config or an index can each point to a pickle.
@@ -229,15 +228,11 @@ class Checkpoint:
 
     def _header(self, file: str) -> dict[str, Stored]:
         if file == _PICKLE:
-            tensors = self._unpickled().items()
-            return {
-                key: Stored(file, tuple(x.shape), _KINDS.get(x.dtype, str(x.dtype))) for key, x in tensors
-            }
+            found = self._unpickled().items()
+            return {key: Stored(file, tuple(x.shape), _KINDS.get(x.dtype, str(x.dtype))) for key, x in found}
         try:
             self.has(file)
-            with safe_open(self.folder / file, "pt") as weights:
-                slices = {key: weights.get_slice(key) for key in weights.keys()}  # noqa: SIM118
-                return {key: Stored(file, tuple(s.get_shape()), s.get_dtype()) for key, s in slices.items()}
+            return tensors.header(self.folder, file)
         except (OSError, SafetensorError) as error:
             raise ValueError(
                 f"the {file} of {self.name} is missing or truncated: {first_line(error)}"
@@ -245,7 +240,7 @@ class Checkpoint:
 
     def _tensors_in(self, file: str) -> dict[str, Stored]:
         found = self._header(file)
-        kinds = {key: each.kind for key, each in found.items() if key.endswith(".weight")}
+        kinds = {key: each.kind for key, each in found.items() if key.endswith(_WEIGHT_NAMES)}
         whole = {key for key, kind in kinds.items() if "F" not in kind or kind.startswith("F8")}
         if whole and not self.quantization:
             raise self.damaged(
@@ -308,6 +303,7 @@ class Checkpoint:
     def check_values(self, model: Any) -> None:
         floats = (torch.float32, torch.bfloat16, torch.float16)
         weights = {key: p.detach() for key, p in model.named_parameters() if p.dtype in floats and p.numel()}
+        weights |= {key: x for key, x in model.named_buffers() if key.endswith(".layer_scalar")}
         # A NaN or an infinity shows in the extremes, which take no copy of the weight to find.
         extremes = {key: torch.stack(p.aminmax()) for key, p in weights.items()}
         self.check_extremes(model.dtype, extremes, matrices(weights))

@@ -18,8 +18,10 @@ from ..families import BY_MODEL_TYPE, NAMES, body_of
 from ..weights import huge_pages, lossless
 from ..weights.formats import QUANTIZED, Quantized
 from ..weights.quantized import replace_modules
-from . import stored_weights
+from ..weights.stacked import stacked_if_quantized
+from . import places, stored_weights
 from .checkpoint import Checkpoint, first_line
+from .float_weights import check_experts
 from .hub import HubArguments, checked
 from .quantization_config import READABLE, Layout, OtherLayoutError, layout_of
 from .quantized_loading import fill
@@ -276,6 +278,9 @@ def _load_stock(
     if device.type == "meta":
         return _unloaded(loader, checkpoint, dtype, options.get("config"))
     checkpoint.check_fp8_scales(stored := checkpoint.stored_tensors(), device)
+    is_ours = checkpoint.settings["model_type"] in BY_MODEL_TYPE and not checkpoint.quantization
+    if is_ours and any(map(places.ONE_EXPERT.search, stored)):
+        check_experts(_text_model(loader, checkpoint, dtype, options.get("config")), checkpoint, stored)
     try:
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(
@@ -311,25 +316,35 @@ def _load_quantized(
     if dtype == "auto" and not checkpoint.names_dtype:
         kinds = (x.kind for name, x in stored.items() if name.endswith(".weight"))  # a scale's may differ
         dtype = next((_STORED_DTYPES[kind] for kind in kinds if kind in _STORED_DTYPES), None)
-    try:
-        model = _unloaded(loader, checkpoint, dtype, config or _text_config(checkpoint))
-    except Exception as error:  # as in `_load_stock`
-        raise _does_not_load(checkpoint, error) from error
+    model = _text_model(loader, checkpoint, dtype, config)
     if generation_config is None and model.can_generate() and checkpoint.has("generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.source)
     if isinstance(form, Layout) and device.type == "meta":
-        schemes = stored_weights.declared(model, checkpoint, form)
-        replace_modules(model, stored_weights.formats_of(model, schemes), device, lambda _: ())
+        with stacked_if_quantized(model):
+            schemes = stored_weights.declared(model, checkpoint, form)
+            replace_modules(model, stored_weights.formats_of(model, schemes), device, lambda _: ())
     else:
         fill(model, checkpoint, stored, form, device)
     return model.eval()
+
+
+def _text_model(loader: Any, checkpoint: Checkpoint, dtype: Dtype, config: Any) -> Any:
+    """On the meta device."""
+    try:
+        return _unloaded(loader, checkpoint, dtype, config or _text_config(checkpoint))
+    except Exception as error:  # as in `_load_stock`
+        raise _does_not_load(checkpoint, error) from error
 
 
 def _text_config(checkpoint: Checkpoint) -> Any:
     """Of an image-text checkpoint, only the text model is quantised and loaded."""
     whole = transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
     text = whole.get_text_config()
-    for name in ("name_or_path", "dtype", "tie_word_embeddings", "eos_token_id"):
+    names = ["name_or_path", "dtype", "eos_token_id"]
+    loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(whole), None)
+    if getattr(loaded, "config_class", None) is not type(text):  # Qwen3.5's causal LM is its text model
+        names.append("tie_word_embeddings")
+    for name in names:
         if (value := getattr(whole, name, None)) is not None:
             setattr(text, name, value)
     vars(text).pop("quantization_config", None)  # the modules are ours, and no library's
@@ -338,8 +353,9 @@ def _text_config(checkpoint: Checkpoint) -> Any:
 
 def _unloaded(loader: Any, checkpoint: Checkpoint, dtype: Dtype, config: Any) -> Any:
     config = config or transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
+    dtype = (config.dtype or config.get_text_config().dtype) if dtype == "auto" else dtype
     with torch.device("meta"):
-        return compat.from_config(loader, config, config.dtype if dtype == "auto" else dtype).eval()
+        return compat.from_config(loader, config, dtype).eval()
 
 
 def _does_not_load(checkpoint: Checkpoint, error: Exception) -> ValueError:

@@ -6,21 +6,22 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from poebridge_kernels.cpu.program import FLOAT_FORMATS
-
+from ... import compat
 from ..families import BY_MODEL_TYPE
 from ..weights import packing
 from ..weights.formats import Quantized
 from ..weights.quantized import quantize, replace_modules
+from ..weights.stacked import stacked_if_quantized
 from . import stored_weights
-from .checkpoint import Checkpoint, Stored, matrices
+from .checkpoint import Checkpoint
+from .float_weights import FloatWeights
 from .quantization_config import Layout
-from .schemes import FLOATS
 from .stored_weights import StoredWeight
+from .tensors import Stored
 
-COMPARED_ROWS = 1024  # of tied weights, at a time
+Kept = dict[str, list[StoredWeight]]  # by the model's module
 
 
 def fill(
@@ -34,79 +35,54 @@ def fill(
 
     `form` is the format to round it to, or the layout that it is stored in.
     """
-    kept = stored_weights.find(model, checkpoint, stored, form) if isinstance(form, Layout) else {}
-    sources = _sources(model, checkpoint, stored, kept)
-    extremes: dict[str, Tensor] = {}
-
-    def read(name: str, rows: slice) -> Tensor:
-        piece = _read(checkpoint, stored, sources[name], rows)
-        ends = torch.stack([*piece.to(dtype).aminmax(), *extremes.get(name, ())])
-        extremes[name] = torch.stack(ends.aminmax())
-        if not ends.isfinite().all():
-            checkpoint.check_extremes(dtype, extremes, ())
-        return piece
-
-    dtype, large = model.dtype, matrices({name: p for name, p in model.named_parameters() if name in sources})
-    BY_MODEL_TYPE[model.config.model_type].make_buffers(model.base_model, device)
-    if isinstance(form, Layout):
-        extremes |= _keep(model, kept, device)
-    else:
-        quantize(model, form, device, read)
-    made: dict[str, nn.Parameter] = {}  # by the stored name, so that tied weights stay tied
-    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        if parameter.is_meta:
-            if sources[name] not in made:
-                made[sources[name]] = nn.Parameter(read(name, slice(None)).to(device, dtype, copy=True))
-            parent, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(parent), attribute, made[sources[name]])
-    checkpoint.check_extremes(dtype, extremes, large)
+    with stacked_if_quantized(model):
+        kept = stored_weights.find(model, checkpoint, stored, form) if isinstance(form, Layout) else {}
+        floats = FloatWeights(model, checkpoint, stored, {f"{name}.weight" for name in kept})
+        _check(model, checkpoint, stored, floats, kept)
+        BY_MODEL_TYPE[model.config.model_type].make_buffers(model.base_model, device)
+        if isinstance(form, Layout):
+            _keep(model, checkpoint, kept, device)
+        else:
+            quantize(model, form, device, floats.read)
+        _read_the_rest(model, floats, device)
+    floats.warn_of_zeros()
     packing.pack(model)
 
 
-def _keep(model: Any, kept: dict[str, StoredWeight], device: torch.device) -> dict[str, Tensor]:
-    """Returns the extremes of those that it widens, which can overflow the model's dtype."""
-    formats = stored_weights.formats_of(model, {name: each.scheme for name, each in kept.items()})
+def _check(
+    model: Any, checkpoint: Checkpoint, stored: dict[str, Stored], floats: FloatWeights, kept: Kept
+) -> None:
+    """As a checkpoint is checked after any other loader."""
+    parts = [part for each in kept.values() for part in each]
+    unusable = floats.unusable.union(*(part.unusable for part in parts))
+    unused = stored.keys() - floats.used.union(*(part.needed for part in parts))
+    unused -= compat.declared_unused(model, unused)
+    checkpoint.check_tensors(model.base_model_prefix, stored, unusable, unused, floats.untied)
+
+
+def _keep(model: Any, checkpoint: Checkpoint, kept: Kept, device: torch.device) -> None:
+    formats = stored_weights.formats_of(
+        model, {name: {x.scheme for x in each} for name, each in kept.items()}
+    )
     held = {name: form for name, form in formats.items() if not stored_weights.is_widened(form, device)}
-    replace_modules(model, held, device, lambda name: kept[name].held(held[name], device))
-    extremes = {}
+    replace_modules(
+        model, held, device, lambda name: (x for part in kept[name] for x in part.held(held[name], device))
+    )
     for name in (name for name in kept if name not in held):
-        weight = kept[name].widened(model.dtype, device)
-        model.get_submodule(name).weight = nn.Parameter(weight)
-        extremes[f"{name}.weight"] = torch.stack(weight.aminmax())
-    return extremes
+        module = model.get_submodule(name)
+        weight = torch.empty_like(module.weight, device=device)
+        for part, rows in zip(kept[name], weight.chunk(len(kept[name])), strict=True):
+            part.widen_into(rows)  # it can overflow the model's dtype
+            checkpoint.check_extremes(weight.dtype, {part.needed[0]: torch.stack(rows.aminmax())}, ())
+        module.weight = nn.Parameter(weight)
 
 
-def _read(checkpoint: Checkpoint, stored: dict[str, Stored], name: str, rows: slice) -> Tensor:
-    piece = checkpoint.read(name, stored[name], rows)
-    return piece if piece.dtype in FLOAT_FORMATS else piece.float()
-
-
-def _sources(
-    model: Any, checkpoint: Checkpoint, stored: dict[str, Stored], kept: dict[str, StoredWeight]
-) -> dict[str, str]:
-    """The stored tensor for each plain parameter, after the checks that a checkpoint gets from any loader."""
-    aliases: dict[Tensor, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name.removesuffix(".weight") not in kept:
-            aliases.setdefault(parameter, []).append(name)
-    sources: dict[str, str] = {}
-    unusable = {name for each in kept.values() for name in each.unusable}
-    unused = stored.keys() - {name for each in kept.values() for name in each.needed}
-    untied = []
-    for parameter, names in aliases.items():
-        spellings = (each for name in names for each in checkpoint.spellings(name, model.base_model_prefix))
-        found = [name for name in dict.fromkeys(spellings) if name in stored]
-        unused -= set(found)
-        # Beside quantised weights, anything but a wide float must be levels that have lost their scales.
-        is_levels = checkpoint.quantization and any(stored[name].kind not in FLOATS for name in found)
-        if not found or is_levels or any(stored[name].shape != parameter.shape for name in found):
-            unusable.add(names[0])
-            continue
-        sources |= dict.fromkeys(names, found[0])
-        pieces = [slice(first, first + COMPARED_ROWS) for first in range(0, len(parameter), COMPARED_ROWS)]
-        for copy in found[1:]:
-            pairs = ([_read(checkpoint, stored, name, rows) for name in (copy, found[0])] for rows in pieces)
-            if not all(torch.equal(*pair) for pair in pairs):
-                untied.append((copy, found[0]))
-    checkpoint.check_tensors(model.base_model_prefix, stored, unusable, unused, untied)
-    return sources
+def _read_the_rest(model: Any, floats: FloatWeights, device: torch.device) -> None:
+    for like, names in floats.aliases.items():
+        split = (name.rpartition(".") for name in names)
+        holders = [(model.get_submodule(parent), attribute) for parent, _, attribute in split]
+        if empty := [each for each in holders if getattr(*each).is_meta]:
+            tensor = floats.whole(names[0], like, device)
+            tensor = nn.Parameter(tensor) if isinstance(like, nn.Parameter) else tensor
+            for module, attribute in empty:
+                setattr(module, attribute, tensor)

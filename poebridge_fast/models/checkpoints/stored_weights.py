@@ -1,8 +1,9 @@
 """The weights of a checkpoint that is stored quantised, and holding them in our formats with no rounding."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from poebridge_kernels import packed
 
+from ... import compat
 from ..weights.formats import (
     AFFINE4_32,
     AFFINE4_128,
@@ -21,9 +23,12 @@ from ..weights.formats import (
     WeightFormat,
 )
 from ..weights.quantized import pieces_of
-from .checkpoint import Checkpoint, Stored
+from . import places
+from .checkpoint import Checkpoint
+from .places import Place
 from .quantization_config import Layout, OtherLayoutError
 from .schemes import FLOATS, Float8, Scheme
+from .tensors import Stored
 
 _ORDERS = ("g_idx", "weight_g_idx")
 _CACHE_SCALES = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob)_scale$")  # our cache is not quantised
@@ -31,17 +36,22 @@ _CACHE_SCALES = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob)_scale$")  # ou
 
 @dataclass(frozen=True)
 class StoredWeight:
+    """A matrix, or one expert's rows of it."""
+
     checkpoint: Checkpoint
     stored: Mapping[str, Stored]
-    module: str  # as the checkpoint spells it
+    place: Place
     scheme: Scheme
-    outputs: int
     inputs: int
 
     @property
+    def outputs(self) -> int:
+        return self.place.outputs
+
+    @cached_property
     def needed(self) -> list[str]:
         """The levels' name, the scales', and any zero points'."""
-        return [f"{self.module}.{name}" for name in self.scheme.expected(self.outputs, self.inputs)]
+        return list(map(self.place.name, self.scheme.expected(self.outputs, self.inputs)))
 
     @property
     def spare(self) -> list[str]:
@@ -51,7 +61,7 @@ class StoredWeight:
             zeros = self._read("weight_zero_point")
             if (implied := self.scheme.implied_zeros.get(zeros.dtype)) is not None:
                 names += ["weight_zero_point"] * bool((zeros.double() == implied).all())
-        return [f"{self.module}.{name}" for name in names]
+        return [name for name in map(self.place.name, names) if name in self.stored]
 
     @property
     def has_levels(self) -> bool:
@@ -62,7 +72,7 @@ class StoredWeight:
     def is_there(self) -> bool:
         """Whether any of its tensors is, other than a plain weight."""
         found = {name: self.stored[name].kind for name in self.needed if name in self.stored}
-        return any(not name.endswith(".weight") or kind.startswith("F8") for name, kind in found.items())
+        return any(name != self.place.name("weight") or kind[:2] == "F8" for name, kind in found.items())
 
     @property
     def unusable(self) -> list[str]:
@@ -71,7 +81,7 @@ class StoredWeight:
             name
             for name, (shapes, kinds) in zip(self.needed, expected, strict=True)
             if (found := self.stored.get(name)) is None
-            or found.shape not in shapes
+            or found.shape not in [(*self.place.experts, *shape) for shape in shapes]
             or found.kind not in kinds
         ]
 
@@ -89,13 +99,16 @@ class StoredWeight:
             zeros = None if zeros is None else zeros[:, groups]
             yield {"weight": packed.from_levels(levels, scales[:, groups], zeros, form.form)}
 
-    def widened(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """An FP8 weight, as a plain one."""
-        whole = torch.empty(self.outputs, self.inputs, dtype=dtype, device=device)
-        groups = self._groups(1, device)
-        for rows, (levels, scales, _) in zip(pieces_of(*whole.shape), self._pieces(device), strict=True):
-            whole[rows] = levels.view(torch.float8_e4m3fn).float().mul_(scales[:, groups])
-        return whole
+    def widen_into(self, whole: Tensor) -> None:
+        """As a plain weight."""
+        groups, pieces = self._groups(1, whole.device), self._pieces(whole.device)
+        for rows, (levels, scales, zeros) in zip(pieces_of(*whole.shape), pieces, strict=True):
+            values = (
+                levels.view(torch.float8_e4m3fn).float()
+                if zeros is None
+                else levels.float() - zeros[:, groups]
+            )
+            whole[rows] = values.mul_(scales[:, groups])
 
     def _groups(self, step: int, device: torch.device) -> Tensor:
         """The stored group of every `step`-th input."""
@@ -109,11 +122,11 @@ class StoredWeight:
         return torch.equal(groups, self._groups(1, groups.device)) or bool((groups == -1).all())
 
     def _has(self, name: str) -> bool:
-        return f"{self.module}.{name}" in self.stored
+        return self.place.name(name) in self.stored
 
     def _read(self, name: str, *part: slice) -> Tensor:
-        name = f"{self.module}.{name}"
-        return self.checkpoint.read(name, self.stored[name], *part)
+        name = self.place.name(name)
+        return self.checkpoint.read(name, self.place.within(self.stored[name]), *part)
 
     def _pieces(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         """Some rows' levels, float32 scales and zero points. It checks their values."""
@@ -136,58 +149,87 @@ class StoredWeight:
 
 def find(
     model: Any, checkpoint: Checkpoint, stored: Mapping[str, Stored], layout: Layout
-) -> dict[str, StoredWeight]:
-    """By the model's own names. The tensors decide, since configs often leave out what was not quantised.
+) -> dict[str, list[StoredWeight]]:
+    """Each quantised module's parts. The tensors decide, since configs often leave out what they skipped.
 
     The checkpoint is told of the redundant tensors that were seen on the way.
     """
     found, spare = {}, set(filter(_CACHE_SCALES.search, stored))
+    owners = {key.rpartition(".")[0] for key in stored} | stored.keys()  # a bare weight is its own
     for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear | nn.Embedding):
+        if not isinstance(weight := getattr(module, "weight", None), Tensor) or weight.ndim != 2:
             continue
-        names, (outputs, inputs) = checkpoint.spellings(name, model.base_model_prefix), module.weight.shape
+        ways = list(places.ways(model, checkpoint, name))
+        names = [way[-1].module for way in ways]
         schemes = layout.schemes(
             [*names, type(module).__name__] if isinstance(module, nn.Embedding) else names
         )
-        ways = (StoredWeight(checkpoint, stored, n, each, outputs, inputs) for n in names for each in schemes)
-        if not (there := [each for each in ways if each.is_there]):
+        choices = (
+            [
+                [StoredWeight(checkpoint, stored, place, each, weight.shape[1]) for each in schemes]
+                for place in way
+            ]
+            for way in ways
+            if any(place.module in owners for place in way)
+        )
+        there = (each for each in choices if any(x.is_there for part in each for x in part))
+        parts = [min(part, key=lambda x: (not x.is_there, len(x.unusable))) for part in next(there, ())]
+        if not parts:
             continue
-        if layout.ignores(names) and not any(each.has_levels for each in there):  # scales of a plain weight
-            spare.update(key for each in there for key in (*each.needed[1:], *each.spare))
+        if not any(part.has_levels for part in parts) and layout.ignores(names):  # scales of a plain weight
+            spare.update(key for part in parts for key in (*part.needed[1:], *part.spare))
         elif isinstance(module, nn.Embedding):
             raise OtherLayoutError(f"even in {name}, which is an embedding")
         else:
-            found[name] = min(there, key=lambda each: len(each.unusable))
-            spare.update(found[name].spare)
-    if ordered := next((name for name in stored if name.endswith("g_idx") and name not in spare), None):
-        raise OtherLayoutError(f"in activation order ({ordered})")
+            if places.is_stack(model, name):
+                _check_stack(name, parts)
+            found[name] = parts
+            spare.update(key for part in parts if not part.unusable for key in part.spare)
+    orders = {name for name in stored if name.endswith("g_idx")} - spare
+    if orders := orders - compat.declared_unused(model, orders):
+        raise OtherLayoutError(f"in activation order ({min(orders)})")
     checkpoint.read_apart |= spare
     return found
 
 
-def declared(model: Any, checkpoint: Checkpoint, layout: Layout) -> dict[str, Scheme]:
+def _check_stack(name: str, parts: list[StoredWeight]) -> None:
+    """A layer's experts are one matrix, so they must have one format, and fill whole panels of it."""
+    for part in parts:
+        if not part.is_there and part.place.name("weight") in part.stored:
+            raise OtherLayoutError(f"in only some experts of a layer, and not in {part.place.module}")
+    if len({isinstance(part.scheme, Float8) for part in parts}) > 1:
+        raise OtherLayoutError(f"both to FP8 and to 4 bits within {name}")
+    if parts[0].outputs % packed.PANEL:
+        raise OtherLayoutError(
+            f"in experts of {parts[0].outputs} outputs ({name}), which is no multiple of {packed.PANEL}"
+        )
+
+
+def declared(model: Any, checkpoint: Checkpoint, layout: Layout) -> dict[str, list[Scheme]]:
     """The modules that are quantised, going by the config alone."""
-    spelt = {name: checkpoint.spellings(name, model.base_model_prefix) for name in _own_linears(model)}
-    schemes = {name: layout.schemes(names) for name, names in spelt.items() if not layout.ignores(names)}
-    return {name: each[0] for name, each in schemes.items() if each}
-
-
-def formats_of(model: Any, schemes: Mapping[str, Scheme]) -> dict[str, Quantized]:
-    """The decoder gives all layers' matmuls their input in one form. So `FP8`, which rounds that input, is
-    for all of them or none. `E4M3_128` holds the same weights, and can stand beside any other format.
-    """
-
-    def suits_fp8(name: str) -> bool:
-        scheme, sizes = schemes.get(name), model.get_submodule(name).weight.shape
-        by_row = isinstance(scheme, Float8) and scheme.group is None and scheme.rounds_inputs
-        return by_row and not any(size % FP8.MULTIPLE for size in sizes)
-
-    layers = [name for name in _own_linears(model) if name != "lm_head"]
-    found: dict[str, Quantized] = {
-        name: E4M3_128 if isinstance(each, Float8) else AFFINE4_32 if (each.group or 0) % 128 else AFFINE4_128
-        for name, each in schemes.items()
+    spelt = {
+        name: [way[-1].module for way in places.ways(model, checkpoint, name)] for name in _own_linears(model)
     }
-    return found | (dict.fromkeys(layers, FP8) if all(map(suits_fp8, layers)) else {})
+    schemes = {name: layout.schemes(names) for name, names in spelt.items() if not layout.ignores(names)}
+    return {name: each[:1] for name, each in schemes.items() if each}
+
+
+def formats_of(model: Any, schemes: Mapping[str, Collection[Scheme]]) -> dict[str, Quantized]:
+    """From the schemes of each module's parts. A router that is no `nn.Linear` gets none, and is widened."""
+    modules = {name: model.get_submodule(name) for name in schemes}
+    return {
+        name: _format_of(schemes[name], module.weight.shape, name == "lm_head")
+        for name, module in modules.items()
+        if isinstance(module, nn.Linear)
+    }
+
+
+def _format_of(schemes: Collection[Scheme], sizes: torch.Size, is_head: bool) -> Quantized:
+    """`FP8` rounds a matmul's input too. `E4M3_128` holds the same weights, and takes its input as it is."""
+    if not (floats := [each for each in schemes if isinstance(each, Float8)]):
+        return AFFINE4_32 if any((each.group or 0) % 128 for each in schemes) else AFFINE4_128
+    by_row = all(each.group is None and each.rounds_inputs for each in floats)
+    return FP8 if by_row and not is_head and not any(size % FP8.MULTIPLE for size in sizes) else E4M3_128
 
 
 def is_widened(form: WeightFormat, device: torch.device) -> bool:

@@ -53,6 +53,9 @@ class Family:
     config_fields: tuple[str, ...] = ()
     settings: tuple[str, ...] = ()
 
+    # Parts of its modules' names, each with another spelling that checkpoints have.
+    stored_as: tuple[tuple[str, str], ...] = ()
+
     # Its modules.
 
     @property

@@ -35,6 +35,7 @@ class Gemma4(Gemma3):
     config_fields += ("vocab_size_per_layer_input", "hidden_size_per_layer_input", "per_layer_config")
     config_fields += ("attention_k_eq_v", "num_kv_shared_layers", "use_double_wide_mlp")
     config_fields += ("enable_moe_block", "top_k_experts")
+    stored_as = ((".experts.", ".moe.experts."),)  # in checkpoints that were quantised for vLLM
 
     def scale(self, config: Any) -> float:
         return 1.0

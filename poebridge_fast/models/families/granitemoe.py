@@ -13,6 +13,11 @@ class GraniteMoe(Family):
     name, model_type, prefix = "Granite MoE", "granitemoe", "GraniteMoe"
     config_fields = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
     settings = ("embedding_multiplier", "residual_multiplier")
+    stored_as = (
+        ("experts.gate_up_proj", "input_linear"),
+        ("experts.down_proj", "output_linear"),
+        ("router", "router.layer"),
+    )
 
     def scale(self, config: Any) -> float:
         return config.attention_multiplier

@@ -151,6 +151,9 @@ class Quantized(WeightFormat):
     def empty(self, outputs: int, inputs: int) -> dict[str, Tensor]:
         """A `Linear`'s weight and any scale, on the meta device. Raises if it cannot have these sizes."""
 
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        return sum(tensor.nbytes for tensor in self.empty(outputs, inputs).values())
+
     @abstractmethod
     def pack(self, weight: Tensor) -> dict[str, Tensor]:
         """Those tensors, for some whole panels of a float weight."""
@@ -234,6 +237,10 @@ class Fp8(Quantized):
         if outputs % self.MULTIPLE or inputs % self.MULTIPLE:
             raise ValueError(f"quantize='fp8' needs widths that are multiples of {self.MULTIPLE}")
         return self.pack(torch.empty(outputs, inputs, device="meta"))
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        """Even for sizes that it cannot have, so that loading is what refuses them."""
+        return outputs * (inputs + torch.float32.itemsize)
 
     def pack(self, weight: Tensor) -> dict[str, Tensor]:
         values, scales = pytorch.quantize(weight)

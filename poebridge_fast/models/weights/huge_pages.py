@@ -32,13 +32,17 @@ def copy_weights(model: nn.Module) -> None:
     """`from_pretrained` leaves weights mapped from their file, in small pages and off the cache lines.
 
     A pass over those has taken 1.7 times as long. A model that needs most of the free memory stays mapped,
-    since the system can drop such pages rather than run out.
+    since the system can drop such pages rather than run out. Experts that it has joined are not mapped, and
+    each gives back its memory as it is copied.
     """
     mapped = [weight for weight in model.parameters() if not weight.untyped_storage().resizable()]
     if 2 * sum(weight.nbytes for weight in mapped) > devices.host_memory().available:
-        return
+        mapped = []
+    joined = [
+        weight for weight in model.parameters() if weight.ndim == 3 and weight.untyped_storage().resizable()
+    ]
     # Each has its own storage, so that the model saves as before. None is written until all are there,
     # since only then can a huge page span two of them.
-    copies = [allocator(weight.nbytes, weight.device)(weight) for weight in mapped]
-    for weight, copy in zip(mapped, copies, strict=True):
+    copies = [(weight, allocator(weight.nbytes, weight.device)(weight)) for weight in (*mapped, *joined)]
+    for weight, copy in copies:
         weight.data = copy.copy_(weight.data)

@@ -1,5 +1,7 @@
 """A layer's experts as two tall linear maps, which can then be quantised like any other."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,8 +49,26 @@ def expert_linears(module: Any, dtype: torch.dtype) -> tuple[Linear, Linear]:
     return one(MATRICES[0]), one(MATRICES[1])
 
 
-def stack_experts(model: nn.Module) -> None:
-    """Put ours in the place of all of transformers' experts. No weight is copied."""
-    for name, module in list(model.named_modules()):
-        if all(isinstance(x := getattr(module, each, None), Tensor) and x.ndim == 3 for each in MATRICES):
-            model.set_submodule(name, StackedExperts(module).train(module.training))
+def stack_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """Put ours in the place of all of transformers' experts, which it returns. No weight is copied."""
+    stock = {
+        name: module
+        for name, module in model.named_modules()
+        if all(isinstance(x := getattr(module, each, None), Tensor) and x.ndim == 3 for each in MATRICES)
+    }
+    for name, module in stock.items():
+        model.set_submodule(name, StackedExperts(module).train(module.training))
+    return stock
+
+
+@contextlib.contextmanager
+def stacked_if_quantized(model: nn.Module) -> Iterator[None]:
+    """Within, all experts are ours. Those that are left in floats turn back, so that they save as before."""
+    stock = stack_experts(model)
+    yield
+    for name, module in stock.items():
+        linears: dict[str, Any] = {each: model.get_submodule(f"{name}.{each}") for each in MATRICES}
+        if all(isinstance(linear, nn.Linear) for linear in linears.values()):
+            for each, linear in linears.items():
+                setattr(module, each, nn.Parameter(linear.weight.detach().view(getattr(module, each).shape)))
+            model.set_submodule(name, module)
