@@ -29,7 +29,7 @@ class FloatWeights:
         self._model, self._checkpoint, self._stored, self._dtype = model, checkpoint, stored, model.dtype
         self.aliases: dict[Tensor, list[str]] = {}  # each tensor's names, since it may be tied
         for name, tensor in model.state_dict(keep_vars=True).items():
-            if name not in skipped:
+            if name not in skipped and name not in checkpoint.read_apart:
                 self.aliases.setdefault(tensor, []).append(name)
         self.used: set[str] = set()
         self.unusable: set[str] = set()  # missing or misshapen

@@ -247,7 +247,7 @@ def load_model(
     """On the meta device it has only the model's modules and sizes, and no weight is read."""
     if checkpoint.quantization:
         return _load_stored(loader, checkpoint, device, dtype, **options)
-    if form is not None and device.type != "meta":
+    if (form is not None or checkpoint.is_part) and device.type != "meta":
         return _load_quantized(loader, checkpoint, device, dtype, form, **options)
     model = _load_stock(loader, checkpoint, device, dtype, **options)
     if device.type == "cpu":
@@ -263,6 +263,8 @@ def _load_stored(
         return _load_quantized(loader, checkpoint, device, dtype, layout_of(checkpoint), **options)
     except OtherLayoutError as error:
         how = str(error)
+    if checkpoint.is_part:
+        raise ValueError(f"{checkpoint.name} is quantised {how}. Only {READABLE} are read here")
     try:
         return _load_stock(loader, checkpoint, device, dtype, **options)
     except ValueError as error:
@@ -306,7 +308,7 @@ def _load_quantized(
     checkpoint: Checkpoint,
     device: torch.device,
     dtype: Dtype,
-    form: Quantized | Layout,
+    form: Quantized | Layout | None,
     config: Any = None,
     generation_config: Any = None,
 ) -> Any:

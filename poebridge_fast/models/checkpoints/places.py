@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 def spellings(model: Any, checkpoint: Checkpoint, name: str) -> list[str]:
     """The names that one of the model's modules or tensors can be stored under."""
-    renamed = (name.replace(*pair) for pair in BY_MODEL_TYPE[model.config.model_type].stored_as)
+    renamed = (name.replace(*pair) for pair in BY_MODEL_TYPE[model.base_model.config.model_type].stored_as)
     found = (each for own in (name, *renamed) for each in checkpoint.spellings(own, model.base_model_prefix))
     return list(dict.fromkeys(found))
 

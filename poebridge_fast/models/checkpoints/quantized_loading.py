@@ -28,21 +28,21 @@ def fill(
     model: Any,
     checkpoint: Checkpoint,
     stored: dict[str, Stored],
-    form: Quantized | Layout,
+    form: Quantized | Layout | None,
     device: torch.device,
 ) -> None:
     """`model` is on the meta device, and has the layers of one of the decoder's families.
 
-    `form` is the format to round it to, or the layout that it is stored in.
+    `form` is the format to round it to, or the layout that it is stored in. None leaves it in floats.
     """
     with stacked_if_quantized(model):
         kept = stored_weights.find(model, checkpoint, stored, form) if isinstance(form, Layout) else {}
         floats = FloatWeights(model, checkpoint, stored, {f"{name}.weight" for name in kept})
         _check(model, checkpoint, stored, floats, kept)
-        BY_MODEL_TYPE[model.config.model_type].make_buffers(model.base_model, device)
+        BY_MODEL_TYPE[model.base_model.config.model_type].make_buffers(model.base_model, device)
         if isinstance(form, Layout):
             _keep(model, checkpoint, kept, device)
-        else:
+        elif form is not None:
             quantize(model, form, device, floats.read)
         _read_the_rest(model, floats, device)
     floats.warn_of_zeros()

@@ -245,7 +245,7 @@ def is_widened(form: WeightFormat, device: torch.device) -> bool:
 
 def _own_linears(model: Any) -> list[str]:
     """Those that share their weight with no embedding."""
-    embedding = model.get_input_embeddings().weight
+    embedding = getattr(model.get_input_embeddings(), "weight", None)  # a drafter may borrow its target's
     return [
         name for name, m in model.named_modules() if isinstance(m, nn.Linear) and m.weight is not embedding
     ]
