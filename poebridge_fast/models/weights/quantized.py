@@ -30,12 +30,13 @@ Pieces = Callable[[str], Iterable[dict[str, Tensor]]]  # a module's tensors in i
 
 def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:
     """The modules of a model of the decoder's families that quantising replaces, and their formats."""
-    found = {}
+    # Of a head in clusters only a few rows are read, and floats are much the fastest to gather.
+    found, for_head = {}, None if getattr(model.config, "use_ordered_embeddings", False) else form.for_head
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and name.endswith(_ROUNDED):
             found[name] = form
-        elif (isinstance(module, nn.Embedding) or name == "lm_head") and form.for_head is not None:
-            found[name] = form.for_head
+        elif (isinstance(module, nn.Embedding) or name == "lm_head") and for_head is not None:
+            found[name] = for_head
     # No later layer evens out the last one's errors. For int4, this takes 8% off SmolLM2's KL.
     last = [name for name in found if name.endswith("down_proj")][-1:]
     return found | dict.fromkeys(last, form.for_head or form)
