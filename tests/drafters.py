@@ -70,8 +70,8 @@ def tiny_assistant(target, ordered=True, width=48, tied=True):
     """For a Gemma 4. If it is `ordered`, its head scores 2 of 6 clusters of tokens."""
     theirs, last = target.config, target.config.per_layer_config[target.config.num_hidden_layers - 1]
     text = {name: getattr(theirs, name) for name in ("model_type", "vocab_size", "sliding_window")}
-    text |= {"hidden_size": width, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 16}
-    text |= {"num_key_value_heads": theirs.per_layer_config[0].num_key_value_heads, "global_head_dim": 32}
+    text |= {"hidden_size": width, "intermediate_size": 32, "num_attention_heads": 4, "global_head_dim": 32}
+    text |= {name: getattr(theirs.per_layer_config[0], name) for name in ("num_key_value_heads", "head_dim")}
     text |= {"attention_k_eq_v": True, "num_global_key_value_heads": last.num_key_value_heads}
     text |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 3}

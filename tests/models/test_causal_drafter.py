@@ -41,7 +41,10 @@ def assert_every_round_is_fresh(target, draft, lengths, **options):
                 fresh = draft.model(torch.cat([text, text.new_tensor(path)])[None], use_cache=True)
                 torch.testing.assert_close(seen.d[b, row], fresh.logits[0, -1], **CLOSE)
             if decoder := getattr(engine.method.proposer.model.network, "decoder", None):
-                for ours, layer in zip(decoder.cache.whole[0].entries, fresh[1].layers, strict=True):
+                for index, (store, place) in decoder.cache.places.items():
+                    if store is decoder.cache.recurrent:  # the logits depend on all of its state
+                        continue
+                    ours, layer = store.entries[place], fresh[1].layers[index]
                     wanted = torch.cat([layer.keys, layer.values]).transpose(1, 2)
                     first = len(text) + len(path) - wanted.shape[1]  # a sliding layer of theirs keeps no more
                     ours = ours[:, b, first : len(text)]

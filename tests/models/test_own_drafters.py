@@ -7,6 +7,7 @@ from poebridge_fast import backends, fast_generate
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.models.decoder import native_target
 from poebridge_fast.models.decoder import target as decoder_target
+from poebridge_fast.models.decoder.stores import KeysAndValues
 from poebridge_fast.models.drafters import base
 from poebridge_fast.models.drafters.feature_decoder import NativeFeatureDecoder
 from poebridge_fast.models.fallback.forward_target import ForwardTarget
@@ -158,6 +159,16 @@ def test_a_drafter_in_another_dtype_than_its_target(family):
     (model, draft, _), inputs = pair_of(family), random_prompts(7, 2)
     for backend in ("auto", "torch"):
         assert_as_generate(model, draft.bfloat16(), inputs, 4, backend=backend, tree_size=4)
+
+
+@pytest.mark.skipif(not backends.has_native(), reason="needs the native kernels")
+def test_an_assistant_in_pytorch_ignores_what_a_native_cache_has_left_unset(monkeypatch):
+    made = KeysAndValues._zeros
+    monkeypatch.setattr(KeysAndValues, "_zeros", lambda *x: made(*x).fill_(torch.nan))
+    monkeypatch.setattr("poebridge_fast.models.drafters.assistant.runs_natively", lambda *_: False)
+    model = full_target("gemma4_unified_text", head_dim=32)  # a head with no padding
+    draft = drafters.tiny_assistant(model)
+    assert_nodes(model, draft, lambda *x: drafters.assistant_logits(model, draft, *x), "native")
 
 
 def test_off_our_decoder_the_head_still_drafts_and_the_assistant_is_refused():

@@ -22,7 +22,7 @@ from poebridge_kernels.cpu.program import rows_of
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
 from ... import backends
-from ...backends import Backend
+from ...backends import Backend, pytorch
 from ...backends.interface import Attend
 from ...engine.busy import take
 from ...engine.interfaces import Drafter
@@ -135,8 +135,7 @@ class CentroidHead:
         if x.is_cuda:  # a tree's nodes together would gather as much as the whole head
             scores = self.head(x, backend).gather(-1, tokens)
         else:
-            rows = self.head.embed(tokens, backend)
-            scores = (rows @ x.to(rows.dtype)[..., None])[..., 0].to(x.dtype)
+            scores = (self.head.embed(tokens, backend).to(x.dtype) @ x[..., None])[..., 0]
         rest = (scores.amin(-1, keepdim=True) - 1).expand(*x.shape[:-1], self.head.outputs)
         return rest.scatter(-1, tokens, scores)
 
@@ -169,8 +168,7 @@ class AssistantDrafter(FeatureDrafter):
         super().__init__(draft, setup)
         self._weights, self._scheme, self._backend = weights, scheme, setup.backend
         self.reader = LastStates(self, weights.norm.weight, setup)
-        attention = backends.choose_attention(setup.config.attention, setup.backend, draft.device)
-        self._attend = partial(_attend_before, attention.text)
+        self._attention = backends.choose_attention(setup.config.attention, setup.backend, draft.device).text
 
     def attend_to(self, target: Decoder) -> None:
         cache = copy.copy(target.cache)  # the same stores, for activations of another width
@@ -178,6 +176,8 @@ class AssistantDrafter(FeatureDrafter):
         is_native = isinstance(target, NativeDecoder) and runs_natively(self._weights, self._backend)
         kind = NativeFeatureDecoder if is_native else FeatureDecoder
         self.decoder = kind(self._weights, self._backend, cache, self._scheme)
+        attend = _attend_in_native_cache if isinstance(target, NativeDecoder) else self._attention
+        self._attend = partial(_attend_before, attend)
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
         self.reader.rows[list(saved)] = 0
@@ -187,8 +187,6 @@ class AssistantDrafter(FeatureDrafter):
 
     @without_autocast
     def propose(self, state: DeviceState, wanted: Tensor, positions: int, max_kv_len: int) -> Tensor:
-        if not hasattr(self, "decoder"):  # the target takes generate()'s own steps, so no draft is used
-            return torch.zeros(len(wanted), 1, self._size, dtype=self.dtype, device=self.device)
         self._root_rows = (state.length - 1).clamp(min=0)
         ids, features, decoder = state.last_tokens(), take(self.reader.rows, state.slots), self.decoder
         if isinstance(decoder, NativeFeatureDecoder):
@@ -220,9 +218,19 @@ class AssistantDrafter(FeatureDrafter):
 def _attend_before(
     attend: Attend, q: Tensor, cache: Tensor, layout: Layout, window: int | None, scale: float | None
 ) -> Tensor:
-    """Every row sees only the layout's prefix, as the rows of a bidirectional pass over its last key would."""
+    """Every row sees only the layout's prefix, as in a bidirectional pass over that prefix's last key."""
     end = layout.prefix_len
     start = layout.kv_start if window is None else (end - (window - 1)).clamp(min=0)
     count = torch.minimum(end, layout.query_len).clamp(max=1)
     seen = Layout(layout.rows, start, end - count, count, layout.max_kv_len, slots=layout.slots)
     return attend(q.to(cache.dtype), cache, seen, None, scale).to(q.dtype)
+
+
+def _attend_in_native_cache(
+    q: Tensor, cache: Tensor, layout: Layout, sliding_window: int | None = None, scale: float | None = None
+) -> Tensor:
+    """For weights that cannot run natively. Unused positions hold anything, and a NaN would pass the mask."""
+    is_seen = layout.mask[:, 0, 0, : cache.shape[2], None, None]
+    return pytorch.attend(
+        q, cache[:, :, : layout.max_kv_len].where(is_seen, 0), layout, sliding_window, scale
+    )

@@ -1,4 +1,4 @@
-"""Growing a tree with a `FeatureDecoder`: each node reads its token beside the feature that its parent made."""
+"""Growing a tree with a `FeatureDecoder`: each node reads its token beside its parent's feature."""
 
 from abc import abstractmethod
 from collections.abc import Sequence

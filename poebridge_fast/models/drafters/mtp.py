@@ -4,7 +4,7 @@ A small model with such a head can also be a causal drafter for a larger relativ
 shows only beside the target. So the head loads first, and the whole model once it meets another's target.
 """
 
-from collections.abc import Callable
+import os
 from typing import Any
 
 import torch
@@ -24,19 +24,31 @@ from .feature_decoder import Scheme
 from .mtp_network import HeadCheckpoint
 from .trained import TrainedDraftModel
 
-LoadWhole = Callable[[torch.device, torch.dtype], DraftModel]
+
+class WholeModel:
+    """Where the rest of a head's checkpoint is, and the format to round it to."""
+
+    def __init__(self, checkpoint: Checkpoint, form: Quantized | None) -> None:
+        name = checkpoint.name
+        self._name, self._hub = os.path.abspath(name) if os.path.isdir(name) else name, checkpoint.hub
+        self._form = None if checkpoint.quantization else form
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> DraftModel:
+        with torch.inference_mode(False):  # it outlives the call that asks for it
+            model, tokenizer = target_from(Checkpoint(self._name, **self._hub), device, dtype, self._form)
+            packing.pack(model.base_model)
+        return CausalDraftModel(model, tokenizer).eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no credentials."""
+        hub = {name: x for name, x in self._hub.items() if name not in ("token", "proxies")}
+        return vars(self) | {"_hub": hub}
 
 
 def _load(head: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None) -> DraftModel:
     assert isinstance(head, HeadCheckpoint)
-    whole = head.whole
-
-    def load_whole(device: torch.device, dtype: torch.dtype) -> DraftModel:
-        model, tokenizer = target_from(whole, device, dtype, None if whole.quantization else form)
-        packing.pack(model.base_model)
-        return CausalDraftModel(model, tokenizer).eval()
-
-    return MtpDraftModel(mtp_network.load(head, device, dtype, form), stock_tokenizer(whole), load_whole)
+    network = mtp_network.load(head, device, dtype, form)
+    return MtpDraftModel(network, stock_tokenizer(head.whole), WholeModel(head.whole, form))
 
 
 class MtpDraftModel(TrainedDraftModel):
@@ -52,16 +64,15 @@ class MtpDraftModel(TrainedDraftModel):
         drafts_windows=False,
     )
 
-    def __init__(self, model: Any, tokenizer: Any, load_whole: LoadWhole | None = None) -> None:
+    def __init__(self, model: Any, tokenizer: Any, whole: WholeModel | None = None) -> None:
         super().__init__(model, tokenizer)
-        self._load_whole, self.stand_ins = load_whole, []
+        self._whole = whole
 
     def for_target(self, target: Any) -> DraftModel:
-        if self._load_whole is None or self.misfit(target) is None:
+        if self._whole is None or self.misfit(target) is None:
             return self
         if not self.stand_ins:
-            with torch.inference_mode(False):
-                self.stand_ins = [self._load_whole(self.device, self.dtype)]
+            self.stand_ins = [self._whole.load(self.device, self.dtype)]
         return self.stand_ins[0]
 
     def drafter(self, setup: Setup) -> Drafter:

@@ -74,7 +74,9 @@ def head_of(checkpoint: Checkpoint) -> HeadCheckpoint | None:
     if not (is_usual and rope in STATIC_ROPES):
         return None
     files = {name: file for name, file in _files(checkpoint).items() if name.startswith(_PREFIX)}
-    if not files or not all(file.endswith(".safetensors") for file in files.values()):
+    if f"{_PREFIX}norm.weight" not in files or not all(
+        file.endswith(".safetensors") for file in files.values()
+    ):
         return None
     head = HeadCheckpoint(checkpoint, files)
     try:

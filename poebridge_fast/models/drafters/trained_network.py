@@ -161,6 +161,9 @@ class TrainedModel(Qwen3PreTrainedModel):
         self.lm_head = nn.Linear(width, size, bias=False) if has_head else None
         self.register_buffer("token_ids", None, persistent=False)
 
+    def get_input_embeddings(self) -> Any:
+        return self.embed_tokens
+
     def target_layers(self, depth: int) -> tuple[int, ...]:
         """Those that it reads, of a target with this many. Layer i is `hidden_states[i + 1]`."""
         raise NotImplementedError
