@@ -34,13 +34,23 @@ def target_of(
         backends.choose_attention(config.attention, backend, device_of(model)),
         borrow(model, length),
     )
-    is_native, lead = (
-        runs_natively(weights, backend, config.attention),
-        config.max_rows + 2 * config.max_chunk,
-    )
-    room = Room(config.slots, capacity, round_rows=max(config.max_rows, config.max_chunk))
-    if BY_MODEL_TYPE[model.config.model_type].keeps_only_windows and not is_drafter:
-        piece = (native_target if is_native else target).PREFILL_TOKENS
-        room = room._replace(sliding_rows=max(piece, 2 * lead))
+    is_native = runs_natively(weights, backend, config.attention)
+    room = room_for(model, config.slots, capacity, config.max_rows, config.max_chunk, is_native, is_drafter)
     decoder = decoder_for(weights, backend, room, config.attention)
-    return (NativeTarget if is_native else DecoderTarget)(decoder, attention, reader, lead)
+    return (NativeTarget if is_native else DecoderTarget)(
+        decoder, attention, reader, _lead(config.max_rows, config.max_chunk)
+    )
+
+
+def room_for(
+    model: Any, slots: int, capacity: int, max_rows: int, max_chunk: int, is_native: bool, is_drafter: bool
+) -> Room:
+    room = Room(slots, capacity, round_rows=max(max_rows, max_chunk))
+    if is_drafter or not BY_MODEL_TYPE[model.config.model_type].keeps_only_windows:
+        return room
+    piece = (native_target if is_native else target).PREFILL_TOKENS
+    return room._replace(sliding_rows=max(piece, 2 * _lead(max_rows, max_chunk)))
+
+
+def _lead(max_rows: int, max_chunk: int) -> int:
+    return max_rows + 2 * max_chunk

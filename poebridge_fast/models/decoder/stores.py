@@ -86,6 +86,10 @@ class SlidingKeysAndValues(KeysAndValues):
         self.origins = like.new_zeros(shape[2], dtype=torch.int64)
         self._origins = [0] * shape[2]  # the host's copy
 
+    @property
+    def snapshot_bytes(self) -> int:
+        return self.entries[:, :, 0, : self._kept].nbytes
+
     def grow(self, capacity: int) -> None:
         if self.capacity < self.most:
             super().grow(min(capacity, self.most))
@@ -149,6 +153,11 @@ class DeltaStates:
     @property
     def nbytes(self) -> int:
         return self._padded.nbytes + self.journal.nbytes
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """A prefill leaves no token waiting, so a snapshot holds only those that the convolution reads."""
+        return self.states[:, 0].nbytes + self.journal[:, 0, : self.taps - 1].nbytes
 
     def grow(self, capacity: int) -> None:
         """Its size does not depend on the texts'."""
