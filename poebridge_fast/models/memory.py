@@ -1,23 +1,30 @@
 """The one estimate of memory: what a model's weights take, and how many tokens' caches fit beside them.
 
-Weights are counted on the meta device, so their size is known before they download.
+Weights are counted on the meta device, so their size is known before they download. A cache has bytes for
+each token, in the layers that keep whole texts, and a fixed size for each slot in recurrent and sliding layers.
 """
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from .. import compat, devices, presets
+from .. import backends, compat, devices, presets
+from ..engine.snapshots import most_snapshots
+from .builders import room_for
 from .checkpoints.checkpoint import OTHER_MODALITY, Checkpoint
 from .checkpoints.loading import Device, Dtype, load_model, placement, why_not_quantizable
 from .checkpoints.stored_weights import is_widened
+from .decoder.cache import Cache
 from .drafters.base import DrafterSpec, DraftModel
 from .drafters.loading import drafter_from, spec_named
-from .families.borrowing import device_of
+from .fallback.coverage import unsupported_reason
+from .families import family_of
+from .families.borrowing import borrow, device_of
 from .weights.formats import QUANTIZED, Quantized
 from .weights.modules import QuantizedModule
 from .weights.quantized import formats_for
@@ -105,21 +112,70 @@ def allowance(device: torch.device | str) -> float:
 
 def token_bytes(model: Any, spec: DrafterSpec | None = None) -> int:
     """What a target, or a drafter of this kind, caches for each token."""
-    config = model.config.get_text_config()
+    config, family = model.config.get_text_config(), family_of(model)
+    has_windows = spec is None and family is not None and family.keeps_only_windows
+    fixed = ("linear_attention", *["sliding_attention"] * has_windows)
+    kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
+    own = getattr(config, "num_hidden_layers", 0) - (getattr(config, "num_kv_shared_layers", None) or 0)
+    keys = sum(_key_width(config, index) for index in range(own) if kinds.get(index) not in fixed)
+    states = config.hidden_size if spec is not None and spec.keeps_states else 0
+    return (2 * keys + states) * model.dtype.itemsize
+
+
+def _key_width(config: Any, layer: int) -> int:
+    config = config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
     heads, hidden = (getattr(config, name, 0) for name in ("num_attention_heads", "hidden_size"))
     head_size = getattr(config, "head_dim", None) or hidden // max(heads, 1)
-    key_width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
-    states = hidden if spec is not None and spec.keeps_states else 0
-    return (2 * getattr(config, "num_hidden_layers", 0) * key_width + states) * model.dtype.itemsize
+    return (getattr(config, "num_key_value_heads", None) or heads) * head_size
 
 
-def cacheable_tokens(target: Any, draft: DraftModel) -> int:
-    """For a pair that is loaded: how many tokens' caches would fill the memory that a round leaves."""
-    needs, weights = Counter[torch.device](), Counter[torch.device]()
-    for model, spec in [(target, None), *([(draft.model, draft.spec)] if draft.is_model else [])]:
-        needs[device_of(model)] += token_bytes(model, spec)
-        weights[device_of(model)] += sum(p.nbytes for p in model.parameters())
-    return min(int(_for_caches(device, weights[device]) / max(need, 1)) for device, need in needs.items())
+class Rounds(NamedTuple):
+    """The most that an engine's rounds ask of one sequence's cache."""
+
+    capacity: int  # positions
+    rows: int  # that a round scores
+    chunk: int  # tokens that it adds
+
+
+class SlotBytes(NamedTuple):
+    """What a cache holds of a text whatever its length: recurrent states, their journals, sliding windows."""
+
+    slot: int = 0
+    snapshot: int = 0
+
+    def of_engine(self, slots: int) -> int:
+        return slots * self.slot + most_snapshots(slots) * self.snapshot
+
+
+def slot_bytes(model: Any, rounds: Rounds, is_drafter: bool = False) -> SlotBytes:
+    """Those of the decoder's own cache, made on the meta device. None are known of another model."""
+    if unsupported_reason(model) is not None:
+        return SlotBytes()
+    weights, is_native = borrow(model), device_of(model).type == "cpu" and backends.has_native()
+    weights = replace(weights, norm=weights.norm._replace(weight=weights.norm.weight.to(META)))
+    cache = Cache(weights, room_for(model, 1, *rounds, is_native, is_drafter), is_native)
+    stores = [each for each in (cache.sliding, cache.recurrent) if each is not None]
+    return SlotBytes(sum(each.nbytes for each in stores), sum(each.snapshot_bytes for each in stores))
+
+
+class CacheBudget:
+    """For a pair that is loaded: the memory that its weights and a round leave, and what caches take of it."""
+
+    def __init__(self, target: Any, draft: DraftModel, rounds: Rounds) -> None:
+        self._token_bytes, weights = Counter[torch.device](), Counter[torch.device]()
+        self._slot_bytes: list[tuple[torch.device, SlotBytes]] = []
+        for model, spec in [(target, None), *([(draft.model, draft.spec)] if draft.is_model else [])]:
+            self._token_bytes[device := device_of(model)] += token_bytes(model, spec)
+            self._slot_bytes.append((device, slot_bytes(model, rounds, spec is not None)))
+            weights[device] += sum(p.nbytes for p in model.parameters())
+        self._free = {device: _for_caches(device, size) for device, size in weights.items()}
+
+    def tokens(self, engines: Sequence[int], share: float = 1) -> int:
+        """How many tokens' caches fill this share of it, beside the fixed sizes of engines of so many slots."""
+        left = {device: share * size for device, size in self._free.items()}
+        for device, size in self._slot_bytes:
+            left[device] -= sum(map(size.of_engine, engines))
+        return max(0, min(int(size / max(self._token_bytes[device], 1)) for device, size in left.items()))
 
 
 def _for_caches(device: torch.device, weights: int) -> float:

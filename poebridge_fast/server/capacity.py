@@ -27,9 +27,7 @@ def choose(
     """Fill in what the flags leave open. `positions` is the target's own limit."""
     if context is not None and positions is not None and context > positions:
         raise ValueError(f"--max-context {context} passes the target's {positions} positions")
-    most = memory.cacheable_tokens(pair.model, pair.draft)
-    tokens, longest = int(CACHE_SHARE * most), context or positions or UNKNOWN_CONTEXT
-
+    longest = context or positions or UNKNOWN_CONTEXT
     window = (
         max(auto_window.SIZES) if isinstance(options.verify_window_size, str) else options.verify_window_size
     )
@@ -41,10 +39,17 @@ def choose(
         """The positions in a slot for such texts. A GPU rounds them up."""
         return buckets.kv_length(length + rows + 1) if pair.model.device.type == "cuda" else length
 
-    slots = slots or min(max(1, tokens // cached(context or min(longest, WANTED_CONTEXT))), MOST_SLOTS)
+    budget = memory.CacheBudget(
+        pair.model, pair.draft, memory.Rounds(cached(longest + rows), rows, window + 1)
+    )
+    wanted = cached(context or min(longest, WANTED_CONTEXT))
+    holding = (n for n in range(1, MOST_SLOTS + 1) if n * wanted <= budget.tokens([n], CACHE_SHARE))
+    slots = slots or max(holding, default=1)
+    tokens = budget.tokens([slots], CACHE_SHARE)
     share = tokens // slots
     if context is None and pair.draft.is_model:  # another mixture weight brings a second engine
-        share = min(share, most // (slots + later_slots(slots)))
+        engines = [slots, later_slots(slots)]
+        share = min(share, budget.tokens(engines) // sum(engines))
     fitting = bisect.bisect(range(1, longest + 1), share, key=cached)
     if fitting < (context or min(longest, 256)):
         raise ValueError(

@@ -153,7 +153,7 @@ def test_refusals_name_their_cause(monkeypatch, tmp_path):
     with pytest.raises(ValueError, match=r"multiples of 16, but layers\.0\.mlp\.gate_proj is 24 by"):
         quantize(drafters.tiny_block(factory.full_target()).model, FP8, torch.device("cpu"))
     factory.tiny_target(family="gpt2").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"needs plain Llama.* is a gpt2"):
+    with pytest.raises(ValueError, match=r"is a gpt2. It takes a Llama"):
         load_draft_model(tmp_path, "cpu", quantize="fp8")
 
     cast = load_draft_model(toy.DRAFT, "cpu").to(torch.float8_e4m3fn)

@@ -148,7 +148,7 @@ def test_only_a_causal_or_block_drafter_is_quantised_unasked(tmp_path, monkeypat
 
 
 def test_refusals_name_their_cause(tmp_path, monkeypatch):
-    with pytest.raises(ValueError, match=r"quantize='int4' needs plain Llama.* is a gpt2"):
+    with pytest.raises(ValueError, match=r"quantize='int4' does not take .* is a gpt2. It takes a Llama"):
         load_target(
             saved_with_tokenizer(tmp_path / "gpt2", factory.tiny_target(200, "gpt2")), "cpu", quantize="int4"
         )

@@ -8,11 +8,18 @@ import torch
 
 from poebridge_fast import devices
 from poebridge_fast.config import Options
+from poebridge_fast.engine.snapshots import most_snapshots
 from poebridge_fast.models import memory
+from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.server import capacity
 
 from .. import drafters, engines, factory, machines
+
+
+def with_room_for(monkeypatch, tokens):
+    budget = SimpleNamespace(tokens=lambda engines, share=1: int(share * tokens))
+    monkeypatch.setattr(memory, "CacheBudget", lambda *_: budget)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +36,7 @@ from .. import drafters, engines, factory, machines
     ],
 )
 def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wanted):
-    monkeypatch.setattr(memory, "cacheable_tokens", lambda *_: tokens * 5 // 4)
+    with_room_for(monkeypatch, tokens * 5 // 4)
     pair = SimpleNamespace(model=SimpleNamespace(device=torch.device(device)), draft=LOOKUP)
     if wanted is None:
         with pytest.raises(ValueError, match="lower --batch-size"):
@@ -40,7 +47,7 @@ def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wa
 
 @pytest.mark.parametrize(("slots", "wanted"), [(1, 5000), (2, 3333), (4, 2000), (8, 1000)])
 def test_a_second_engine_fits_beside_the_first(monkeypatch, slots, wanted):
-    monkeypatch.setattr(memory, "cacheable_tokens", lambda *_: 10_000)
+    with_room_for(monkeypatch, 10_000)
     pair = SimpleNamespace(model=SimpleNamespace(device=torch.device("cpu")), draft=factory.tiny_drafter())
     assert capacity.choose(pair, Options(), 40_000, slots, None) == (slots, wanted)
 
@@ -62,9 +69,48 @@ def test_a_tokens_bytes_are_those_of_the_engines_caches(kind):
     )
     method = engines.engine_for(target, draft, request).method
     ours, drafter = method.target.model.decoder.cache, method.proposer.model
-    assert memory.token_bytes(target) == ours.entries[:, :, 0, 0].nbytes
+    assert memory.token_bytes(target) == ours.whole[0].entries[:, :, 0, 0].nbytes
     states = drafter.reader.rows[0, 0].nbytes if kind == "eagle3" else 0
     assert (
         memory.token_bytes(draft.model, draft.spec)
         == drafter.decoder.cache.whole[0].entries[:, :, 0, 0].nbytes + states
     )
+
+
+def nbytes(within):
+    if isinstance(within, tuple):
+        return sum(map(nbytes, within))
+    return within.nbytes if torch.is_tensor(within) else 0
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text", "gemma4_text", "gemma4_unified_text"])
+def test_a_slots_bytes_are_those_of_the_engines_caches_and_snapshots(family):
+    target = factory.full_target(family, dtype=torch.bfloat16)
+    draft, prompts = CausalDraftModel(target, None), factory.random_prompts(70, 70)
+    request = engines.request_for(target, draft=draft, **prompts, tree_size=4, max_new_tokens=900)
+    engine = engines.engine_for(target, draft, request)
+    engines.begin(engine, request)
+    config = engine.method.config
+    for (model, _), spec in zip(engine.method.caches(), (None, draft.spec), strict=True):
+        cache = getattr(model, "network", model).decoder.cache
+        rounds = memory.Rounds(cache.capacity, config.max_rows, config.max_chunk)
+        fixed = memory.slot_bytes(target, rounds, spec is not None)
+        assert cache.nbytes == 2 * (cache.capacity * memory.token_bytes(target, spec) + fixed.slot)
+        assert nbytes(model.snapshot(0, 69)) == fixed.snapshot
+
+
+def test_a_hybrids_states_and_snapshots_cost_it_slots_and_context(monkeypatch):
+    target = factory.full_target("qwen3_5_text")
+    fixed = memory.slot_bytes(target, memory.Rounds(1000, 128, 1))
+    needs = 3 * (fixed.slot + 1000 * memory.token_bytes(target)) + most_snapshots(3) * fixed.snapshot
+    pair = SimpleNamespace(model=target, draft=LOOKUP)
+
+    def choose(free, slots=None):
+        monkeypatch.setattr(memory, "_for_caches", lambda *_: free / capacity.CACHE_SHARE)
+        return capacity.choose(pair, Options(), 1000, slots, None)
+
+    assert choose(needs + 1) == (3, 1000)
+    assert choose(needs - 1) == (2, 1000)
+    assert choose(needs - 1, slots=3) == (3, 999)
+    with pytest.raises(ValueError, match="caches for 0 tokens"):
+        choose(needs, slots=16)

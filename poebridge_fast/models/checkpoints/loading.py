@@ -126,8 +126,8 @@ def check_quantizable(checkpoint: Checkpoint, form: Quantized | None) -> None:
         raise ValueError(f"{checkpoint.name} is quantised already, so leave out quantize={form.name!r}")
     if form is not None and (reason := why_not_quantizable(checkpoint)):
         raise ValueError(
-            f"quantize={form.name!r} needs plain {NAMES} layers, as in Dream and DFlash, but "
-            f"{checkpoint.name} is {reason}"
+            f"quantize={form.name!r} does not take {checkpoint.name}, which is {reason}. It takes a {NAMES}, "
+            "and drafters with their layers, such as Dream and DFlash"
         )
 
 
