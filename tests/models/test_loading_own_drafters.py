@@ -66,6 +66,7 @@ def test_on_a_cpu_it_is_in_int4_and_its_size_is_known_beforehand(tmp_path, famil
     assert draft.model.layers[0].self_attn.q_proj.format.name == "int4"
     size = memory.measure(str(tmp_path), True, str(tmp_path))
     assert size.weight_bytes("cpu", None, None) == sum(p.nbytes for p in draft.parameters())
+    assert memory.CacheBudget(model, draft, memory.Rounds(64, 4, 4)).tokens([1]) > 0
     assert_as_generate(model, draft, PROMPT, 4)
 
 
@@ -206,4 +207,6 @@ def test_the_commands_run_an_assistant(run, tmp_path):
     assert "assistant, " in run("doctor", *pair, "--draft", tmp_path / "draft")[1]
     asked = ("generate", "Hi", *pair, "--no-chat-template", "--max-new-tokens", 3, "--draft")
     assert run(*asked, tmp_path / "draft")[:2] == (0, run(*asked, "none")[1])
-    assert memory.cacheable_tokens(model, load_draft_model(tmp_path / "draft", "cpu")) > 0
+    draft = load_draft_model(tmp_path / "draft", "cpu")
+    assert memory.token_bytes(draft.model, draft.spec) == 0
+    assert memory.CacheBudget(model, draft, memory.Rounds(64, 4, 4)).tokens([1]) > 0

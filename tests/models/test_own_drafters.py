@@ -24,6 +24,7 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "gemma4_unified_text")
 ONE_OF_EACH = ("qwen3_5_text", "gemma4_unified_text")
 on_both = pytest.mark.parametrize("backend", ["auto", "torch"])
+slowly_on_both = pytest.mark.parametrize("backend", ["auto", pytest.param("torch", marks=pytest.mark.slow)])
 
 
 def pair_of(family, **settings):
@@ -84,7 +85,7 @@ def test_a_tree_that_the_host_grows_gets_them_too(family, backend):
         torch.testing.assert_close(d, torch.stack([expected(texts[b], path) for b, *path in paths]), **CLOSE)
 
 
-@on_both
+@slowly_on_both
 def test_the_assistant_follows_a_cache_that_slides_and_grows(monkeypatch, backend):
     for module in (decoder_target, native_target):
         monkeypatch.setattr(module, "PREFILL_TOKENS", 32)
@@ -94,7 +95,7 @@ def test_the_assistant_follows_a_cache_that_slides_and_grows(monkeypatch, backen
     assert method.scorer.model.decoder.cache.sliding.origins.min() > 250 and method.capacity > 256
 
 
-@on_both
+@slowly_on_both
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_output_is_that_of_generate(family, backend):
     (model, draft, _), inputs = pair_of(family), random_prompts(11, 1, 4)
@@ -132,7 +133,7 @@ def answers(model, draft, prompts, **options):
     return found.sequences[:, -6:].tolist(), found.stats.reused_tokens
 
 
-@on_both
+@slowly_on_both
 @pytest.mark.parametrize("family", ONE_OF_EACH)
 def test_the_bridges_text_is_the_same_in_a_batch_and_after_a_reused_prefix(family, backend):
     """At w=0.9 the drafter picks most tokens, so a wrong feature changes the text."""
