@@ -45,8 +45,8 @@ def _measure(target: str, quantize: str) -> str:
     done.set()
     watcher.join()
     weights = sum(p.nbytes for p in model.parameters())
-    peaks = (_status("VmHWM") - resident, max(private) - private[0])
-    return f"| {quantize} | {seconds:.1f} | {weights / 1e9:.2f} | {peaks[0] / weights:.2f} | {peaks[1] / weights:.2f} |"
+    peaks = (f"{size / weights:.2f}" for size in (_status("VmHWM") - resident, max(private) - private[0]))
+    return f"| {quantize} | {seconds:.1f} | {weights / 1e9:.2f} | {' | '.join(peaks)} |"
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The one estimate of memory: what a model's weights take, and how many tokens' caches fit beside them.
 
 Weights are counted on the meta device, so their size is known before they download. A cache has bytes for
-each token, in the layers that keep whole texts, and a fixed size for each slot in recurrent and sliding layers.
+each token in the layers that keep whole texts, and a fixed size for each slot in the others.
 """
 
 import warnings
@@ -159,7 +159,7 @@ def slot_bytes(model: Any, rounds: Rounds, is_drafter: bool = False) -> SlotByte
 
 
 class CacheBudget:
-    """For a pair that is loaded: the memory that its weights and a round leave, and what caches take of it."""
+    """For a loaded pair: the memory that its weights and a round leave, and what caches take of it."""
 
     def __init__(self, target: Any, draft: DraftModel, rounds: Rounds) -> None:
         self._token_bytes, weights = Counter[torch.device](), Counter[torch.device]()
@@ -171,7 +171,7 @@ class CacheBudget:
         self._free = {device: _for_caches(device, size) for device, size in weights.items()}
 
     def tokens(self, engines: Sequence[int], share: float = 1) -> int:
-        """How many tokens' caches fill this share of it, beside the fixed sizes of engines of so many slots."""
+        """How many tokens fit in this share of the memory. `engines` holds each engine's slots."""
         left = {device: share * size for device, size in self._free.items()}
         for device, size in self._slot_bytes:
             left[device] -= sum(map(size.of_engine, engines))

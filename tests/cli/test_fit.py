@@ -267,6 +267,7 @@ def test_a_quantised_drafters_size_is_known_but_for_its_norms_and_padding(quanti
 def test_fp8_halves_the_layers_but_not_the_embedding_or_head():
     model, _ = load_with_tokenizer(toy.TARGET, "cpu", "bfloat16")
     whole = sum(p.nbytes for p in model.parameters())
-    layers = sum(m.weight.nbytes for m in model.model.layers.modules() if isinstance(m, torch.nn.Linear))
+    weights = [m.weight for m in model.model.layers.modules() if isinstance(m, torch.nn.Linear)]
+    saved = sum(weight.nbytes // 2 - 4 * len(weight) for weight in weights)  # each row gains a scale
     assert measure("toy", False).weight_bytes("cpu", "auto", None) == whole
-    assert measure(toy.TARGET, True).weight_bytes("cpu", "auto", "fp8") == whole - layers // 2
+    assert measure(toy.TARGET, True).weight_bytes("cpu", "auto", "fp8") == whole - saved

@@ -37,5 +37,7 @@ def test_serve(target):
     from ..server.process import CHAT, serving  # it skips without the server's packages
 
     with serving("--target", target, "--draft", "none") as server:
-        answer = server.api.chat.completions.create(**CHAT, max_tokens=4, extra_body={"ignore_eos": True})
+        answer = server.api.chat.completions.create(
+            model=target, messages=CHAT["messages"], max_tokens=4, extra_body={"ignore_eos": True}
+        )
     assert answer.usage.completion_tokens == 4

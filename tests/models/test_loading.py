@@ -173,7 +173,7 @@ def test_a_mistral_config_with_layer_types_takes_the_fast_path(tmp_path, quantiz
     edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
     model = load_target(folder, "cpu", quantize=quantize)
     assert route.read(model).route.own_forward is None
-    assert [layer.window for layer in borrowing.borrow(model).layers] == [None, 3]
+    assert [layer.mixer.heads.window for layer in borrowing.borrow(model).layers] == [None, 3]
     assert_same_as_generate(model, None, **padded([list(range(5, 14))]), max_new_tokens=8)
 
 

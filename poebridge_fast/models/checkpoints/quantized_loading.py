@@ -12,6 +12,7 @@ from ... import compat
 from ..families import BY_MODEL_TYPE
 from ..weights import packing
 from ..weights.formats import Quantized
+from ..weights.huge_pages import allocator
 from ..weights.quantized import quantize, replace_modules
 from ..weights.stacked import stacked_if_quantized
 from . import stored_weights
@@ -70,7 +71,7 @@ def _keep(model: Any, checkpoint: Checkpoint, kept: Kept, device: torch.device) 
     )
     for name in (name for name in kept if name not in held):
         module = model.get_submodule(name)
-        weight = torch.empty_like(module.weight, device=device)
+        weight = allocator(module.weight.nbytes, device)(module.weight)
         for part, rows in zip(kept[name], weight.chunk(len(kept[name])), strict=True):
             part.widen_into(rows)  # it can overflow the model's dtype
             checkpoint.check_extremes(weight.dtype, {part.needed[0]: torch.stack(rows.aminmax())}, ())
