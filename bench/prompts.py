@@ -36,4 +36,5 @@ def _topics_in_turn(name: str) -> list[Prompt]:
 
 
 TUNING, MEASURED = _topics_in_turn("tuning"), _topics_in_turn("measured")
+CODE_EDITS = [Prompt("edit", each) for each in _FILE["texts"]["code_edits"]]  # longer ones, to measure on
 TOPICS = tuple(_FILE["measured"])

@@ -21,6 +21,7 @@ FOLDER = Path("build/llama.cpp")
 TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize", "llama-server", "llama-perplexity")
 # Its counterpart of each of our formats.
 TYPES = {"bfloat16": "BF16", "lossless": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+FLASH = ("on", "off")
 TUNED = Path("docs/results/cpu-speed.json")  # has its best settings beside each
 _UNMAPPED = ("--load-mode", "none")  # it copies its weights, as we do, since mapped ones can be much slower
 _AVX2 = [
@@ -109,11 +110,11 @@ class LlamaCpp:
         if not path.exists():
             partial = path.with_suffix(".partial")
             if kind == "BF16":
-                checkpoint = snapshot_download(
-                    name, allow_patterns=["*.json", "*.txt", "*.jinja", "*.safetensors"]
-                )
+                files = ["*.json", "*.txt", "*.jinja", "*.safetensors"]
+                checkpoint = name if os.path.isdir(name) else snapshot_download(name, allow_patterns=files)
                 script = self._source / "convert_hf_to_gguf.py"
-                _run(sys.executable, script, checkpoint, "--outtype", "bf16", "--outfile", partial)
+                own = ["--no-mtp"] * ("Qwen3.5" in name)  # a random model has no such head
+                _run(sys.executable, script, checkpoint, "--outtype", "bf16", "--outfile", partial, *own)
             else:
                 self._tool("llama-quantize", self.weights(name, "BF16"), partial, kind)
             os.replace(partial, path)

@@ -17,7 +17,6 @@ import argparse
 import functools
 import itertools
 import os
-import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,8 @@ from poebridge_kernels.cpu import program
 
 from ..prompts import MEASURED, TOPICS, TUNING, Prompt
 from . import limits, report
-from .llama_cpp import FOLDER, LOOKUPS, RELEASE, TYPES, Drafting, LlamaCpp, counterparts, tuned
+from .llama_cpp import FLASH, FOLDER, LOOKUPS, RELEASE, TYPES, Drafting, LlamaCpp, counterparts, tuned
+from .ours import decoded, prefilled
 
 DRAFTER, TARGET = presets.SMOL
 TOKENS, PLAIN_TOKENS, PREFILL, LONG = 64, 16, 256, 4000
@@ -41,7 +41,6 @@ SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.95, "top_k": 0, "se
 # What llama.cpp may choose from. A p_min above 0 lets its drafter stop when it is unsure.
 DRAFTINGS = [Drafting("Q8_0", *each) for each in ((3, 0.0), (7, 0.0), (7, 0.6), (15, 0.8))]
 LOOKUP = LOOKUPS[-1]  # short copies, which suit new text
-FLASH = ("on", "off")
 CLEARLY = 1.15  # the ratio of two short trials that is more than noise
 LONG_QUESTION = "Explain in detail how this licence lets me use the software."
 
@@ -96,11 +95,10 @@ class Contest:
         return {kind: row | theirs for kind, row in rows.items()}
 
     def prefill(self) -> dict[str, Row]:
-        ids, rows = torch.randint(100, 10000, (1, PREFILL)), {}
-        for kind, model in self.models.items():
-            began = time.perf_counter()
-            autoregressive_generate(model, ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)
-            rows[kind] = {"ours_prefill": (PREFILL, time.perf_counter() - began)}
+        rows = {
+            kind: {"ours_prefill": (PREFILL, prefilled(model, PREFILL))}
+            for kind, model in self.models.items()
+        }
         (rate,) = self._peer.rates(self._weights, self.flash, [PREFILL], 0)
         return {kind: row | {"theirs_prefill": (PREFILL, PREFILL / rate)} for kind, row in rows.items()}
 
@@ -134,35 +132,14 @@ class Contest:
         return sizes | {"flash_attention": self.flash, "drafting": drafting}
 
     def _ours(self, kind: str, prompt: str, tokens: int, **arguments: Any) -> tuple[tuple[int, float], int]:
-        """The tokens after the first with their seconds, and the rounds."""
         generate: Any = fast_generate if "draft_model" in arguments else autoregressive_generate
-        inputs, clock = self._tokenizer(prompt, return_tensors="pt"), _Clock()
-        stats = generate(
-            self.models[kind],
-            **inputs,
-            max_new_tokens=tokens,
-            streamer=clock,
-            return_dict_in_generate=True,
-            **{"do_sample": False} | arguments,
-        ).stats
-        return (stats.new_tokens - 1, clock.times[-1] - clock.times[1]), stats.rounds - 1
+        return decoded(
+            generate, self.models[kind], self._tokenizer(prompt, return_tensors="pt"), tokens, **arguments
+        )
 
     def _theirs(self, prompt: str, tokens: int, how: Any, sampling: dict[str, Any]) -> tuple[int, float]:
         flags = how if self._draft is None else how.flags(self._peer.weights(DRAFTER, how.drafter))
         return self._peer.drafted(self._weights, self.flash, flags, prompt, tokens, sampling)[:2]
-
-
-class _Clock:
-    """A streamer. It notes when the prompt and each token come."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        """Nothing waits for it."""
 
 
 def main() -> None:

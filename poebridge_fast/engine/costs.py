@@ -1,12 +1,15 @@
 """What a round costs on a CPU: the target's pass by its rows, a step of the drafter, and the lookup."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 FREE_ROWS = 5  # before any timing: with this many rows, arithmetic takes as long as reading the weights
 NOISE, DRIFT, WARP = 0.08, 0.03, 0.008  # in log seconds: of a timing; of the level and shape, a round
 SHAPE_DOUBT = 0.08  # of the first guess, from one row count to the next
+
+Reading = Callable[[np.ndarray], np.ndarray]  # the bytes that passes of so many rows read, against one row's
 
 
 class Costs:
@@ -17,12 +20,14 @@ class Costs:
     tree.
     """
 
-    def __init__(self, most_rows: int, first_step: float, step: float) -> None:
+    def __init__(
+        self, most_rows: int, first_step: float, step: float, reading: Reading = np.ones_like
+    ) -> None:
         self.first_step, self.step = first_step, step  # a round's first also reads the new text
         self.lookup = 0.0  # with the host's work on the tree
         beyond = np.geomspace(16, max(most_rows, 16), 2 * math.ceil(math.log2(max(most_rows / 16, 1))) + 1)
         self._rows = np.array([*range(1, 16), *beyond], dtype=float)
-        self._log_seconds = np.log1p((self._rows / FREE_ROWS) ** 3) / 3
+        self._log_seconds = np.log(reading(self._rows) ** 3 + (self._rows / FREE_ROWS) ** 3) / 3
         places = np.arange(len(self._rows))
         self._shape = np.minimum.outer(places, places)  # the covariance of a random walk over row counts
         self._covariance = 100.0 + SHAPE_DOUBT**2 * self._shape  # the level is unknown

@@ -13,6 +13,7 @@ from poebridge_kernels.layout import CausalLayout, TreeLayout
 
 from ..backends import Backend
 from ..config import DraftPolicy
+from .costs import Reading
 from .paths import Path, tree_of
 from .prefixes import Saved
 from .sequence import Workload
@@ -184,6 +185,7 @@ class Models(Protocol):
     takes_lookup: bool  # beside a drafter, both models must take a tree that branches
     first_step: float  # a first guess at the cost of a round's first drafter step, in passes of the target
     later_step: float
+    reading: Reading  # the target's
 
     def target(
         self, config: EngineConfig, capacity: int, backend: Backend, reader: HiddenStateReader | None

@@ -35,6 +35,7 @@ class SizedTreeMethod(TreeMethod):
         self._children = min(CHILDREN, self._max_children) if branches else 1
         is_conditional = self.proposer is not None and self.proposer.model.is_conditional
         self._step_costs = models.first_step, models.later_step * is_conditional
+        self._reading = models.reading
         self._sizer, self._has_begun = self._new_sizer(), False
         self._steps = self._rows = 0  # of the last round
         self._step_seconds = self._lookup_seconds = 0.0  # likewise
@@ -59,7 +60,7 @@ class SizedTreeMethod(TreeMethod):
 
     def _new_sizer(self) -> TreeSizer:
         rows = self.config.max_rows
-        costs = Costs(self.config.slots * rows, *self._step_costs)
+        costs = Costs(self.config.slots * rows, *self._step_costs, self._reading)
         is_timed, recycles = self.target.model.batch_invariant, self.proposer is None
         return TreeSizer(costs, rows, is_timed, self._children > 1, recycles)
 

@@ -35,7 +35,7 @@ def plan_call(
         pair if stepped is None else SteppedPair(pair, GenerateSteps(model, inputs), options.mixture_weight)
     )
     if method is not None:
-        fitted = draft.options_for(workload, pair.device, pair.format)
+        fitted = draft.options_for(workload, pair.device, pair.format, pair.traffic.most_rows)
         return Plan(method, models, replace(workload, options=fitted), stepped)
     if stepped is not None and draft.spec.reads_target and options.mixture_weight > 0:
         raise ValueError(

@@ -26,10 +26,12 @@ def plan(pair: Pair, draft: DraftModel, workload: Workload, is_traced: bool = Fa
 
     Where "auto" gives each slot a share of the rows, a round gives the idle slots' shares to the busy ones.
     """
-    options = draft.options_for(workload, pair.device, pair.format)
+    options = draft.options_for(workload, pair.device, pair.format, pair.traffic.most_rows)
     is_shared = workload.options.tree_size == "auto" and options.tree_size not in ("auto", 1)
     if is_shared and pair.skips_idle_slots and workload.processors is None:
-        options = draft.options_for(replace(workload, slots=1), pair.device, pair.format)
+        options = draft.options_for(
+            replace(workload, slots=1), pair.device, pair.format, pair.traffic.most_rows
+        )
         workload = replace(workload, shared_rows=pair.format.free_rows)
     method: type[Method] = TreeMethod if options.tree_size else WindowsMethod
     if options.tree_size == "auto":

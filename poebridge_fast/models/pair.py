@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from ..backends import Backend
+from ..engine.costs import Reading
 from ..engine.interfaces import Drafter, EngineConfig, HiddenStateReader, Target
 from .builders import target_of
 from .drafters.base import DraftModel, Setup
 from .fallback import route
 from .families.borrowing import device_of
+from .traffic import Traffic
 from .vocabulary import Vocabulary
 from .weights.formats import PLAIN, WeightFormat
 from .weights.modules import QuantizedLinear, parameter_count
@@ -36,9 +38,11 @@ class Pair:
         self.scores_trees = self.target_route.best_path is None
         both_branch = self.scores_trees and self.drafter_route.best_path is None
         self.takes_lookup = both_branch or not self.has_drafter
+        self.traffic = Traffic.of(model, self.target_route.own_forward is None)
+        self.reading: Reading = self.traffic.growth
         self.first_step = self.later_step = 0.0
         if self.has_drafter:
-            size, read = _bytes(model), (_bytes(draft), draft.step_bytes())
+            size, read = self.traffic.bytes(), (_bytes(draft), draft.step_bytes())
             self.first_step, self.later_step = (STEP_OVERHEAD + each / size for each in read)
         self._model, self._draft = weakref.ref(model), weakref.ref(draft)
         self._aligner = draft.aligner(vocabulary, ends)

@@ -164,16 +164,25 @@ class DraftModel(nn.Module):
             )
         return options
 
-    def options_for(self, workload: Workload, device: torch.device, form: WeightFormat = PLAIN) -> Options:
+    def options_for(
+        self,
+        workload: Workload,
+        device: torch.device,
+        form: WeightFormat = PLAIN,
+        most_rows: int | None = None,
+    ) -> Options:
         """Its options, settled for its size. tree_size stays "auto" only where the host can size trees.
 
-        Elsewhere it is a slot's share of the rows that are nearly free in `form`, the target's format.
+        Elsewhere it is a slot's share of the rows that are nearly free in `form`, the target's format, and
+        at most `most_rows`.
         """
         options, trees = workload.options, self.spec.trees
         if options.tree_size != "auto" or _is_on_host((self.device.type, device.type), options.backend):
             return options
         assert trees is not None
-        rows = min(trees[device.type != "cpu"].rows, form.free_rows // workload.slots)
+        rows = min(
+            trees[device.type != "cpu"].rows, form.free_rows // workload.slots, most_rows or form.free_rows
+        )
         return replace(options, tree_size=rows if rows >= LEAST_TREE else 1)
 
     def _fitted(self, options: Options) -> Options:
