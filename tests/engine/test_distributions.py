@@ -14,7 +14,7 @@ from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine.plain import PlainMethod
 
 from .. import drafters, engines
-from ..factory import Letters, padded, tabular, tiny_drafter, tiny_target
+from ..factory import FAMILIES, Letters, padded, tabular, tiny_drafter, tiny_target
 from ..oracle import SIGNIFICANCE, BlockOracle, Case, CausalOracle, Oracle, p_value, total_variation
 
 PROMPT = [1, 0, 1]
@@ -180,6 +180,26 @@ def test_a_causal_drafter_keeps_the_promises(case, sizes, planted, where):
     oracle, bias = CausalOracle(*pair, PROMPT, case, sizes), ("draft", 1.6) if planted else None
     exact = oracle.bridged() if case.mixture_weight else oracle.target_alone()
     judge(sample(pair, case, where, SAMPLES[planted], bias), exact, planted)
+
+
+@WHERE
+@PLANTED
+@pytest.mark.parametrize(
+    ("family", "case"),
+    [
+        pytest.param("qwen3_5_moe_text", Case(0.8, 2, 3, 3, 3, 0.7, 1.5), id="a hybrid, two windows"),
+        pytest.param("qwen3_5_moe_text", Case(0.5, 1, 3, 4, tree_size=7), id="a hybrid, a tree"),
+        pytest.param(
+            "gemma4_text", Case(0, 1, 3, 4, **TRUNCATIONS, tree_size=6), id="Gemma 4, an exact tree"
+        ),
+    ],
+)
+def test_hybrids_and_experts_keep_the_promises(family, case, planted, where):
+    sizes = {"num_hidden_layers": 2} | FAMILIES[family] | {"tie_word_embeddings": False}
+    pair = tiny_target(4, family, spread=0.8, **sizes), tiny_drafter(4, spread=0.8)
+    oracle, bias = Oracle(*pair, PROMPT, case), ("draft", 2.5) if planted else None
+    exact = oracle.bridged() if case.mixture_weight else oracle.target_alone()
+    judge(sample(pair, case, where, 1024, bias), exact, planted)
 
 
 def test_the_test_tells_which_nodes_a_causal_drafter_has_read():

@@ -16,6 +16,7 @@ from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.engine.sizing import Source, TreeSizer
 from poebridge_fast.models.decoder.native_decoder import NativeDecoder
 from poebridge_fast.models.drafters.causal import CausalDraftModel
+from poebridge_fast.models.traffic import Traffic
 
 from .. import drafters, engines, factory
 
@@ -232,3 +233,18 @@ def test_a_drafter_with_broken_logits_only_loses_its_guesses():
     draft.model.lm_head.weight.data[3] = torch.nan
     arguments = factory.random_prompts(4) | {"max_new_tokens": 6}
     assert torch.equal(fast_generate(target, draft_model=draft, **arguments), target.generate(**arguments))
+
+
+def test_trees_are_smaller_where_rows_read_more_experts():
+    model = factory.full_target("granitemoe", num_local_experts=64, num_experts_per_tok=2)
+    sparse, dense = Traffic.of(model, True), Traffic.of(model, False)
+    everything, experts = dense.bytes(), 2 * 64 * 3 * 48 * 32 * 4
+    assert sparse.bytes() == pytest.approx(everything - experts * 62 / 64)
+    assert sparse.bytes(10**6) == everything == dense.bytes(16)
+    assert (sparse.most_rows, dense.most_rows) == (4, None)
+
+    def rows(traffic):
+        sizer = TreeSizer(Costs(16, 0.0, 0.0, traffic.growth), 16, False)
+        return len(sizer.grow({0: 16}, [()], None, lambda path: {Source.MATCH: [(1, 0.3), (2, 0.3)]}))
+
+    assert rows(sparse) < rows(dense)

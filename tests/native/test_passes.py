@@ -55,10 +55,10 @@ def random_tree(size, sequence=0):
     return paths
 
 
-def on_tree(made, paths, roots, prefix):
+def on_tree(made, paths, roots, prefix, **more):
     tree, rows = tree_of(paths, len(roots), torch.device("cpu"))
     ids = torch.where(tree.tokens < 0, torch.tensor(roots)[:, None], tree.tokens)
-    found = logits(made, ids, TreeLayout(*extent(ids, prefix, tree.sizes), tree, 2))
+    found = logits(made, ids, TreeLayout(*extent(ids, prefix, tree.sizes), tree, 2), **more)
     return {path: found[path[0], row] for path, row in rows.items()}
 
 
@@ -84,6 +84,8 @@ def test_logits_are_pytorchs(instruction_set, kind, family):
         (2, 2, 16, {"window": 3}),
         (2, 1, 256, {"window": 21, "causal": True, "scale": 0.1}),
         (2, 1, 16, {"causal": True}),
+        (8, 1, 512, {}),
+        (2, 2, 600, {"window": 9}),
     ],
 )
 def test_every_layout_equals_pytorchs(instruction_set, heads, key_heads, size, attention):

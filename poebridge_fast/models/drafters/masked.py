@@ -88,7 +88,13 @@ class MaskedDraftModel(DraftModel):
     def aligner(self, vocabulary: Vocabulary, target_ends: frozenset[int]) -> Aligner:
         return Aligner(vocabulary, target_ends, self.model, self.tokenizer, self.device, self.mask_id)
 
-    def options_for(self, workload: Workload, device: torch.device, form: WeightFormat = PLAIN) -> Options:
+    def options_for(
+        self,
+        workload: Workload,
+        device: torch.device,
+        form: WeightFormat = PLAIN,
+        most_rows: int | None = None,
+    ) -> Options:
         """If the masks would leave no room for text, they get half of the context."""
         options = workload.options
         fits = min(options.max_lookahead, workload.max_new_tokens) < self.context
