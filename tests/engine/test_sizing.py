@@ -162,7 +162,7 @@ def reads(monkeypatch):
     found, read = [], NativeDecoder.read
 
     def noting(self, rows, *arguments, **more):
-        found.append((self.weights.norm.data_ptr(), rows.copy()))
+        found.append((self.weights.norm.weight.data_ptr(), rows.copy()))
         return read(self, rows, *arguments, **more)
 
     monkeypatch.setattr(NativeDecoder, "read", noting)

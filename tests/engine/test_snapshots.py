@@ -1,4 +1,4 @@
-"""Models whose state cannot be cut, in a running batch: each sequence makes the tokens that it would alone."""
+"""Models whose state cannot be cut, in a running batch: each sequence makes the same tokens alone."""
 
 import pytest
 import torch
@@ -45,7 +45,7 @@ def test_chats_go_on_from_snapshots_of_which_few_are_kept(family):
     chats, counts = [system + tokens(150) for _ in range(2)], []
     for turn in range(4):
         for chat in chats:
-            # As when a template drops the thoughts: the next turn lacks the answer, and the tokens that open it.
+            # As when a template drops thoughts: the next turn lacks the answer, and the tokens before it.
             count, made = reused(scheduler, sequence := bench.sequence(chat + [1, 2, 3], 8))
             assert turn < 3 or made == bench.alone(sequence)
             counts.append(len(chat) - count)

@@ -12,6 +12,7 @@ from poebridge_fast import backends, fast_generate, load_draft_model
 from poebridge_fast.backends import pytorch
 from poebridge_fast.models.decoder.cache import Cache, Room
 from poebridge_fast.models.decoder.decoder import Decoder
+from poebridge_fast.models.decoder.mlps import Dense
 from poebridge_fast.models.fallback import coverage, route
 from poebridge_fast.models.families import borrowing
 from poebridge_fast.models.weights import packing
@@ -44,8 +45,8 @@ def test_packed_weights_give_merged_products_and_the_same_logits(family):
     wanted = model(ids).logits
     packing.pack(model.model)
     layer = borrowing.borrow(model).layers[-1]
-    if "moe" not in family and "gemma4" not in family:
-        assert len(layer.mixer.inputs.linears) == len(layer.mlp.gate_up.linears) == 1
+    assert len(layer.mixer.inputs.linears) == 1 or "v_proj" not in str(model.model.layers[-1])
+    assert not isinstance(layer.mlp, Dense) or len(layer.mlp.gate_up.linears) == 1
     torch.testing.assert_close(our_logits(model, ids, "torch", True), wanted, atol=1e-4, rtol=1e-4)
 
 

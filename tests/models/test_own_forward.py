@@ -146,7 +146,7 @@ def test_a_target_whose_cache_cannot_be_rolled_back_reads_no_more_than_in_genera
 )
 def test_image_text_classes_work_on_text_and_refuse_images(family, marks, tree_size):
     target, inputs = image_text_model(family), padded([[3, 1, 4, 1, 5], [9, 2]]) | {"max_new_tokens": 8}
-    assert (assert_logits_as_generate(target, tree_size, **inputs) > 1) == (family != "qwen3_5")
+    assert assert_logits_as_generate(target, tree_size, **inputs) > 1
     if marks:  # as their processors add
         assert_logits_as_generate(target, tree_size, **inputs, **{marks: inputs["input_ids"] * 0})
         with pytest.raises(ValueError, match=f"{marks} is not supported"):

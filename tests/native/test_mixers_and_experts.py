@@ -1,4 +1,4 @@
-"""The native delta rule, experts and wide heads, on every instruction set: right, and the same in any pass."""
+"""The native delta rule, experts and wide heads, on each instruction set: right, and alike in any pass."""
 
 import pytest
 import torch
