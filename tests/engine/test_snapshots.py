@@ -46,7 +46,7 @@ def test_chats_go_on_from_snapshots_of_which_few_are_kept(family):
     for turn in range(4):
         for chat in chats:
             # As when a template drops thoughts: the next turn lacks the answer, and the tokens before it.
-            count, made = reused(scheduler, sequence := bench.sequence(chat + [1, 2, 3], 8))
+            count, made = reused(scheduler, sequence := bench.sequence([*chat, 1, 2, 3], 8))
             assert turn < 3 or made == bench.alone(sequence)
             counts.append(len(chat) - count)
             chat += tokens(100)
