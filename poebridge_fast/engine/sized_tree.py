@@ -20,6 +20,7 @@ from .state import Snapshot
 from .tree import Guessed, TreeKey, TreeMethod
 
 CHILDREN = 4  # that the drafter offers to a node
+COPYING = 6  # a text whose last so many tokens have occurred before is probably being copied
 
 
 class SizedTreeMethod(TreeMethod):
@@ -66,6 +67,8 @@ class SizedTreeMethod(TreeMethod):
 
     def _launch(self, key: TreeKey, host: Snapshot) -> Outcome:
         self._host, self._is_first = host, not host.new_tokens[host.active].any()
+        if self._sizer.is_paused and self.lookup is not None and any(map(self._is_copying, _active(host))):
+            self._sizer.resume()
         sizer, drafts, began = self._sizer, self._sizer.drafts, time.perf_counter()
         outcome = self._round(key)
         if not self._is_first:
@@ -78,6 +81,12 @@ class SizedTreeMethod(TreeMethod):
             after = Snapshot(self.state.table.numpy())
             sizer.learn({b: after.chunk[: after.chunk_len[b], b].tolist() for b in _active(host)})
         return outcome
+
+    def _is_copying(self, slot: int) -> bool:
+        """It costs far less than the lookup does, so a paused round can ask."""
+        text = self.state.token_ids.numpy()[slot, : self._host.length[slot]]
+        ends = np.flatnonzero(text[COPYING - 1 : -1] == text[-1])[:, None]
+        return len(ends) > 0 and bool((text[ends + np.arange(COPYING)] == text[-COPYING:]).all(1).any())
 
     def _tree(self, key: TreeKey) -> Guessed:
         """A round of new sequences alone has only roots, whose logits a prefill may have made already."""

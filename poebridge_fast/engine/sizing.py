@@ -8,7 +8,7 @@ is worth something too, since it improves later guesses.
 The engine times its own passes, and learns how often the target agrees with each source at each level of
 confidence. What it learns lasts from call to call. A batch's sequences compete for rows, so trees shrink as
 the batch fills. Drafting that loses time is paused, and trying it again may take only `ALLOWANCE` of the
-time.
+time. It resumes at once when a text begins to copy.
 """
 
 import bisect
@@ -143,6 +143,10 @@ class TreeSizer:
     def lend(self, budget: int) -> None:
         """For a new sequence, of which earlier ones' losses say little."""
         self._credit = max(self._credit, min(TRIAL * budget, MOST_CREDIT))
+
+    def resume(self) -> None:
+        """For a text that has begun to copy, of which earlier losses say nothing."""
+        self._credit = FIRST_CREDIT
 
     def grow(
         self,
