@@ -20,6 +20,7 @@ from .state import Snapshot
 from .tree import Guessed, TreeKey, TreeMethod
 
 CHILDREN = 4  # that the drafter offers to a node
+COPYING = 6  # a text whose last so many tokens have occurred before is probably being copied
 
 
 class SizedTreeMethod(TreeMethod):
@@ -35,6 +36,7 @@ class SizedTreeMethod(TreeMethod):
         self._children = min(CHILDREN, self._max_children) if branches else 1
         is_conditional = self.proposer is not None and self.proposer.model.is_conditional
         self._step_costs = models.first_step, models.later_step * is_conditional
+        self._reading = models.reading
         self._sizer, self._has_begun = self._new_sizer(), False
         self._steps = self._rows = 0  # of the last round
         self._step_seconds = self._lookup_seconds = 0.0  # likewise
@@ -59,12 +61,14 @@ class SizedTreeMethod(TreeMethod):
 
     def _new_sizer(self) -> TreeSizer:
         rows = self.config.max_rows
-        costs = Costs(self.config.slots * rows, *self._step_costs)
+        costs = Costs(self.config.slots * rows, *self._step_costs, self._reading)
         is_timed, recycles = self.target.model.batch_invariant, self.proposer is None
         return TreeSizer(costs, rows, is_timed, self._children > 1, recycles)
 
     def _launch(self, key: TreeKey, host: Snapshot) -> Outcome:
         self._host, self._is_first = host, not host.new_tokens[host.active].any()
+        if self._sizer.is_paused and self.lookup is not None and any(map(self._is_copying, _active(host))):
+            self._sizer.resume()
         sizer, drafts, began = self._sizer, self._sizer.drafts, time.perf_counter()
         outcome = self._round(key)
         if not self._is_first:
@@ -77,6 +81,12 @@ class SizedTreeMethod(TreeMethod):
             after = Snapshot(self.state.table.numpy())
             sizer.learn({b: after.chunk[: after.chunk_len[b], b].tolist() for b in _active(host)})
         return outcome
+
+    def _is_copying(self, slot: int) -> bool:
+        """It costs far less than the lookup does, so a paused round can ask."""
+        text = self.state.token_ids.numpy()[slot, : self._host.length[slot]]
+        ends = np.flatnonzero(text[COPYING - 1 : -1] == text[-1])[:, None]
+        return len(ends) > 0 and bool((text[ends + np.arange(COPYING)] == text[-COPYING:]).all(1).any())
 
     def _tree(self, key: TreeKey) -> Guessed:
         """A round of new sequences alone has only roots, whose logits a prefill may have made already."""
