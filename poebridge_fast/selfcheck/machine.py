@@ -30,6 +30,8 @@ CASES = {
     "DSpark drafter": Case("dspark"),
     "DFlash 2 drafter": Case("dflash2"),
     "EAGLE-3 drafter": Case("eagle3"),
+    "Qwen's multi-token head": Case("mtp"),
+    "Gemma 4's assistant": Case("assistant"),
     "fp8 weights": Case("block", form=FP8, rounds=8),  # a fault needs longer to pass its tolerance
     "int8 weights": Case("block", form=INT8),
     "int4 weights": Case("block", form=INT4),

@@ -60,7 +60,7 @@ def check(case: Case, device: torch.device, backend_name: str) -> str:
         require("wrong numbers" not in str(error), str(error))  # then the device has the format, and errs
         raise Skipped(str(error)) from error
     backend, dtype = backends.choose(backend_name, device), half_precision(device, backend_name)
-    pair = tiny.target(device, dtype, case.form), tiny.drafter(case.kind, device, dtype, case.form)
+    pair = tiny.pair(case.kind, device, dtype, case.form)
     lockstep = Lockstep(pair[1].is_model, FP8_TOLERANCE if case.form is FP8 else TOLERANCE)
     with graphs.eager():
         eager = _run(case, *pair, Runtime(lockstep.recording(backend)))

@@ -3,14 +3,25 @@
 All share one layer shape, with the head size of real models, so that a GPU compiles few kernels for them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import (
+    Gemma4AssistantConfig,
+    Gemma4AssistantForCausalLM,
+    Gemma4ForCausalLM,
+    Gemma4TextConfig,
+    Qwen3_5ForCausalLM,
+    Qwen3_5TextConfig,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+)
 
 from poebridge_kernels import packed
 
+from ..models.drafters.assistant import AssistantDraftModel
 from ..models.drafters.base import DraftModel
 from ..models.drafters.block import BlockDraftModel
 from ..models.drafters.block_network import DFlashModel
@@ -21,9 +32,11 @@ from ..models.drafters.eagle import EagleDraftModel
 from ..models.drafters.eagle_network import EagleModel
 from ..models.drafters.lookup import LOOKUP
 from ..models.drafters.masked import MaskedDraftModel
+from ..models.drafters.mtp import MtpDraftModel
+from ..models.drafters.mtp_network import MtpModel
 from ..models.weights import packing
 from ..models.weights.formats import QUANTIZED, Packed, Quantized
-from ..models.weights.modules import QuantizedLinear
+from ..models.weights.modules import QuantizedLinear, embedding_scale
 from ..models.weights.quantized import formats_for, quantize
 
 VOCAB, DEPTH = 512, 4
@@ -56,7 +69,50 @@ def target(device: torch.device, dtype: torch.dtype, form: Quantized | None) -> 
     return _made(Qwen3ForCausalLM(Qwen3Config(num_hidden_layers=2, **_SIZES)), 0, device, dtype, form)
 
 
-def drafter(kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None) -> DraftModel:
+def pair(
+    kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None
+) -> tuple[Any, DraftModel]:
+    """A target, and a drafter of this kind for it."""
+    if kind not in _OWN_TARGETS:
+        return target(device, dtype, form), _drafter(kind, device, dtype, form)
+    wrap, build = _OWN_TARGETS[kind]
+    model, network = (_made(each, seed, device, dtype, form) for seed, each in enumerate(build()))
+    packing.pack(network)
+    return model, wrap(network, None)
+
+
+def _qwen_and_head() -> tuple[Any, Any]:
+    whole, head = (
+        Qwen3_5TextConfig(num_hidden_layers=n, layer_types=["full_attention"] * n, **_SIZES) for n in (2, 1)
+    )
+    return Qwen3_5ForCausalLM(whole), MtpModel(head)
+
+
+def _gemma_and_assistant() -> tuple[Any, Any]:
+    text: dict[str, Any] = _SIZES | {"global_head_dim": _SIZES["head_dim"], "sliding_window": 16}
+    text |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "tie_word_embeddings": False}
+    config = Gemma4AssistantConfig(
+        text_config=Gemma4TextConfig(**text, num_kv_shared_layers=2),
+        backbone_hidden_size=_SIZES["hidden_size"],
+        tie_word_embeddings=False,
+        use_ordered_embeddings=True,
+        num_centroids=16,
+        centroid_intermediate_top_k=16,  # all of them, as for DFlash 2's candidates
+    )
+    assistant: Any = Gemma4AssistantForCausalLM(config)
+    assistant.masked_embedding.token_ordering.copy_(torch.arange(VOCAB).flip(0))
+    return Gemma4ForCausalLM(Gemma4TextConfig(**text)), assistant
+
+
+# The kinds that need a target of their own family.
+_OWN_TARGETS: dict[str, tuple[type[DraftModel], Callable[[], tuple[Any, Any]]]] = {
+    "mtp": (MtpDraftModel, _qwen_and_head),
+    "assistant": (AssistantDraftModel, _gemma_and_assistant),
+}
+
+
+def _drafter(kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None) -> DraftModel:
     if kind == "lookup":
         return LOOKUP
     wrap, network, settings = _TRAINED.get(kind, (CausalDraftModel, Qwen3ForCausalLM, {}))
@@ -71,13 +127,18 @@ def drafter(kind: str, device: torch.device, dtype: torch.dtype, form: Quantized
 def _made(model: Any, seed: int, device: torch.device, dtype: torch.dtype, form: Quantized | None) -> Any:
     """Each map keeps the size of its input, so that every part of a layer shows in the logits."""
     generator = torch.Generator().manual_seed(seed)
+    family, scale = model.config.model_type, embedding_scale(model.get_input_embeddings())
     for name, p in model.named_parameters():
         noise = torch.randn(p.shape, generator=generator)
         if p.ndim == 1 or "base_kernel" in name:
-            p.data = 1 + noise / 8
+            p.data = noise / 8 + (not family.startswith("qwen3_5"))  # whose norms add 1 themselves
+            if family.startswith("gemma4") and "q_norm" in name:  # its scores have no scale of their own
+                p.data /= len(p) ** 0.5
+        elif "embed_tokens" in name:
+            p.data = noise if scale is None else noise / scale
         else:
             spread = _LOGIT_SPREAD if "lm_head" in name else 0.25 if "kernel_projection" in name else 1
-            p.data = noise if "embed_tokens" in name else noise * spread / p.shape[-1] ** 0.5
+            p.data = noise * spread / p.shape[-1] ** 0.5
     model.to(device, dtype).eval()
     if form is not None and form.name in QUANTIZED:
         quantize(model, form, device)
