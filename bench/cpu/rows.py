@@ -50,7 +50,7 @@ def measure(model: Any, kind: str) -> dict[str, Any]:
     found: dict[str, Any] = {"one_row_seconds": median(lone), "costs": dict(zip(ROWS, ratios, strict=True))}
 
     limit, shares = limits.arithmetic(FOLDER, program.instruction_set(), kind), []
-    *_, last = weights.layers  # of which a prefill needs only q, k and v
+    last: Any = weights.layers[-1]  # of which a prefill needs only q, k and v
     skipped = (*last.mixer.out.linears, *last.mlp.gate_up.linears, *last.mlp.down.linears)
     products = sum(x.outputs * x.inputs for x in weights.linears) - sum(x.outputs * x.inputs for x in skipped)
     for _ in range(PREFILL_TURNS if limit else 0):

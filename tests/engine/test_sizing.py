@@ -16,6 +16,7 @@ from poebridge_fast.engine.sequence import Workload
 from poebridge_fast.engine.sizing import Source, TreeSizer
 from poebridge_fast.models.decoder.native_decoder import NativeDecoder
 from poebridge_fast.models.drafters.causal import CausalDraftModel
+from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.models.traffic import Traffic
 
 from .. import drafters, engines, factory
@@ -195,7 +196,12 @@ def test_a_causal_drafter_reads_only_new_nodes(reads):
 def test_each_guess_is_a_fresh_passes_even_after_undrafted_rounds(family, backend):
     target, draft = factory.full_target(), drafters.tiny_causal(48, family, spread=3)
     request = engines.request_for(
-        target, **factory.random_prompts(9, 2), draft=draft, max_new_tokens=20, backend=backend
+        target,
+        **factory.random_prompts(9, 2),
+        draft=draft,
+        max_new_tokens=20,
+        backend=backend,
+        prompt_lookup_num_tokens=0,
     )
     engine = engines.engine_for(target, draft, request)
     for turn, _ in enumerate(engines.steps(engine, request)):
@@ -252,7 +258,7 @@ def test_trees_are_smaller_where_rows_read_more_experts():
 
 def test_a_paused_lookup_resumes_when_the_text_begins_to_copy():
     target, _ = factory.counting_pair(20)
-    request = engines.request_for(target, torch.tensor([[0]]), max_new_tokens=40)
+    request = engines.request_for(target, torch.tensor([[0]]), LOOKUP, max_new_tokens=40)
     engine = engines.engine_for(target, None, request)
     engine.method._sizer._credit = -100.0
     engine.method._new_sizer = lambda: engine.method._sizer
