@@ -40,4 +40,4 @@ class Traffic(NamedTuple):
     def most_rows(self) -> int | None:
         """In a tree that no clock sizes; None if its rows read nothing more."""
         rows = 2 ** np.arange(2, 11)
-        return int(rows[max(np.sum(self.growth(rows) <= DEAREST) - 1, 0)]) if self.experts else None
+        return int(rows[self.growth(rows) <= DEAREST].max(initial=rows[0])) if self.experts else None

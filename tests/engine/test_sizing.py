@@ -257,11 +257,11 @@ def test_trees_are_smaller_where_rows_read_more_experts():
 
 
 def test_a_paused_lookup_resumes_when_the_text_begins_to_copy():
-    target, _ = factory.counting_pair(20)
+    target, _ = factory.counting_pair()
     request = engines.request_for(target, torch.tensor([[0]]), LOOKUP, max_new_tokens=40)
     engine = engines.engine_for(target, None, request)
     engine.method._sizer._credit = -100.0
     engine.method._new_sizer = lambda: engine.method._sizer
     engine.method._sizer.is_timed = False
     chunks = [len(step.chunk(0)) for step in engines.steps(engine, request)]
-    assert chunks[:25] == [1] * 25 and chunks[25] > 1  # 0 to 19, and then the six tokens from 0 to 5 again
+    assert chunks[:17] == [1] * 17 and chunks[17] > 1  # 0 to 11, and then the six tokens from 0 to 5 again
