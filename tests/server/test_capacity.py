@@ -10,6 +10,7 @@ from poebridge_fast import devices
 from poebridge_fast.config import Options
 from poebridge_fast.engine.snapshots import most_snapshots
 from poebridge_fast.models import memory
+from poebridge_fast.models.decoder.stores import LEAST_JOURNAL
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.drafters.lookup import LOOKUP
 from poebridge_fast.server import capacity
@@ -96,7 +97,7 @@ def test_a_slots_bytes_are_those_of_the_engines_caches_and_snapshots(family):
         rounds = memory.Rounds(cache.capacity, config.max_rows, config.max_chunk)
         fixed = memory.slot_bytes(target, rounds, spec is not None)
         assert cache.nbytes == 2 * (cache.capacity * memory.token_bytes(target, spec) + fixed.slot)
-        assert nbytes(model.snapshot(0, 69)) == fixed.snapshot
+        assert nbytes(model.snapshot(0, 69 + LEAST_JOURNAL)) == fixed.snapshot
 
 
 def test_a_hybrids_states_and_snapshots_cost_it_slots_and_context(monkeypatch):

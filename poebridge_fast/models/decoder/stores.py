@@ -94,12 +94,13 @@ class SlidingKeysAndValues(KeysAndValues):
         if self.capacity < self.most:
             super().grow(min(capacity, self.most))
 
-    def slide(self, slot: int, length: int, rows: int) -> None:
-        """Make room for so many rows after this length. A queued round may have added some of them."""
+    def slide(self, slot: int, length: int, rows: int, is_queued: bool) -> None:
+        """Make room for so many rows after this length. If a round `is_queued`, it may write some of them."""
         if length + rows - self._origins[slot] >= self.most:
             shift = length - self._kept - self._origins[slot]
-            moved = self.entries[:, :, slot, shift:-1].clone()
-            self.entries[:, :, slot, : moved.shape[2]] = moved
+            for layer in self.entries[:, :, slot]:  # one at a time, since each takes a copy
+                moved = layer[:, shift:-1][:, : self._kept + rows * is_queued]
+                layer[:, : moved.shape[1]] = moved.clone()
             self._set_origin(slot, length - self._kept)
 
     def commit(self, backend: Backend, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
@@ -156,8 +157,8 @@ class DeltaStates:
 
     @property
     def snapshot_bytes(self) -> int:
-        """A prefill leaves no token waiting, so a snapshot holds only those that the convolution reads."""
-        return self.states[:, 0].nbytes + self.journal[:, 0, : self.taps - 1].nbytes
+        """At most. Usually only one token is waiting."""
+        return self.states[:, 0].nbytes + self.journal[:, 0, : self.taps - 1 + LEAST_JOURNAL].nbytes
 
     def grow(self, capacity: int) -> None:
         """Its size does not depend on the texts'."""

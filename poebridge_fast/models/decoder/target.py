@@ -90,12 +90,12 @@ class DecoderTarget(Target):
 
     def before_round(self, host: Snapshot) -> None:
         if self.decoder.cache.sliding is not None:
-            self._slide(slice(0, None), host.length - 1, host.active * self._lead)
+            self._slide(slice(0, None), host.length - 1, host.active * self._lead, is_queued=True)
 
-    def _slide(self, slots: slice, lengths: np.ndarray, rows: np.ndarray) -> None:
+    def _slide(self, slots: slice, lengths: np.ndarray, rows: np.ndarray, is_queued: bool = False) -> None:
         if (store := self.decoder.cache.sliding) is not None:
             for i in rows.nonzero()[0].tolist():
-                store.slide(slots.start + i, int(lengths[i]), int(rows[i]))
+                store.slide(slots.start + i, int(lengths[i]), int(rows[i]), is_queued)
 
     def save(self, slot: int, host: Snapshot) -> Saved:
         return self.decoder.cache.save(slot, int(host.length[slot]) - 1)
