@@ -52,7 +52,8 @@ class Engine:
         self._admitted: dict[int, tuple[Prefix | int, int]] = {}
         self._prefilling = np.zeros(workload.slots, dtype=bool)
         self._read = np.zeros((2, workload.slots), dtype=np.int64)  # of each prompt, by target and drafter
-        self._snapshots = [Snapshots(model, workload.slots) for model, _ in self.method.caches()]
+        rereads = 0 if self.method.proposer is None else self.method.proposer.model.rereads
+        self._snapshots = [Snapshots(model, workload.slots, rereads) for model, _ in self.method.caches()]
         self._is_offered = np.zeros(workload.slots, dtype=bool)
 
     def drain(self) -> None:

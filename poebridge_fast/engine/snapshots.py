@@ -27,8 +27,9 @@ def most_snapshots(slots: int) -> int:
 class Snapshots:
     """One model's. It holds none for a model that needs none."""
 
-    def __init__(self, model: Cached, slots: int) -> None:
-        self._model, self._most = model, most_snapshots(slots)
+    def __init__(self, model: Cached, slots: int, rereads: int) -> None:
+        """A drafter `rereads` so many tokens of a shared prefix, so snapshots lie that much before a block."""
+        self._model, self._most, self._rereads = model, most_snapshots(slots), rereads
         self._kept = OrderedDict[Text, StateSnapshot]()
         self._due: dict[
             int, dict[int, tuple[Text, bool]]
@@ -48,9 +49,9 @@ class Snapshots:
             return
         used = next((each for each in saved.snapshots if each.state is saved.state), None)
         branch, turn = shared - shared % BLOCK, (len(prompt) - TAIL) // BLOCK * BLOCK
-        marks = {max(turn, saved.length): False}
+        marks = {max(turn - self._rereads, saved.length): False}
         if branch - saved.length >= BLOCK and (used is None or used.is_branch):
-            marks[branch] = True
+            marks[branch - self._rereads] = True
         marks.pop(0 if used is None else used.length, None)
         self._due[slot] = {length: (Text.of(prompt[: length + 1], salt), x) for length, x in marks.items()}
         for each in saved.snapshots:  # they may come from an earlier engine

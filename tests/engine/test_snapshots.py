@@ -7,7 +7,7 @@ from poebridge_fast.engine.prefixes import BLOCK, Saved, StateSnapshot
 from poebridge_fast.engine.snapshots import most_snapshots
 from poebridge_fast.models.decoder import native_target, target
 
-from .. import factory
+from .. import drafters, factory
 from .test_scheduler import Bench, no_gradients, run  # noqa: F401
 
 FAMILIES = pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text"])
@@ -53,6 +53,14 @@ def test_chats_go_on_from_snapshots_of_which_few_are_kept(family):
     assert max(counts[2:]) <= 100 + BLOCK + 16
     assert reused(scheduler, bench.sequence(system + tokens(20), 2))[0] == 192
     assert len(scheduler.engine._snapshots[0]._kept) == most_snapshots(2)
+
+
+def test_snapshots_suit_a_drafter_that_rereads_a_token(monkeypatch):
+    monkeypatch.setattr(drafters, "full", lambda _, target: drafters.tiny_assistant(target))
+    bench = Bench("block, torch", factory.full_target("gemma4_text"), prompt_lookup_num_tokens=0)
+    scheduler, system = bench.scheduler(2, block=BLOCK), tokens(200)
+    counts = [reused(scheduler, bench.sequence(system + tokens(150), 2))[0] for _ in range(3)]
+    assert counts == [0, 0, 191]
 
 
 def test_a_snapshot_does_not_cross_salts():

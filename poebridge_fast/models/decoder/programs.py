@@ -13,6 +13,7 @@ from torch import Tensor
 from poebridge_kernels.cpu.fetching import Matrix, fastest
 from poebridge_kernels.cpu.program import Op, Operand, Program
 from poebridge_kernels.layout import Activation
+from poebridge_kernels.packed import Format
 from poebridge_kernels.recurrence import DeltaWeights
 
 from ...backends import Backend
@@ -223,6 +224,7 @@ class NativeSteps:
         self.program.add(Op.TOP, count, weights.choices, x=logits.operand, out=chosen.operand)
         traits: dict[str, Any] = {"y": chosen.operand, "experts": count, "choices": weights.choices}
         for op, linear in ((Op.EXPERTS_IN, weights.gate_up), (Op.EXPERTS_OUT, weights.down)):
+            assert matrix_of(linear).form != Format.LOSSLESS  # the C code would misplace its panels
             own: dict[str, Any] = {
                 "weight": self._weight(linear),
                 "fetching": fastest(matrix_of(linear).form),

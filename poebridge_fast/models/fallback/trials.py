@@ -1,5 +1,6 @@
 """Two short trial runs that back the tables: what we would compute, against what the model itself does."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,7 +28,7 @@ def decoder_differs(model: Any, causal: bool) -> bool:
     """Whether our decoder's logits for a few tokens are not those of the model's `forward`."""
     if _has_no_weights(model):
         return False
-    with _undisturbed(model):
+    with _undisturbed(model), _without_kernel_advice():
         weights, ids = borrowing.borrow(model), _some_ids(model, PROMPT + STEPS)
         rows, zero = ids.shape[1], ids.new_zeros(1)
         extent = (rows, zero, zero, zero + rows, rows)
@@ -80,6 +81,17 @@ def _undisturbed(model: Any) -> Iterator[None]:
     generators = torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws)
     with backends.on(device), torch.no_grad(), torch.autocast(device.type, enabled=False), generators:
         yield
+
+
+@contextmanager
+def _without_kernel_advice() -> Iterator[None]:
+    """transformers warns that its own delta rule is slow, which users would take to be about ours."""
+    logger, nothing = logging.getLogger("transformers.integrations.hub_kernels"), logging.Filter("nothing")
+    logger.addFilter(nothing)
+    try:
+        yield
+    finally:
+        logger.removeFilter(nothing)
 
 
 def _some_ids(model: Any, count: int) -> Tensor:
