@@ -28,7 +28,7 @@ class Snapshots:
     """One model's. It holds none for a model that needs none."""
 
     def __init__(self, model: Cached, slots: int, rereads: int) -> None:
-        """A drafter `rereads` so many tokens of a shared prefix, so snapshots lie that much before a block."""
+        """A drafter `rereads` so many shared tokens, so snapshots lie that much before a block's end."""
         self._model, self._most, self._rereads = model, most_snapshots(slots), rereads
         self._kept = OrderedDict[Text, StateSnapshot]()
         self._due: dict[
