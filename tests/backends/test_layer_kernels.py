@@ -12,7 +12,7 @@ from poebridge_fast import backends, ops
 from poebridge_fast.backends.pytorch.random import keys_of
 from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.selfcheck.tree import nodes_of
-from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
+from poebridge_kernels.layout import Activation, Layout, TreeLayout, WindowLayout
 from poebridge_kernels.outputs import Chunks
 
 # A few units in the last place of each dtype, on values of about 1.
@@ -62,6 +62,33 @@ def test_gemmas_norms_and_gelu(run, device, dtype):
         run.add_rms_norm(x, residual, weight, 1e-6, True, x_weight), rms_norm(total, 1 + weight.double())
     )
     assert_close(residual, total)
+
+
+def test_a_sigmoid_gate(run, device, dtype):
+    gate, up = torch.randn(1, 3, 2 * 40, device=device, dtype=dtype).chunk(2, -1)
+    assert_close(run.swiglu(gate, up, Activation.SIGMOID), gate.double().sigmoid() * up.double())
+
+
+def test_factors_of_the_update_and_of_the_residual(run, device, dtype):
+    x, residual = torch.randn(2, 1, 2, 112, device=device, dtype=dtype)
+    weight, scalar = torch.randn(113, device=device, dtype=dtype).split(112)
+    total = (residual.double() + 0.22 * x.double()) * scalar.double()
+    found = run.add_rms_norm(x, residual, weight, 1e-6, False, None, 0.22, scalar)
+    assert_close(found, rms_norm(total, weight))
+    assert_close(residual, total)
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_wide_heads_turn_by_the_texts_positions_in_a_cache_that_has_slid(run, device, has_keys):
+    q, k, v = torch.randn(2, 3, 10 * 512, device=device).split([8 * 512, 512, 512], -1)
+    table, norms = torch.rand(50, 2, 256, device=device), tuple(torch.rand(2, 512, device=device))
+    whole, slid = (q.new_zeros(2, 2, capacity, 1, 512) for capacity in (50, 8))
+    layout = WindowLayout(3, *torch.tensor([[0, 0], [44, 2], [3, 3]], device=device), 50, window=3)
+    wanted = backends.pytorch.rotate_and_store(q, k, v, norms, 1e-6, table, whole, layout)
+    layout = layout.from_origins(torch.tensor([40, 0], device=device), 8)
+    own = (k, v) if has_keys else (None, None)
+    assert_close(run.rotate_and_store(q, *own, norms, 1e-6, table, slid, layout), wanted)
+    assert_close(slid, torch.stack([whole[:, 0, 40:48], whole[:, 1, :8]], 1) * has_keys)
 
 
 @pytest.mark.parametrize("pairs", [0, 48])
@@ -219,6 +246,14 @@ def test_sliding_attention(run, device, case, sliding):
     assert out.isfinite().all()
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str
+)
+@pytest.mark.parametrize("head", [pytest.param(256, marks=pytest.mark.slow), 512])
+def test_wide_heads_with_split_keys(run, device, dtype, head):
+    check_tree_attention(run.attend, device, dtype, 4, head, [515], [9], 544, 1e3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("attention", ["triton", "sdpa"])
 @pytest.mark.parametrize(("tokens", "window"), [(672, None), (2048, None), (2048, 2048), (128, 32)])
@@ -264,7 +299,7 @@ def test_a_sliding_window_on_a_tree_counts_depths(run, device, sliding):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head", [96, 128, 256])
+@pytest.mark.parametrize("head", [96, 128, 256, 512])
 def test_sliding_attention_at_full_size(device, head):
     attend, dtype = backends.choose("triton", device).attend, torch.bfloat16
     for tokens, window in [(1, 1), (16, None), (2048, 2048), (128, 32)]:

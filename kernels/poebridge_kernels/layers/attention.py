@@ -38,9 +38,11 @@ def plan(
 ) -> Plan:
     """Tile sizes for `groups` (sequence, key head) pairs with `rows` query rows each."""
     head_block = _head_block(head_size)
-    if head_block == 256 and itemsize == 2:  # Gemma's heads, which are so few that the keys must be split
-        return Plan(32, 32, _splits(triton.cdiv(rows, 32) * groups, max_kv_len), 8, 1)
-    if head_block * itemsize > 256:  # float32, or very wide heads: stay within any GPU's shared memory
+    if head_block >= 256:  # Gemma's and Qwen3.5's heads, which are so few that the keys must be split
+        shared_kilobytes = 64 if gpu.arch == 75 or gpu.backend == "hip" else 99
+        size = 32 if 2 * 32 * head_block * itemsize < shared_kilobytes * 1024 else 16  # queries and keys
+        return Plan(size, size, _splits(triton.cdiv(rows, size) * groups, max_kv_len), 8, 1)
+    if head_block * itemsize > 256:  # float32: stay within any GPU's shared memory
         return Plan(32, 32, 1, 8, 1)
     keys = HOPPER_KEYS if gpu.arch == 90 else KEYS
     most, warps, stages = (

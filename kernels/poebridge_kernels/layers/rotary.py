@@ -42,7 +42,7 @@ def _rotate(
 
 
 @triton.jit
-def _is_finite(x: tl.tensor) -> tl.tensor:
+def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x.to(tl.float32)) < float("inf")
 
 
@@ -118,7 +118,7 @@ def rotary_kernel(
         low, high = low.to(keys_ptr.dtype.element_ty), high.to(keys_ptr.dtype.element_ty)
         value = v_ptr + row * v_row_stride + places
         value_low, value_high = tl.load(value, mask=live), tl.load(value + gap, mask=live)
-        finite = _is_finite(low) & _is_finite(high) & _is_finite(value_low) & _is_finite(value_high)
+        finite = is_finite(low) & is_finite(high) & is_finite(value_low) & is_finite(value_high)
         isolated = (isolates != 0) & (tl.max((live & ~finite).to(tl.int32)) > 0)
         tl.store(keys_ptr + entry, tl.where(isolated, 0.0, low), mask=live)
         tl.store(keys_ptr + gap + entry, tl.where(isolated, 0.0, high), mask=live)
@@ -157,6 +157,7 @@ def rotate_and_store(
     window = layout.window if isinstance(layout, WindowLayout) else tokens
     key_heads, head_size = cache.shape[-2:]
     group = q.shape[-1] // (key_heads * head_size)
+    group_block, half_block = triton.next_power_of_2(group), triton.next_power_of_2(head_size // 2)
     out = q.new_empty(batch, tokens, key_heads * group, head_size)
     rows = [None if x is None else x.view(batch * tokens, -1) for x in (q, k, v)]
     rotary_kernel[(batch * tokens, key_heads)](
@@ -180,11 +181,11 @@ def rotate_and_store(
         KEY_HEADS=key_heads,
         GROUP=group,
         HALF=head_size // 2,
-        GROUP_BLOCK=triton.next_power_of_2(group),
-        HALF_BLOCK=triton.next_power_of_2(head_size // 2),
+        GROUP_BLOCK=group_block,
+        HALF_BLOCK=half_block,
         TURNED=0 if table is None else table.shape[-1],
         CENTRED=centred,
-        num_warps=2,
+        num_warps=min(max(2, group_block * half_block // 256), 16),
         **register_limit(q.device, 64),
         **OPTIONS,
     )

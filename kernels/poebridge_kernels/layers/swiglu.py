@@ -22,9 +22,8 @@ def _gated(
     up = tl.load(up_ptr + cols, mask=cols < size, other=0.0)
     # (1 + tanh(u)) / 2 is sigmoid(2u), and the first factor is 2 sqrt(2 / pi).
     inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if ACTIVATION == GELU else gate
-    activated = ((1.0 if ACTIVATION == SIGMOID else gate) * tl.sigmoid(inner)).to(
-        up.dtype
-    )  # rounded here, as in transformers
+    activated = (1.0 if ACTIVATION == SIGMOID else gate) * tl.sigmoid(inner)
+    activated = activated.to(up.dtype)  # rounded here, as in transformers
     return (activated.to(tl.float32) * up.to(tl.float32)).to(up.dtype)
 
 
@@ -110,7 +109,7 @@ def swiglu_fp8(gate: torch.Tensor, up: torch.Tensor, activation: Activation = Ac
         BLOCK=block,
         BLOCKS=triton.cdiv(size, block),
         ACTIVATION=int(activation),
-        num_warps=FP8_WARPS,
+        num_warps=max(1, FP8_WARPS * block // FP8_BLOCK),
         **OPTIONS,
     )
     return y
