@@ -74,6 +74,13 @@ def device(request):
     return torch.device("cuda:0" if on_gpu else "cpu")
 
 
+@pytest.fixture
+def bfloat16(request, device, monkeypatch):
+    """Kernels can compute in it, even in the interpreter."""
+    if device.type == "cpu" and request.node.get_closest_marker("kernels"):
+        interpreter.teach_bfloat16(monkeypatch)
+
+
 @pytest.fixture(autouse=True)
 def gpu_memory_given_back():
     """Test processes share one GPU, and none can free what another has cached."""

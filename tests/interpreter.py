@@ -1,5 +1,6 @@
 """Makes Triton's interpreter several times faster, and has it round to FP8 as a GPU does."""
 
+import numpy as np
 import torch
 
 
@@ -42,3 +43,31 @@ def skip_unread_overflow_checks():
     from triton.runtime import interpreter
 
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+
+
+def teach_bfloat16(monkeypatch):
+    """The interpreter holds bfloat16 as uint16, and would add and multiply those."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder as Builder
+    from triton.runtime.interpreter import TensorHandle
+
+    binary, cast, dot = Builder.binary_op, Builder.cast_impl, Builder.create_dot
+
+    def wide(x):
+        is_short = x.dtype.scalar == tl.bfloat16
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_short else x
+
+    def rounded(x, dtype):
+        if dtype != tl.bfloat16:
+            return x
+        return TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), dtype)
+
+    taught = {
+        "binary_op": lambda self, a, b, op: rounded(binary(self, wide(a), wide(b), op), a.dtype.scalar),
+        "cast_impl": lambda self, x, to: (
+            rounded(x, to.scalar) if to.scalar == tl.bfloat16 else cast(self, wide(x), to)
+        ),
+        "create_dot": lambda self, a, b, *rest: dot(self, wide(a), wide(b), *rest),
+    }
+    for name, function in taught.items():
+        monkeypatch.setattr(Builder, name, function)

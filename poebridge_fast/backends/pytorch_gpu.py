@@ -1,13 +1,16 @@
-"""The `Backend` of a model's own forward on a GPU: PyTorch, but with Triton's kernels for packed weights.
+"""The `Backend` of a model's own forward on a GPU: PyTorch, but with Triton's kernels for quantised weights.
 
-PyTorch's references for those would unpack the whole model for every token.
+PyTorch's references would unpack the whole model for every token, and run one expert at a time.
 """
 
 import torch
 from torch import Tensor
 
+from poebridge_kernels.experts import Routing, Stack
+from poebridge_kernels.layers import experts as mixture
 from poebridge_kernels.layers import matmul_packed as matmuls
 from poebridge_kernels.layers import unpack
+from poebridge_kernels.layout import Activation
 from poebridge_kernels.packed import Format
 
 from .pytorch import *  # noqa: F403
@@ -23,3 +26,10 @@ def matmul_packed(  # type: ignore[no-redef]
 def embed_packed(ids: Tensor, weight: Tensor, form: Format, inputs: int) -> Tensor:  # type: ignore[no-redef]
     with torch.cuda.device_of(weight):
         return unpack.embed_packed(ids, weight, form, inputs)
+
+
+def experts(  # type: ignore[no-redef]
+    x: Tensor, routing: Routing, gate_up: Stack, down: Stack, activation: Activation
+) -> Tensor:
+    with torch.cuda.device_of(x):
+        return mixture.experts(x, routing, gate_up, down, activation)

@@ -1,10 +1,13 @@
 """The `Backend` of Triton kernels."""
 
 from poebridge_kernels.layers.attention import attend
+from poebridge_kernels.layers.delta_rule import delta_rule
+from poebridge_kernels.layers.experts import experts
 from poebridge_kernels.layers.matmul_packed import matmul_packed
 from poebridge_kernels.layers.quantize import quantize
 from poebridge_kernels.layers.rms_norm import add_rms_norm, add_rms_norm_fp8
 from poebridge_kernels.layers.rotary import rotate_and_store
+from poebridge_kernels.layers.routing import choose_experts
 from poebridge_kernels.layers.swiglu import swiglu, swiglu_fp8
 from poebridge_kernels.layers.unpack import embed_packed
 from poebridge_kernels.lookup.match import match
@@ -19,7 +22,7 @@ from poebridge_kernels.sampling.walk import walk
 from poebridge_kernels.state.commit import commit
 from poebridge_kernels.state.keep_path import keep_path
 
-from .pytorch import choose_experts, delta_rule, experts, matmul, matmul_fp8
+from .pytorch import matmul, matmul_fp8
 
 name = "triton"
 capturable = True

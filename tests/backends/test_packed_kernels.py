@@ -18,35 +18,7 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.b
 
 
 @pytest.fixture
-def run(device, monkeypatch):
-    """Without a GPU, the interpreter is taught bfloat16. It holds that as uint16, and would add those."""
-    if device.type == "cpu":
-        import triton.language as tl
-        from triton.runtime.interpreter import InterpreterBuilder as Builder
-        from triton.runtime.interpreter import TensorHandle
-
-        binary, cast, dot = Builder.binary_op, Builder.cast_impl, Builder.create_dot
-
-        def wide(x):
-            is_short = x.dtype.scalar == tl.bfloat16
-            return (
-                TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_short else x
-            )
-
-        def rounded(x, dtype):
-            if dtype != tl.bfloat16:
-                return x
-            return TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), dtype)
-
-        taught = {
-            "binary_op": lambda self, a, b, op: rounded(binary(self, wide(a), wide(b), op), a.dtype.scalar),
-            "cast_impl": lambda self, x, to: (
-                rounded(x, to.scalar) if to.scalar == tl.bfloat16 else cast(self, wide(x), to)
-            ),
-            "create_dot": lambda self, a, b, *rest: dot(self, wide(a), wide(b), *rest),
-        }
-        for name, function in taught.items():
-            monkeypatch.setattr(Builder, name, function)
+def run(device, bfloat16):
     return backends.choose("triton", device)
 
 
