@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from bench import workloads
+from bench.models import HYBRIDS
 from poebridge_fast import backends, fast_generate
 from poebridge_fast.baselines import autoregressive_generate
 from poebridge_fast.engine import graphs, tree
@@ -23,6 +24,7 @@ from poebridge_fast.engine.sequence import Penalties, Workload
 from poebridge_fast.engine.state import DeviceState, Reading
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.host.planning import plan
+from poebridge_fast.models.decoder.stores import DeltaStates
 from poebridge_fast.models.drafters import base
 from poebridge_fast.models.drafters.causal import CausalDraftModel
 from poebridge_fast.models.drafters.lookup import LOOKUP
@@ -86,10 +88,10 @@ def chunks_of(engine, sequence, slot):
     return chunks
 
 
-def come_and_go(engine, first, others):
-    """`first` begins alone in slot 5. The others then join at once, and it outlasts them."""
+def come_and_go(engine, first, others, slot=5):
+    """`first` begins alone in this slot. The others then join at once, and it outlasts them."""
     made, waiting = defaultdict(list), list(others)
-    engine.admit(first, 5)
+    engine.admit(first, slot)
     while engine.busy:
         for delta in engine.step(run_ahead=True).deltas():
             assert delta.error is None
@@ -336,12 +338,13 @@ def variant_of(kernel, *arguments, grid, warmup, **options):
     """All that Triton compiles a kernel anew for."""
     given = dict(zip(kernel.arg_names, arguments, strict=False)) | options
     parameters, plain = inspect.signature(kernel.fn).parameters, kernel.kwargs["do_not_specialize"] or ()
+    unaligned = kernel.kwargs["do_not_specialize_on_alignment"] or ()
 
     def kind_of(name, x):
         if name not in parameters or "constexpr" in str(parameters[name].annotation):
             return x
         if torch.is_tensor(x):
-            return x.dtype, x.storage_offset() * x.element_size() % 16 == 0
+            return x.dtype, name in unaligned or x.storage_offset() * x.element_size() % 16 == 0
         return (x == 1, x % 16 == 0) if isinstance(x, int) and name not in plain else type(x)
 
     return kernel.__name__, *((name, kind_of(name, x)) for name, x in given.items())
@@ -349,9 +352,9 @@ def variant_of(kernel, *arguments, grid, warmup, **options):
 
 @pytest.mark.kernels
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it notes the launches of Triton's interpreter")
-@pytest.mark.parametrize("kind", ["block", "causal", "eagle3"])
+@pytest.mark.parametrize("kind", ["block", "causal", "eagle3", "hybrid", "experts"])
 def test_after_warm_up_no_bucket_or_constraint_needs_a_new_kernel(monkeypatch, kind):
-    """On meta tensors of Qwen3-8B's shapes. No round is read, so the host ends the sequences."""
+    """On meta tensors of the true shapes. No round is read, so the host ends the sequences."""
     from triton.runtime.interpreter import InterpretedFunction
 
     monkeypatch.undo()  # for the true sizes of trees
@@ -363,7 +366,9 @@ def test_after_warm_up_no_bucket_or_constraint_needs_a_new_kernel(monkeypatch, k
     monkeypatch.setattr(tree, "on_host", lambda *xs: lambda: [torch.zeros_like(x, device="cpu") for x in xs])
     monkeypatch.setattr(Masks, "fill", lambda *_: None)
     monkeypatch.setattr(Reading, "wait", lambda _: None)
-    models = workloads.random_models(kind, False, torch.device("meta"), num_hidden_layers=2)
+    monkeypatch.setattr(DeltaStates, "snapshot", lambda *_: None)  # it reads the device
+    layers = {"num_hidden_layers": 2} | ({"full_attention_interval": 2} if kind in HYBRIDS else {})
+    models = workloads.random_models(kind, False, torch.device("meta"), **layers)
     engine, (long, *_) = workloads.engine_for(
         models, setting, Runtime(backends.choose("triton", torch.device("cpu")), Uncaptured)
     )
