@@ -17,7 +17,7 @@ from poebridge_fast.models.weights.formats import FP8, Quantized
 from poebridge_fast.selfcheck import machine, rounds
 from poebridge_fast.selfcheck.machine import ATTENTION, CASES
 from poebridge_fast.selfcheck.tolerance import Disagreement
-from poebridge_kernels.layout import Layout
+from poebridge_kernels.layout import Layout, WindowLayout
 
 from . import engines
 
@@ -63,6 +63,15 @@ def ignoring_the_tree(true, q, cache, layout, *rest):
     return true(q, cache, layout, *rest)
 
 
+def as_one_path(true, x, b, a, weights, recurrence, layout, settles):
+    extent = layout.rows, layout.kv_start, layout.prefix_len, layout.query_len, layout.max_kv_len
+    return true(x, b, a, weights, recurrence, WindowLayout(*extent, layout.rows), settles)
+
+
+def mixing_up_shares(true, x, routing, *rest):
+    return true(x, routing._replace(shares=routing.shares.flip(-1)), *rest)
+
+
 def losing_early_keys(true, q, cache, layout, *rest):
     return true(q, cache, replace(layout, kv_start=(layout.prefix_len > 256) * 256), *rest)
 
@@ -94,6 +103,9 @@ FAULTS = [
     ("EAGLE-3 drafter", {"attend": ignoring_the_tree}, "drafter's logits are"),
     ("DSpark drafter", {"build_tree": lambda true, d, *rest: true(-d, *rest)}, "build_tree makes other"),
     ("DFlash 2 drafter", {"walk": lambda true, d, a, *rest: true(d, -a, *rest)}, "walk makes other"),
+    ("recurrent layers and experts", {"delta_rule": as_one_path}, "target's logits are"),
+    ("recurrent layers and experts", {"experts": mixing_up_shares}, "logits are"),
+    ("Gemma 4's layers", {"attend": ignoring_the_tree}, "target's logits are"),
     ("fp8 weights", {"matmul_fp8": lambda true, x, w, s, *rest: true(x, w, s * 2, *rest)}, "logits are"),
     *(
         (name, {"matmul_packed": swapping_nibbles}, "logits")

@@ -36,6 +36,8 @@ CASES = {
     "stored 4-bit weights, groups of 32": Case("block", form=AFFINE4_32),
     "stored 4-bit weights, groups of 128": Case("block", form=AFFINE4_128),
     "stored FP8 weights, blocks of 128": Case("block", form=E4M3_128),
+    "recurrent layers and experts": Case("block", tree_size=24, family="qwen3_5_moe_text"),
+    "Gemma 4's layers": Case("block", family="gemma4_text"),
     "constrained round": Case("block", constrained=True),
     "round that skips idle slots": Case("causal", idle_slots=2),
 }

@@ -40,6 +40,7 @@ class Case:
     prompts: tuple[int, ...] = (37, 6)  # their lengths
     rounds: int = 6
     idle_slots: int = 0  # before those of the prompts; the rounds skip them
+    family: str = "qwen3"  # of the target
 
 
 def half_precision(device: torch.device, backend_name: str) -> torch.dtype:
@@ -60,7 +61,8 @@ def check(case: Case, device: torch.device, backend_name: str) -> str:
         require("wrong numbers" not in str(error), str(error))  # then the device has the format, and errs
         raise Skipped(str(error)) from error
     backend, dtype = backends.choose(backend_name, device), half_precision(device, backend_name)
-    pair = tiny.target(device, dtype, case.form), tiny.drafter(case.kind, device, dtype, case.form)
+    target = tiny.target(device, dtype, case.form, case.family)
+    pair = target, tiny.drafter(case.kind, device, dtype, case.form)
     lockstep = Lockstep(pair[1].is_model, FP8_TOLERANCE if case.form is FP8 else TOLERANCE)
     with graphs.eager():
         eager = _run(case, *pair, Runtime(lockstep.recording(backend)))

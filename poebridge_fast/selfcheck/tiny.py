@@ -1,13 +1,13 @@
 """Tiny random models, built in memory: a target, a drafter of each kind, and either in each weight format.
 
-All share one layer shape, with the head size of real models, so that a GPU compiles few kernels for them.
+Heads have the sizes of real models. Most models share one layer shape, so that a GPU compiles few kernels.
 """
 
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config, Qwen3ForCausalLM
 
 from poebridge_kernels import packed
 
@@ -36,6 +36,27 @@ _SIZES = {
     "num_key_value_heads": 1,
     "head_dim": 128,
 }
+# How targets differ from those. Every row takes all the experts, so no rounding can send it to other ones.
+_TARGETS: dict[str, dict[str, Any]] = {
+    "qwen3": {},
+    "qwen3_5_moe_text": {
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "num_experts": 4,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+    },
+    "gemma4_text": {
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 8,
+        "hidden_size_per_layer_input": 0,
+        "tie_word_embeddings": False,
+    },
+}
 _BLOCK = {"block_size": DEPTH, "mask_token_id": 0, "target_layer_ids": [0, 1]}
 _SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16}
 # With every token a candidate, rounding cannot change which ones are.
@@ -52,8 +73,9 @@ _TRAINED: dict[str, tuple[type[DraftModel], Any, dict[str, Any]]] = {
 }
 
 
-def target(device: torch.device, dtype: torch.dtype, form: Quantized | None) -> Any:
-    return _made(Qwen3ForCausalLM(Qwen3Config(num_hidden_layers=2, **_SIZES)), 0, device, dtype, form)
+def target(device: torch.device, dtype: torch.dtype, form: Quantized | None, family: str = "qwen3") -> Any:
+    config = AutoConfig.for_model(family, num_hidden_layers=2, eos_token_id=None, **_SIZES | _TARGETS[family])
+    return _made(AutoModelForCausalLM.from_config(config), 0, device, dtype, form)
 
 
 def drafter(kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None) -> DraftModel:
@@ -78,6 +100,7 @@ def _made(model: Any, seed: int, device: torch.device, dtype: torch.dtype, form:
         else:
             spread = _LOGIT_SPREAD if "lm_head" in name else 0.25 if "kernel_projection" in name else 1
             p.data = noise if "embed_tokens" in name else noise * spread / p.shape[-1] ** 0.5
+        p.data = _tempered(model.config.model_type, name, p.data)
     model.to(device, dtype).eval()
     if form is not None and form.name in QUANTIZED:
         quantize(model, form, device)
@@ -85,6 +108,16 @@ def _made(model: Any, seed: int, device: torch.device, dtype: torch.dtype, form:
         for name in formats_for(model, form):
             model.set_submodule(name, _stored(model.get_submodule(name).weight, form, generator).eval())
     return model
+
+
+def _tempered(family: str, name: str, p: torch.Tensor) -> torch.Tensor:
+    """Undo what a family would otherwise make too large."""
+    if family == "gemma4_text" and ("q_norm" in name or "embed_tokens" in name):
+        return p / p.shape[-1] ** 0.5  # it scales its embedding up, and its scores not down
+    if "A_log" in name:
+        return p - 4  # so that a state remembers some tens of tokens
+    is_centred = family == "qwen3_5_moe_text" and "norm" in name and "linear_attn" not in name
+    return p - 1 if is_centred else p
 
 
 def _stored(like: torch.Tensor, form: Packed, generator: torch.Generator) -> nn.Module:
