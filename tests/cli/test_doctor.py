@@ -22,7 +22,7 @@ def verdicts(out):
 @pytest.mark.slow
 def test_a_sound_cpu_passes(capsys):
     code, out = main(["doctor", "--device", "cpu"]), capsys.readouterr().out
-    assert code == 0 and "native kernels for" in out and len(verdicts(out)) == 20, out
+    assert code == 0 and "native kernels for" in out and len(verdicts(out)) == 22, out
     assert all("stored" in line for line in out.splitlines() if line.startswith("skipped"))
 
 
