@@ -175,6 +175,7 @@ def delta_scan_kernel(
             k = load_parts(keys_ptr + chunk * KEYS, i, KEY_BLOCK, PART)
             state = _take_in(state, k, u, decays_ptr + chunk * DECAYS * CHUNK, count - 1 - first)
         if ancestors_ptr is not None:
+            tl.debug_barrier()  # other threads read the values
             tl.store(values, u)
     if SETTLES:
         tl.store(_strip(states_ptr, STRIP, tl.arange(0, KEY_BLOCK), VALUE), state, mask=inside)

@@ -48,7 +48,7 @@ def expert_matmul_kernel(
     SCALE_BYTES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    # An expert's tiles start together, so that all but one find its weights in the L2 cache.
+    # An expert's tiles follow each other, so that all but one find its weights in the L2 cache.
     parts = tl.cdiv(outputs, OUTPUTS)
     tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     expert = tl.load(owners_ptr + tile).to(tl.int64)
