@@ -5,7 +5,8 @@ The real engines run on meta tensors of the true shapes, with Triton's launches 
 It counts one round, at batch 1 or on a server's eight slots, with top-p, after 400 tokens, in bfloat16 and
 with an H100's tiles. The bytes are the matmuls' operands and results, the keys and values that attention
 reads, and the logits that the sweeps read, each once. They leave out the small operators and top-p's
-rereading. cuBLAS may take two kernels for one matmul.
+rereading. A delta rule's state is read once and written once. Of the experts' weights, it counts those that
+rows would choose at random. cuBLAS may take two kernels for one matmul.
 """
 
 import contextlib
@@ -29,13 +30,15 @@ from poebridge_fast.engine.state import DeviceState, Reading
 
 from .records import RESULTS
 from .report import counts_table
-from .workloads import PAIRS, Models, Setting, begin, engine_for, random_models
+from .workloads import PAIRS, Models, Setting, begin, distinct_experts, engine_for, random_models
 
 SERVED = tuple(Setting(batch=8, busy=busy) for busy in (1, 2, 8))
 SETTINGS = {
     "block": (Setting(plain=True), Setting(tree_size=64), Setting(tree_size=128), Setting(), *SERVED),
     "causal": (Setting(tree_size=64), *SERVED),
     "masked": (Setting(), Setting(tree_size=128), Setting(fp8=True)),
+    "hybrid": (Setting(plain=True), Setting(tree_size=16), Setting(tree_size=64)),
+    "experts": (Setting(plain=True), Setting(tree_size=16), Setting(tree_size=64)),
 }
 MATMULS = {"mm", "addmm", "_scaled_mm"}
 ALLOCATIONS = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view"}
@@ -47,7 +50,7 @@ class Counts(TorchDispatchMode):
     def __init__(self, text: int) -> None:
         super().__init__()
         self.totals: Counter[str] = Counter()
-        self._text, self._in_graph = text, False
+        self._text, self._in_graph, self._experts_read = text, False, 0.0
 
     def run(self, step: Callable[[Any], Any], key: Any, capturable: bool) -> Any:
         assert capturable
@@ -78,6 +81,15 @@ class Counts(TorchDispatchMode):
             entry_bytes = given["keys_ptr"][0, 0].nbytes * len(given["q_ptr"])
             is_cached = given["tokens"] < self._text
             self.totals["attention_bytes"] += 2 * entry_bytes * (given["tokens"] + is_cached * self._text)
+        elif kernel.__name__ == "delta_scan_kernel":
+            self.totals["state_bytes"] += 2 * given["states_ptr"][0].nbytes * len(given["out_ptr"])
+        elif kernel.__name__ == "choose_experts_kernel":
+            self._experts_read = distinct_experts(
+                kwargs["EXPERTS"], kwargs["CHOICES"], len(given["logits_ptr"])
+            )
+        elif kernel.__name__ == "expert_matmul_kernel":
+            weights = round(self._experts_read * given["expert_stride"] * given["weight_ptr"].itemsize)
+            self.totals["matmul_bytes"] += weights + given["x_ptr"].nbytes + given["y_ptr"].nbytes
         elif kernel.__name__.endswith("sweep_kernel"):
             self.totals["sweep_bytes"] += sum(
                 given[name].nbytes for name in ("a_ptr", "d_ptr") if name in given

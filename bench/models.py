@@ -1,4 +1,4 @@
-"""The paper's pair, and Qwen3-8B with its drafters, at their true shapes and with random weights."""
+"""The paper's pair, Qwen3-8B with its drafters, and two hybrids, at their true shapes with random weights."""
 
 from typing import Any
 
@@ -42,6 +42,30 @@ QWEN3_SHAPES = {
     | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16},
     "toy": SHAPES["toy"] | {"head_dim": 16},
 }
+QWEN3_5 = {"head_dim": 256, "vocab_size": 248320, "full_attention_interval": 4, "linear_num_key_heads": 16}
+QWEN3_5 |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+# Qwen3.8-27B and Qwen3.6-35B-A3B: the family, the shape, and the width of their drafters' MLP.
+HYBRIDS = {
+    "hybrid": (
+        "qwen3_5_text",
+        QWEN3_5
+        | {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
+        | {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48},
+        17408,
+    ),
+    "experts": (
+        "qwen3_5_moe_text",
+        QWEN3_5
+        | {"hidden_size": 2048, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8}
+        | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+        | {"num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_value_heads": 32},
+        6144,
+    ),
+}
+TOY_HYBRID = QWEN3_SHAPES["toy"] | {"full_attention_interval": 2, "num_experts": 16}
+TOY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+TOY_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+TOY_HYBRID |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 QWEN3_PADDING = 267
 DFLASH_LAYERS, DFLASH_BLOCK = 5, 16
 DSPARK_BLOCK, DSPARK_RANK = 7, 256
@@ -100,6 +124,17 @@ def random_qwen3_pair(
         packing.pack(small.model)
         return model, CausalDraftModel(small, tokenizer), tokenizer
     return model, random_trained(kind, shape, device), tokenizer
+
+
+def random_hybrid_pair(
+    kind: str, toy: bool, device: torch.device, **overrides: int
+) -> tuple[Any, DraftModel, NumberTokenizer]:
+    """The same for one of `HYBRIDS`. Its DFlash drafter is Qwen3-8B's, at the target's width."""
+    family, shape, intermediate = HYBRIDS[kind]
+    shape = {name: TOY_HYBRID[name] if toy else size for name, size in shape.items()} | overrides
+    own = QWEN3_SHAPES["toy"] if toy else QWEN3_SHAPES["8b"] | {"intermediate_size": intermediate}
+    own = own | {name: shape[name] for name in ("hidden_size", "num_hidden_layers", "vocab_size")}
+    return random_model(shape, device, family), random_trained("block", own, device), qwen3_tokenizer(shape)
 
 
 def qwen3_tokenizer(shape: dict[str, int]) -> NumberTokenizer:

@@ -48,10 +48,11 @@ def _setting(row: dict[str, Any]) -> str:
 def counts_table(rows: Rows) -> str:
     launches = {"graph_launches": "graph launches", "host_reads": "host reads", "matmuls": "matmuls"}
     launches |= {"triton_kernels": "Triton kernels", "other_operators": "other operators"}
-    moved = {"matmul_bytes": "matmuls, MB", "attention_bytes": "attention, MB", "sweep_bytes": "sweeps, MB"}
+    moved = {"matmul_bytes": "matmuls, MB", "attention_bytes": "attention, MB"}
+    moved |= {"state_bytes": "states, MB", "sweep_bytes": "sweeps, MB"}
     lines = [
         [_setting(r), "yes" if r["queued_early"] else "no", *(str(r[key]) for key in launches)]
-        + [f"{r[key] / 1e6:,.0f}" for key in moved]
+        + [f"{r.get(key, 0) / 1e6:,.0f}" for key in moved]
         for r in rows
     ]
     return _table(["round", "queued early", *launches.values(), *moved.values()], lines)

@@ -45,7 +45,7 @@ from .workloads import (
     random_models,
 )
 
-# By kind of drafter. The first have targets, and the others follow with --more.
+# By their names in `PAIRS`. These come first, and the others follow with --more.
 FIRST = {
     "block": (
         Setting(plain=True),
@@ -54,6 +54,8 @@ FIRST = {
         Setting(tree_size=32, lookup=True),
     ),
     "masked": (Setting(), Setting(fp8=True), Setting(plain=True)),
+    "hybrid": (Setting(plain=True), Setting(tree_size=16), Setting(tree_size=64)),
+    "experts": (Setting(plain=True), Setting(tree_size=16), Setting(tree_size=64)),
 }
 # Qwen3-8B and its DFlash drafter, by the target's format. They follow the first.
 QUANTIZED = {

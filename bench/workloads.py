@@ -26,10 +26,13 @@ from poebridge_fast.models.weights import packing
 from poebridge_fast.models.weights.formats import FP8, QUANTIZED, Linear, Quantized
 from poebridge_fast.models.weights.modules import linear_of
 from poebridge_fast.models.weights.quantized import quantize
+from poebridge_fast.models.weights.stacked import expert_linears
 
 from .models import (
+    HYBRIDS,
     QWEN3_SHAPES,
     qwen3_tokenizer,
+    random_hybrid_pair,
     random_model,
     random_pair,
     random_qwen3_pair,
@@ -49,6 +52,8 @@ PAIRS = {
     "eagle3": "Qwen3-8B, EAGLE-3",
     "causal": "Qwen3-8B, Qwen3-0.6B",
     "masked": "Qwen2.5-7B, Dream-7B",
+    "hybrid": "Qwen3.8-27B, DFlash",
+    "experts": "Qwen3.6-35B-A3B, DFlash",
 }
 # Published for Qwen3-8B's DFlash drafter, greedy on GSM8K: one chain of 16 rows, and CAST's tree of 128.
 TOKENS_A_ROUND = {16: 6.5, 128: 8.5}
@@ -100,7 +105,9 @@ def quantized_models(how: str, toy: bool, device: torch.device) -> Models:
 
 
 def random_models(kind: str, toy: bool, device: torch.device, **overrides: int) -> Models:
-    """The pair in `PAIRS` for this kind of drafter."""
+    """The pair in `PAIRS` for this kind of drafter, or of target."""
+    if kind in HYBRIDS:
+        return Models(*random_hybrid_pair(kind, toy, device, **overrides))
     if kind == "masked":
         return Models(*random_pair("toy" if toy else "7b", device, **overrides))
     return Models(*random_qwen3_pair("toy" if toy else "8b", kind, device, **overrides))
@@ -140,16 +147,26 @@ def begin(engine: Engine, sequences: list[Sequence]) -> None:
     engine.method.wait()
 
 
+def distinct_experts(experts: int, choices: int, rows: int) -> float:
+    """Those that a pass reads on average, if its rows choose at random. A real text's rows share more."""
+    return experts * (1 - (1 - choices / experts) ** rows)
+
+
 def _pass_ms(body: Any, head: Any, rows: int, head_rows: int, ceilings: dict[str, float]) -> float:
     """For each weight, the longer of its arithmetic and of reading it."""
 
-    def seconds(linear: Linear, n: int) -> float:
+    def seconds(linear: Linear, n: float, read: float = 1) -> float:
         flops = 2 * linear.outputs * linear.inputs * n / linear.format.speed_up
-        return max(flops / ceilings["flops"], linear.weight.nbytes / ceilings["copy_bytes_per_second"])
+        return max(flops / ceilings["flops"], read * linear.weight.nbytes / ceilings["copy_bytes_per_second"])
 
-    modules = () if body is None else getattr(body, "base_model", body).modules()
+    modules = [] if body is None else list(getattr(body, "base_model", body).modules())
     layers = [(m, rows) for m in modules if hasattr(m, "in_features") and m is not head]
-    return 1e3 * sum(seconds(linear_of(m, head.weight.dtype), n) for m, n in (*layers, (head, head_rows)))
+    total = sum(seconds(linear_of(m, head.weight.dtype), n) for m, n in (*layers, (head, head_rows)))
+    for block in (m for m in modules if hasattr(m, "experts")):
+        count, choices = block.experts.num_experts, block.gate.top_k
+        shares = rows * choices / count, distinct_experts(count, choices, rows) / count
+        total += sum(seconds(each, *shares) for each in expert_linears(block.experts, head.weight.dtype))
+    return 1e3 * total
 
 
 def floor_ms(models: Models, setting: Setting, engine: Engine, ceilings: dict[str, float]) -> float:
