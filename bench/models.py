@@ -62,7 +62,7 @@ HYBRIDS = {
         6144,
     ),
 }
-TOY_HYBRID = QWEN3_SHAPES["toy"] | {"full_attention_interval": 2, "num_experts": 16}
+TOY_HYBRID = QWEN3_SHAPES["toy"] | {"full_attention_interval": 2, "num_experts": 16, "num_experts_per_tok": 4}
 TOY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 TOY_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 TOY_HYBRID |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}

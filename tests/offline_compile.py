@@ -25,7 +25,7 @@ import transformers
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.models import NumberTokenizer, random_pair, random_qwen3_pair
+from bench.models import NumberTokenizer, random_hybrid_pair, random_pair, random_qwen3_pair
 from poebridge_fast.backends import triton as triton_backend
 from poebridge_fast.backends.params import Sampling
 from poebridge_fast.engine.engine import Engine
@@ -43,6 +43,8 @@ from poebridge_fast.models.weights import packing
 from poebridge_fast.models.weights.formats import FP8, INT4
 from poebridge_fast.models.weights.quantized import quantize
 from poebridge_kernels import packed
+from poebridge_kernels.experts import Stack
+from poebridge_kernels.layout import Activation
 
 # The engine, the batch size, the prompts' lengths, and the options that differ from the paper's.
 LAUNCHES = [
@@ -85,12 +87,45 @@ FAMILIES = [
 ]
 WITH_FAMILIES = [(TreeMethod, 1, (2000,), {"tree_size": 64, "verify_window_size": 2})]
 WITH_FAMILIES_SHARING = [(TreeMethod, 2, (2000,), SHARING[3] | {"verify_window_size": 2})]
+# Two or four layers each of Gemma 4's E2B, 26B-A4B and 31B, and of Qwen3-30B-A3B.
+GEMMA_4 = {"global_head_dim": 512, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA_4 |= {"final_logit_softcapping": 30.0}
+SMALL_GEMMA_4 = GEMMA_4 | {"num_hidden_layers": 4, "layer_types": GEMMA_4["layer_types"] * 2}
+SMALL_GEMMA_4 |= {"sliding_window": 512, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+LARGE_GEMMA_4 = GEMMA_4 | {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+GEMMA_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+QWEN_EXPERTS = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+WITH_LOOKUP_ALONE = [
+    ("gemma4_text", (1536, 6144, 8, 1, 256), SMALL_GEMMA_4),
+    (
+        "gemma4_text",
+        (2816, 2112, 16, 8, 256),
+        LARGE_GEMMA_4 | GEMMA_EXPERTS | {"num_global_key_value_heads": 2},
+    ),
+    ("gemma4_text", (5376, 21504, 32, 16, 256), LARGE_GEMMA_4 | {"num_global_key_value_heads": 4}),
+    ("qwen3_moe", (2048, 6144, 32, 4, 128), QWEN_EXPERTS),
+]
+ONE_TREE = (TreeMethod, 1, (2000,), {"tree_size": 64})
+WITH_HYBRIDS = {
+    "experts": [ONE_TREE, (PlainMethod, 1, (2000,), {"mixture_weight": 0})],
+    "hybrid": [(TreeMethod, 2, (2000,), {"tree_size": 32, "shared_rows": 32})],
+}
 
 
 def drafting_for_itself(family, sizes, settings):
     """Its vocabulary is Qwen3's, so the sampling kernels are those that are compiled already."""
     shape = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": 2, "vocab_size": 151936}
-    config = transformers.AutoConfig.for_model(family, **shape, **settings)
+    config = transformers.AutoConfig.for_model(family, **shape | settings)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     tokenizer = NumberTokenizer(151669, 151645)
@@ -124,7 +159,7 @@ def launch(models, launches, lacking=()):
                 engine.launch()
 
 
-def launch_packed(dtypes, rows):
+def launch_packed(dtypes, rows, expert_rows=()):
     """Every format in every tile. No other size makes a variant, as long as it is a multiple of 16."""
     with torch.device("meta"):
         for form in packed.PACKINGS:
@@ -132,6 +167,14 @@ def launch_packed(dtypes, rows):
             triton_backend.embed_packed(torch.empty(1, 16, dtype=torch.int64), weight, form, 4096)
             for dtype, n in itertools.product(dtypes, rows):
                 triton_backend.matmul_packed(torch.empty(n, 4096, dtype=dtype), weight, form, 4096, None)
+            gate_up, down = (
+                Stack(torch.empty(packed.shape(32 * n, k, form), dtype=torch.uint8), 32, n, form)
+                for n, k in ((1024, 2048), (2048, 512))
+            )
+            for n in expert_rows:
+                x = torch.empty(1, n, 2048, dtype=dtypes[0])
+                routing = triton_backend.choose_experts(x[..., :32], 8, True)
+                triton_backend.experts(x, routing, gate_up, down, Activation.SILU)
 
 
 def quantized_block_pair(form):
@@ -140,6 +183,22 @@ def quantized_block_pair(form):
         quantize(model, form, torch.device("meta"))
         packing.pack(model)
     return models
+
+
+def launch_hybrids_and_experts(target, brief):
+    meta, layers = torch.device("meta"), {"num_hidden_layers": 2, "full_attention_interval": 2}
+    if brief:  # as in `drafting_for_itself`
+        layers["vocab_size"] = 151936
+    for family in WITH_LOOKUP_ALONE[: 1 if brief else None]:
+        model, _, tokenizer = drafting_for_itself(*family)
+        launch((model, LOOKUP, tokenizer), [ONE_TREE])
+    for kind, launches in list(WITH_HYBRIDS.items())[: 1 if brief else None]:
+        model, _, tokenizer = random_hybrid_pair(kind, False, meta, **layers)
+        launch((model, LOOKUP, tokenizer), launches[: 1 if brief else None])
+    if target.backend == "cuda" and target.arch >= 89:
+        model, _, tokenizer = random_hybrid_pair("experts", False, meta, **layers)
+        quantize(model, FP8, meta)
+        launch((model, LOOKUP, tokenizer), [ONE_TREE])
 
 
 def launch_everything(target, brief):
@@ -222,7 +281,7 @@ def main(arch, brief, packed):
 
     def compile_only(function, *args, grid, warmup, **kwargs):
         kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
-        compiled[kernel.hash] = kernel
+        compiled[kernel.hash] = kernel, kwargs.get("SIZE")
 
     with (
         torch.no_grad(),
@@ -230,12 +289,14 @@ def main(arch, brief, packed):
         mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
     ):
         if packed:
-            launch_packed([torch.bfloat16], (16, 32, 64, 128))
+            launch_packed([torch.bfloat16], (16, 32, 64, 128), (16, 128))
             launch_packed([torch.float16, torch.float32], (16, 128))
         else:
             launch_everything(target, brief)
-    for kernel in compiled.values():
-        print(json.dumps(describe(kernel) if target.backend == "cuda" else describe_amd(kernel)))
+            launch_hybrids_and_experts(target, brief)
+    for kernel, size in compiled.values():
+        found = describe(kernel) if target.backend == "cuda" else describe_amd(kernel)
+        print(json.dumps(found | {"row_size": size}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""With no GPU: every kernel, as 7B and 8B pairs launch it, compiles for each GPU and fits it.
+"""With no GPU: every kernel, as models of the true shapes launch it, compiles for each GPU and fits it.
 
 `python -m tests.offline_compile 90` prints each kernel's registers, shared memory and load widths. For
 sm_80 and sm_90, the tests also require no spills, and 16-byte loads in the sweeps, attention, RMSNorm and
@@ -17,7 +17,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SWEEPS = {"draft_sweep_kernel", "bridge_sweep_kernel", "residual_kernel", "walk_sweep_kernel"}
 STREAMING = {"rms_norm_kernel", "swiglu_kernel", "keep_path_kernel", "attention_kernel"}
-MATMULS = {"matmul_packed_kernel", "sum_parts_kernel"}
+MATMULS = {"matmul_packed_kernel", "sum_parts_kernel", "expert_matmul_kernel", "mix_kernel"}
+DELTA_RULE = {"delta_systems_kernel", "delta_scan_kernel"}
 FP8 = {"quantize_kernel", "swiglu_fp8_kernel"}
 # The shared memory that a program may have, in KB, and attention's instruction. Triton gives a T4 none.
 OTHER_CARDS = {
@@ -61,7 +62,11 @@ def test_kernels_compile_with_wide_loads_and_no_spills(arch, tensor_cores):
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["shared_bytes"] <= 99 * 1024, kernel
         if kernel["name"] in SWEEPS | STREAMING | MATMULS | FP8:
-            assert kernel["wide_loads"] > 0 and kernel["two_byte_loads"] == 0, kernel
+            is_short = kernel["row_size"] == 128  # a delta rule's head: 8 bytes for each thread of a warp
+            scalars = kernel["name"] == "rms_norm_kernel"  # Gemma 4's factor of the residual
+            assert (kernel["wide_loads"] > 0 or is_short) and kernel["two_byte_loads"] <= scalars, kernel
+        if kernel["name"] in DELTA_RULE:
+            assert kernel["wide_loads"] > 0 and kernel["tensor_cores"] is not None, kernel
     assert tensor_cores in attention_instructions(kernels)
 
 
@@ -72,7 +77,7 @@ def test_packed_weights_stream_from_wide_loads_through_registers_to_the_tensor_c
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 99 * 1024, kernel
     in_16_bits = [kernel for kernel in kernels if kernel["tensor_cores"] == tensor_cores]
-    assert len(in_16_bits) == (30 if arch == "90" else 25)
+    assert len(in_16_bits) == (40 if arch == "90" else 35)
     for kernel in in_16_bits:
         assert kernel["wide_loads"] > 0, kernel
         assert kernel["two_byte_loads"] == kernel["shared_stores_in_loop"] == 0, kernel
