@@ -8,7 +8,6 @@ from poebridge_fast.engine import graphs
 from poebridge_fast.engine.plain import PlainMethod
 from poebridge_fast.engine.tree import TreeMethod
 from poebridge_fast.engine.windows import WindowsMethod
-from poebridge_fast.host.engine_cache import kept_engines
 from poebridge_fast.models.decoder import target
 from poebridge_fast.models.drafters import base
 from poebridge_fast.models.drafters.causal import CausalDraftModel
@@ -79,17 +78,17 @@ def test_the_winners_window_is_the_one_that_a_state_takes_in(device):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_unified_text"])
+@torch.no_grad()
 def test_rounds_that_run_ahead_while_a_window_slides_and_a_journal_wraps(
     device, family, short_pieces, events
 ):
-    model, inputs = small_target(family, device), random_prompts(70, device=device)
-    wanted = model.generate(**inputs, max_new_tokens=50, do_sample=False)
-    draft = second_choice_drafter(model, inputs, 50).to(device)
-    options = {"tree_size": 7, "verify_window_size": 2, "mixture_weight": 0, "backend": "triton"}
-    found = fast_generate(model, **inputs, draft_model=draft, max_new_tokens=50, do_sample=False, **options)
-    assert torch.equal(found, wanted) and "LL" in "".join(events)
-    sliding = kept_engines(model)[-1].method.target.model.decoder.cache.sliding
-    assert sliding is None or sliding.origins.min() > 70
+    bench = Shared("causal", small_target(family, device), "triton", tree_size=5, verify_window_size=2)
+    sequence, engine = bench.sequence(44, 31, 0.5, seed=1), bench.engine(1, 80)
+    chunks = chunks_of(engine, sequence, 0)
+    assert "LL" in "".join(events) and max(map(len, chunks)) > 1
+    assert [token for chunk in chunks for token in chunk] == bench.plain(sequence)
+    sliding = engine.method.target.model.decoder.cache.sliding
+    assert sliding is None or sliding.origins.min() > 44  # so it moved with a round under way
 
 
 @pytest.mark.kernels
