@@ -144,7 +144,9 @@ def test_a_constraint_that_both_paths_ignore_is_caught(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["lookup", "masked drafter, on windows", "EAGLE-3 drafter"])
+@pytest.mark.parametrize(
+    "name", ["lookup", "masked drafter, on windows", "EAGLE-3 drafter", "recurrent layers and experts"]
+)
 def test_the_triton_kernels_pass(device, name):
     case = CASES[name]
     rounds.check(replace(case, tree_size=min(case.tree_size, 6), prompts=(9,), rounds=2), device, "triton")

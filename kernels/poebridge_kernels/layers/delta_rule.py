@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launch import OPTIONS, gpu_of, register_limit
+from ..launch import OPTIONS, Gpu, gpu_of, register_limit
 from ..layout import CausalLayout, TreeLayout, WindowLayout
 from ..recurrence import DeltaWeights, Recurrence
 from .delta_systems import (
@@ -196,6 +196,11 @@ def delta_scan_kernel(
         tl.store(entry_ptr + HEADS, tl.load(a_ptr + (root + new) * a_stride + head, mask=leads), mask=leads)
 
 
+def _multiplies_in_float32(dtype: torch.dtype, gpu: Gpu) -> bool:
+    """Triton gives a T4 no tensor cores, and its interpreter, which does run float16, has no bfloat16."""
+    return dtype == torch.float32 or gpu.arch == 75 or (dtype == torch.float16 and gpu.backend == "cpu")
+
+
 def delta_rule(
     x: torch.Tensor,  # [B, T, channels], rows evenly spaced; b and a [B, T, value heads] likewise
     b: torch.Tensor,
@@ -211,14 +216,14 @@ def delta_rule(
     pass `settles`, its rows are one path, and the state takes in all but the last of those too.
     """
     (batch, tokens, heads), (channels, taps) = b.shape, weights.convolution.shape
-    arch = gpu_of(x.device).arch
-    in_float32 = x.dtype == torch.float32 or arch == 75  # Triton gives a T4 no tensor cores
+    gpu = gpu_of(x.device)
+    in_float32 = _multiplies_in_float32(x.dtype, gpu)
     length, chunk = recurrence.journal.shape[1], CHUNK.value
     chunks = triton.cdiv(length - taps, chunk) + triton.cdiv(tokens, chunk)
     looks_back = not settles and tokens > chunk
     key_block = max(16, triton.next_power_of_2(weights.key_size))
     value_block = max(16, triton.next_power_of_2(weights.value_size))
-    strip = min(FLOAT32_STRIP if in_float32 else HOPPER_STRIP if arch == 90 else STRIP, value_block)
+    strip = min(FLOAT32_STRIP if in_float32 else HOPPER_STRIP if gpu.arch == 90 else STRIP, value_block)
     strips = triton.cdiv(weights.value_size, strip)
 
     def scratch(heads: int, *shape: int) -> torch.Tensor:
