@@ -38,6 +38,11 @@ CASES = {
     "stored 4-bit weights, groups of 32": Case("block", form=AFFINE4_32),
     "stored 4-bit weights, groups of 128": Case("block", form=AFFINE4_128),
     "stored FP8 weights, blocks of 128": Case("block", form=E4M3_128),
+    "recurrent layers and experts": Case("block", tree_size=24, family="qwen3_5_moe_text"),
+    # So few rows take the experts' other kernels.
+    "int4 experts": Case("lookup", tree_size=1, form=INT4, prompts=(6,), family="qwen3_5_moe_text"),
+    "fp8 experts": Case("lookup", tree_size=4, form=FP8, family="qwen3_5_moe_text"),
+    "Gemma 4's layers": Case("block", family="gemma4_text"),
     "constrained round": Case("block", constrained=True),
     "round that skips idle slots": Case("causal", idle_slots=2),
 }

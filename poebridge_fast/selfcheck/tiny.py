@@ -1,6 +1,6 @@
 """Tiny random models, built in memory: a target, a drafter of each kind, and either in each weight format.
 
-All share one layer shape, with the head size of real models, so that a GPU compiles few kernels for them.
+Heads have the sizes of real models. Most models share one layer shape, so that a GPU compiles few kernels.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
     Gemma4AssistantConfig,
     Gemma4AssistantForCausalLM,
     Gemma4ForCausalLM,
@@ -49,6 +51,27 @@ _SIZES = {
     "num_key_value_heads": 1,
     "head_dim": 128,
 }
+# How targets differ from those. Every row takes all the experts, so no rounding can send it to other ones.
+_TARGETS: dict[str, dict[str, Any]] = {
+    "qwen3": {},
+    "qwen3_5_moe_text": {
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "num_experts": 4,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+    },
+    "gemma4_text": {
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 8,
+        "hidden_size_per_layer_input": 0,
+        "tie_word_embeddings": False,
+    },
+}
 _BLOCK = {"block_size": DEPTH, "mask_token_id": 0, "target_layer_ids": [0, 1]}
 _SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16}
 # With every token a candidate, rounding cannot change which ones are.
@@ -65,16 +88,17 @@ _TRAINED: dict[str, tuple[type[DraftModel], Any, dict[str, Any]]] = {
 }
 
 
-def target(device: torch.device, dtype: torch.dtype, form: Quantized | None) -> Any:
-    return _made(Qwen3ForCausalLM(Qwen3Config(num_hidden_layers=2, **_SIZES)), 0, device, dtype, form)
+def target(device: torch.device, dtype: torch.dtype, form: Quantized | None, family: str = "qwen3") -> Any:
+    config = AutoConfig.for_model(family, num_hidden_layers=2, eos_token_id=None, **_SIZES | _TARGETS[family])
+    return _made(AutoModelForCausalLM.from_config(config), 0, device, dtype, form)
 
 
 def pair(
-    kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None
+    kind: str, device: torch.device, dtype: torch.dtype, form: Quantized | None, family: str = "qwen3"
 ) -> tuple[Any, DraftModel]:
     """A target, and a drafter of this kind for it."""
     if kind not in _OWN_TARGETS:
-        return target(device, dtype, form), _drafter(kind, device, dtype, form)
+        return target(device, dtype, form, family), _drafter(kind, device, dtype, form)
     wrap, build = _OWN_TARGETS[kind]
     model, network = (_made(each, seed, device, dtype, form) for seed, each in enumerate(build()))
     packing.pack(network)
@@ -131,7 +155,9 @@ def _made(model: Any, seed: int, device: torch.device, dtype: torch.dtype, form:
     for name, p in model.named_parameters():
         noise = torch.randn(p.shape, generator=generator)
         if p.ndim == 1 or "base_kernel" in name:
-            p.data = noise / 8 + (not family.startswith("qwen3_5"))  # whose norms add 1 themselves
+            is_centred = family.startswith("qwen3_5") and "linear_attn" not in name
+            # The last term lets a state remember some tens of tokens.
+            p.data = noise / 8 + (not is_centred) - 4 * ("A_log" in name)
             if family.startswith("gemma4") and "q_norm" in name:  # its scores have no scale of their own
                 p.data /= len(p) ** 0.5
         elif "embed_tokens" in name:
