@@ -28,6 +28,7 @@ from poebridge_fast.evaluation.environment import environment
 from poebridge_fast.evaluation.report import markdown, write_json
 from poebridge_fast.models.decoder.cache import Room
 from poebridge_fast.models.decoder.native_decoder import decoder_for
+from poebridge_fast.models.fallback import route
 from poebridge_fast.models.families.borrowing import borrow
 from poebridge_kernels.cpu import program
 from poebridge_kernels.layout import TreeLayout
@@ -75,6 +76,8 @@ class Contest:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         self.model = load_target(source, "cpu", quantize=None if kind == "bfloat16" else kind)
         decoded(fast_generate, self.model, self._inputs(TUNING[0].question), 2)  # checks the model
+        if reason := route.read(self.model).route.own_forward:
+            raise RuntimeError(f"{name} is not on the fast path: {reason}")
         self.flash = max(FLASH, key=lambda flash: peer.rates(self._weights, flash, [], 16)[0])
 
     def plain(self) -> Row:

@@ -58,6 +58,8 @@ def checkpoint(name: str, folder: Path) -> Path:
             piece.copy_(pool[torch.randint(POOL // 2, (), generator=generator) :][: len(piece)])
         is_centred = config.model_type == "qwen3_5_text" and "linear_attn" not in key
         tensor += key.endswith("layer_scalar") or ("norm" in key and not is_centred)
+        if config.model_type == "gemma4_text" and "k_norm" in key:  # its scores have no scale of their own
+            tensor /= len(tensor) ** 0.5
     partial = folder / f"{name}.partial"
     model.save_pretrained(partial)
     _save_tokenizer(partial, config)

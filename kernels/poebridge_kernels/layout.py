@@ -128,7 +128,7 @@ class Layout:
     prefix_len: Tensor
     query_len: Tensor  # how many of the rows are real
     max_kv_len: int  # no sequence uses more cache positions than this
-    # int64 [B]: each sequence's slot in a cache that has more than B. The native kernels do not take it.
+    # int64 [B]: each sequence's slot in a cache that has more than B.
     slots: Tensor | None = field(default=None, kw_only=True)
     # int64 [B]: the position at which each sequence's cache begins. The fields above count from there.
     origins: Tensor | None = field(default=None, kw_only=True)

@@ -3,8 +3,12 @@
 A whole pass runs natively in `models.decoder.native_decoder`, which needs no functions from here.
 """
 
+from functools import partial
+
+from poebridge_kernels.cpu import ops
 from poebridge_kernels.cpu.ops import embed_packed, likeliest, matmul, matmul_packed
 
+from .. import pytorch
 from ..pytorch import (
     add_rms_norm,
     add_rms_norm_fp8,
@@ -23,8 +27,8 @@ from ..pytorch import (
     verify,
 )
 from .draws import draft, select, uniforms, walk
-from .experts import experts
 from .state import commit, keep_path
 
 name = "native"
 capturable = False
+experts = partial(pytorch.experts, kernels=ops)

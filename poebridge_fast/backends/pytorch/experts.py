@@ -1,6 +1,6 @@
 """A mixture of experts in PyTorch."""
 
-from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -32,12 +32,12 @@ def choose_experts(
     return Routing(chosen, shares)
 
 
-def _multiply(x: Tensor, one: Stack) -> Tensor:
+def _multiply(x: Tensor, one: Stack, kernels: ModuleType) -> Tensor:
     if one.scale is not None:
         return matmuls.matmul_fp8(quantize(x), one.weight, one.scale, None, x.dtype)
     if one.form is not None:
-        return matmuls.matmul_packed(x, one.weight, one.form, one.outputs, None)
-    return matmuls.matmul(x, one.weight)
+        return kernels.matmul_packed(x, one.weight, one.form, one.outputs, None)
+    return kernels.matmul(x, one.weight)
 
 
 def experts(
@@ -46,14 +46,14 @@ def experts(
     gate_up: Stack,
     down: Stack,
     activation: Activation,
-    multiply: Callable[[Tensor, Stack], Tensor] = _multiply,
+    kernels: ModuleType = matmuls,  # for float and packed weights
 ) -> Tensor:
     """Each row's sum of share * down(activation(gate) * up). FP8 rounds both inputs, row by row."""
     rows, chosen = x.flatten(0, -2), routing.experts.flatten(0, -2)
     outputs = rows.new_zeros(*chosen.shape, down.outputs, dtype=torch.float32)
     for index in chosen[chosen >= 0].unique().tolist():
         pairs = (chosen == index).nonzero(as_tuple=True)
-        gate, up = multiply(rows[pairs[0]], gate_up.expert(index)).chunk(2, -1)
-        y = multiply(swiglu(gate, up, activation), down.expert(index))
+        gate, up = _multiply(rows[pairs[0]], gate_up.expert(index), kernels).chunk(2, -1)
+        y = _multiply(swiglu(gate, up, activation), down.expert(index), kernels)
         outputs[pairs] = y * routing.shares.flatten(0, -2)[pairs][:, None]
     return outputs.sum(1).to(x.dtype).view(*x.shape[:-1], -1)

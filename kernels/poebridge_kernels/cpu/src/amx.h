@@ -27,7 +27,9 @@ typedef struct {
 } AmxJob;
 
 /* A part is a panel, or two tiles of float rows. */
-INLINE int64_t amx_parts(const Product *p) { return pieces(p->outputs, is_packed(p->weight.format) ? PANEL : 2 * AMX_ROWS); }
+INLINE int64_t amx_parts(const Product *p) {
+    return pieces(p->outputs, is_packed(p->weight.format) ? PANEL : 2 * AMX_ROWS);
+}
 
 /* Replaces a thread's job with its next one. Returns 0 if none is left. */
 INLINE int next_amx_job(Worker *w, Jobs own, const Product *p, AmxJob *job) {
