@@ -10,7 +10,7 @@ from poebridge_fast import fast_generate
 from poebridge_fast.host.engine_cache import kept_engines
 from poebridge_fast.models.decoder import native_target, target
 from poebridge_fast.models.drafters.causal import CausalDraftModel
-from poebridge_fast.models.fallback import route
+from poebridge_fast.models.fallback import route, trials
 
 from .. import drafters, factory
 from ..factory import full_target, random_prompts, warns_once
@@ -145,3 +145,17 @@ def test_the_decoder_follows_a_change_between_calls(family, change):
     assert not torch.allclose(model(**inputs).logits, before, atol=1e-3)
     assert_as_generate(model, None, inputs, 2)
     assert route.read(model).route.own_forward is None
+
+
+def test_a_model_that_blows_rounding_up_is_not_taken_for_a_patched_one(monkeypatch):
+    layers = {"num_hidden_layers": 24, "layer_types": ["sliding_attention", "full_attention"] * 12}
+    model = full_target("gemma4_unified_text", dtype=torch.bfloat16, **layers, sliding_window=8)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data *= 30
+        layer.layer_scalar.fill_(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(trials, "NUDGE", 0)
+        assert trials.decoder_differs(model, causal=True)
+    assert not trials.decoder_differs(model, causal=True)
+    monkeypatch.setattr(torch.nn.functional, "gelu", lambda x, **_: x)
+    assert trials.decoder_differs(model, causal=True)

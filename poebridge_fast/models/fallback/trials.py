@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from poebridge_kernels.layout import Layout, WindowLayout
 from ... import backends, compat
 from ...backends import pytorch
 from ..decoder.cache import Room
+from ..decoder.layers import Weights
 from ..decoder.native_decoder import decoder_for
 from ..families import borrowing
 from ..families.borrowing import device_of
@@ -22,23 +24,42 @@ from .forward_target import ForwardPasses
 PROMPT, STEPS = 4, 4  # tokens
 # A row's error, as a share of its spread. In bfloat16, rounding alone gives SmolLM2 0.07 and GPT-2 0.11.
 TIGHT, LOOSE = 1e-3, 0.2
+NUDGE = 4  # units in the last place
 
 
 def decoder_differs(model: Any, causal: bool) -> bool:
-    """Whether our decoder's logits for a few tokens are not those of the model's `forward`."""
+    """Whether our decoder's logits for a few tokens are not those of the model's `forward`.
+
+    Sharp attention or close experts can blow rounding up. If a nudge of the embedding changes our own logits
+    as much, then only the first row counts, which attends to nothing else.
+    """
     if _has_no_weights(model):
         return False
     with _undisturbed(model), _without_kernel_advice():
         weights, ids = borrowing.borrow(model), _some_ids(model, PROMPT + STEPS)
-        rows, zero = ids.shape[1], ids.new_zeros(1)
-        extent = (rows, zero, zero, zero + rows, rows)
-        decoder = decoder_for(weights, backends.eager(ids.device), Room(1, rows + 1))
-        layout = WindowLayout(*extent, rows) if causal else Layout(*extent)
-        ours = decoder.logits(decoder.hidden(ids, layout, pytorch.attend))
-        mask = None if causal else weights.norm.weight.new_zeros(1, 1, rows, rows)
+        ours, like = _our_logits(weights, ids, causal), weights.norm.weight
+        mask = None if causal else like.new_zeros(1, 1, ids.shape[1], ids.shape[1])
         # Through the class, so that a forward under torch.compile is not compiled for this.
-        theirs = type(model).forward(model, ids, attention_mask=mask, use_cache=False, return_dict=True)
-    return _differ(model, ours[0], theirs.logits[0])
+        theirs = (
+            type(model).forward(model, ids, attention_mask=mask, use_cache=False, return_dict=True).logits[0]
+        )
+        if not _differ(model, ours, theirs):
+            return False
+        nudge = 1 + NUDGE * torch.finfo(like.dtype).eps * (-1) ** torch.arange(len(like), device=like.device)
+        tokens = weights.tokens._replace(embed=lambda *given: weights.tokens.embed(*given) * nudge)
+        is_sensitive = causal and _differ(
+            model, _our_logits(replace(weights, tokens=tokens), ids, causal), ours
+        )
+        return not is_sensitive or _differ(model, ours[:1], theirs[:1])
+
+
+def _our_logits(weights: Weights, ids: Tensor, causal: bool) -> Tensor:
+    rows, zero = ids.shape[1], ids.new_zeros(1)
+    extent = (rows, zero, zero, zero + rows, rows)
+    decoder = decoder_for(weights, backends.eager(ids.device), Room(1, rows + 1))
+    return decoder.logits(
+        decoder.hidden(ids, WindowLayout(*extent, rows) if causal else Layout(*extent), pytorch.attend)
+    )[0]
 
 
 def passes_differ(model: Any) -> bool:
