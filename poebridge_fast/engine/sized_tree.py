@@ -56,6 +56,11 @@ class SizedTreeMethod(TreeMethod):
                 self._sizer.lend(each.max_new_tokens)
         self._has_begun = True
 
+    @property
+    def launch_returns_early(self) -> bool:
+        """A tree needs the host to have read the round before it."""
+        return False
+
     def made_pass(self, host: Snapshot) -> bool:
         return self._steps > 0
 

@@ -14,7 +14,7 @@ from poebridge_fast.models.fallback import route, trials
 
 from .. import drafters, factory
 from ..factory import full_target, random_prompts, warns_once
-from .test_architectures import LOGITS, assert_as_generate
+from .test_architectures import LOGITS, assert_as_generate, needs_native
 
 STATEFUL = ("qwen3_5_text", "gemma4_text")
 NEW = (*STATEFUL, "qwen3_5_moe_text", "gemma4_unified_text", "granitemoe", "qwen3_moe")
@@ -147,15 +147,17 @@ def test_the_decoder_follows_a_change_between_calls(family, change):
     assert route.read(model).route.own_forward is None
 
 
+@needs_native
 def test_a_model_that_blows_rounding_up_is_not_taken_for_a_patched_one(monkeypatch):
     layers = {"num_hidden_layers": 24, "layer_types": ["sliding_attention", "full_attention"] * 12}
     model = full_target("gemma4_unified_text", dtype=torch.bfloat16, **layers, sliding_window=8)
     for layer in model.model.layers:
-        layer.self_attn.q_norm.weight.data *= 30
+        layer.self_attn.q_norm.weight.data *= 90
+        layer.post_feedforward_layernorm.weight.data /= 2
         layer.layer_scalar.fill_(1)
     with monkeypatch.context() as patch:
         patch.setattr(trials, "NUDGE", 0)
         assert trials.decoder_differs(model, causal=True)
     assert not trials.decoder_differs(model, causal=True)
-    monkeypatch.setattr(torch.nn.functional, "gelu", lambda x, **_: x)
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, weight, _: (x @ weight.T).abs())
     assert trials.decoder_differs(model, causal=True)

@@ -35,7 +35,9 @@ def copy_weights(model: nn.Module) -> None:
     since the system can drop such pages rather than run out. Experts that it has joined are not mapped, and
     each gives back its memory as it is copied.
     """
-    mapped = [weight for weight in model.parameters() if not weight.untyped_storage().resizable()]
+    # Of Gemma 4's embeddings for each layer, which are half of a small model, a pass reads only a few rows.
+    read = [weight for name, weight in model.named_parameters() if "embed_tokens_per_layer" not in name]
+    mapped = [weight for weight in read if not weight.untyped_storage().resizable()]
     if 2 * sum(weight.nbytes for weight in mapped) > devices.host_memory().available:
         mapped = []
     joined = [

@@ -31,7 +31,7 @@ Pieces = Callable[[str], Iterable[dict[str, Tensor]]]  # a module's tensors in i
 def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:
     """The modules of a model of the decoder's families that quantising replaces, and their formats."""
     # Of a head in clusters only a few rows are read, and floats are much the fastest to gather.
-    found, for_head = {}, None if getattr(model.config, "use_ordered_embeddings", False) else form.for_head
+    found, for_head = {}, None if getattr(model, "masked_embedding", None) else form.for_head
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and name.endswith(_ROUNDED):
             found[name] = form
