@@ -112,8 +112,8 @@ FAULTS = [
         for name, case in CASES.items()
         if case.form not in (None, FP8)
     ),
-    # These show that each case keeps drafts that lie off the tree's first path.
-    *((name, SKIPPED_MOVE, "logits are") for name in CASES),
+    # These show that each case with drafts keeps some that lie off the tree's first path.
+    *((name, SKIPPED_MOVE, "logits are") for name, case in CASES.items() if case.tree_size != 1),
 ]
 
 

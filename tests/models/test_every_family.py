@@ -8,6 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from poebridge_fast import fast_generate
 from poebridge_fast.models.fallback.abilities import cache_argument
+from poebridge_fast.models.families import BY_MODEL_TYPE
 
 from ..factory import ROOT, padded, scripted_drafter
 from .tiny_families import VOCAB, tiny_model
@@ -48,7 +49,7 @@ def test_family(family):
     text[13] = (text[13] + 1) % VOCAB  # so that a draft is rolled back
     draft = scripted_drafter(text, model.config.get_text_config().vocab_size)
     inputs = padded(prompts, VOCAB - 1) | SETTINGS
-    stepped = family in STEPPED or cache_argument(model) is None
+    stepped = family in STEPPED or (cache_argument(model) is None and family not in BY_MODEL_TYPE)
     expected = logits_of(model.generate(**inputs)) if stepped else torch.cat(list(map(logits_of, alone)))
     spread = float(expected[expected.isfinite()].std())
     assert spread > 0
