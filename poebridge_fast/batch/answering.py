@@ -10,7 +10,8 @@ import torch
 
 from ..answering.encoder import Encoded, Encoder
 from ..answering.loaded_pair import LoadedPair, Tally
-from ..chat.reply import Parts, Reply
+from ..chat.events import Parts
+from ..chat.reply import Reply
 from ..config import Options
 from ..engine.sequence import Delta, Sequence
 from ..hf.call import is_out_of_memory

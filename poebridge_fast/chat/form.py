@@ -7,6 +7,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .events import Call
 from .rules import Rules
 from .scanner import Scanner
 
@@ -16,19 +17,9 @@ class Tags(NamedTuple):
     close: str
 
 
-class Call(NamedTuple):
-    name: str
-    arguments: str  # JSON
-    id: str = ""
-
-    def with_id(self) -> "Call":
-        """Mistral's templates take back only ids of nine letters and digits."""
-        letters = string.ascii_letters + string.digits
-        return self._replace(id="".join(secrets.choice(letters) for _ in range(9)))
-
-    def as_openai(self) -> dict[str, Any]:
-        function = {"name": self.name, "arguments": self.arguments}
-        return {"id": self.id, "type": "function", "function": function}
+def new_call_id() -> str:
+    """Mistral's templates take back only ids of nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 class MalformedError(ValueError):

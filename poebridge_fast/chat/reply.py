@@ -6,35 +6,12 @@ It reads a token at a time, so the result is the same however many tokens each r
 import json
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from ..engine.sequence import Delta, Logprobs
+from ..engine.sequence import Delta
 from .completion import Completion
-from .form import Call, CallFormat, Form, MalformedError
+from .events import Arguments, CallEnd, CallStart, Content, Parts, Reasoning, Token
+from .form import CallFormat, Form, MalformedError, new_call_id
 from .scanner import SPACE, Scanner, Waiting
-
-
-class Token(NamedTuple):
-    id: int
-    offset: int  # where its text begins
-    logprobs: Logprobs
-
-
-@dataclass
-class Parts:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)  # if log-probabilities were asked for
-
-    def __iadd__(self, later: "Parts") -> "Parts":
-        for name, value in vars(later).items():
-            vars(self)[name] += value
-        return self
-
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
 
 
 class Reply:
@@ -131,7 +108,7 @@ class Parser:
             while piece := (yield from text.some(*openings)):
                 self._say(piece, holds_space=bool(openings))
             if not (calls and (yield from text.peek(*openings))):
-                self._parts.content += "" if self.calls else "".join(self._space)
+                self._parts.add(Content("" if self.calls else "".join(self._space)))
                 return
             yield from self._calls(calls)
 
@@ -139,9 +116,9 @@ class Parser:
         text, self._space = self._text, []
         yield from text.run(r"\n")
         while piece := (yield from text.some(close)):
-            self._parts.reasoning += self._without_space(piece)
+            self._parts.add(Reasoning(self._without_space(piece)))
         if not (yield from text.skip(close)):
-            self._parts.reasoning += "".join(self._space)
+            self._parts.add(Reasoning("".join(self._space)))
         self._space = []
         yield from text.space()
 
@@ -157,7 +134,10 @@ class Parser:
                 text.taken()
                 is_repeat = not form.may_talk and call[:2] in self.calls
                 self.calls.add(call[:2])
-                self._parts.calls += [] if is_repeat else [call.with_id()]
+                if not is_repeat:
+                    self._parts.add(
+                        CallStart(new_call_id(), call.name), Arguments(call.arguments), CallEnd(True)
+                    )
                 if is_repeat or form.one_call:
                     self.is_done = True
                     return
@@ -172,7 +152,7 @@ class Parser:
     def _say(self, piece: str, holds_space: bool) -> None:
         if not holds_space:
             piece, self._space = "".join([*self._space, piece]), []
-        self._parts.content += (said := self._without_space(piece) if holds_space else piece)
+        self._parts.add(Content(said := self._without_space(piece) if holds_space else piece))
         self._has_content |= bool(said)
 
     def _without_space(self, piece: str) -> str:

@@ -7,7 +7,8 @@ from collections.abc import Sized
 import rich.console
 
 from ..answering.loaded_pair import Tally
-from ..chat.reply import Parts, Reply
+from ..chat.events import Parts
+from ..chat.reply import Reply
 from ..checks import naming
 from ..engine.sequence import Delta
 from ..host.batcher import Batcher
@@ -31,23 +32,23 @@ class Printer:
                     self.add(delta)
         finally:
             if self.said and not self.said.content.endswith("\n"):
-                self._show(Parts(content="\n"))
+                self._show("", "\n")
 
     def add(self, delta: Delta) -> None:
         parts, said = self.reply.add(delta), self.said
         follows_thought = parts.content and not said.content and (parts.reasoning or said.reasoning)
-        self._show(Parts(parts.reasoning + "\n\n" * bool(follows_thought), parts.content))
+        self._show(parts.reasoning + "\n\n" * bool(follows_thought), parts.content)
         self.said += parts
         self._rounds, self.error = self._rounds + bool(delta.tokens), delta.error
 
     def summary(self) -> str:
         return Tally(self.reply.completion.tokens, self._rounds).summary(time.perf_counter() - self._began)
 
-    def _show(self, parts: Parts) -> None:
+    def _show(self, reasoning: str, content: str) -> None:
         if self._is_silent:
             return
-        if parts.reasoning:
-            thought = printable(parts.reasoning, sys.stderr.encoding)
+        if reasoning:
+            thought = printable(reasoning, sys.stderr.encoding)
             self._console.out(thought, style="dim", end="", highlight=False)
         with naming("standard output"):
-            print(printable(parts.content, sys.stdout.encoding), end="", flush=True)
+            print(printable(content, sys.stdout.encoding), end="", flush=True)

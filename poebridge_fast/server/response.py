@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..answering.loaded_pair import LoadedPair
-from ..chat.reply import Parts, Token
+from ..chat.events import Content, Parts, Token
 from .request import Request
 from .worker import Update
 
@@ -23,7 +23,7 @@ class Answer:
         prefix = "chatcmpl" if request.is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
         self._last = [Update(number, Parts(), None, 0, 0) for number in range(count)]
-        self._parts = [Parts(content=self._echo(number)) for number in range(count)]
+        self._parts = [Parts([Content(self._echo(number))] * bool(request.echoed)) for number in range(count)]
         self._calls, self.streams = [0] * count, request.streams
 
     @property

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..chat.reply import Parts, Reply
+from ..chat.events import Parts
+from ..chat.reply import Reply
 from ..config import Options
 from ..engine.sequence import Delta, Sequence
 from ..host.batcher import Batcher

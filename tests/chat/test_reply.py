@@ -11,8 +11,9 @@ import transformers
 from poebridge_fast.chat.calls import FORMATS, GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_CODER
 from poebridge_fast.chat.completion import Completion
 from poebridge_fast.chat.dialect import THOUGHTS
+from poebridge_fast.chat.events import Parts
 from poebridge_fast.chat.form import Form
-from poebridge_fast.chat.reply import Parser, Parts, Reply
+from poebridge_fast.chat.reply import Parser, Reply
 from poebridge_fast.engine.sequence import Delta, Logprobs
 
 from ..cli.test_cli import TARGET

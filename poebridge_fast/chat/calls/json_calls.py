@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from ..form import Call, Form, MalformedError, Reading
+from ..events import Call
+from ..form import Form, MalformedError, Reading
 from ..rules import Rules, either, literal
 from ..scanner import Scanner, Waiting
 from .arguments import Arguments
