@@ -132,6 +132,8 @@ class Layout:
     slots: Tensor | None = field(default=None, kw_only=True)
     # int64 [B]: the position at which each sequence's cache begins. The fields above count from there.
     origins: Tensor | None = field(default=None, kw_only=True)
+    # int64 [B]: where each sequence's positions begin, in a pooled cache, which has one slot for all.
+    pool_starts: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def branches(self) -> bool:
@@ -144,6 +146,12 @@ class Layout:
         return replace(
             self, prefix_len=prefix_len, max_kv_len=min(self.max_kv_len, capacity), origins=origins
         )
+
+    def addressing(self, cache: Tensor) -> tuple[Tensor | None, int]:
+        """A sequence's keys begin at its index, or else its own number, times this stride."""
+        if self.pool_starts is None:
+            return self.slots, cache.stride(1)
+        return self.pool_starts, cache.stride(2)
 
     def depths(self) -> Tensor:
         """[B or 1, rows]."""
@@ -159,7 +167,7 @@ class Layout:
         if isinstance(self, CausalLayout):
             return self
         extent = (self.rows, self.kv_start, self.prefix_len, self.query_len, self.max_kv_len)
-        return WindowLayout(*extent, self.rows, slots=self.slots)
+        return WindowLayout(*extent, self.rows, slots=self.slots, pool_starts=self.pool_starts)
 
     # What the PyTorch layers need. All the layers of a pass share it.
 
@@ -178,6 +186,8 @@ class Layout:
         """Indices [B, rows] of slot and cache position. Padding gets the last, which no text uses."""
         prefix_len = self.prefix_len
         slots = torch.arange(len(prefix_len), device=prefix_len.device) if self.slots is None else self.slots
+        if self.pool_starts is not None:
+            slots, prefix_len = torch.zeros_like(slots), self.pool_starts + prefix_len
         return slots[:, None], torch.where(self.is_real, prefix_len[:, None] + self._row_numbers(), -1)
 
     @cached_property

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from poebridge_kernels.layout import CausalLayout, Layout
 
+from .pytorch.layers import gathered
+
 REPOSITORY = "https://github.com/Dao-AILab/flash-attention"
 
 
@@ -42,6 +44,8 @@ def attend(
         raise ValueError(f"attention='flash' needs float16 or bfloat16 models, not {q.dtype}")
     if sliding_window is not None:
         raise ValueError("attention='flash' cannot run layers with a sliding window: use attention='auto'")
+    if layout.pool_starts is not None:
+        cache, layout = gathered(cache, layout)
     causal = isinstance(layout, CausalLayout)
     if causal:  # its mask is aligned to the last key, so the keys must run to the last query, real or not
         ends = layout.prefix_len + layout.rows

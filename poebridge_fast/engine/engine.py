@@ -8,15 +8,16 @@ import numpy as np
 
 from .. import backends
 from .method import Method
-from .prefixes import Prefix
+from .prefixes import Prefix, Saved
 from .profiling import record_function
 from .rounds import RoundQueue, Step
-from .sequence import Sequence, Workload
+from .sequence import Logprobs, Sequence, Workload
 from .snapshots import Snapshots
 from .state import Snapshot
 
 PREFILL_CHUNK = 256  # prompt tokens between two rounds, which bounds the wait of those that are decoding
 LONE_GPU_CHUNK = 2048  # while none decodes. A smaller pass would be bound by its launches
+SCORED_ROWS = 256  # of a prompt that is scored, whose logits exist at a time. Any prefill takes so many
 _NO_PREFIX = Prefix(np.zeros(0, dtype=np.int64))
 
 
@@ -41,6 +42,8 @@ class Engine:
         self._rounds.clear()
         self.method.reset(workload)
         self.free = OrderedDict.fromkeys(range(workload.slots))  # the longest idle first
+        for slot in self.free:
+            self.method.reserve(slot, 0)
         self.cached: set[int] = set()  # free slots whose caches hold their last text
         self.fault: Exception | None = None  # in queueing a round early; the next step raises it
         self.draft_passes = 0
@@ -55,6 +58,7 @@ class Engine:
         rereads = 0 if self.method.proposer is None else self.method.proposer.model.rereads
         self._snapshots = [Snapshots(model, workload.slots, rereads) for model, _ in self.method.caches()]
         self._is_offered = np.zeros(workload.slots, dtype=bool)
+        self._prompt_logprobs: dict[int, list[Logprobs]] = {}  # by slot, until its first round
 
     def drain(self) -> None:
         """Before the engine is put away: end its rounds, and drop the caller's objects. `reset` follows."""
@@ -90,6 +94,19 @@ class Engine:
         self._is_offered[slot] = is_offered or self.method.workload.options.reuse_prefix
         self.cached.discard(slot)
         self._sequences[slot], self._slots[sequence] = sequence, slot
+        if sequence.scores_prompt:
+            self._prompt_logprobs[slot] = []
+
+    def forget(self, slot: int) -> None:
+        """Drop a free slot's text, so that others can have its memory."""
+        self.cached.discard(slot)
+        self.free.move_to_end(slot, last=False)  # it holds nothing, so it is the first to be taken
+        for snapshots in self._snapshots:
+            snapshots.skip(slot)
+        if self.method.pool is not None:
+            self.method.reserve(slot, 0)
+            for model, _ in self.method.caches():  # a model's own forward keeps a cache for each text
+                model.admit({slot: Saved()})
 
     def is_reading(self, slot: int) -> bool:
         """Whether its sequence's prompt is yet to be read to the end."""
@@ -118,13 +135,14 @@ class Engine:
         run_ahead = run_ahead and method.launch_returns_early
         if not self._rounds:
             if not host.active.any():
-                return Step(host, host, None, sequences, self._reused, {})
+                return Step(host, host, None, sequences, self._reused, {}, {})
             self.launch()
         needs_host = method.settings.key(host.active).needs_host
         budget_lasts = (host.active & (host.max_length - host.length > method.config.max_chunk)).any()
         if run_ahead and method.looks_ahead and budget_lasts and not needs_host:
             self.launch()
-        step = Step(host, *self._rounds.read(), sequences, self._reused.copy(), {})
+        scored = {b: self._prompt_logprobs.pop(b) for b in list(self._prompt_logprobs) if host.active[b]}
+        step = Step(host, *self._rounds.read(), sequences, self._reused.copy(), {}, scored)
         if needs_host:
             _follow_on_host(step)
         self.draft_passes += method.made_pass(host)
@@ -139,8 +157,7 @@ class Engine:
 
     def prefill(self, tokens: int | None = None) -> None:
         """Read about so many tokens of the new prompts, or all. `step` does so by itself."""
-        if self._admitted:
-            self._load()
+        self.load()
         if not self._prefilling.any():
             return
         host = self.snapshot.copy()
@@ -148,14 +165,17 @@ class Engine:
         if tokens is not None:
             end = self._read[0] + _shares((last - self._read[0]) * self._prefilling, tokens)
         reading = self._prefilling & ((end > self._read[0]) | (end == last))
-        for (model, state), read, snapshots in zip(
-            self.method.caches(), self._read, self._snapshots, strict=True
-        ):
+        target, drafter = zip(self.method.caches(), self._read, self._snapshots, strict=True)
+        scored = [slot for slot in self._prompt_logprobs if reading[slot]]
+        for ((model, state), read, snapshots), alone in ((target, scored), (drafter, [])):
             with backends.on(state.device), record_function("poebridge.prefill"):
-                for slots in _runs(reading):
+                for slots in _runs(reading, alone):
                     start, read[slots] = read[slots].copy(), np.maximum(read[slots], end[slots])
                     for piece in snapshots.pieces(slots, start, read[slots].copy()):
-                        model.prefill(state, slots, *piece)
+                        if slots.start in alone:
+                            self._score_prompt(slots.start, *(int(x[0]) for x in piece))
+                        else:
+                            model.prefill(state, slots, *piece)
         ready = np.flatnonzero(self._prefilling & (end == last))
         self._prefilling[ready] = False
         host.draft_left[ready] = (host.max_length - host.length)[ready].clip(max=self._lookahead)
@@ -209,8 +229,19 @@ class Engine:
         parts = zip(self._snapshots, (prefix.target, prefix.drafter), strict=True)
         return Prefix(prefix.ids, *(snapshots.added_to(saved, ids, salt) for snapshots, saved in parts))
 
-    def _load(self) -> None:
+    def _score_prompt(self, slot: int, start: int, end: int) -> None:
+        scorer, sequence = self.method.scorer, self._sequences[slot]
+        assert scorer is not None and sequence is not None and sequence.top_logprobs is not None
+        for first in range(start, end, SCORED_ROWS):
+            last = min(first + SCORED_ROWS, end)
+            logits = scorer.model.prefill_logits(self.method.state, slot, first, last)
+            tokens = sequence.prompt[first + 1 : last + 1]
+            self._prompt_logprobs[slot] += Logprobs.of(logits, tokens, sequence.top_logprobs)
+
+    def load(self) -> None:
         """Put the admitted sequences on the device, all at once. They stay inactive until they are read."""
+        if not self._admitted:
+            return
         admitted, self._admitted = self._admitted, {}
         method, host, slots = self.method, self.snapshot.copy(), list(admitted)
         sequences = [each for slot in slots if (each := self._sequences[slot])]
@@ -220,8 +251,10 @@ class Engine:
         # A pass makes at least one token, so no earlier pass had this number, or drew its random numbers.
         host.passes[slots] = [each.resumed for each in sequences]
         host.prompt_len[slots] = host.length[slots] - host.passes[slots]
-        host.max_length[slots] = [len(each.prompt) + each.max_new_tokens for each in sequences]
+        host.max_length[slots] = [each.max_length for each in sequences]
         method.make_room(int(host.length.max()), int(host.max_length.max()))
+        for slot, sequence in zip(slots, sequences, strict=True):
+            method.reserve(slot, sequence.max_length)
 
         sources = {slot: source for slot, (source, _) in admitted.items()}
         held = {source: self._held(source) for source in sources.values() if isinstance(source, int)}
@@ -238,7 +271,7 @@ class Engine:
             for snapshots, part in zip(self._snapshots, prefixes[slot][1:], strict=True):
                 snapshots.skip(slot)
                 if self._is_offered[slot]:
-                    snapshots.begin(slot, sequence.prompt, sequence.salt, part, shared)
+                    snapshots.begin(slot, sequence, part, shared)
         self._reused[slots] = self._read[0, slots]
         self.reused_tokens += int(self._reused[slots].sum())
         host.previous_draft_start[slots] = self._read[1, slots]
@@ -266,10 +299,12 @@ class Engine:
         sequence, self._sequences[slot], self.free[slot] = self._sequences[slot], None, None
         assert sequence is not None
         del self._slots[sequence]
+        self._prompt_logprobs.pop(slot, None)
         if is_cached:
             self.cached.add(slot)
+            self.method.reserve(slot, int(self.snapshot.length[slot]))
         else:
-            self.free.move_to_end(slot, last=False)  # it holds nothing, so it is the first to be taken
+            self.forget(slot)
 
 
 def _follow_on_host(step: Step) -> None:
@@ -308,7 +343,9 @@ def _shares(unread: np.ndarray, tokens: int) -> np.ndarray:
     return shares
 
 
-def _runs(mask: np.ndarray) -> Iterator[slice]:
-    """Each stretch of neighbours that it marks."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return map(slice, edges[::2], edges[1::2])
+def _runs(mask: np.ndarray, alone: list[int]) -> list[slice]:
+    """Each stretch of neighbours that the mask marks. The slots in `alone` are stretches of their own."""
+    others = mask.copy()
+    others[alone] = False
+    edges = np.flatnonzero(np.diff(others, prepend=False, append=False)).tolist()
+    return [*map(slice, edges[::2], edges[1::2]), *(slice(slot, slot + 1) for slot in alone)]

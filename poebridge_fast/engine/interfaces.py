@@ -15,6 +15,7 @@ from ..backends import Backend
 from ..config import DraftPolicy
 from .costs import Reading
 from .paths import Path, tree_of
+from .pool import Arrangement
 from .prefixes import Saved
 from .sequence import Workload
 from .state import DeviceState, Snapshot
@@ -34,7 +35,8 @@ class EngineConfig:
     is_sized: bool = False  # the host sizes each round's tree
     draft_depth: int = 0  # the most of a tree's levels that the drafter offers
     lookup_depth: int = 0  # and the lookup; 0 if it is off
-    shared_rows: int | None = None  # as in the `Workload`
+    shared_rows: int | None = None  # as in the `Workload`, like the next
+    pool: int | None = None
 
     @classmethod
     def of(
@@ -42,7 +44,8 @@ class EngineConfig:
     ) -> "EngineConfig":
         options = workload.options
         kernels, is_sized = (options.backend, options.attention), options.tree_size == "auto"
-        return cls(workload.slots, candidates, max_chunk, max_rows, draft_policy, *kernels, is_sized)
+        sizes = (workload.slots, candidates, max_chunk, max_rows)
+        return cls(*sizes, draft_policy, *kernels, is_sized, pool=workload.pool)
 
 
 class Cached:
@@ -53,6 +56,9 @@ class Cached:
 
     def grow(self, capacity: int) -> None:
         """Make room for longer texts, and keep what is cached. Graphs made so far are void."""
+
+    def rearrange(self, arrangement: Arrangement) -> None:
+        """Move the texts in its pool. A round that is queued runs first, and graphs stay good."""
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
         """Each of these slots forgets its text, and takes up what was saved of the new one."""
@@ -91,6 +97,10 @@ class Target(Cached, ABC):
 
     batch_invariant = False  # a row's logits are the same, to the bit, whatever else is in its pass
     scored_states: Any = None  # the tensors that `score` leaves for `accept`, if it is capturable
+
+    def prefill_logits(self, state: DeviceState, slot: int, start: int, end: int) -> Tensor:
+        """`prefill` for one slot, and the logits [end - start, V] after each of those tokens."""
+        raise NotImplementedError
 
     @abstractmethod
     def score(self, state: DeviceState, ids: Tensor, layout: CausalLayout) -> Tensor:

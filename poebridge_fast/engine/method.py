@@ -24,6 +24,7 @@ from .constraints import Masks
 from .drafting import ProposalKey, Proposer
 from .graphs import Carrier, GraphFactory, Graphs
 from .interfaces import Cached, EngineConfig, Models
+from .pool import Pool
 from .profiling import record_function
 from .rounds import Outcome
 from .scoring import ScoreKey, Scorer
@@ -72,6 +73,7 @@ class Method(ABC, Generic[Key]):
         self.workload, self.backend = workload, runtime.backend or backends.choose(config.backend, device)
         self.capacity = self.capacity_for(workload.longest_prompt + HEADROOM, workload.max_length)
         self.state = DeviceState(config.slots, self.capacity, config.max_chunk, device)
+        self.pool = None if config.pool is None else Pool(config.slots, config.pool)
         self.buckets = buckets_of(config.slots, config.max_rows, config.shared_rows)
         self.settings = SlotSettings(models, config)
         self.masks = Masks(config.slots, config.max_rows, models.vocab_size, device, self.backend.capturable)
@@ -174,6 +176,13 @@ class Method(ABC, Generic[Key]):
             self.state.grow(self.capacity)
             if self.proposer is not None:
                 self.proposer.follow_growth()
+
+    def reserve(self, slot: int, tokens: int) -> None:
+        """Give a slot room for a text of this length, if the slots share a pool."""
+        if self.pool is not None and (arrangement := self.pool.resize(slot, tokens)) is not None:
+            for model, state in self.caches():
+                with backends.on(state.device):
+                    model.rearrange(arrangement)
 
     def wait(self) -> None:
         for device in {self.device, self.proposer.model.device if self.proposer else self.device}:

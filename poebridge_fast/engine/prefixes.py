@@ -70,6 +70,10 @@ class Text(NamedTuple):
     def of(cls, ids: Sequence[int] | np.ndarray, salt: str = "") -> "Text":
         return cls(np.asarray(ids[:-1], dtype=_ID).tobytes(), salt)
 
+    @property
+    def length(self) -> int:
+        return len(self.ids) // _ID.itemsize
+
     def continues(self, other: "Text") -> bool:
         return bool(other.ids) and self.salt == other.salt and self.ids.startswith(other.ids)
 
@@ -97,6 +101,19 @@ class PrefixIndex:
         self._texts[number] = text
         bisect.insort(self._sorted.setdefault(text.salt, []), (text.ids, number))
 
+    def remove(self, number: int) -> None:
+        text = self._texts.pop(number)
+        self._sorted[text.salt].remove((text.ids, number))
+
+    def overlap(self, number: int) -> int:
+        """How many of a text's tokens another text holds too, in whole blocks."""
+        ids, salt = self._texts[number]
+        texts, own = self._sorted[salt], np.frombuffer(ids, _ID)
+        place = bisect.bisect_left(texts, (ids, number))
+        near = [*texts[max(place - 1, 0) : place], *texts[place + 1 : place + 2]]
+        length = max((_common(own, np.frombuffer(text, _ID)) for text, _ in near), default=0)
+        return length - length % self._block
+
     def best(self, prompt: Text, preferred: int | None = None) -> Found:
         """The text of which it may share the most, if that is anything."""
         if not (texts := self._sorted.get(prompt.salt)):
@@ -110,9 +127,9 @@ class PrefixIndex:
 
     def _permitted(self, prompt: Text, blocks: int, preferred: int | None) -> tuple[int, int]:
         """The choice among texts must not depend on how a part of a block compares, or it would tell that."""
-        head, size = prompt.ids[: blocks * _ID.itemsize], _ID.itemsize
+        head = prompt.ids[: blocks * _ID.itemsize]
         length, _, number = max(
-            (len(text.ids) // size if prompt.continues(text) else blocks, number == preferred, number)
+            (text.length if prompt.continues(text) else blocks, number == preferred, number)
             for number, text in self._texts.items()
             if text.salt == prompt.salt and text.ids.startswith(head)
         )

@@ -45,9 +45,10 @@ class Step(NamedTuple):
     before: Snapshot
     after: Snapshot
     outcome: Outcome | None  # None if the step only read prompts
-    sequences: list[Sequence | None]  # by slot, like the next two
+    sequences: list[Sequence | None]  # by slot, like the next three
     reused: np.ndarray
     logprobs: dict[int, list[Logprobs]]
+    prompt_logprobs: dict[int, list[Logprobs]]
 
     def deltas(self) -> list[Delta]:
         """One for each sequence that took part."""
@@ -60,6 +61,7 @@ class Step(NamedTuple):
                 self.error(b),
                 logprobs.get(b, []),
                 int(self.reused[b]),
+                tuple(self.prompt_logprobs.get(b, ())),
             )
             for b in np.flatnonzero(self.before.active).tolist()
             if (sequence := self.sequences[b])

@@ -42,13 +42,7 @@ class TargetRows(NamedTuple):
         return slot if self.slots is None else self.slots.tolist().index(slot), self.paths[slot, :tokens]
 
     def logprobs(self, slot: int, chunk: list[int], top: int) -> list[Logprobs]:
-        rows = self.logits[self.behind(slot, len(chunk))].float().log_softmax(-1)
-        chosen = rows.gather(1, self.paths.new_tensor(chunk)[:, None])[:, 0].tolist()
-        values, tokens = (x.tolist() for x in rows.topk(min(top, rows.shape[1])))
-        return [
-            Logprobs(own, list(zip(*others, strict=True)))
-            for own, *others in zip(chosen, tokens, values, strict=True)
-        ]
+        return Logprobs.of(self.logits[self.behind(slot, len(chunk))], chunk, top)
 
 
 class Scored(NamedTuple):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..backends.params import Sampling
@@ -38,6 +39,17 @@ class Constraint(Protocol):
         """The text has gained these. A fault shows in `error`, and does not raise."""
 
 
+class Interjection(Protocol):
+    """Tokens that the host writes into an answer, as when a thought has used up its budget."""
+
+    @property
+    def after(self) -> int:
+        """So many new tokens, and at least one."""
+
+    def __call__(self, made: list[int]) -> list[int] | None:
+        """What follows these new tokens; or None, to be asked again after one more."""
+
+
 @dataclass(frozen=True, eq=False)
 class Sequence:
     """A prompt, and how to continue it. The values have been checked. It is known by its identity."""
@@ -52,7 +64,15 @@ class Sequence:
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # with a number, its deltas have `Logprobs`, with so many alternatives
     salt: str = ""  # it shares cached prefixes only with sequences that have the same one
-    resumed: int = 0  # of the prompt's last tokens, so many are new ones that it made on another engine
+    resumed: int = 0  # of the prompt's last tokens, so many are new ones that it has already made
+    # Lengths of the prompt that later prompts are likely to share, ascending: see `Encoded.boundaries`.
+    boundaries: tuple[int, ...] = ()
+    scores_prompt: bool = False  # with `top_logprobs`, its first delta has its prompt's too
+    interjection: Interjection | None = None  # for a `Batcher`; an engine passes it over
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
 
 
 class Logprobs(NamedTuple):
@@ -60,6 +80,17 @@ class Logprobs(NamedTuple):
 
     chosen: float
     top: list[tuple[int, float]]
+
+    @classmethod
+    def of(cls, logits: Tensor, tokens: list[int], top: int) -> list["Logprobs"]:
+        """For each token, from its row of logits."""
+        rows = logits.float().log_softmax(-1)
+        chosen = rows.gather(1, torch.tensor(tokens, dtype=torch.int64, device=rows.device)[:, None])
+        values, ids = (x.tolist() for x in rows.topk(min(top, rows.shape[1])))
+        return [
+            cls(own, list(zip(*others, strict=True)))
+            for own, *others in zip(chosen[:, 0].tolist(), ids, values, strict=True)
+        ]
 
 
 class Delta(NamedTuple):
@@ -69,8 +100,9 @@ class Delta(NamedTuple):
     tokens: list[int]
     finished: bool  # its slot is free
     error: str | None  # why it failed
-    logprobs: list[Logprobs]  # for each token, if it asked
+    logprobs: list[Logprobs]  # for each token, if it asked; but not for an interjection's, which come last
     reused: int  # of its prompt, the tokens that the target did not have to read
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # for each of its tokens but the first
 
 
 class Processors(Protocol):
@@ -105,6 +137,7 @@ class Workload:
     processors: Processors | None = None
     keeps_logits: bool = False  # each round's `Outcome` holds the target's rows
     shared_rows: int | None = None  # a round's busy slots share so many, and `tree_size` is the most for one
+    pool: int | None = None  # the slots' caches share room for so many tokens. That needs a `Scheduler`
 
     @classmethod
     def of(

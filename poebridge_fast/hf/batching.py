@@ -45,6 +45,8 @@ class _Preparer:
 
     def __call__(self, sequence: Sequence, options: Options, is_traced: bool, is_unserved: bool) -> Prepared:
         is_alone = is_unserved or self._pair.target_route.one_token is not None
+        if is_alone and sequence.scores_prompt:
+            raise ValueError("this prompt cannot be scored, since only generate()'s own steps run the target")
         if not (is_alone or self._config_asks):
             return Prepared(sequence)
         ids, own = torch.tensor([sequence.prompt], device=device_of(self._model)), sequence.penalties

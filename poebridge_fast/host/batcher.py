@@ -7,6 +7,9 @@ A sequence can move to another engine, which reads its text again and goes on wi
 
 - It moves when its text reaches a length at which the target's rotary scaling changes. So a large budget
   costs nothing until it is used.
+- It pauses for its `interjection`, and then goes on in its own slot.
+- Where the slots share a pool, it claims room an instalment at a time, so a large budget holds no memory. It
+  waits at the head of the queue while the next does not fit, and reads its text again if that was dropped.
 - It moves when its engine raises. The sequences that had slots are split between two new engines, which take
   no others, and so on. Only a sequence that makes an engine raise by itself fails.
 """
@@ -15,7 +18,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +33,8 @@ from .engine_cache import EngineCache
 from .lane import Delivered, Lane, Trace
 from .planning import Plan
 
+INSTALMENT = 512  # new tokens
+
 
 class Sizes(NamedTuple):
     """What the engines must be ready for. Longer texts are served too."""
@@ -38,6 +43,13 @@ class Sizes(NamedTuple):
     max_new_tokens: int
     temperature: float  # the highest
     block: int = BLOCK  # the unit in which prefixes are shared; 1 suits prompts that are all one user's
+    pool: int | None = None  # tokens, if the slots share their caches' memory
+
+    @property
+    def later(self) -> "Sizes":
+        """The engine that was warmed up may take most of the memory, so the other kind gets few slots."""
+        slots = later_slots(self.slots)
+        return self._replace(slots=slots, pool=self.pool and self.pool * slots // self.slots)
 
 
 class Prepared(NamedTuple):
@@ -59,12 +71,13 @@ class _Entry:
     lane: Lane
     running: Sequence  # the part of it that this lane runs
     stops: Callable[[list[int]], bool] | None
+    trace: Trace | None = None
+    pause: int | None = None  # its interjection is asked for after so many new tokens
     made: list[int] = field(default_factory=list)
     reused: int | None = None  # in its first lane
 
 
 def later_slots(slots: int) -> int:
-    """The engine that was warmed up may take most of the memory, so the other kind gets few slots."""
     return max(1, slots // 4)
 
 
@@ -109,7 +122,9 @@ class Batcher:
 
     def submit(self, sequence: Sequence, options: Options, trace: Trace | None = None) -> Sequence:
         """Return the sequence, which names its deltas. With a `trace`, it gets an engine to itself."""
-        entry = self._entries[sequence] = _Entry(sequence, options, *self._place(sequence, options, trace))
+        pause = None if sequence.interjection is None else sequence.interjection.after
+        place = self._place(sequence, options, trace, pause)
+        entry = self._entries[sequence] = _Entry(sequence, options, *place, trace, pause)
         self._join(entry)
         return sequence
 
@@ -143,18 +158,20 @@ class Batcher:
             lane.close()
 
     def _place(
-        self, sequence: Sequence, options: Options, trace: Trace | None = None
+        self, sequence: Sequence, options: Options, trace: Trace | None = None, pause: int | None = None
     ) -> tuple[Lane, Sequence, Callable[[list[int]], bool] | None]:
         """Its lane, what that runs, and its stopping criteria."""
+        if pause is not None:
+            sequence = _cut(sequence, pause - sequence.resumed)
         length, is_traced = len(sequence.prompt), trace is not None
-        pair, end = planning.stretch(self._cache.pair, length, whole := length + sequence.max_new_tokens)
+        pair, end = planning.stretch(self._cache.pair, length, whole := sequence.max_length)
         is_unserved = pair is None or (is_traced and end < whole)
         running, own, stops = self._prepare(sequence, options, is_traced, is_unserved)
         if own is None:
             assert pair is not None
             if not is_traced:
-                part = running if end == whole else replace(running, max_new_tokens=end - length)
-                return self._shared_lane(pair, options), part, stops
+                lane = self._shared_lane(pair, options)
+                return lane, _instalment(_cut(running, end - length), lane.plan.workload), stops
             own = planning.plan(pair, self._draft, Workload.of([running], options), is_traced)
         if own.why_slow is not None:
             self._cache.warn_slow(own.why_slow)
@@ -162,9 +179,9 @@ class Batcher:
 
     def _shared_lane(self, pair: Pair, options: Options) -> Lane:
         if (key := (pair, is_bridge := options.mixture_weight > 0)) not in self._shared:
-            slots, budget, temperature, block = self._sizes
-            slots = slots if self._warmed in (None, is_bridge) else later_slots(slots)
-            workload = Workload(options, slots, len(options.temperatures(temperature)), 1, budget)
+            sizes = self._sizes if self._warmed in (None, is_bridge) else self._sizes.later
+            slots, budget, temperature, block, pool = sizes
+            workload = Workload(options, slots, len(options.temperatures(temperature)), 1, budget, pool=pool)
             self._shared[key] = Lane(self._cache, planning.plan(pair, self._draft, workload), block)
         return self._shared[key]
 
@@ -203,11 +220,14 @@ class Batcher:
         delta = delta._replace(sequence=sequence, reused=entry.reused)
         if not delta.finished:
             return delta
-        if is_stopped or delta.error or len(made) == sequence.max_new_tokens or made[-1] in sequence.stop_ids:
+        goes_on = not (is_stopped or delta.error or made[-1] in sequence.stop_ids)
+        if goes_on and len(made) == entry.pause:
+            delta = delta._replace(tokens=delta.tokens + _interject(entry))
+        if not goes_on or len(made) == sequence.max_new_tokens:
             self.abort(sequence)
             return delta
         try:
-            lane, running, _ = self._place(_rest(sequence, made), entry.options)
+            lane, running, _ = self._place(_rest(sequence, made), entry.options, entry.trace, entry.pause)
         except ValueError as error:  # no method serves it past the switch
             self.abort(sequence)
             return delta._replace(error=str(error))
@@ -235,6 +255,8 @@ class Batcher:
             old_sizes = lane.plan.workload
             sizes = Workload.of([entry.running for entry in group], old_sizes.options)
             sizes = replace(sizes, candidates=old_sizes.candidates, shared_rows=old_sizes.shared_rows)
+            if old_sizes.pool is not None:
+                sizes = replace(sizes, pool=sum(entry.running.max_length for entry in group))
             plan = lane.plan._replace(workload=sizes)
             self._private.insert(place, own := Lane(self._cache, plan, self._sizes.block))
             for entry in group:
@@ -259,8 +281,37 @@ def _judge(
     return Delivered(made)
 
 
+def _interject(entry: _Entry) -> list[int]:
+    """Add the interjection's tokens, and return them; or put the pause off by a token."""
+    sequence, made = entry.submitted, entry.made
+    assert sequence.interjection is not None
+    if (tokens := sequence.interjection(made)) is None:
+        entry.pause = len(made) + 1
+        return []
+    entry.pause, tokens = None, tokens[: sequence.max_new_tokens - len(made)]
+    made += tokens
+    if sequence.constraint is not None:
+        sequence.constraint.advance(tokens)
+    return tokens
+
+
+def _cut(sequence: Sequence, budget: int) -> Sequence:
+    return sequence if sequence.max_new_tokens <= budget else replace(sequence, max_new_tokens=budget)
+
+
+def _instalment(sequence: Sequence, workload: Workload) -> Sequence:
+    """A pause changes the bridge's draws, so a sequence on it first gets a slot's whole share of the pool."""
+    if (pool := workload.pool) is None:
+        return sequence
+    if pool < sequence.max_length:
+        raise ValueError(f"the prompt and its budget pass the {pool} tokens that the caches hold")
+    share = pool // workload.slots * (workload.options.mixture_weight > 0)
+    return _cut(sequence, max(INSTALMENT, share - len(sequence.prompt)))
+
+
 def _rest(sequence: Sequence, made: list[int]) -> Sequence:
     """What is left of it, once it has these new tokens in all."""
     fresh = made[sequence.resumed :]
     budget = sequence.max_new_tokens - len(fresh)
-    return replace(sequence, prompt=sequence.prompt + fresh, max_new_tokens=budget, resumed=len(made))
+    changes: dict[str, Any] = {"resumed": len(made), "scores_prompt": sequence.scores_prompt and not made}
+    return replace(sequence, prompt=sequence.prompt + fresh, max_new_tokens=budget, **changes)

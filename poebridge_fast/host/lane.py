@@ -56,7 +56,9 @@ class Lane:
         return self._begun().engine
 
     def submit(self, sequence: Sequence) -> None:
+        """One that has begun to answer goes before those that have not."""
         self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=not sequence.resumed)
 
     def abort(self, sequence: Sequence) -> None:
         """One that has left is ignored."""

@@ -35,7 +35,9 @@ def target_of(
         borrow(model, length),
     )
     is_native = runs_natively(weights, backend, config.attention)
-    room = room_for(model, config.slots, capacity, config.max_rows, config.max_chunk, is_native, is_drafter)
+    room = room_for(
+        model, Room.of(config, capacity), config.max_rows, config.max_chunk, is_native, is_drafter
+    )
     decoder = decoder_for(weights, backend, room, config.attention)
     return (NativeTarget if is_native else DecoderTarget)(
         decoder, attention, reader, _lead(config.max_rows, config.max_chunk)
@@ -43,9 +45,10 @@ def target_of(
 
 
 def room_for(
-    model: Any, slots: int, capacity: int, max_rows: int, max_chunk: int, is_native: bool, is_drafter: bool
+    model: Any, room: Room, max_rows: int, max_chunk: int, is_native: bool, is_drafter: bool
 ) -> Room:
-    room = Room(slots, capacity, round_rows=max(max_rows, max_chunk))
+    """With what the rounds need of a model that can score them."""
+    room = room._replace(round_rows=max(max_rows, max_chunk))
     if is_drafter or not BY_MODEL_TYPE[model.config.model_type].keeps_only_windows:
         return room
     piece = (native_target if is_native else target).PREFILL_TOKENS

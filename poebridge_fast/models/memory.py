@@ -19,9 +19,10 @@ from .builders import room_for
 from .checkpoints.checkpoint import OTHER_MODALITY, Checkpoint
 from .checkpoints.loading import Device, Dtype, load_model, placement, why_not_quantizable
 from .checkpoints.stored_weights import is_widened
-from .decoder.cache import Cache
+from .decoder.cache import Cache, Room
 from .drafters.base import DrafterSpec, DraftModel
 from .drafters.loading import drafter_at, drafter_from, spec_named
+from .fallback import route
 from .fallback.coverage import unsupported_reason
 from .families import family_of
 from .families.borrowing import borrow, device_of
@@ -153,7 +154,8 @@ def slot_bytes(model: Any, rounds: Rounds, is_drafter: bool = False) -> SlotByte
         return SlotBytes()
     weights, is_native = borrow(model), device_of(model).type == "cpu" and backends.has_native()
     weights = replace(weights, norm=weights.norm._replace(weight=weights.norm.weight.to(META)))
-    cache = Cache(weights, room_for(model, 1, *rounds, is_native, is_drafter), is_native)
+    room = room_for(model, Room(1, rounds.capacity), rounds.rows, rounds.chunk, is_native, is_drafter)
+    cache = Cache(weights, room, is_native)
     stores = [each for each in (cache.sliding, cache.recurrent) if each is not None]
     return SlotBytes(sum(each.nbytes for each in stores), sum(each.snapshot_bytes for each in stores))
 
@@ -168,6 +170,8 @@ class CacheBudget:
             self._token_bytes[device := device_of(model)] += token_bytes(model, spec)
             self._slot_bytes.append((device, slot_bytes(model, rounds, spec is not None)))
             weights[device] += sum(p.nbytes for p in model.parameters())
+        if route.read(target).route.switches:  # texts on either side of a switch have an engine of their own
+            self._token_bytes += self._token_bytes
         self._free = {device: _for_caches(device, size) for device, size in weights.items()}
 
     def tokens(self, engines: Sequence[int], share: float = 1) -> int:

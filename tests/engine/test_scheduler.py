@@ -68,8 +68,9 @@ class Bench:
             self.sequence(17, 10, penalties=Penalties(1, tuple(range(30)), 4, (31, 32)), stop_ids=(31, 32)),
         ]
 
-    def scheduler(self, slots, candidates=None, block=1):
-        workload = Workload(self.options, slots, candidates or len(self.options.temperatures(1)), 1, 20)
+    def scheduler(self, slots, candidates=None, block=1, pool=None):
+        candidates = candidates or len(self.options.temperatures(1))
+        workload = Workload(self.options, slots, candidates, 1, 20, pool=pool)
         method, _, workload, _ = plan(self.pair, self.draft, workload)
         return Scheduler(Engine(method(self.pair, workload)), block)
 

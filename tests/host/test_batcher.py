@@ -15,6 +15,7 @@ from poebridge_fast.engine.sequence import Penalties
 from poebridge_fast.hf import call
 from poebridge_fast.hf.batching import batching
 from poebridge_fast.hf.defaults import Defaults
+from poebridge_fast.host import batcher as batcher_module
 from poebridge_fast.host.batcher import Sizes
 from poebridge_fast.models.drafters.lookup import LOOKUP
 
@@ -35,10 +36,10 @@ class Host:
         own = replace(Defaults.of(self.target), do_sample=temperature > 0, temperature=temperature)
         return replace(own.sequence(prompt, budget, self.options), **more)
 
-    def run(self, sequences, slots=4, between=lambda batcher: None):
+    def run(self, sequences, slots=4, between=lambda batcher: None, pool=None):
         """Each one's tokens, or None if it failed."""
         made, finished = {each: [] for each in sequences}, []
-        with batching(self.target, self.draft, None, self.options, Sizes(slots, 99, 1)) as batcher:
+        with batching(self.target, self.draft, None, self.options, Sizes(slots, 99, 1, pool=pool)) as batcher:
             for sequence in sequences:
                 batcher.submit(sequence, self.options)
             while any(each in batcher for each in sequences):
@@ -159,3 +160,45 @@ def test_an_engine_that_failed_ahead_is_freed_without_a_collection(monkeypatch, 
         assert (made is not None) == goes_on and failed[0]() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", [None, "causal", "block"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
+def test_budgets_that_together_pass_the_pool_run_together_and_keep_their_texts(monkeypatch, family, kind):
+    monkeypatch.setattr(batcher_module, "INSTALMENT", 7)
+    host, penalties = Host(factory.full_target(family), kind), Penalties(1.2, (), 9, (3,), (), 0.5, 0.3)
+    sequences = [
+        host.sequence(9, 50),
+        host.sequence(20, 40, 0.9, seed=1, penalties=penalties),
+        host.sequence(3, 57, 1.2),
+    ]
+    expected, host.together = host.run(sequences), []
+    assert host.run(sequences, pool=60) == expected
+    assert max(map(len, host.together)) == 3
+    with pytest.raises(ValueError, match="the 60 tokens that the caches hold"):
+        host.run([host.sequence(30, 31)], pool=60)
+
+
+def test_a_fault_in_a_pool_fails_only_its_own_sequence(monkeypatch):
+    monkeypatch.setattr(batcher_module, "INSTALMENT", 7)
+    host = Host(factory.full_target(), tree_size=4)
+    sound = [host.sequence(5, 30), host.sequence(9, 20, 0.9)]
+    expected = host.run(sound)
+    plant(monkeypatch, "launch", 4)
+    assert host.run([*sound, host.sequence(4, 30, seed=POISON)], pool=60) == [*expected, None]
+
+
+@pytest.mark.parametrize("kind", [None, "causal"])
+@pytest.mark.parametrize("added", [[], [7, 8]])
+def test_an_interjection_comes_after_its_tokens_and_the_answer_goes_on_from_it(kind, added):
+    class Late:
+        after = 3
+
+        def __call__(self, made):
+            return added if len(made) == 5 else None
+
+    host = Host(factory.full_target(), kind)
+    sequence = host.sequence(6, 14, interjection=Late())
+    head = host.generated(sequence)[:5] + added
+    rest = host.generated(replace(sequence, prompt=sequence.prompt + head, max_new_tokens=14 - len(head)))
+    assert host.run([sequence, replace(sequence, max_new_tokens=6)]) == [head + rest, (head + rest)[:6]]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..packed import Format
 
-INTERFACE = 3  # as in program.h
+INTERFACE = 4  # as in program.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
 STATE_STRIP = 32  # a delta rule's state is padded to this, both ways, as in delta_rule.h
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
@@ -66,6 +66,7 @@ class Traits(NamedTuple):
         0  # if positive, a row sees only keys that lie fewer positions before it; or a convolution's taps
     )
     slides: bool = False  # the cache begins at the row's `origin`
+    pooled: bool = False  # the cache has one slot, in which the row's sequence begins at its `pool_start`
     causal: bool = False  # a row sees no cache position after its own, whatever its `end`
     centred: bool = False  # a norm scales by 1 + weight
     activation: int = 0
@@ -79,7 +80,17 @@ class Traits(NamedTuple):
 
 # One token of a pass. It sees the cache positions from `start` up to `end`. If its own lies past those, it
 # also sees that one, then links[sequence, cache_pos], and so on back to `end`.
-_ROW_FIELDS = ("token", "sequence", "cache_pos", "position", "start", "end", "origin", "journal")
+_ROW_FIELDS = (
+    "token",
+    "sequence",
+    "cache_pos",
+    "position",
+    "start",
+    "end",
+    "origin",
+    "pool_start",
+    "journal",
+)
 ROW = np.dtype([(name, np.int64) for name in _ROW_FIELDS])
 
 
@@ -110,7 +121,7 @@ class Fetching(NamedTuple):
 
 GUESSED = (Fetching(), Fetching())  # for few rows, and for many
 _NONE = Operand()
-_STEP = struct.Struct("14q2d26q")
+_STEP = struct.Struct("15q2d26q")
 _MORE = 5  # operands
 _TENSOR = struct.Struct("3q")
 

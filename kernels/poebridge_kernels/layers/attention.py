@@ -248,6 +248,7 @@ def attend(
         sliding_window is not None,
         gpu_of(q.device),
     )
+    slots, slot_stride = layout.addressing(cache)
     out = parts = torch.empty_like(q)
     log_sums = None
     if how.splits > 1:
@@ -260,12 +261,12 @@ def attend(
         layout.kv_start,
         layout.prefix_len,
         layout.query_len,
-        layout.slots,
+        slots,
         layout.tree.ends if isinstance(layout, TreeLayout) else None,
         layout.tree.depths if isinstance(layout, TreeLayout) and sliding_window is not None else None,
         parts,
         log_sums,
-        cache.stride(1),
+        slot_stride,
         tokens,
         window,
         head_size**-0.5 if scale is None else scale,

@@ -162,20 +162,21 @@ def rotate_and_store(
     group_block, half_block = triton.next_power_of_2(group), triton.next_power_of_2(head_size // 2)
     out = q.new_empty(batch, tokens, key_heads * group, head_size)
     rows = [None if x is None else x.view(batch * tokens, -1) for x in (q, k, v)]
+    slots, slot_stride = layout.addressing(cache)
     rotary_kernel[(batch * tokens, key_heads)](
         *rows,
         *(norms or (None, None)),
         table,
         layout.prefix_len,
         layout.query_len,
-        layout.slots,
+        slots,
         layout.tree.depths if isinstance(layout, TreeLayout) else None,
         layout.origins,
         out,
         cache[0],
         cache[1],
         *(0 if x is None else x.stride(0) for x in rows),
-        cache.stride(1),
+        slot_stride,
         tokens,
         window,
         eps,

@@ -15,7 +15,7 @@ from ..launch import OPTIONS
 STEPS, COLUMNS = 16, 256  # of a block
 
 
-@triton.jit(do_not_specialize=["batch", "paths_stride", "capacity"])
+@triton.jit(do_not_specialize=["batch", "slots", "paths_stride", "capacity"])
 def keep_path_kernel(
     cache_ptr: tl.tensor,
     prefix_len_ptr: tl.tensor,
@@ -24,6 +24,7 @@ def keep_path_kernel(
     capacity: tl.tensor,
     paths_stride: tl.tensor,
     batch: tl.tensor,
+    slots: tl.tensor,
     ENTRY: tl.constexpr,
     STEPS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -32,7 +33,7 @@ def keep_path_kernel(
     b = row % batch
     length = tl.load(lengths_ptr + b).to(tl.int32)
     cols = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cache_ptr += row * capacity * ENTRY
+    cache_ptr += (row // batch * slots + b % slots) * capacity * ENTRY
     prefix_len = tl.load(prefix_len_ptr + b).to(tl.int32)
     for start in range(0, length, STEPS):
         steps = start + tl.arange(0, STEPS)
@@ -46,12 +47,12 @@ def keep_path_kernel(
 
 
 def keep_path(
-    cache: torch.Tensor,  # [layers, planes, B, capacity, key heads, head size], contiguous
+    cache: torch.Tensor,  # [layers, planes, B or a pool's 1, capacity, key heads, head size], contiguous
     prefix_len: torch.Tensor,  # [B]
     paths: torch.Tensor,  # [B, n]: rows of the last pass, ascending
     lengths: torch.Tensor,  # [B]: how many of them to keep
 ) -> None:
-    layers, planes, batch, capacity, heads, head_size = cache.shape
+    batch, (layers, planes, slots, capacity, heads, head_size) = len(paths), cache.shape
     entry = heads * head_size
     columns = min(COLUMNS, triton.next_power_of_2(entry))
     keep_path_kernel[(layers * planes * batch, triton.cdiv(entry, columns))](
@@ -62,6 +63,7 @@ def keep_path(
         capacity,
         paths.stride(0),
         batch,
+        slots,
         ENTRY=entry,
         STEPS=STEPS,
         COLUMNS=columns,

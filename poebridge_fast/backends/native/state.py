@@ -39,9 +39,10 @@ def commit(
 
 def keep_path(cache: Tensor, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
     entries = cache.view(torch.uint8).numpy()  # numpy has no bfloat16
-    ring = cache.shape[3]
+    count, ring = cache.shape[2:4]
     slots = zip(*(each.tolist() for each in (prefix_len, paths, lengths)), strict=True)
     for b, (start, path, length) in enumerate(slots):
+        own = entries[:, :, b % count]  # a pool has one slot for all
         for place, row in enumerate(path[:length]):  # a row never lies before its place
             if row != place:
-                entries[:, :, b, (start + place) % ring] = entries[:, :, b, (start + row) % ring]
+                own[:, :, (start + place) % ring] = own[:, :, (start + row) % ring]

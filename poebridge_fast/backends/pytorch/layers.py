@@ -79,9 +79,24 @@ def rotate_and_store(
 def attend(
     q: Tensor, cache: Tensor, layout: Layout, sliding_window: int | None = None, scale: float | None = None
 ) -> Tensor:
+    if layout.pool_starts is not None:
+        cache, layout = gathered(cache, layout)
     if isinstance(layout, WindowLayout) and layout.branches and layout.rows > PIECE_ROWS:
         return _attend_in_pieces(q, cache, layout, sliding_window, scale)
     return _attend(q, cache, layout, sliding_window, scale)
+
+
+def gathered(cache: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    """A copy of what the pass can see, with a slot for each sequence and zeros in all other positions.
+
+    In a pool or a native cache those can hold anything, and a NaN would pass a mask.
+    """
+    positions = torch.arange(min(layout.max_kv_len, cache.shape[2]), device=cache.device)
+    ends = (layout.prefix_len + layout.query_len) * (layout.query_len > 0)  # an idle prefix can be anything
+    is_written = (positions >= layout.kv_start[:, None]) & (positions < ends[:, None])
+    places = positions if layout.pool_starts is None else layout.pool_starts[:, None] + positions
+    entries = cache[:, layout.cache_positions[0], places * is_written]
+    return entries.where(is_written[..., None, None], 0), replace(layout, slots=None, pool_starts=None)
 
 
 def _attend_in_pieces(

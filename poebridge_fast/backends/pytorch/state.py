@@ -45,4 +45,5 @@ def keep_path(cache: Tensor, prefix_len: Tensor, paths: Tensor, lengths: Tensor)
     cache_positions = torch.arange(paths.shape[1], device=cache.device)
     b, i = ((cache_positions < lengths[:, None]) & (paths != cache_positions)).nonzero(as_tuple=True)
     to, source = ((prefix_len[b] + rows) % cache.shape[3] for rows in (i, paths[b, i]))
+    b = b % cache.shape[2]  # a pool has one slot for all
     cache[:, :, b, to] = cache[:, :, b, source]  # the right side is a copy

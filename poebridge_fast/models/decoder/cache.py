@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from poebridge_kernels.recurrence import Recurrence
 
 from ...backends import Backend
 from ...engine.busy import put, take
+from ...engine.interfaces import EngineConfig
+from ...engine.pool import Arrangement
 from ...engine.prefixes import Saved
 from .layers import Weights
 from .mixers import Attention
-from .stores import DeltaStates, KeysAndValues, SlidingKeysAndValues
+from .stores import DeltaStates, KeysAndValues, PoolSize, Runs, SlidingKeysAndValues
 
 ALL = slice(None)
 
@@ -29,6 +32,16 @@ class Room(NamedTuple):
     persistent: bool = True  # or else nothing outlives a pass, so the layers take turns in one buffer
     round_rows: int = 0  # the most that a round scores for a sequence
     sliding_rows: int | None = None  # if given, sliding layers hold only their window and so many rows
+    pool: PoolSize | None = None  # if given, the layers that hold whole texts share it among the slots
+
+    @classmethod
+    def of(cls, config: EngineConfig, capacity: int, overhang: int = 0) -> "Room":
+        """In an engine. Beside a round's rows, a pass may write `overhang` rows past a text's budget."""
+        pool = None if config.pool is None else PoolSize(config.pool, config.max_rows + 1 + overhang)
+        return cls(config.slots, capacity + overhang, pool=pool)
+
+    def runs(self, device: torch.device) -> Runs | None:
+        return None if self.pool is None else Runs(self.pool, self.slots, device)
 
 
 class Cache:
@@ -45,6 +58,7 @@ class Cache:
                     mixer.heads.key_heads, mixer.heads.size, room.sliding_rows and mixer.heads.window
                 ].append(index)
 
+        self.runs = room.runs(self.like.device)
         self.whole: list[KeysAndValues] = []
         self.sliding: SlidingKeysAndValues | None = None
         self.recurrent: DeltaStates | None = None
@@ -63,7 +77,7 @@ class Cache:
                     sliding = (is_native, heads.window, room.sliding_rows)
                     store = self.sliding = SlidingKeysAndValues(self.like, shape, *sliding)
                 else:
-                    self.whole.append(store := KeysAndValues(self.like, shape, is_native))
+                    self.whole.append(store := KeysAndValues(self.like, shape, is_native, self.runs))
             self.places |= {layer: (store, place % count) for place, layer in enumerate(members)}
         self._uncut = [each for each in (self.sliding, self.recurrent) if each is not None]
         self._stores = [*self.whole, *self._uncut]
@@ -77,11 +91,17 @@ class Cache:
         return bool(self._uncut)
 
     def view(self, layout: Layout, sequences: slice = ALL, drafts: bool = False) -> "CacheView":
-        return CacheView(self, layout, sequences, self.settles(layout.rows, drafts) and not layout.branches)
+        return CacheView(self, layout, sequences, self.settles(layout, drafts))
 
-    def settles(self, rows: int, drafts: bool) -> bool:
-        """Whether a delta rule's state takes in a path of so many rows, or leaves them in its journal."""
-        return self.recurrent is not None and (not drafts or rows > self.recurrent.rows)
+    def settles(self, layout: Layout, drafts: bool) -> bool:
+        """Whether a delta rule's state takes in the pass's rows, or leaves them in its journal."""
+        if self.recurrent is None or layout.branches:
+            return False
+        return not drafts or layout.rows > self.recurrent.rows
+
+    def rearrange(self, arrangement: Arrangement) -> None:
+        assert self.runs is not None
+        self.runs.rearrange(arrangement, self.whole)
 
     def grow(self, capacity: int) -> None:
         self.capacity = capacity
@@ -121,9 +141,11 @@ class CacheView:
     def keys_and_values(self, layer: int) -> tuple[Tensor, Layout]:
         """[(keys, values), B, capacity, key heads, head size], and where the pass lies in them."""
         store, place = self._cache.places[layer]
-        return store.entries[
-            place, :, self._sequences
-        ], self._slid if store is self._cache.sliding else self.layout
+        if isinstance(store, SlidingKeysAndValues):
+            return store.entries[place, :, self._sequences], self._slid
+        if store.runs is not None:
+            return store.entries[place], self._pooled
+        return store.entries[place, :, self._sequences], self.layout
 
     def recurrence(self, layer: int) -> Recurrence:
         (store, place), own = self._cache.places[layer], self._sequences
@@ -137,6 +159,13 @@ class CacheView:
             put(
                 settled, layout.slots, torch.where(layout.query_len > 0, reached, take(settled, layout.slots))
             )
+
+    @cached_property
+    def _pooled(self) -> Layout:
+        assert self._cache.runs is not None
+        # A view's address could be unaligned, for which Triton would compile its kernels again.
+        starts = take(self._cache.runs.on_device[self._sequences], self.layout.slots).clone()
+        return replace(self.layout, pool_starts=starts)
 
     @cached_property
     def _slid(self) -> Layout:

@@ -85,6 +85,9 @@ class NativeDecoder(Decoder):
         cache, nodes = self.cache, None
         if cache.sliding is not None:
             rows["origin"] = cache.sliding.origins.numpy()[rows["sequence"]]
+        if (runs := cache.runs) is not None:
+            rows["pool_start"] = runs.starts[rows["sequence"]]
+            assert (rows["pool_start"] + rows["cache_pos"] < runs.ends[rows["sequence"]]).all()
         if (store := cache.recurrent) is not None:
             journal = (store.settled.numpy(), store.journal.shape[2], store.taps)
             nodes = plan_scan(rows, self.links.numpy(), *journal, settles)
@@ -112,7 +115,7 @@ class NativeDecoder(Decoder):
             count, places = layout.query_len.numpy()[:, None], keep.numpy()
             wanted = (places >= 0) & (places < count)
             kept = (count.cumsum(0) - count + places)[wanted]
-        settles = self.cache.settles(layout.rows, drafts) and not layout.branches
+        settles = self.cache.settles(layout, drafts)
         final, states = self.read(rows, kept, () if exported is None else exported.layers, settles)
         if exported is not None:
             exported.states.copy_(scattered(states, real).view(exported.states.shape))

@@ -269,4 +269,5 @@ class NativeSteps:
             "key_heads": heads.key_heads,
             "capacity": store.capacity,
             "slides": store is self._cache.sliding,
+            "pooled": store.runs is not None,
         }

@@ -4,7 +4,7 @@ Keys and values can be cut at any length. The other two cannot, so a shorter tex
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,18 +14,50 @@ from poebridge_kernels.cpu.program import HEAD_MULTIPLE, STATE_STRIP
 from poebridge_kernels.recurrence import DeltaWeights
 
 from ...backends import Backend
+from ...engine.pool import Arrangement
 from ...engine.prefixes import Saved
 
 LEAST_JOURNAL = 32  # rows in any journal, so that every engine can take up what another has saved
+MOVED_BYTES = 2**27  # at a time, since a move within a pool goes through a copy
+
+
+class PoolSize(NamedTuple):
+    tokens: int
+    margin: int  # positions after each slot's text, for the rows that a pass writes there
+
+
+class Runs:
+    """Where each slot's positions lie in some stores that follow an engine's `Pool`."""
+
+    def __init__(self, size: PoolSize, slots: int, device: torch.device) -> None:
+        self._margin, self.capacity = size.margin, size.tokens + slots * size.margin + 1
+        self._margins = np.arange(slots) * size.margin
+        self.starts = self._margins.copy()
+        self.on_device = torch.tensor(self.starts, device=device)  # a graph reads this
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The last position is for padding rows."""
+        return np.append(self.starts[1:], self.capacity - 1)
+
+    def rearrange(self, arrangement: Arrangement, stores: Sequence["KeysAndValues"]) -> None:
+        own = Arrangement(arrangement.starts + self._margins, arrangement.kept + self._margin)
+        for entries in (store.entries[:, :, 0] for store in stores):
+            for source, destination in own.moves(self.starts, MOVED_BYTES // entries[:, :, 0].nbytes + 1):
+                entries[:, :, destination] = entries[:, :, source].clone()
+        self.starts = own.starts
+        self.on_device.copy_(torch.from_numpy(self.starts))
 
 
 class KeysAndValues:
     """One run of positions for each slot. A text fills them from 0, and a pass writes its rows after it."""
 
-    def __init__(self, like: Tensor, shape: Sequence[int], is_native: bool) -> None:
-        """The shape is [layers, 2, slots, capacity, key heads, head size]."""
-        self._is_native = is_native
-        self.entries = self._zeros(like, shape)
+    def __init__(self, like: Tensor, shape: Sequence[int], is_native: bool, runs: Runs | None = None) -> None:
+        """The shape is [layers, 2, slots, capacity, key heads, head size]. `runs` lie in a single slot."""
+        self._is_native, self.runs = is_native, runs
+        self.entries = self._zeros(
+            like, shape if runs is None else (*shape[:2], 1, runs.capacity, *shape[4:])
+        )
 
     def _zeros(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         """For the native kernels, each head's positions lie together in memory."""
@@ -46,28 +78,37 @@ class KeysAndValues:
 
     def grow(self, capacity: int) -> None:
         """The last position is left behind, since padding rows write anything there."""
+        if self.runs is not None:
+            return
         old = self.entries[:, :, :, :-1]
         self.entries = self._zeros(old, (*old.shape[:3], capacity, *old.shape[4:]))
         self.entries[:, :, :, : old.shape[3]] = old
 
     def commit(self, backend: Backend, prefix_len: Tensor, paths: Tensor, lengths: Tensor) -> None:
         """Keep the first `lengths` rows of the last pass's paths. Each tensor has every slot."""
-        backend.keep_path(self.entries, prefix_len, paths, lengths)
+        starts = prefix_len if self.runs is None else self.runs.on_device + prefix_len
+        backend.keep_path(self.entries, starts, paths, lengths)
 
     def save(self, slot: int, length: int) -> Saved:
-        return Saved(self.entries[:, :, slot, :length], length)
+        return Saved(self.run(slot)[:, :, :length], length)
 
     def restore(self, slot: int, saved: Any, length: int) -> None:
         """A slot may take up its own saved part, which then stays where it is."""
-        self.entries[:, :, slot, :length] = saved[:, :, :length]
+        self.run(slot)[:, :, :length] = saved[:, :, :length]
         self._clear(slot, length)
 
     def clear(self, slots: list[int]) -> None:
         self._clear(slots, 0)
 
+    def run(self, slot: int) -> Tensor:
+        """[layers, 2, positions, key heads, head size]."""
+        if self.runs is None:
+            return self.entries[:, :, slot]
+        return self.entries[:, :, 0, self.runs.starts[slot] : self.runs.ends[slot]]
+
     def _clear(self, slots: int | list[int], start: int) -> None:
-        """A NaN from an earlier sequence would spread even through a masked position, but not natively."""
-        if not self._is_native:
+        """An earlier sequence's NaN would pass a mask. Natively or in a pool, no unused position is read."""
+        if not self._is_native and self.runs is None:
             self.entries[:, :, slots, start:] = 0
 
 

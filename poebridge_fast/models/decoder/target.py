@@ -14,6 +14,7 @@ from ...backends import Attention
 from ...backends.interface import Attend
 from ...engine.busy import spread, take
 from ...engine.interfaces import HiddenStateReader, Target
+from ...engine.pool import Arrangement
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from .cache import ALL
@@ -54,6 +55,9 @@ class DecoderTarget(Target):
         if isinstance(self._reader, CacheReader):
             self._reader.follow(self.decoder)
 
+    def rearrange(self, arrangement: Arrangement) -> None:
+        self.decoder.cache.rearrange(arrangement)
+
     def admit(self, saved: Mapping[int, Saved]) -> None:
         self.decoder.cache.admit(saved)
 
@@ -67,6 +71,15 @@ class DecoderTarget(Target):
             rows += -rows % self._grain
             self._slide(slots, start + done, (end - start - done).clip(0, rows))
             self._read(state, slots, first + done, rows, last, int(start.max()) + done + rows, attend)
+
+    def prefill_logits(self, state: DeviceState, slot: int, start: int, end: int) -> Tensor:
+        slots, count = slice(slot, slot + 1), end - start
+        rows, attend = count + -count % self._grain, self._attention.candidates
+        self._slide(slots, np.array([start]), np.array([count]))
+        first, last = self._zeros.new_tensor([start]), self._zeros.new_tensor([end])
+        return self.decoder.logits(self._read(state, slots, first, rows, last, start + rows, attend, count))[
+            0
+        ]
 
     def compile_prefill(self, state: DeviceState, longest: int, resumes: bool) -> None:
         if not self.capturable:
@@ -109,13 +122,19 @@ class DecoderTarget(Target):
         end: Tensor,
         max_kv_len: int,
         attend: Attend,
-    ) -> None:
-        """Each of the slots reads up to `rows` tokens from its `start` on, and none from its `end` on."""
+        kept: int = 0,
+    ) -> Tensor:
+        """Each of the slots reads up to `rows` tokens from its `start` on, and none from its `end` on.
+
+        Return the final states of the first `kept` rows.
+        """
         ids, layout = self._piece(state, slots, start, rows, end, max_kv_len)
         exported = self._hidden_states(ids)
-        self.decoder.hidden(ids, layout, attend, keep=ids[:, :0], exported=exported, sequences=slots)
+        keep = None if kept else ids[:, :0]
+        final = self.decoder.hidden(ids, layout, attend, keep, exported=exported, sequences=slots)
         if self._reader is not None and exported is not None:
             self._reader.read(exported.states.flatten(2), start, layout.query_len, slots)
+        return final[:, :kept]
 
     def _piece(
         self, state: DeviceState, slots: slice, start: Tensor, rows: int, end: Tensor, max_kv_len: int

@@ -24,6 +24,7 @@ from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 from ... import backends
 from ...backends import Backend, pytorch
 from ...backends.interface import Attend
+from ...backends.pytorch.layers import gathered
 from ...engine.busy import take
 from ...engine.interfaces import Drafter
 from ...engine.paths import Path
@@ -222,15 +223,13 @@ def _attend_before(
     end = layout.prefix_len
     start = layout.kv_start if window is None else (end - (window - 1)).clamp(min=0)
     count = torch.minimum(end, layout.query_len).clamp(max=1)
-    seen = Layout(layout.rows, start, end - count, count, layout.max_kv_len, slots=layout.slots)
+    places = {"slots": layout.slots, "pool_starts": layout.pool_starts}
+    seen = Layout(layout.rows, start, end - count, count, layout.max_kv_len, **places)
     return attend(q.to(cache.dtype), cache, seen, None, scale).to(q.dtype)
 
 
 def _attend_in_native_cache(
     q: Tensor, cache: Tensor, layout: Layout, sliding_window: int | None = None, scale: float | None = None
 ) -> Tensor:
-    """For weights that cannot run natively. Unused positions hold anything, and a NaN would pass the mask."""
-    is_seen = layout.mask[:, 0, 0, : cache.shape[2], None, None]
-    return pytorch.attend(
-        q, cache[:, :, : layout.max_kv_len].where(is_seen, 0), layout, sliding_window, scale
-    )
+    """For weights that cannot run natively."""
+    return pytorch.attend(q, *gathered(cache, layout), sliding_window, scale)

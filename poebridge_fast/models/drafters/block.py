@@ -14,6 +14,7 @@ from ... import backends
 from ...config import MAX_WINDOW, Options
 from ...engine.interfaces import Drafter
 from ...engine.paths import Path
+from ...engine.pool import Arrangement
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from ..checkpoints.checkpoint import Checkpoint
@@ -100,21 +101,22 @@ class BlockDrafter(TrainedDrafter):
         self._block, self.positions = network.shape.block_size, network.shape.positions
         weights = draft.weights(setup).with_heads([{"causal": each} for each in network.causal_layers])
         weights = replace(weights, logit_cap=network.shape.logit_cap)
-        self.decoder = self._new_decoder(network, weights, setup)
+        # A block is whole even where the budget ends inside it, as it was in training.
+        self._overhang = self._block + -self._block % 32
+        room = Room.of(config, setup.capacity, self._overhang)
+        self.decoder = self._new_decoder(network, weights, setup, room)
         self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).text
         self.reader = Context(network, self.decoder)
         self._masks = torch.full((config.slots, self._block - 1), network.shape.mask_id, device=self.device)
 
-    def _new_decoder(self, network: Any, weights: Weights, setup: Setup) -> Decoder:
-        config, room = setup.config, self._room(setup.capacity)
-        return decoder_for(weights, setup.backend, Room(config.slots, room), config.attention)
+    def _new_decoder(self, network: Any, weights: Weights, setup: Setup, room: Room) -> Decoder:
+        return decoder_for(weights, setup.backend, room, setup.config.attention)
 
     def grow(self, capacity: int) -> None:
-        self.decoder.grow(self._room(capacity))
+        self.decoder.grow(capacity + self._overhang)
 
-    def _room(self, capacity: int) -> int:
-        """A block is whole even where the budget ends inside it, as it was in training."""
-        return capacity + self._block + -self._block % 32
+    def rearrange(self, arrangement: Arrangement) -> None:
+        self.decoder.cache.rearrange(arrangement)
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
         self.decoder.cache.admit(saved)

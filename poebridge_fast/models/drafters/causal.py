@@ -19,6 +19,7 @@ from ...backends import pytorch
 from ...engine.busy import put, take
 from ...engine.interfaces import Drafter, Target
 from ...engine.paths import Path
+from ...engine.pool import Arrangement
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from ..builders import target_of
@@ -80,6 +81,9 @@ class CausalDrafter(Drafter):
 
     def grow(self, capacity: int) -> None:
         self.network.grow(capacity)
+
+    def rearrange(self, arrangement: Arrangement) -> None:
+        self.network.rearrange(arrangement)
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
         self.network.admit(saved)

@@ -83,10 +83,8 @@ class DFlash2Drafter(ConditionedBlockDrafter):
         self._predecessors, self._successors = selector.predecessor_codebook, selector.successor_codebook
         self._projection = linear_of(selector.hidden_projection, draft.dtype)
 
-    def _new_decoder(self, network: Any, weights: Weights, setup: Setup) -> Decoder:
-        return ConvolvingDecoder(
-            weights, setup, Room(setup.config.slots, self._room(setup.capacity)), network
-        )
+    def _new_decoder(self, network: Any, weights: Weights, setup: Setup, room: Room) -> Decoder:
+        return ConvolvingDecoder(weights, setup, room, network)
 
     def _prepare(self, states: Tensor) -> None:
         self._unconditioned = self._logits(states)

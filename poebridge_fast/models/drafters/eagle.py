@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from poebridge_kernels.layout import TreeLayout, WindowLayout
@@ -20,6 +19,7 @@ from ... import backends
 from ...engine.busy import put, take
 from ...engine.interfaces import Drafter
 from ...engine.paths import Path
+from ...engine.pool import Arrangement
 from ...engine.prefixes import Saved
 from ...engine.state import DeviceState, Snapshot
 from ..checkpoints.checkpoint import Checkpoint
@@ -28,6 +28,7 @@ from ..decoder.eager import Index
 from ..decoder.layers import Weights
 from ..decoder.native_decoder import runs_natively
 from ..decoder.steps import Steps, X
+from ..decoder.stores import KeysAndValues
 from ..weights.modules import linear_of
 from . import eagle_network, trained_network
 from .base import DrafterSpec, DraftModel, Setup, Shape
@@ -109,15 +110,28 @@ class Features:
         depth = setup.target.config.get_text_config().num_hidden_layers
         self.layers: tuple[int, ...] = network.target_layers(depth)
         self._fuse, self.device, like = fuse, network.device, network.norm.weight
-        self.rows = like.new_zeros(setup.config.slots, setup.capacity, len(like))
-        self._slots = torch.arange(setup.config.slots, device=self.device)[:, None]
+        room = Room.of(setup.config, setup.capacity)
+        shape = (1, 1, room.slots, room.capacity, 1, len(like))  # as a single plane of a single head
+        self.store = KeysAndValues(like, shape, False, room.runs(self.device))
+        self._slots = torch.arange(room.slots, device=self.device)[:, None]
+
+    @property
+    def rows(self) -> Tensor:
+        return self.store.entries[0, 0, :, :, 0]
+
+    def index(self, slots: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Into `rows`. A place that lies past its slot's text may be another slot's."""
+        if (runs := self.store.runs) is None:
+            return slots, places
+        return torch.zeros_like(slots), (runs.on_device[slots] + places).clamp(max=runs.capacity - 1)
 
     @without_autocast
     def read(self, states: Tensor, start: Tensor, count: Tensor, slots: slice | Tensor) -> None:
         """The rows past `count` land in the last position, which no text uses."""
         steps = torch.arange(states.shape[1], device=self.device)
-        places = (start[:, None] + steps).masked_fill_(steps >= count[:, None], self.rows.shape[1] - 1)
-        self.rows[self._slots[slots], places] = self._fuse(states.to(self.rows.dtype))
+        index, places = self.index(self._slots[slots], start[:, None] + steps)
+        places = places.masked_fill_(steps >= count[:, None], self.store.capacity - 1)
+        self.rows[index, places] = self._fuse(states.to(self.rows.dtype))
 
 
 class EagleDrafter(FeatureDrafter):
@@ -140,7 +154,7 @@ class EagleDrafter(FeatureDrafter):
         super().__init__(draft, setup)
         config, self.reader = setup.config, Features(draft.model, setup, fuse)
         is_native = runs_natively(weights, setup.backend, config.attention)
-        cache = Cache(weights, Room(config.slots, setup.capacity), is_native)
+        cache = Cache(weights, Room.of(config, setup.capacity), is_native)
         kind = NativeFeatureDecoder if is_native else FeatureDecoder
         self.decoder = kind(weights, setup.backend, cache, scheme)
         self._attend = backends.choose_attention(config.attention, setup.backend, draft.device).candidates
@@ -151,17 +165,21 @@ class EagleDrafter(FeatureDrafter):
 
     def grow(self, capacity: int) -> None:
         self.decoder.grow(capacity)
-        self.reader.rows = F.pad(self.reader.rows, (0, 0, 0, capacity - self.reader.rows.shape[1]))
+        self.reader.store.grow(capacity)
+
+    def rearrange(self, arrangement: Arrangement) -> None:
+        self.decoder.cache.rearrange(arrangement)
+        assert self.reader.store.runs is not None
+        self.reader.store.runs.rearrange(arrangement, [self.reader.store])
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
         self.decoder.cache.admit(dict.fromkeys(saved, Saved()))
         self._cached[list(saved)] = self._prefilled[list(saved)] = 0
         for slot, (features, length, *_) in saved.items():
-            self.reader.rows[slot, : max(length, 1)] = features[:length] if length else 0
+            self.reader.store.run(slot)[:, :, : max(length, 1)] = features[:, :, :length] if length else 0
 
     def save(self, slot: int, host: Snapshot) -> Saved:
-        length = int(host.length[slot]) - 1
-        return Saved(self.reader.rows[slot, :length], length)
+        return self.reader.store.save(slot, int(host.length[slot]) - 1)
 
     @without_autocast
     def prefill(self, state: DeviceState, slots: slice, start: np.ndarray, end: np.ndarray) -> None:
@@ -191,7 +209,9 @@ class EagleDrafter(FeatureDrafter):
         keep = self._slots[: len(last)], last[:, None]
         read = self._read_text(state, ALL, cached, last + wanted, rows, max_kv_len, keep)
         put(self._cached, state.slots, (state.length - 1).where(wanted, cached))
-        features = self.reader.rows[take(self._slots, state.slots), self._root_rows[:, None]]
+        features = self.reader.rows[
+            self.reader.index(take(self._slots, state.slots), self._root_rows[:, None])
+        ]
         return self._begin(state, features, *read)
 
     def _tree_layout(self, layout: TreeLayout) -> TreeLayout:
@@ -228,7 +248,8 @@ class EagleDrafter(FeatureDrafter):
         last = state.length[slots, None] - 1
         places = start[:, None] + torch.arange(rows, device=self.device)
         ids = state.token_ids[slots].gather(1, torch.minimum(places + 1, last))
-        features = self.reader.rows[take(self._slots, state.slots)[slots], torch.minimum(places, last)]
+        index = self.reader.index(take(self._slots, state.slots)[slots], torch.minimum(places, last))
+        features = self.reader.rows[index]
         layout = WindowLayout(
             rows, self._zeros[: len(start)], start, count, max_kv_len, rows, slots=state.slots
         )

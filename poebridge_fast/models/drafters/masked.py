@@ -20,6 +20,7 @@ from ...backends import Attention
 from ...config import DraftPolicy, Options
 from ...engine import buckets
 from ...engine.interfaces import Drafter, DraftPlan, LookaheadDrafter
+from ...engine.pool import Arrangement
 from ...engine.prefixes import Saved
 from ...engine.sequence import Workload
 from ...engine.state import Array, DeviceState, Snapshot, State
@@ -75,7 +76,7 @@ class MaskedDraftModel(DraftModel):
                 raise ValueError(f"kv_window needs a drafter that runs on the built-in decoder, but {reason}")
             return ForwardDrafter(self, aligner, policy, config.slots)
         attention = backends.choose_attention(config.attention, setup.backend, self.device)
-        room = Room(config.slots, setup.capacity, persistent=policy.kv_window is not None)
+        room = Room.of(config, setup.capacity)._replace(persistent=policy.kv_window is not None)
         decoder = decoder_for(borrow(self.model), setup.backend, room, config.attention)
         return DecoderDrafter(self, aligner, policy, decoder, attention)
 
@@ -201,6 +202,9 @@ class DecoderDrafter(MaskedDrafter):
     def _most_bytes(self) -> int:
         longest = min(self.decoder.cache.capacity, self._context)
         return self.decoder.working_bytes(min(self.decoder.cache.batch * longest, max(PIECE_TOKENS, longest)))
+
+    def rearrange(self, arrangement: Arrangement) -> None:
+        self.decoder.cache.rearrange(arrangement)
 
     def admit(self, saved: Mapping[int, Saved]) -> None:
         self.decoder.cache.admit(saved)

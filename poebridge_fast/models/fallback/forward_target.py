@@ -126,6 +126,18 @@ class ForwardTarget(Target):
                 elif cache is not None:
                     self._forward(ids, cache, 1)
 
+    def prefill_logits(self, state: DeviceState, slot: int, start: int, end: int) -> Tensor:
+        cache, text, width = self._caches[slot], state.token_ids[slot, None], self._forward.states_width
+        if cache is None or self._reads_whole:
+            self.prefill(state, slice(slot, slot + 1), np.array([start]), np.array([end]))
+            length = int(state.length[slot]) if self._reads_whole else end
+            return self._forward(text[:, :length], None, length - start)[0, : end - start, width:]
+        out = self._forward(text[:, start:end], cache, end - start)
+        if self._reader is not None:
+            extent = text.new_tensor([start]), text.new_tensor([end - start])
+            self._reader.read(out[..., :width], *extent, slice(slot, slot + 1))
+        return out[0, :, width:]
+
     def save(self, slot: int, host: Snapshot) -> Saved:
         cache = self._caches[slot]
         return (

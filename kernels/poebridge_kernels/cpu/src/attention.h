@@ -11,10 +11,12 @@ enum {
     RUN_LENGTH = 32,            /* that all of a job's queries read before any goes on */
 };
 
-/* One head of a row's sequence, by position. A sliding cache begins at the row's origin. */
+/* One head of a row's sequence, by position. A sliding cache begins at the row's origin.
+ * A pooled cache has one slot for all sequences. */
 INLINE Matrix head_of(const Pass *pass, const Step *step, Operand plane, const Row *row, int64_t head) {
     Matrix cache = matrix(pass, plane);
-    cache.data = row_of(cache, (row->sequence * step->key_heads + head) * step->capacity - step->slides * row->origin);
+    const int64_t start = step->pooled ? row->pool_start : row->sequence * step->key_heads * step->capacity;
+    cache.data = row_of(cache, start + head * step->capacity - step->slides * row->origin);
     return cache;
 }
 

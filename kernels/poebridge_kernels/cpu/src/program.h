@@ -40,7 +40,8 @@ typedef struct {
 
 typedef struct {
     int64_t op, width, count;
-    int64_t key_heads, capacity, window, slides, causal, centred, activation, value_width, experts, choices, renormalises;
+    int64_t key_heads, capacity, window, slides, pooled, causal;
+    int64_t centred, activation, value_width, experts, choices, renormalises;
     double eps, scale;
     Operand x, y, out, weight, links, more[5];
     Fetching few, many; /* for up to FEW_ROWS rows, and for more */
@@ -52,8 +53,9 @@ enum { FEW_ROWS = 3 };
  * also sees the path that the cache's links trace back from there. */
 typedef struct {
     int64_t token, sequence, cache_pos, position, start, end;
-    int64_t origin;  /* the first position that a sliding cache holds of its sequence */
-    int64_t journal; /* its row in a delta rule's journal, or -1 for none */
+    int64_t origin;     /* the first position that a sliding cache holds of its sequence */
+    int64_t pool_start; /* where its sequence's positions begin in a pooled cache */
+    int64_t journal;    /* its row in a delta rule's journal, or -1 for none */
 } Row;
 
 /* One token that a delta rule reads. See `scan.py`. */
@@ -70,7 +72,7 @@ typedef struct {
 } Pass;
 
 /* Raise it, here and in `program.py`, with any change to these types, to what a step does or to a packed layout. */
-enum { INTERFACE = 3 };
+enum { INTERFACE = 4 };
 int poebridge_interface(void);
 
 /* The name of the i-th best instruction set that this CPU has, or NULL after the last. */
