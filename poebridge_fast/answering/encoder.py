@@ -1,5 +1,6 @@
 """Prompts as the target's ids, checked from its tokenizer and config before any weights load."""
 
+import bisect
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,13 +9,13 @@ from typing import Any
 
 import transformers
 
-from ..chat import chats, grammar, token_bytes
+from ..chat import chats, grammar, infill, token_bytes
 from ..chat.form import Form
 from ..chat.rendering import Renderer
 from ..models.checkpoints.loading import find_tokenizer, load_with_tokenizer
 from ..models.fallback.abilities import position_limit
 from .prompt import Prompt
-from .settings import OPEN_BUDGET, Settings
+from .settings import OPEN_BUDGET, TEXT_SHAPES, Settings
 
 _MOST_TOKENS = 2**20  # in a text, for a target that names no limit
 _PIECE = 8192  # characters of a huge text that are tokenised at a time
@@ -40,6 +41,8 @@ class Encoded:
     continues: bool  # whether the answer goes on with the prompt's text, rather than begin a message
     form: Form = field(default_factory=Form)
     grammar: str | None = None
+    # A chat's lengths up to its first turn, to the end of the user's last message, and to its last message's.
+    boundaries: tuple[int, ...] = ()
 
     @property
     def has_schemas(self) -> bool:
@@ -49,7 +52,8 @@ class Encoded:
     @property
     def is_strict(self) -> bool:
         """Whether any of its schemas is."""
-        wanted = (self.settings.response_format or {}).get("json_schema")
+        shape = self.settings.response_format or {}
+        wanted = {"strict": True} if shape.get("type") in TEXT_SHAPES else shape.get("json_schema")
         return any(isinstance(x, dict) and x.get("strict") for x in (wanted, *self.form.functions.values()))
 
 
@@ -58,7 +62,7 @@ class Encoder:
         self,
         target: str,
         defaults: Settings,
-        chat_template: bool,
+        chat_template: bool | str,  # whether to use the target's, or the text of another
         thinks: bool = True,
         flags: Settings | None = None,  # over a prompt's own settings
     ) -> None:
@@ -68,16 +72,34 @@ class Encoder:
         self.positions, self._defaults, self.flags = position_limit(unloaded), defaults, flags or Settings()
         self._vocab_size = unloaded.config.get_text_config().vocab_size
         self._added, self._is_live = token_bytes.special(self._tokenizer), False
-        self.chats = chat_template and self._tokenizer.chat_template is not None
+        self._over_defaults = Settings()  # a server's flags
+        if isinstance(chat_template, str):
+            self._tokenizer = copy.copy(self._tokenizer)
+            self._tokenizer.chat_template = chat_template
+        self.chats = bool(chat_template) and self._tokenizer.chat_template is not None
         self._render = Renderer(self._tokenizer, thinks)
+        if isinstance(chat_template, str):
+            self._render(
+                chats.Chat([{"role": "user", "content": "Hello?"}], "--chat-template: a trial chat"), False
+            )
+
+    @property
+    def reads_effort(self) -> bool:
+        """Whether the chat template has levels of `reasoning_effort`."""
+        return "reasoning_effort" in str(self._tokenizer.chat_template)
 
     def live(self, context: int | None) -> "Encoder":
         """For a server or a chat. The flags are only defaults, budgets are cut, and a reply has a `Form`."""
         live = copy.copy(self)
-        live.positions, live._is_live = context or _MOST_TOKENS, True
-        live._defaults, live.flags = self._defaults | self.flags, Settings()
+        live._is_live, live._over_defaults, live.flags = True, self.flags, Settings()
         live._render = Renderer(self._tokenizer, self._render.thinks, is_live=True)
-        return live
+        return live.within(context)
+
+    def within(self, context: int | None, defaults: Settings | None = None) -> "Encoder":
+        """A live one for this context. These `defaults` lie over the target's, and under the flags."""
+        own = copy.copy(self)
+        own.positions, own._defaults = context or _MOST_TOKENS, self._defaults | (defaults or Settings())
+        return own
 
     def __call__(self, prompt: Prompt) -> Encoded:
         return self.shaped(self.read(prompt))
@@ -91,18 +113,32 @@ class Encoder:
             settings = replace(settings, system_prompt=prompt.settings.system_prompt)
         if continues is None:
             continues = chats.role_of(prompt.messages[-1]) == "assistant"
-        text, form = self._render(_chat(prompt, settings), continues)
-        ids = self._ids(text, prompt.origin, is_chat=True)
-        encoded = replace(self._checked(ids, prompt.origin, settings, continues), form=form)
+        text, form, places = self._render(_chat(prompt, settings), continues)
+        ids, boundaries = self._ids(text, prompt.origin, is_chat=True, places=places)
+        encoded = replace(
+            self._checked(ids, prompt.origin, settings, continues), form=form, boundaries=boundaries
+        )
         if continues and encoded.has_schemas:
             raise ValueError(f"{prompt.origin} continues a message, but a schema can only shape a whole one")
         return encoded
 
-    def read_plain(self, text: str | list[int], own: Settings, origin: str) -> Encoded:
-        """A text, or its ids, with no chat template. A text that starts with BOS gets no second one."""
+    def read_plain(
+        self, text: str | list[int], own: Settings, origin: str, suffix: str | None = None
+    ) -> Encoded:
+        """A text, or its ids, with no chat template. A text that starts with BOS gets no second one.
+
+        With a `suffix`, the answer is what lies between the two.
+        """
         if (settings := self._settings(own)).tool_choice not in (None, "none"):
             raise ValueError(f'{origin} has "tool_choice", but no chat template is in use: leave it out')
-        ids = self._ids(text, origin, is_chat=False) if isinstance(text, str) else text
+        if own.thinking_budget is not None:
+            raise ValueError(f'{origin} has "thinking_budget", but no chat template is in use: leave it out')
+        if suffix is not None:
+            if not isinstance(text, str):
+                raise ValueError('"suffix" needs a prompt of text, not of token ids')
+            text, ends = infill.around(text, suffix, self._tokenizer.get_added_vocab())
+            settings = replace(settings, stop_token_ids=[*(settings.stop_token_ids or ()), *ends])
+        ids = self._ids(text, origin, is_chat=False)[0] if isinstance(text, str) else text
         return self._checked(ids, origin, settings, continues=True)
 
     def shaped(self, encoded: Encoded) -> Encoded:
@@ -131,10 +167,15 @@ class Encoder:
         self._render.warn_of_losses()
 
     def _settings(self, own: Settings) -> Settings:
-        return (self._defaults | own | self.flags).settled()
+        return (self._defaults | self._over_defaults | own | self.flags).settled()
 
-    def _ids(self, text: str, origin: str, is_chat: bool) -> list[int]:
-        """A huge text is first counted in pieces. Whole, it would take 75 bytes a character, and seconds."""
+    def _ids(
+        self, text: str, origin: str, is_chat: bool, places: Sequence[int] = ()
+    ) -> tuple[list[int], tuple[int, ...]]:
+        """The text's ids, and how many of them lie before each of these places in it.
+
+        A huge text is first counted in pieces. Whole, it would take 75 bytes a character, and seconds.
+        """
         limit, count = self.positions or _MOST_TOKENS, 0
         if self._is_live and len(text) > (most := max(_CHARACTERS_A_TOKEN * limit, _LEAST_CHARACTER_LIMIT)):
             raise TooLongError(f"{origin} is too long: its {len(text)} characters pass the limit of {most}")
@@ -145,7 +186,12 @@ class Encoder:
         encoding = self._tokenizer(text, add_special_tokens=not is_chat, return_special_tokens_mask=True)
         ids, added = encoding.input_ids, encoding.special_tokens_mask
         second_bos = ids[:2] == [self._tokenizer.bos_token_id] * 2 and added[0]
-        return ids[1:] if second_bos else ids
+        if not (places and encoding.is_fast):
+            return ids[1:] if second_bos else ids, ()
+        counts = (
+            bisect.bisect(range(len(ids)), x, key=lambda i: encoding.token_to_chars(i).end) for x in places
+        )
+        return ids, tuple(counts)
 
     def _checked(self, ids: list[int], origin: str, settings: Settings, continues: bool) -> Encoded:
         if not ids:
@@ -186,6 +232,7 @@ def _chat(prompt: Prompt, settings: Settings) -> chats.Chat:
         settings.response_format,
         settings.tool_choice or "auto",
         settings.parallel_tool_calls is not False,
+        settings.thinking_budget,
     )
 
 

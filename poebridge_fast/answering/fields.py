@@ -39,6 +39,9 @@ FIELDS: dict[str, Field] = {
     **_each("system", "system_prompt"),
     **_each("tools documents reasoning_effort enable_thinking", TEMPLATE, []),  # each is an argument of it
     **_each("response_format", "response_format", {"type": "text"}),
+    **_each("guided_regex regex guided_choice guided_json structured_outputs", "response_format", {}),
+    **_each("thinking_budget thinking_token_budget max_thinking_tokens", "thinking_budget", -1),
+    **_each("thinking_budget_tokens reasoning_budget reasoning_budget_tokens", "thinking_budget", -1),
     **_each("tool_choice", "tool_choice", "auto"),
     **_each("parallel_tool_calls", "parallel_tool_calls", True),
     # The server reads these itself. A record has one answer, on the command's own engine.
@@ -54,17 +57,14 @@ FIELDS: dict[str, Field] = {
     **_each("samplers logits_processors custom_logit_processor", None),
     **_each("allowed_token_ids bad_words bad_words_ids suppress_tokens sequence_bias", None, {}),
     # Other ways to shape an answer.
-    **_each("guided_json guided_regex guided_choice guided_grammar", None),
-    **_each("grammar ebnf regex json_schema structural_tag format output_format functions", None),
-    **_each("structured_outputs output_config", None, {}),
+    **_each("guided_grammar grammar ebnf json_schema structural_tag format output_format functions", None),
+    **_each("output_config", None, {}),
     **_each("function_call", None, "auto"),
     **_each("verbosity", None, "medium"),
     # Other ways to end one, or its thought.
     **_each("stop_regex eos_token_id max_time", None),
     **_each("include_stop_str_in_output no_stop_trim n_indent t_max_predict_ms", None, 0),
     **_each("reasoning thinking think", None),
-    **_each("thinking_budget thinking_token_budget max_thinking_tokens", None, -1),
-    **_each("thinking_budget_tokens reasoning_budget reasoning_budget_tokens", None, -1),
     # Other prompts, models and outputs.
     **_each("chat_template template suffix input_prefix input_suffix prompt_embeds input_embeds", None),
     **_each("truncate_prompt_tokens add_special_tokens lora lora_path prompt_logprobs", None),
@@ -76,9 +76,8 @@ FIELDS: dict[str, Field] = {
 # What to use in place of a refused field. None means quite the same: `repeat_penalty` sees only 64 tokens.
 _INSTEAD = {
     "repeat_penalty": '"repetition_penalty", which counts the whole text and not only its last tokens',
-    **dict.fromkeys(("guided_json", "json_schema", "format", "output_format"), '"response_format"'),
-    **dict.fromkeys(("structured_outputs", "guided_choice", "guided_regex", "regex"), '"response_format"'),
-    **dict.fromkeys(("reasoning", "thinking", "think"), '"reasoning_effort"'),
+    **dict.fromkeys(("json_schema", "format", "output_format"), '"response_format"'),
+    **dict.fromkeys(("reasoning", "thinking", "think"), '"reasoning_effort" or "thinking_budget"'),
     "suppress_tokens": '"logit_bias"',
     "eos_token_id": '"stop_token_ids"',
     "functions": '"tools"',
@@ -123,6 +122,8 @@ def read(fields: Mapping[str, Any], origin: str) -> Settings:
             found[setting] = found.get(setting, []) + value
         elif setting == TEMPLATE:
             found[setting] = value | found.get(setting, {})
+        elif setting == "response_format" and found.get(setting, value) != value:
+            raise ValueError(f'{origin}: "{name}" and another field both give the answer a shape: keep one')
         else:
             found.setdefault(setting, value)
     own = Settings(**found | {TEMPLATE: found.get(TEMPLATE) or None})
@@ -133,7 +134,11 @@ def _respelt(name: str, setting: str, value: Any) -> Any:
     """As `Settings` takes it."""
     if setting == TEMPLATE:
         return value if name == TEMPLATE else {name: value}
-    if setting in ("max_new_tokens", "min_new_tokens", "top_k", "seed") and isinstance(value, float):
+    if setting == "response_format" and name != setting:
+        return _shape(name.removeprefix("guided_"), value)
+    if setting in ("max_new_tokens", "min_new_tokens", "top_k", "seed", "thinking_budget") and isinstance(
+        value, float
+    ):
         value = int(value) if value.is_integer() else value  # JSON has one kind of number
     match setting, value:
         case "max_new_tokens", -1 | -2:  # llama.cpp's and Ollama's words for no limit
@@ -148,3 +153,21 @@ def _respelt(name: str, setting: str, value: Any) -> Any:
         case "stop_token_ids", int():
             return [value]
     return value
+
+
+def _shape(kind: str, value: Any) -> dict[str, Any]:
+    """vLLM's and SGLang's constraints, as a `response_format`."""
+    match kind, value:
+        case "structured_outputs", dict() if (
+            len(given := [x for x in value.items() if x[1] is not None]) == 1
+        ):
+            return _shape(*given[0])
+        case ("regex", str()) | ("choice", list()):
+            return {"type": kind, kind: value}
+        case "json", dict():
+            return {"type": "json_schema", "json_schema": {"schema": value, "strict": True}}
+        case "json_object", True:
+            return {"type": kind}
+    raise ValueError(
+        'must give one "regex" as a string, one "choice" as a list of strings, or one "json" as a schema'
+    )

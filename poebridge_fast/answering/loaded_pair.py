@@ -1,6 +1,8 @@
 """A loaded pair, and a prompt's `Sequence` and `Reply` on it."""
 
+import codecs
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +11,7 @@ from .. import presets
 from ..chat import token_bytes
 from ..chat.completion import Completion
 from ..chat.reply import Reply
+from ..chat.thought_budget import ThoughtBudget
 from ..config import Options
 from ..engine.sequence import Constraint, Sequence
 from ..hf import call
@@ -68,6 +71,11 @@ class LoadedPair:
         size = self.model.config.get_text_config().vocab_size
         return token_bytes.vocabulary(self.tokenizer, size, self._config.stop_ids)
 
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """Each token's share of their text, in which special tokens are spelt out."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        return [decoder.decode(self.vocabulary.decode_bytes([token])) for token in ids]
+
     def options(self, given: dict[str, Any]) -> Options:
         """Those given, over the drafter's defaults."""
         return call.take_options(self.model, self.draft, dict(given))
@@ -99,6 +107,8 @@ class LoadedPair:
             penalties=penalties,
             constraint=self._constraint(prompt),
             salt=own.cache_salt or "",
+            boundaries=prompt.boundaries,
+            interjection=self._thought_budget(prompt),
         )
 
     def reply(self, prompt: Encoded) -> Reply:
@@ -110,6 +120,12 @@ class LoadedPair:
     def _stop_ids(self, prompt: Encoded) -> tuple[int, ...]:
         own = prompt.settings
         return (*(() if own.ignore_eos else self._config.stop_ids), *(own.stop_token_ids or ()))
+
+    def _thought_budget(self, prompt: Encoded) -> ThoughtBudget | None:
+        form, tokens = prompt.form, prompt.settings.thinking_budget
+        if tokens is None or form.thought is None or tokens >= prompt.budget:
+            return None
+        return ThoughtBudget(self.tokenizer, form.thought, form.in_thought, tokens)
 
     def _constraint(self, prompt: Encoded) -> Constraint | None:
         if prompt.grammar is None:

@@ -17,7 +17,7 @@ class Plan:
     options: dict[str, Any]  # those of `fast_generate` that were given. The drafter decides the others
     defaults: Settings  # under a prompt's own
     flags: Settings  # over a record's own, but under a request's
-    chat_template: bool
+    chat_template: bool | str  # whether to use the target's, or the text of another
     thinks: bool  # or else the chat template's `enable_thinking` is off by default
     provenance: dict[str, dict[str, Any]]  # the "models" and "settings" that every answer records
 

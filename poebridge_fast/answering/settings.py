@@ -7,6 +7,7 @@ from .. import checks
 from ..config import SAMPLING, check_settings
 
 OPEN_BUDGET = 2**31  # as `max_new_tokens`: the rest of the context
+TEXT_SHAPES = ("regex", "choice")  # the types of a `response_format` that is no JSON
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Settings:
     response_format: dict[str, Any] | None = None  # this and the next two are in OpenAI's forms
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    thinking_budget: int | None = None  # tokens
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
@@ -80,6 +82,8 @@ def _checked(name: str, value: Any) -> Any:
             return float(value) if name == "temperature" else value
         case "presence_penalty" | "frequency_penalty", _:
             checks.number(name, value, -2, 2)
+        case "thinking_budget", _:
+            checks.integer(name, value, 0)
         case "do_sample" | "ignore_eos" | "parallel_tool_calls", _:
             checks.choice(name, value, (True, False))
             return bool(value)
@@ -99,11 +103,31 @@ def _checked(name: str, value: Any) -> Any:
             pass
         case "response_format", {"type": "json_schema", "json_schema": {"schema": _}}:
             pass  # `Encoder.shaped` judges the schema, so that a bad one costs only its own prompt
-        case "tool_choice", "none" | "required" | {"type": "function", "function": {"name": str()}}:
+        case "response_format", {"type": "regex", "regex": str(pattern)} if pattern:
+            pass
+        case "response_format", {"type": "choice", "choice": [_, *_] as texts} if all(
+            isinstance(x, str) and x for x in texts
+        ):
+            pass
+        case "tool_choice", {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required", "tools": list(tools)},
+        } if all(map(_names_function, tools)):
+            pass
+        case "tool_choice", "none" | "required":
+            pass
+        case "tool_choice", _ if _names_function(value):
             pass
         case _:
             raise ValueError(f"{name} must {_FORMS[name]}")
     return value
+
+
+def _names_function(value: Any) -> bool:
+    match value:
+        case {"type": "function", "function": {"name": str()}}:
+            return True
+    return False
 
 
 _FORMS = {
@@ -113,7 +137,8 @@ _FORMS = {
     "system_prompt": "be a string",
     "cache_salt": "be a string",
     "chat_template_kwargs": 'be an object such as {"enable_thinking": false}',
-    "response_format": 'have the "type" "text" or "json_object", or "json_schema" with a "json_schema" '
-    'that holds a "schema"',
-    "tool_choice": 'be "auto", "none", "required" or {"type": "function", "function": {"name": NAME}}',
+    "response_format": 'have the "type" "text" or "json_object"; or "json_schema" with a "json_schema" '
+    'that holds a "schema"; or "regex" with a "regex"; or "choice" with a "choice" that lists strings',
+    "tool_choice": 'be "auto", "none", "required", {"type": "function", "function": {"name": NAME}}, or '
+    '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [such objects]}}',
 }

@@ -64,6 +64,7 @@ class History:
         settings: Json = {"quantize": "none", "draft_quantize": "none"} | last.settings
         flags = {name: settings.get(name) for name in _FLAGS} | last.models | last.flags
         flags["no_chat_template"] = not settings.get("chat_template", True)
+        flags["chat_template"] = settings.get("chat_template_file")
         return Inherited(flags, self._defaults, settings.get("keeps_thinking", False))
 
     def continued(self, plan: Plan) -> Run:
@@ -96,7 +97,7 @@ class History:
 
 def _changes(run: Run, prompt: FilePrompt, line: Made) -> Iterator[str]:
     now, before = ({"min_new_tokens": 0} | each for each in (run.fields(prompt)["settings"], line.settings))
-    passed = {"do_sample", *prompt.unread}  # the temperature shows the first one's effect
+    passed = {"do_sample", "chat_template_file", *prompt.unread}  # the temperature and a digest tell of those
     for name in sorted((now.keys() | before.keys()) - passed):
         if now.get(name) != before.get(name):
             yield f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"

@@ -18,15 +18,16 @@ _SHAREGPT_ROLES = {
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages, with all that shapes their prompt and their reply. The last three are in OpenAI's forms."""
+    """Messages, with all that shapes their prompt and their reply."""
 
     messages: list[Message]
     origin: str  # how an error names it
     system_prompt: str | None = None  # see `for_template`
     template_arguments: dict[str, Any] = field(default_factory=dict)  # "tools" is among them
-    response_format: dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None  # this and the next two are in OpenAI's forms
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    thinking_budget: int | None = None
 
 
 def functions(tools: Any) -> dict[str, dict[str, Any]]:
@@ -89,6 +90,14 @@ def own_system(messages: list[Message]) -> str | None:
     return _text(messages[0]) if role_of(messages[0]) in ("system", "developer") else None
 
 
+def unreadable(part: Any, origin: str) -> ValueError:
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    return ValueError(
+        f'{origin} has a part of type "{kind}": only parts with a "text" can be read, '
+        "and images, audio and files are not supported"
+    )
+
+
 def _message(item: Any, origin: str) -> Message:
     message = item if isinstance(item, dict) else {}
     if "from" in message and "role" not in message:
@@ -105,8 +114,7 @@ def _message(item: Any, origin: str) -> Message:
         raise ValueError(f'{origin} has "tool_calls" that are not a list of objects, each with a "function"')
     for part in content if isinstance(content, list) else ():
         if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            raise ValueError(f'{origin} has a part of type "{kind}": only parts with a "text" can be read')
+            raise unreadable(part, origin)
     return message
 
 

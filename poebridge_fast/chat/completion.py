@@ -26,7 +26,8 @@ class Completion:
         self._tokenizer, self._stops = tokenizer, stops
         # Special tokens never reach the text, so a stop string that names one is an end token.
         added = tokenizer.get_added_vocab() if stops or tags else {}
-        self.end_ids = {*end_ids, *(added[stop] for stop in stops if stop in added)}
+        self._stop_tokens = {added[stop]: stop for stop in stops if stop in added}
+        self.end_ids = {*end_ids, *self._stop_tokens}
         # One that holds more is looked for in `_spelt`, which is the text with those tokens written out.
         longer = [stop for stop in stops if stop not in added]
         joined = "\0".join(longer)
@@ -38,11 +39,12 @@ class Completion:
         self._context = list(context)
         self._pending: list[int] = []  # tokens that have not yet made a whole character
         self.text, self.tokens, self.stopped = "", 0, False
+        self.stop: str | None = None  # the stop string that has ended it
 
     def add(self, token: int) -> None:
         if self.stopped:  # the rest is padding
             return
-        self.tokens += 1
+        self.tokens, self.stop = self.tokens + 1, self._stop_tokens.get(token)
         if token in self._spellings and token not in self._tags and not self._decode([token]):
             self.close()
             self._spell(spelling := self._spellings[token], [len(self.text)] * len(spelling))
@@ -72,20 +74,20 @@ class Completion:
         searched = len(self.text)
         self.text += piece
         self._context, self._pending = self._pending, []
-        places = (self.text.find(stop, max(searched - len(stop), 0)) for stop in self._stops)
-        if found := [place for place in places if place >= 0]:
-            self._stop(min(found))
+        places = ((self.text.find(stop, max(searched - len(stop), 0)), stop) for stop in self._stops)
+        if found := [each for each in places if each[0] >= 0]:
+            self._stop(*min(found))
         self._spell(piece, range(searched, searched + len(piece)))
 
     def _spell(self, piece: str, places: Sequence[int]) -> None:
         spelt, places = self._spelt + piece, [*self._places, *places]
-        if found := [place for place in map(spelt.find, self._spelt_stops) if place >= 0]:
-            self._stop(places[min(found)])
+        if found := [(places[spelt.find(stop)], stop) for stop in self._spelt_stops if stop in spelt]:
+            self._stop(*min(found))
         start = len(spelt) - begun(spelt, self._spelt_stops)
         self._spelt, self._places = spelt[start:], places[start:]
 
-    def _stop(self, place: int) -> None:
-        self.text, self.stopped = self.text[:place], True
+    def _stop(self, place: int, stop: str) -> None:
+        self.text, self.stopped, self.stop = self.text[:place], True, stop
 
     def _piece(self) -> str:
         before, after = self._decode(self._context), self._decode(self._context + self._pending)

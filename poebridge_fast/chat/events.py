@@ -53,7 +53,7 @@ class Call(NamedTuple):
 class Token(NamedTuple):
     id: int
     offset: int  # where its text begins
-    logprobs: Logprobs
+    logprobs: Logprobs | None  # a prompt's first token has none
 
 
 @dataclass

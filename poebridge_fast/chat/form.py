@@ -60,6 +60,7 @@ class Form:
     one_call: bool = False
     must_call: bool = False
     may_be_json: bool = False  # a `response_format` shapes an answer that is no call
+    bans_some: bool = False  # the prompt lists more functions than it may call
 
     @property
     def tags(self) -> list[str]:
@@ -72,4 +73,4 @@ class Form:
     @property
     def is_enforced(self) -> bool:
         """Whether a grammar shapes the calls."""
-        return not self.may_talk or any(function.get("strict") for function in self.functions.values())
+        return not self.may_talk or self.bans_some or any(x.get("strict") for x in self.functions.values())

@@ -4,12 +4,13 @@ A message, tools or documents that it leaves out are an error. Any other field o
 """
 
 import contextlib
+import itertools
 import re
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import chats
 from .chats import Chat, Message
@@ -21,6 +22,13 @@ _PLAIN_FIELDS = ("role", "content", "weight", "tool_call_id", "tool_calls")
 _NEEDED = ("tools", "documents")  # without these, the target would answer another question
 _MARK = "mark {} to look for"
 _MOST_BETWEEN = 4096  # characters from one message to the next, in which it is looked for
+_BOUNDARY = "qzboundaryzq"  # no template escapes it, and no text is likely to hold it
+
+
+class Rendered(NamedTuple):
+    text: str
+    form: Form
+    boundaries: tuple[int, ...] = ()  # as an `Encoded`'s, but in characters
 
 
 class Renderer:
@@ -30,7 +38,7 @@ class Renderer:
         self.thinks, self._is_live = thinks, is_live
         self._losses: dict[str, str] = {}  # what the template has no use for, and the first prompt with it
 
-    def __call__(self, chat: Chat, continues: bool) -> tuple[str, Form]:
+    def __call__(self, chat: Chat, continues: bool) -> Rendered:
         """A record that puts no rule on its reply gets the template's own prompt and the model's text.
 
         If the template cannot take its tools or calls, it is rendered as on the server. Calls in a format
@@ -38,10 +46,12 @@ class Renderer:
         """
         arguments = chat.template_arguments
         template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+        if chat.thinking_budget == 0 and "enable_thinking" in template:
+            arguments = {"enable_thinking": False} | arguments
         messages = chats.for_template(chat.messages, chat.system_prompt, template)
         if is_raw := not (self._is_live or _has_rules(chat)):
             try:
-                return self._text(messages, arguments, continues, chat.origin), Form()
+                return Rendered(self._text(messages, arguments, continues, chat.origin), Form())
             except ValueError:
                 if not (arguments.get("tools") or any(message.get("tool_calls") for message in messages)):
                     raise
@@ -56,11 +66,13 @@ class Renderer:
                 refusal = str(error)
                 continue
             if is_raw and tools == offered:
-                return text, Form()
+                return Rendered(text, Form())
             thought, in_thought = (None, False) if continues else self._dialect.thought(template, text)
-            return text, replace(
+            form = replace(
                 form, thought=thought, in_thought=in_thought, calls=calls if form.functions else None
             )
+            is_shared = self._is_live and not continues
+            return Rendered(text, form, self._boundaries(rewritten, given, text) if is_shared else ())
         raise ValueError(refusal)
 
     def warn_of_losses(self) -> None:
@@ -91,6 +103,24 @@ class Renderer:
             self._losses.setdefault(f'has no use for "{name}"', origin)
         return text
 
+    def _boundaries(self, messages: list[Message], arguments: dict[str, Any], text: str) -> tuple[int, ...]:
+        """It renders the chat again with marks in those places. There are none if that changes all else."""
+        roles, marked = [each["role"] for each in messages], [each.copy() for each in messages]
+        if "user" not in roles:
+            return ()
+        first, last = roles.index("user"), len(roles) - 1 - roles[::-1].index("user")
+        for message, is_start in ((marked[first], True), (marked[last], False), (marked[-1], False)):
+            content = message["content"]
+            place = len(content) - len(content.lstrip()) if is_start else len(content.rstrip())
+            message["content"] = content[:place] + _BOUNDARY + content[place:]
+        template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+        given = self._with_thinking(arguments, template) | {"tokenize": False, "add_generation_prompt": True}
+        with contextlib.suppress(Exception):  # a template raises what it likes
+            pieces = self._tokenizer.apply_chat_template(marked, **given).split(_BOUNDARY)
+            if len(pieces) == 4 and "".join(pieces) == text:
+                return tuple(itertools.accumulate(map(len, pieces[:-1])))
+        return ()
+
     def _with_thinking(self, arguments: dict[str, Any], template: str) -> dict[str, Any]:
         """A `reasoning_effort` turns thinking on or off, unless the template reads it."""
         has_switch = "enable_thinking" in template
@@ -104,7 +134,7 @@ class Renderer:
 
 def _has_rules(chat: Chat) -> bool:
     """Whether it asks anything of its reply's form. Tools that are not in OpenAI's layout ask nothing."""
-    if chat.response_format is not None or chat.tool_choice != "auto":
+    if chat.response_format is not None or chat.tool_choice != "auto" or chat.thinking_budget is not None:
         return True
     with contextlib.suppress(ValueError):
         functions = chats.functions(chat.template_arguments.get("tools") or []).values()
@@ -119,18 +149,29 @@ def _tool_form(chat: Chat) -> Form:
         functions = chats.functions(chat.template_arguments.get("tools") or [])
     except ValueError as error:
         raise ValueError(f"{chat.origin}: {error}") from error
-    if isinstance(choice, dict):
-        functions = {name: x for name, x in functions.items() if name == choice["function"]["name"]}
-    if not functions and choice not in ("auto", "none"):
+    names, mode = _allowed(choice, list(functions))
+    if not functions.keys() >= set(names) or (mode == "required" and not names):
         raise ValueError(f'{chat.origin}: "tool_choice" needs a function that is not among its "tools"')
-    if not functions or choice == "none":
+    if not names:
         return Form()
+    is_named = isinstance(choice, dict) and choice["type"] == "function"
     return Form(
-        functions=functions,
-        one_call=isinstance(choice, dict) or not chat.parallel_tool_calls,
-        must_call=choice != "auto",
-        may_be_json=choice == "auto" and chat.response_format is not None,
+        functions={name: each for name, each in functions.items() if name in names},
+        one_call=is_named or not chat.parallel_tool_calls,
+        must_call=mode == "required",
+        may_be_json=mode == "auto" and chat.response_format is not None,
+        bans_some=len(set(names)) < len(functions),
     )
+
+
+def _allowed(choice: Any, listed: list[str]) -> tuple[list[str], str]:
+    """The functions that a `tool_choice` allows, and its mode. The prompt lists the others all the same."""
+    match choice:
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}:
+            return [each["function"]["name"] for each in tools], mode
+        case {"function": {"name": name}}:
+            return [name], "required"
+    return [] if choice == "none" else listed, choice
 
 
 def _ignored(

@@ -31,6 +31,7 @@ class Reply:
         self._content: list[str] = []
         self._parsed = 0  # characters
         self._tokens: deque[Token] = deque()  # those whose text has not settled
+        self.thought_tokens = 0
         self.finish_reason: str | None = None
 
     def add(self, delta: Delta) -> Parts:
@@ -38,7 +39,7 @@ class Reply:
         completion, parser, parts = self.completion, self._parser, Parts()
         token = None
         for i, token in enumerate(delta.tokens):
-            if delta.logprobs and token not in completion.end_ids:
+            if i < len(delta.logprobs) and token not in completion.end_ids:
                 self._tokens.append(Token(token, len(completion.text), delta.logprobs[i]))
             completion.add(token)
             if completion.stopped:

@@ -49,6 +49,7 @@ def add_prompting_arguments(parser: argparse.ArgumentParser, template_is_optiona
     add = (group := parser.add_argument_group("prompting")).add_argument
     if template_is_optional:
         add("--no-chat-template", action="store_true", help="give the target the prompt as it is")
+    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the target's own")
     add("--system-prompt", metavar="TEXT", help="the system message of every chat")
     add(
         "--chat-template-kwargs",

@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     plan = plan_of(args, budget=OPEN_BUDGET)
     if not plan.encoder.chats:
         raise ValueError(
-            f"{plan.target.name} has no chat template: use poebridge generate, or an instruct model"
+            f"{plan.target.name} has no chat template: "
+            "use poebridge generate, an instruct model, or --chat-template"
         )
     pair, conversation = plan.load(), Conversation(plan.encoder)
     options = pair.options(plan.options)

@@ -1,8 +1,11 @@
 """From the flags to a `Plan`: a pair, its places and its settings."""
 
 import argparse
+import hashlib
+import json
 import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from .. import compat, presets
@@ -27,6 +30,7 @@ def plan_of(
     that nobody asked for keeps it, since such a drafter must not change the answer.
     """
     terminal.quiet_libraries()
+    chat_template = _chat_template(args)
     (draft, target), drafter = _placed(args)
     thinks = drafter.spec.drafts_thoughts or (
         args.draft is None if keeps_thinking is None else keeps_thinking
@@ -39,8 +43,27 @@ def plan_of(
     settings = Settings(**{name: x for name, x in given.items() if name in NAMES})
     provenance = _provenance(args, draft, target, drafter, options)
     provenance["settings"] |= {"keeps_thinking": True} if thinks and not drafter.spec.drafts_thoughts else {}
-    flags, chat_template = arguments.settings(args), not args.no_chat_template
-    return Plan(draft, target, options, settings, flags, chat_template, thinks, provenance)
+    if isinstance(chat_template, str):
+        provenance["settings"]["chat_template_file"] = os.path.abspath(args.chat_template)
+        provenance["settings"]["chat_template_sha256"] = hashlib.sha256(chat_template.encode()).hexdigest()
+    return Plan(draft, target, options, settings, arguments.settings(args), chat_template, thinks, provenance)
+
+
+def _chat_template(args: argparse.Namespace) -> bool | str:
+    """A JSON file, such as a tokenizer's config, has it as "chat_template"."""
+    if args.chat_template is None:
+        return not args.no_chat_template
+    if args.no_chat_template:
+        raise ValueError("--chat-template and --no-chat-template contradict each other: keep one")
+    try:
+        text = (path := Path(args.chat_template)).read_text(encoding="utf-8-sig")
+        template = json.loads(text)["chat_template"] if path.suffix == ".json" else text
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = 'it has no "chat_template"' if isinstance(error, KeyError | TypeError) else error
+        raise ValueError(f"--chat-template {args.chat_template} cannot be read: {cause}") from error
+    if not (isinstance(template, str) and template.strip()):
+        raise ValueError(f"--chat-template {args.chat_template} does not hold one template")
+    return template
 
 
 def _placed(args: argparse.Namespace) -> tuple[placement.Choice, DrafterConfig]:

@@ -17,18 +17,16 @@ MAX_SLOTS = 1024
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "serve",
-        help="serve a model through OpenAI's API",
+        help="serve a model through OpenAI's and Anthropic's APIs",
         usage="%(prog)s --target NAME [--draft NAME] [options]",
-        description="Serve a model through OpenAI's API. The sampling and prompting flags are defaults, "
-        "which a request can override. Without --max-new-tokens, a chat's answer may fill the context, "
-        "and /v1/completions makes 16 tokens.",
+        description="Serve a model through OpenAI's and Anthropic's APIs. The sampling and prompting flags "
+        "are defaults, which a request can override. Without --max-new-tokens, a chat's answer may fill the "
+        "context, and /v1/completions makes 16 tokens.",
     )
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="any but loopback needs --api-key (default: %(default)s)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")
-    add(
-        "--api-key", metavar="KEY", help=f"the bearer token that clients must send (default: ${KEY_VARIABLE})"
-    )
+    add("--api-key", metavar="KEY", help=f"the key that clients must send (default: ${KEY_VARIABLE})")
     add(
         "--allow-origin",
         action="append",
@@ -43,6 +41,7 @@ def add_parser(subparsers: Any) -> None:
         metavar="NAME",
         help="another name for the model; may be repeated, and the first is listed (default: the target's)",
     )
+    add("--any-model-name", action="store_true", help="answer to every name, since agents send their own")
     add("--batch-size", type=int, metavar="N", help="answers at a time (default: 8, or what memory holds)")
     add(
         "--max-context",
@@ -90,6 +89,7 @@ def run(args: argparse.Namespace) -> int:
         key,
         args.allow_origin,
         args.served_model_name,
+        args.any_model_name,
         args.batch_size,
         args.max_context,
         args.max_queue,

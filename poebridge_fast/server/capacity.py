@@ -1,17 +1,22 @@
-"""How many sequences run at a time, and how long each may be: no more than memory can hold at once."""
+"""How many sequences run at a time, and how long each may be.
 
-import bisect
+If memory holds a whole context for every slot, each gets one. Otherwise the slots share a pool, and one text
+may take nearly all of it.
+"""
+
 from typing import NamedTuple
 
 from ..answering.loaded_pair import LoadedPair
 from ..config import Options
 from ..engine import auto_window, buckets
-from ..host.batcher import later_slots
+from ..host.batcher import Sizes, later_slots
 from ..models import memory
 from ..models.weights.formats import PLAIN
 
 MOST_SLOTS = 8  # by default
-WANTED_CONTEXT = 16384  # by default it has fewer slots, rather than less than this
+WANTED_CONTEXT = 16384  # by default it has fewer slots, rather than let their own needs cut the context below
+LEAST_SHARE = 0.5  # or, where even one slot has less, below this share of what that has
+DRAFTER_ROWS = 32  # an allowance for a block that a drafter writes past a text
 UNKNOWN_CONTEXT = 32768  # for a target that names no limit
 CACHE_SHARE = 0.8  # for the first engine, of the memory that the weights and a round leave
 
@@ -19,6 +24,16 @@ CACHE_SHARE = 0.8  # for the first engine, of the memory that the weights and a 
 class Capacity(NamedTuple):
     slots: int
     context: int  # tokens of a prompt and its answer
+    pool: int | None = None  # tokens that the slots share
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.slots, self.context, temperature=1, pool=self.pool)
+
+    @property
+    def other_context(self) -> int:
+        """For a request with the other kind of mixture weight, which runs on a second, smaller engine."""
+        return min(self.context, self.sizes.later.pool or self.context)
 
 
 def choose(
@@ -35,25 +50,25 @@ def choose(
         PLAIN.free_rows, options.tree_rows or options.n_parallel_samples * window
     )  # that a round writes
 
-    def cached(length: int) -> int:
-        """The positions in a slot for such texts. A GPU rounds them up."""
-        return buckets.kv_length(length + rows + 1) if pair.model.device.type == "cuda" else length
+    cached = buckets.kv_length(longest + rows + 1) if pair.model.device.type == "cuda" else longest
+    budget = memory.CacheBudget(pair.model, pair.draft, memory.Rounds(cached + rows, rows, window + 1))
 
-    budget = memory.CacheBudget(
-        pair.model, pair.draft, memory.Rounds(cached(longest + rows), rows, window + 1)
-    )
-    wanted = cached(context or min(longest, WANTED_CONTEXT))
-    holding = (n for n in range(1, MOST_SLOTS + 1) if n * wanted <= budget.tokens([n], CACHE_SHARE))
-    slots = slots or max(holding, default=1)
-    tokens = budget.tokens([slots], CACHE_SHARE)
-    share = tokens // slots
-    if context is None and pair.draft.is_model:  # another mixture weight brings a second engine
-        engines = [slots, later_slots(slots)]
-        share = min(share, budget.tokens(engines) // sum(engines))
-    fitting = bisect.bisect(range(1, longest + 1), share, key=cached)
-    if fitting < (context or min(longest, 256)):
+    def tokens(slots: int) -> int:
+        """In the first engine's caches. They leave room for a second, unless --max-context needs it."""
+        alone, engines = budget.tokens([slots], CACHE_SHARE), [slots, later_slots(slots)]
+        if not pair.draft.is_model:
+            return alone
+        share = budget.tokens(engines) * slots // sum(engines)
+        return min(alone, max(share, (context or 0) + slots * margin))
+
+    margin = rows + 1 + DRAFTER_ROWS
+    wanted = context or min(longest, WANTED_CONTEXT, LEAST_SHARE * tokens(1))
+    slots = slots or max((n for n in range(1, MOST_SLOTS + 1) if tokens(n) - n * margin >= wanted), default=1)
+    if slots * cached <= tokens(slots):
+        return Capacity(slots, longest)
+    if (pool := tokens(slots) - slots * margin) < (context or min(longest, 256)):
         raise ValueError(
-            f"the free memory holds caches for {tokens} tokens, which is too few: "
+            f"the free memory holds caches for {max(pool, 0)} tokens, which is too few: "
             "lower --batch-size or --max-context, or use --quantize"
         )
-    return Capacity(slots, fitting)
+    return Capacity(slots, min(longest, pool), pool)

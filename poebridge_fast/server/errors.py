@@ -1,8 +1,11 @@
-"""Why a request gets no answer."""
+"""Why a request gets no answer. Each API writes that in its own form."""
 
+import contextlib
 import logging
 import traceback
-from typing import Any
+from collections.abc import Iterator
+
+from ..answering.encoder import TooLongError
 
 log = logging.getLogger(__name__)
 
@@ -12,9 +15,18 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code = status, code
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    """Around the reading of a request, where these errors are the client's."""
+    try:
+        yield
+    except TooLongError as error:
+        raise ApiError(400, str(error), "context_length_exceeded") from error
+    except RecursionError as error:
+        raise ApiError(400, "the request is nested too deeply") from error
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ApiError(400, str(error)[:1000]) from error
 
 
 def of(fault: Exception) -> ApiError:

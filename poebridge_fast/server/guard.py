@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from .apis import error_response
 from .errors import ApiError
 
 
@@ -33,8 +33,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (error := self._refusal(scope["path"], Headers(scope=scope))) is None:
             return await self._app(scope, receive, send)
-        headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
-        await JSONResponse(error.body(), error.status, headers)(scope, receive, send)
+        await error_response(scope, error)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
         if any(origin not in self._origins for origin in headers.getlist("origin")):
@@ -48,11 +47,10 @@ class Guard:
                 )
         elif path != "/health":
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            is_key = secrets.compare_digest(given.strip().encode("latin-1"), self._key.encode())
-            if not (is_key and scheme.lower() == "bearer"):
-                return ApiError(
-                    401, "send the server's key as 'Authorization: Bearer KEY'", "invalid_api_key"
-                )
+            keys = [headers.get("x-api-key", ""), given if scheme.lower() == "bearer" else ""]
+            if not any(secrets.compare_digest(x.strip().encode("latin-1"), self._key.encode()) for x in keys):
+                message = "send the server's key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'"
+                return ApiError(401, message, "invalid_api_key")
         return None
 
 

@@ -21,11 +21,11 @@ from ..answering.plan import Plan
 from ..answering.settings import OPEN_BUDGET, Settings
 from ..config import Options
 from ..engine.sequence import Sequence
-from ..host.batcher import Sizes
 from . import app, capacity
+from .answerer import Answerer
 from .guard import is_loopback
 from .metrics import Metrics
-from .request import Reader
+from .reader import Reader
 from .worker import Worker
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Service:
     key: str | None
     origins: list[str]  # of the web pages that may use it
     aliases: list[str]  # other names for the model
+    takes_any_name: bool
     slots: int | None
     context: int | None
     max_queue: int
@@ -51,9 +52,11 @@ def serve(plan: Plan, listener: socket.socket, service: Service) -> int:
     """The engine keeps the main thread, since a second team of OpenMP threads would slow both."""
     encoder, pair, metrics = plan.encoder, plan.load(), Metrics()
     options, target = pair.options(plan.options), plan.target.name
-    slots, context = capacity.choose(pair, options, encoder.positions, service.slots, service.context)
+    slots, context, pool = room = capacity.choose(
+        pair, options, encoder.positions, service.slots, service.context
+    )
     names = [*service.aliases, target, os.path.basename(os.path.normpath(target))]  # it lists the first
-    reader, live = Reader(plan, pair, context, names), encoder.live(context)
+    reader, live = Reader(plan, pair, room, names, service.takes_any_name), encoder.live(context)
     with contextlib.suppress(ValueError):  # such a tokenizer is refused only schemas and logprobs
         _ = pair.vocabulary  # now, and not while a request waits
 
@@ -61,20 +64,21 @@ def serve(plan: Plan, listener: socket.socket, service: Service) -> int:
         own = Settings(max_new_tokens=2, min_new_tokens=0, **given)
         return pair.sequence(live.read_plain([0, 0], own, "the probe"), options), options
 
-    with pair.batching(options, Sizes(slots, context, temperature=1)) as batcher:
+    with pair.batching(options, room.sizes) as batcher:
         probes = [probe(), probe(temperature=0), probe(temperature=1, top_p=0.9)]
         batcher.warm_up([sequence for sequence, _ in probes], options, context)
         batcher.submit(*probe())  # so that an engine that cannot run stops the start
         while batcher:
             batcher.step()
         worker = Worker(batcher, metrics, held := slots + service.max_queue)
-        completions = app.Completions(reader, pair, worker, metrics, held)
-        api = app.build(completions, reader, metrics, context, service.key, service.origins)
+        answerer = Answerer(reader, pair, worker, metrics, held)
+        api = app.build(answerer, reader, metrics, context, service.key, service.origins)
         with (http := _Http(api, listener, service.grace)).running():
             host, port, *_ = listener.getsockname()
+            sharing = "" if pool is None else f" and room for {pool} in all"
             log.info(
                 f"serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1, "
-                f"{slots} at a time, with a context of {context} tokens; {_defaults(plan)}"
+                f"{slots} at a time, with a context of {context} tokens{sharing}; {_defaults(plan)}"
             )
             while http.is_alive() and time.monotonic() < http.deadline:
                 worker.turn()

@@ -18,7 +18,7 @@ class Metrics:
         counter = partial(Counter, namespace="poebridge", registry=registry)
         gauge = partial(Gauge, namespace="poebridge", registry=registry)
         histogram = partial(Histogram, namespace="poebridge", registry=registry)
-        self.responses = counter("responses", "To requests for completions, by HTTP status.", ["status"])
+        self.responses = counter("responses", "To requests on the APIs' routes, by HTTP status.", ["status"])
         self.abandoned = counter("abandoned_sequences", "Ended because their client left.")
         self._prompt_tokens = counter("prompt_tokens", "Of the sequences that have begun to answer.")
         self._cached_tokens = counter("cached_prompt_tokens", "Of those, the ones that a cache held.")

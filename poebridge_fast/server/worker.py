@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..chat.events import Parts
 from ..chat.reply import Reply
 from ..config import Options
-from ..engine.sequence import Delta, Sequence
+from ..engine.sequence import Delta, Logprobs, Sequence
 from ..host.batcher import Batcher
 from . import errors
 from .errors import ApiError
@@ -34,9 +34,12 @@ class Choice(NamedTuple):
 class Update(NamedTuple):
     number: int  # the choice's
     parts: Parts
-    finish_reason: str | None
-    tokens: int  # so far
-    reused: int  # of its prompt
+    finish_reason: str | None = None
+    tokens: int = 0  # so far
+    thought_tokens: int = 0  # of those
+    reused: int = 0  # of its prompt
+    stop: str | None = None  # the stop string that has ended it
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # in its first update
 
 
 @dataclass(eq=False)
@@ -115,8 +118,7 @@ class Worker:
             if delta.sequence in self._running:  # or else another of its job has failed
                 job, choice = self._running[delta.sequence]
                 try:
-                    if (update := self._follow(job, choice, delta)).parts or update.finish_reason:
-                        updates.setdefault(job, []).append(update)
+                    updates.setdefault(job, []).append(self._follow(job, choice, delta))
                 except Exception as fault:
                     self._fail(job, errors.of(fault))
                     updates.pop(job, None)
@@ -135,7 +137,10 @@ class Worker:
                 self._metrics.count_start(len(delta.sequence.prompt), delta.reused, job.began)
         if reply.finish_reason is not None:
             self._free(delta.sequence)
-        return Update(choice.number, parts, reply.finish_reason, completion.tokens, delta.reused)
+        counts = (completion.tokens, reply.thought_tokens, delta.reused)
+        return Update(
+            choice.number, parts, reply.finish_reason, *counts, completion.stop, delta.prompt_logprobs
+        )
 
     def _fail(self, job: Job, error: ApiError) -> None:
         self._drop(job)

@@ -23,20 +23,26 @@ def with_room_for(monkeypatch, tokens):
     monkeypatch.setattr(memory, "CacheBudget", lambda *_: budget)
 
 
+MARGIN = 128 + 1 + capacity.DRAFTER_ROWS  # a slot's, in a pool
+
+
 @pytest.mark.parametrize(
     ("device", "tokens", "slots", "context", "wanted"),
     [
-        ("cpu", 10**6, None, None, (8, 40_000)),
-        ("cpu", 50_000, None, None, (3, 16_666)),
-        ("cpu", 5000, None, None, (1, 5000)),
-        ("cpu", 5000, 4, None, (4, 1250)),
-        ("cpu", 10_000, None, 2048, (4, 2048)),
-        ("cuda", 10_000, None, 2048, (2, 2048)),
-        ("cuda", 10_000, 4, None, (4, 2048 - 129)),
-        ("cuda", 10_000, 4, 2048, None),
+        ("cpu", 10**6, None, None, (8, 40_000, None)),
+        ("cpu", 50_000, None, None, (8, 40_000, 50_000 - 8 * MARGIN)),
+        ("cpu", 5000, None, None, (8, 5000 - 8 * MARGIN, 5000 - 8 * MARGIN)),
+        ("cpu", 1000, None, None, (3, 1000 - 3 * MARGIN, 1000 - 3 * MARGIN)),
+        ("cpu", 5000, 4, None, (4, 5000 - 4 * MARGIN, 5000 - 4 * MARGIN)),
+        ("cpu", 10_000, 4, 2048, (4, 2048, None)),
+        ("cpu", 10_000, None, 2048, (8, 2048, 10_000 - 8 * MARGIN)),
+        ("cuda", 10_000, 4, 2048, (4, 2048, 10_000 - 4 * MARGIN)),
+        ("cuda", 10_000, 4, 9900, None),
     ],
 )
-def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wanted):
+def test_the_slots_share_the_memory_unless_each_can_have_a_context(
+    monkeypatch, device, tokens, slots, context, wanted
+):
     with_room_for(monkeypatch, tokens * 5 // 4)
     pair = SimpleNamespace(model=SimpleNamespace(device=torch.device(device)), draft=LOOKUP)
     if wanted is None:
@@ -46,11 +52,15 @@ def test_all_slots_fit_when_full(monkeypatch, device, tokens, slots, context, wa
         assert capacity.choose(pair, Options(), 40_000, slots, context) == wanted
 
 
-@pytest.mark.parametrize(("slots", "wanted"), [(1, 5000), (2, 3333), (4, 2000), (8, 1000)])
-def test_a_second_engine_fits_beside_the_first(monkeypatch, slots, wanted):
+@pytest.mark.parametrize(("slots", "share"), [(1, 5000), (2, 6666), (4, 8000), (8, 8000)])
+def test_a_second_engine_fits_beside_the_first(monkeypatch, slots, share):
     with_room_for(monkeypatch, 10_000)
     pair = SimpleNamespace(model=SimpleNamespace(device=torch.device("cpu")), draft=factory.tiny_drafter())
-    assert capacity.choose(pair, Options(), 40_000, slots, None) == (slots, wanted)
+    found = capacity.choose(pair, Options(), 40_000, slots, None)
+    assert found.context == found.pool == share - slots * MARGIN
+    assert (
+        found.other_context == (later := found.sizes.later).pool <= 10_000 - share - later.slots * MARGIN + 1
+    )
 
 
 def test_a_containers_limit_bounds_the_memory(monkeypatch, tmp_path):
@@ -103,12 +113,14 @@ def test_a_slots_bytes_are_those_of_the_engines_caches_and_snapshots(family):
 def test_a_hybrids_states_and_snapshots_cost_it_slots_and_context(monkeypatch):
     target = factory.full_target("qwen3_5_text")
     fixed = memory.slot_bytes(target, memory.Rounds(1000, 128, 1))
-    needs = 3 * (fixed.slot + 1000 * memory.token_bytes(target)) + most_snapshots(3) * fixed.snapshot
+    needs = (
+        3 * fixed.slot + (1000 + 3 * MARGIN) * memory.token_bytes(target) + most_snapshots(3) * fixed.snapshot
+    )
     pair = SimpleNamespace(model=target, draft=LOOKUP)
 
     def choose(free, slots=None):
         monkeypatch.setattr(memory, "_for_caches", lambda *_: free / capacity.CACHE_SHARE)
-        return capacity.choose(pair, Options(), 1000, slots, None)
+        return capacity.choose(pair, Options(), 1000, slots, None if slots else 1000)[:2]
 
     assert choose(needs + 1) == (3, 1000)
     assert choose(needs - 1) == (2, 1000)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +45,7 @@ BAD = [
     ({"top_p": "95%"}, '"top_p" must'),
     ({"num_predict": "1,000"}, '"num_predict" must'),
     ({"stop_token_ids": [416]}, '"stop_token_ids" has 416'),
-    ({"thinking_budget": 100}, '"thinking_budget" is not supported'),
+    ({"thinking_budget": "1k"}, '"thinking_budget" must'),
     ({"ebnf": 'root ::= "a"'}, '"ebnf" is not supported'),
     ({"options": {"mirostat": 2}}, '"mirostat" is not supported'),
     ({"max_tokens": 0}, '"max_tokens" must'),
@@ -58,7 +59,14 @@ BAD = [
     ({"logit_bias": {"416": 1}}, '"logit_bias" has 416'),
     ({"mixture_weight": 2}, "mixture_weight must"),
     ({"tree_size": 4}, "start the server with its flag"),
-    ({"guided_regex": "a"}, '"guided_regex" is not supported'),
+    ({"guided_grammar": "a"}, '"guided_grammar" is not supported'),
+    ({"guided_regex": "(?=a)b"}, "look-around"),
+    ({"guided_regex": "a" * 9000}, "limit of 8192 characters"),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "keep one"),
+    ({"guided_regex": "a", "tools": [TOOL]}, 'leave out "tools"'),
+    ({"structured_outputs": {"grammar": "a"}}, '"structured_outputs" must'),
+    ({"guided_choice": ["a", 1]}, '"guided_choice" must'),
+    ({"echo": True}, '"echo" is not supported'),
     ({"best_of": 3}, '"best_of" is not supported'),
     ({"functions": [{"name": "f"}]}, '"functions" is not supported'),
     ({"reasoning_effort": "high"}, '"reasoning_effort"'),
@@ -80,16 +88,18 @@ BAD = [
 
 
 @pytest.mark.parametrize(("body", "cause"), BAD, ids=[cause for _, cause in BAD])
-def test_a_bad_request_is_told_why_and_is_not_logged(server, body, cause):
+def test_a_bad_request_is_told_why_and_only_its_status_is_logged(server, body, cause):
     before = server.log
     response = server.ask(body if isinstance(body, bytes) else CHAT | body)
     assert response.status == 400 and cause in json.loads(response.text)["error"]["message"]
-    assert server.log == before
+    assert re.fullmatch(
+        r"poebridge: /v1/chat/completions: 400 in [\d.]+ s\n", server.log.removeprefix(before)
+    )
 
 
 @pytest.mark.parametrize(
     "fields",
-    [{"prompt": [416]}, {"prompt": [-1]}, {"prompt": ""}, {"suffix": "a"}, {"echo": True, "logprobs": 1}],
+    [{"prompt": [416]}, {"prompt": [-1]}, {"prompt": ""}, {"suffix": "a"}, {"max_tokens": 0}],
     ids=str,
 )
 def test_a_bad_completion_is_refused(server, fields):
@@ -214,7 +224,7 @@ def test_what_outlasts_the_grace_ends_with_an_error(number, code):
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert waiting.getresponse().status == 503 and server.process.wait(PATIENCE) == code
-        assert len(server.log.splitlines()) == 2
+        assert len(server.log.splitlines()) == 4 and server.log.count(": 503 in") == 2
 
 
 @pytest.mark.slow
@@ -233,9 +243,9 @@ Batcher.step = lambda self, step=Batcher.step: time.sleep(1) or step(self)
 
 
 FAULTY = """
-from poebridge_fast.server import app
+from poebridge_fast.server import answerer
 from poebridge_fast.engine.engine import Engine
-app.BODY_SECONDS, app.KEEP_ALIVE_SECONDS = 0.5, 0.001
+answerer.BODY_SECONDS, answerer.KEEP_ALIVE_SECONDS = 0.5, 0.001
 step = Engine.step
 def faulty(engine, *arguments):
     seeds = [each.seed for each in engine._slots]
