@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .events import Call
 from .rules import Rules
-from .scanner import Scanner
+from .scanner import Scanner, T
 
 
 class Tags(NamedTuple):
@@ -26,7 +26,19 @@ class MalformedError(ValueError):
     """What has been read since the last call is content after all."""
 
 
-Reading = Generator[Call | None, None, None]  # None waits for more text
+class Preview(NamedTuple):
+    """More of the arguments of a call that is still being written.
+
+    Joined, a call's previews begin its arguments and lack at least the closing brace. Even if the call is
+    never finished, they do not depend on how the text was cut.
+    """
+
+    name: str
+    text: str
+
+
+Previewing = Generator[Preview | None, None, T]  # None waits for more text
+Reading = Generator[Call | Preview | None, None, None]
 
 
 class CallFormat(ABC):
@@ -40,7 +52,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def read(self, text: Scanner, form: "Form") -> Reading:
-        """From an opening on, yield each call once what follows shows it to be whole."""
+        """From an opening on, yield each call's previews, and the call once it is known to be whole."""
 
     @abstractmethod
     def grammar(self, rules: Rules, form: "Form", may_talk: bool) -> str:

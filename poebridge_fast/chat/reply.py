@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Collection
 
 from ..engine.sequence import Delta
+from .call_stream import CallStream
 from .completion import Completion
-from .events import Arguments, CallEnd, CallStart, Content, Parts, Reasoning, Token
-from .form import CallFormat, Form, MalformedError, new_call_id
+from .events import Content, Parts, Reasoning, Token
+from .form import CallFormat, Form, MalformedError, Preview, Tags
 from .scanner import SPACE, Scanner, Waiting
 
 
@@ -85,7 +86,9 @@ class Parser:
         self._form, self._text, self._parts = form, Scanner(), Parts()
         self._space: list[str] = []  # whitespace that is kept only if more than a tag follows
         self._steps, self._has_content = self._reply(), False
-        self.calls: set[tuple[str, str]] = set()  # names and arguments
+        self._stream = CallStream(drops_repeats=not form.may_talk)
+        self.calls = 0  # the whole ones so far
+        self.is_thinking = bool(form.thought and form.in_thought)  # until the closing tag has been read
         self.has_broken_call = False
         self.is_done = False  # the reply ends here, whatever the model would add
 
@@ -94,13 +97,14 @@ class Parser:
         self._text.feed(text, is_last)
         self._parts = parts
         next(self._steps, None)
+        parts.add(*self._stream.news())
 
     def _reply(self) -> Waiting[None]:
         text, form, calls = self._text, self._form, self._form.calls
         if form.thought or calls:
             self._space = [] if form.in_thought else [(yield from text.space())]
         if form.thought and (form.in_thought or (yield from text.skip(form.thought.open))):
-            yield from self._thought(form.thought.close)
+            yield from self._thought(form.thought)
         if calls and not calls.opens_anywhere and (yield from text.peek(*calls.openings)):
             yield from self._calls(calls)
         openings = calls.openings if calls and calls.opens_anywhere else ()
@@ -112,12 +116,13 @@ class Parser:
                 return
             yield from self._calls(calls)
 
-    def _thought(self, close: str) -> Waiting[None]:
-        text, self._space = self._text, []
+    def _thought(self, tags: Tags) -> Waiting[None]:
+        text, self._space, self.is_thinking = self._text, [], True
         yield from text.run(r"\n")
-        while piece := (yield from text.some(close)):
+        while piece := (yield from text.some(tags.close)):
             self._parts.add(Reasoning(self._without_space(piece)))
-        if not (yield from text.skip(close)):
+        self.is_thinking = not (yield from text.skip(tags.close))
+        if self.is_thinking:
             self._parts.add(Reasoning("".join(self._space)))
         self._space = []
         yield from text.space()
@@ -127,21 +132,20 @@ class Parser:
         text, form = self._text, self._form
         text.taken()
         try:
-            for call in calls.read(text, form):
-                if call is None:
+            for step in calls.read(text, form):
+                if step is None:
                     yield
-                    continue
-                text.taken()
-                is_repeat = not form.may_talk and call[:2] in self.calls
-                self.calls.add(call[:2])
-                if not is_repeat:
-                    self._parts.add(
-                        CallStart(new_call_id(), call.name), Arguments(call.arguments), CallEnd(True)
-                    )
-                if is_repeat or form.one_call:
-                    self.is_done = True
-                    return
+                elif isinstance(step, Preview):
+                    self._stream.add(step)
+                else:
+                    self._parts.add(*(events := self._stream.finish(step)))
+                    text.taken()
+                    self.calls += bool(events)
+                    if not events or form.one_call:
+                        self.is_done = True
+                        return
         except MalformedError:
+            self._parts.add(*self._stream.abandon())
             self.has_broken_call = True
             self._say(text.taken(), holds_space=calls.opens_anywhere)
             return

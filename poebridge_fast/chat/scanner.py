@@ -49,11 +49,17 @@ class Scanner:
     def character(self) -> Waiting[str]:
         return "" if (yield from self.is_at_end()) else self._take(self._place + 1)
 
+    def some_of(self, characters: str) -> Waiting[str]:
+        """Read what has come of a `run`. The result is "" once the run is over."""
+        yield from self.is_at_end()
+        found = re.compile(f"[{characters}]+").match(self._text, self._place)
+        return self._take(found.end()) if found else ""
+
     def run(self, characters: str) -> Waiting[str]:
         """Read for as long as the characters are in this class of a regular expression."""
-        pattern, pieces = re.compile(f"[{characters}]+"), []
-        while not (yield from self.is_at_end()) and (found := pattern.match(self._text, self._place)):
-            pieces.append(self._take(found.end()))
+        pieces = []
+        while piece := (yield from self.some_of(characters)):
+            pieces.append(piece)
         return "".join(pieces)
 
     def space(self) -> Waiting[str]:
@@ -69,13 +75,6 @@ class Scanner:
             if end > self._place or (found and marks) or self._is_whole:
                 return self._take(end)
             yield
-
-    def until(self, *marks: str) -> Waiting[str]:
-        """Read all the text before the next mark, or the end."""
-        pieces = []
-        while piece := (yield from self.some(*marks)):
-            pieces.append(piece)
-        return "".join(pieces)
 
     def _take(self, end: int) -> str:
         self._taken.append(piece := self._text[self._place : end])

@@ -11,7 +11,7 @@ import transformers
 from poebridge_fast.chat.calls import FORMATS, GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_CODER
 from poebridge_fast.chat.completion import Completion
 from poebridge_fast.chat.dialect import THOUGHTS
-from poebridge_fast.chat.events import Parts
+from poebridge_fast.chat.events import Arguments, CallEnd, CallStart, Content, Parts
 from poebridge_fast.chat.form import Form
 from poebridge_fast.chat.reply import Parser, Reply
 from poebridge_fast.engine.sequence import Delta, Logprobs
@@ -84,8 +84,23 @@ CASES = {
 }
 
 
-def parsed(form, text):
-    """The reasoning, the content and the calls, which must not depend on where the text is cut."""
+def without_ids(parts):
+    return [each.name if isinstance(each, CallStart) else each for each in parts.events]
+
+
+def assert_well_formed(parts):
+    """Each call has a start, arguments and an end. Only a whole call's arguments are ever a JSON object."""
+    letters = {CallStart: "(", Arguments: "a", Content: "c"}
+    marks = {CallEnd(True): ")", CallEnd(False): "!"}
+    shape = "".join(marks.get(each) or letters.get(type(each), "r") for each in parts.events)
+    assert re.fullmatch(r"r?(c|\(a\)|\(a!c)*", shape), shape
+    for broken in re.finditer("a!", shape):
+        with pytest.raises(json.JSONDecodeError):
+            json.JSONDecoder().raw_decode(parts.events[broken.start()].text)
+
+
+def streamed(form, text):
+    """The whole reply, whose events must not depend on where the text is cut."""
     draw, found = random.Random(0), []
     for share in (0, 0.1, 0.3, 1):
         ends = [0, *(i for i in range(1, len(text)) if draw.random() < share), len(text)]
@@ -93,10 +108,17 @@ def parsed(form, text):
         for start, end in itertools.pairwise(ends):
             parser.feed(text[start:end], parts)
         parser.feed("", parts, is_last=True)
-        calls = [(call.name, json.loads(call.arguments.encode())) for call in parts.calls]
-        found.append((parts.reasoning, parts.content, calls))
+        found.append(without_ids(parts))
     assert found[1:] == found[:-1], text
-    return found[0]
+    assert_well_formed(parts)
+    return parts
+
+
+def parsed(form, text):
+    """The reasoning, the content and the calls."""
+    parts = streamed(form, text)
+    calls = [(call.name, json.loads(call.arguments.encode())) for call in parts.calls]
+    return parts.reasoning, parts.content, calls
 
 
 @pytest.mark.parametrize(("form", "text", "reasoning", "content", "arguments"), CASES.values(), ids=CASES)

@@ -59,6 +59,12 @@ class BareValue:
         fits = word in self._words or kind in self._types or (kind == "integer" and "number" in self._types)
         return word if fits or not may_be_bare else quoted
 
+    def is_string(self, start: str) -> bool:
+        """Whether `read` puts in quotes every text that begins so, unless it refuses the text."""
+        may_be_json = any(re.match(f"[{_FIRST[kind]}]", start) for kind in self._types)
+        may_be_word = any(word.startswith(start) for word in self._words)
+        return bool(start and (self._choices or self._strings)) and not (may_be_json or may_be_word)
+
     def grammar(self, rules: Rules, allowed: str, end: str) -> str:
         """The value and its `end`. A bare string must also match `allowed`."""
         rules.charge({"enum": sorted(self._choices)} if self._choices else {})

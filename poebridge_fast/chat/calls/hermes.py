@@ -20,7 +20,7 @@ class Hermes(CallFormat):
 
     def read(self, text: Scanner, form: Form) -> Reading:
         yield from text.skip(OPEN)
-        yield from json_calls.read_calls(text, CLOSE, OPEN)
+        yield from json_calls.read_calls(text, form, CLOSE, OPEN)
         yield from text.space()
         yield from text.skip(CLOSE)
 

@@ -2,12 +2,13 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from ..events import Call
-from ..form import Form, MalformedError, Reading
+from ..form import Form, MalformedError, Preview, Previewing, Reading
 from ..rules import Rules, either, literal
-from ..scanner import Scanner, Waiting
+from ..scanner import Scanner
 from .arguments import Arguments
 
 # What JSON has outside its strings, but for brackets. Any other character, such as a tag's, ends the reading.
@@ -25,16 +26,30 @@ def loaded(text: str) -> Any:
         raise MalformedError from error
 
 
+def escaped(text: str) -> str:
+    """A piece of a string, as it stands between JSON's quotes."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def with_escapes(value: str) -> str:
+    """JSON text, without the raw control characters that `loaded` lets its strings hold."""
+    return _STRING.sub(lambda string: _without_controls(string[0]), value)
+
+
 def call_of(name: str, arguments: str) -> Call:
     """The arguments stay the model's own text, so that no number is rounded. Only escapes are added."""
     if not isinstance(loaded(arguments), dict):
         raise MalformedError
-    text = _STRING.sub(lambda string: _CONTROL.sub(lambda x: json.dumps(x[0])[1:-1], string[0]), arguments)
-    return Call(*(each.encode(errors="backslashreplace").decode() for each in (name, text)))
+    return Call(_encodable(name), _encodable(with_escapes(arguments)))
 
 
-def read_call(text: Scanner) -> Waiting[Call]:
-    found = _members((yield from _object(text)))
+def preview_of(name: str, text: str) -> Preview:
+    return Preview(_encodable(name), _encodable(text))
+
+
+def read_call(text: Scanner, names: Collection[str]) -> Previewing[Call]:
+    """Only a call that has one of the `names` before its arguments has previews."""
+    found = _members((yield from _object(text, names)))
     name, _, _ = (loaded(found.pop(key, "null")) for key in ("name", "id", "type"))
     arguments = found.pop("arguments" if "arguments" in found else "parameters", "{}")
     if found or not isinstance(name, str):
@@ -42,13 +57,13 @@ def read_call(text: Scanner) -> Waiting[Call]:
     return call_of(name, loaded(arguments) if arguments.startswith('"') else arguments)
 
 
-def read_calls(text: Scanner, *ends: str) -> Reading:
+def read_calls(text: Scanner, form: Form, *ends: str) -> Reading:
     """A list of calls, or bare ones that are followed by one of the `ends`."""
     yield from text.space()
     is_list = yield from text.skip("[")
     while True:
         yield from text.space()
-        call = yield from read_call(text)
+        call = yield from read_call(text, form.functions)
         yield from text.space()
         mark = yield from text.peek("{", *ends, *([", {", ",{", ",\n", "]"] if is_list else []))
         if not (mark or (yield from text.is_at_end())):
@@ -79,20 +94,57 @@ def written(calls: list[tuple[str, Any]], key: str = "arguments") -> list[str]:
     return [json.dumps({"name": name, key: arguments}, ensure_ascii=False) for name, arguments in calls]
 
 
-def _object(text: Scanner) -> Waiting[str]:
-    """The text from a brace to the one that closes it."""
-    pieces, depth = [(yield from text.skip("{"))], 1
-    while pieces[-1] and depth:
-        pieces.append((yield from text.run(_PLAIN)))
-        pieces.append(mark := (yield from text.skip(*'{}[]"')))
-        depth += (mark in ("{", "[")) - (mark in ("}", "]"))
-        while mark == '"':
-            pieces.append((yield from text.run(r'^"\\')))
-            pieces.append((yield from text.character()))
-            if pieces[-1] != "\\":
-                break
-            pieces.append((yield from text.character()))
+def rest_of_string(text: Scanner, name: str | None) -> Previewing[str]:
+    """What follows a string's opening quote, with the closing one. With a call's `name`, it is previewed."""
+    pieces, mark = [], ""
+    while mark != '"' and not (yield from text.is_at_end()):
+        if not (piece := (yield from text.some_of(r'^"\\'))):
+            mark = yield from text.character()
+            piece = mark if mark == '"' else mark + (yield from text.character())
+        pieces.append(piece)
+        if name:
+            yield preview_of(name, _without_controls(piece))
     return "".join(pieces)
+
+
+def _object(text: Scanner, names: Collection[str]) -> Previewing[str]:
+    """The text from a brace to the one that closes it."""
+    pieces, depth = [mark := (yield from text.skip("{"))], 1
+    name, has_nested = None, False  # the name is set while the text is inside the arguments
+    while mark and depth:
+        plain = yield from text.run(_PLAIN)
+        mark = yield from text.skip(*'{}[]"')
+        if name:
+            yield preview_of(name, plain)
+        depth += (mark in ("{", "[")) - (mark in ("}", "]"))
+        if depth < 2:
+            name = None
+        elif not has_nested:
+            name, has_nested = _announced("".join([*pieces, plain, mark]), names), True
+        if name:
+            yield preview_of(name, mark)
+        pieces += [plain, mark, (yield from rest_of_string(text, name)) if mark == '"' else ""]
+    return "".join(pieces)
+
+
+def _announced(head: str, names: Collection[str]) -> str | None:
+    """The name in the start of a call, if that start ends with the opening brace of the arguments."""
+    try:
+        found = _members(head + "}}")
+    except MalformedError:
+        return None
+    name = loaded(found.get("name", "null"))
+    is_call = list(found)[-1] in ("arguments", "parameters") and isinstance(name, str) and name in names
+    return name if is_call else None
+
+
+def _without_controls(text: str) -> str:
+    return _CONTROL.sub(lambda control: escaped(control[0]), text)
+
+
+def _encodable(text: str) -> str:
+    """Half of a surrogate pair becomes its escape."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _members(text: str) -> dict[str, str]:

@@ -18,7 +18,8 @@ class Llama3(CallFormat):
 
     def read(self, text: Scanner, form: Form) -> Reading:
         while (yield from text.peek("{")):
-            call = yield from json_calls.read_call(text)
+            # Beside a `response_format`, only what follows the object tells a call from an answer.
+            call = yield from json_calls.read_call(text, () if form.may_be_json else form.functions)
             is_answer = form.may_be_json and (yield from text.peek("\n"))
             yield from text.space()
             # Only its name tells a call from an answer in JSON.

@@ -19,7 +19,7 @@ class TaggedList(CallFormat):
 
     def read(self, text: Scanner, form: Form) -> Reading:
         yield from text.skip(*self.tags)
-        yield from json_calls.read_calls(text, *self.tags)
+        yield from json_calls.read_calls(text, form, *self.tags)
 
     def grammar(self, rules: Rules, form: Form, may_talk: bool) -> str:
         return rules.among_text(dict.fromkeys(self.tags, json_calls.any_list(rules, form)), may_talk)

@@ -13,12 +13,13 @@ import json
 import re
 from typing import Any
 
-from ..form import CallFormat, Form, MalformedError, Reading
+from ..form import CallFormat, Form, MalformedError, Preview, Previewing, Reading
 from ..rules import BITS, TEXT, Rules, either, holding, literal
-from ..scanner import SPACE, Scanner, Waiting
+from ..scanner import SPACE, Scanner, begun
 from ..schemas import may_force_much
 from . import json_calls
 from .arguments import Arguments
+from .bare_members import BareMembers
 from .bare_values import BareValue
 from .hermes import CLOSE, HERMES, OPEN
 
@@ -39,12 +40,11 @@ class Qwen3Coder(CallFormat):
         if not (name and (yield from text.skip(">")) and (is_wrapped or name in form.functions)):
             raise MalformedError
         arguments = Arguments(form.functions.get(name, {}))
-        pairs = yield from (_exact(text) if form.is_enforced else _mended(text, arguments, is_wrapped))
-        if len(dict(pairs)) < len(pairs):
-            raise MalformedError
-        values = {key: BareValue(arguments, key).read(value) for key, value in pairs}
-        members = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in values.items())
-        yield json_calls.call_of(name, f"{{{', '.join(members)}}}")
+        members = BareMembers(name, arguments)
+        for step in _exact(text, members) if form.is_enforced else _mended(text, members, is_wrapped):
+            if step is None or name in form.functions:
+                yield step
+        yield members.call()
         yield from text.space()
         yield from text.skip(CLOSE)
 
@@ -99,29 +99,35 @@ def _function(rules: Rules, name: str, arguments: Arguments) -> str:
     return rf'{literal(f"{name}>")} "\n" {body} {literal(_END_FUNCTION)}'
 
 
-def _exact(text: Scanner) -> Waiting[list[tuple[str, str]]]:
-    """The keys and values that the grammar has shaped."""
-    pairs = []
+def _exact(text: Scanner, members: BareMembers) -> Previewing[None]:
+    """Read the keys and values that the grammar has shaped."""
+    yield members.open()
     while (yield from text.skip(f"\n{_KEY}")):
-        key = yield from text.run(_NAME)
+        yield members.begin((yield from text.run(_NAME)))
         yield from text.skip(">\n")
-        pairs.append((key, (yield from text.until(f"\n{_END_VALUE}"))))
-        yield from text.skip(f"\n{_END_VALUE}")
+        while piece := (yield from text.some(f"\n{_END_VALUE}")):
+            yield members.add(piece)
+        if (yield from text.skip(f"\n{_END_VALUE}")):
+            yield members.end()
     if not (yield from text.skip(f"\n{_END_FUNCTION}")):
         raise MalformedError
-    return pairs
 
 
-def _mended(text: Scanner, arguments: Arguments, is_wrapped: bool) -> Waiting[list[tuple[str, str]]]:
-    """Keys and values that may lack a closing tag, or hold tags themselves.
+def _mended(text: Scanner, members: BareMembers, is_wrapped: bool) -> Previewing[None]:
+    """Read keys and values that may lack a closing tag, or hold tags themselves.
 
     A tag ends a value if it follows the value's closing tag. It also does at the start of a line, if it has
     a parameter's name or ends the call. Inside a function that a value quotes, no tag counts.
     """
-    keys, values, depth = list[str](), [list[str]()], 0  # the first value is what precedes the first key
+    yield members.open()
+    value, depth = _LooseValue(members, None), 0
     while True:
-        values[-1].append(between := (yield from text.until(_FUNCTION, _END_FUNCTION, _KEY)))
-        is_closed = not depth and (not keys or between.rstrip(SPACE).endswith(_END_VALUE))
+        pieces = []
+        while piece := (yield from text.some(_FUNCTION, _END_FUNCTION, _KEY)):
+            pieces.append(piece)
+            yield from value.add(piece)
+        between = "".join(pieces)
+        is_closed = not depth and (value.key is None or between.rstrip(SPACE).endswith(_END_VALUE))
         begins_line = not depth and between.endswith("\n")
         if not (tag := (yield from text.skip(_FUNCTION, _END_FUNCTION, _KEY))):
             raise MalformedError
@@ -129,29 +135,59 @@ def _mended(text: Scanner, arguments: Arguments, is_wrapped: bool) -> Waiting[li
             rest = yield from text.space()
             ends_call = (yield from text.peek(OPEN, CLOSE, _FUNCTION)) or (yield from text.is_at_end())
             if (is_closed or begins_line) if ends_call else (is_closed and not is_wrapped):
-                break
+                yield from value.end()
+                return
             depth = max(depth - 1, 0)
         else:
             name = yield from text.run(_NAME)
             rest = name + (is_whole := (yield from text.skip(">")))
             depth += bool(is_whole and tag == _FUNCTION)
-            if is_whole and tag == _KEY and (is_closed or (begins_line and name in arguments.properties)):
-                keys.append(name)
-                values.append([])
+            is_named = begins_line and name in members.arguments.properties
+            if is_whole and tag == _KEY and (is_closed or is_named):
+                yield from value.end()
+                yield members.begin(name)
+                value = _LooseValue(members, name)
                 continue
-        values[-1].append(tag + rest)
-    if "".join(values[0]).strip(SPACE):
-        raise MalformedError
-    return [(key, _unwrapped("".join(value))) for key, value in zip(keys, values[1:], strict=True)]
+        yield from value.add(tag + rest)
 
 
-def _unwrapped(value: str) -> str:
-    """Without its closing tag. A value whose own tags may have been meant as the call's is refused."""
-    if is_closed := value.rstrip(SPACE).endswith(_END_VALUE):
-        value = value.rstrip(SPACE).removesuffix(_END_VALUE)
-    if value.count(_KEY) > value.count(_END_VALUE) or (_END_VALUE in value and not is_closed):
-        raise MalformedError
-    return value.removeprefix("\n").removesuffix("\n")
+class _LooseValue:
+    """Passes on the text after a key, without the newline at each end and the closing tag, if it has them."""
+
+    def __init__(self, members: BareMembers, key: str | None) -> None:
+        """With no `key`, the text is what precedes the first key, and must be blank."""
+        self._members, self.key = members, key
+        self._pieces: list[str] = []
+        self._held: list[str] = []  # the end of the text, which is dropped if the value ends with it
+        self._is_closed, self._has_begun = False, False
+
+    def add(self, piece: str) -> Previewing[None]:
+        self._pieces.append(piece)
+        self._held.append(piece)
+        if self.key is None or (self._is_closed and not piece.strip(SPACE)):
+            return
+        words = (text := "".join(self._held)).rstrip(SPACE)
+        self._is_closed = words.endswith(_END_VALUE)
+        end = len(words) - len(_END_VALUE) if self._is_closed else len(text) - begun(text, [_END_VALUE])
+        end -= text.endswith("\n", 0, end)
+        self._held = [text[end:]]
+        yield self._pass_on(text[:end])
+
+    def end(self) -> Previewing[None]:
+        """A value whose own tags may have been meant as the call's is refused."""
+        text = "".join(self._pieces)
+        if self.key is None:
+            self._members.is_malformed |= bool(text.strip(SPACE))
+            return
+        closings = text.count(_END_VALUE) - self._is_closed
+        self._members.is_malformed |= text.count(_KEY) > closings or (closings > 0 and not self._is_closed)
+        yield self._pass_on("" if self._is_closed else "".join(self._held).removesuffix("\n"))
+        yield self._members.end()
+
+    def _pass_on(self, text: str) -> Preview:
+        own = text if self._has_begun else text.removeprefix("\n")
+        self._has_begun |= bool(text)
+        return self._members.add(own)
 
 
 QWEN3_CODER = Qwen3Coder()
