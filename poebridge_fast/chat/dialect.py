@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,7 +12,13 @@ from .calls import FORMATS, HERMES
 from .chats import Message
 from .form import CallFormat, Tags
 
-THOUGHTS = (Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]"))
+THOUGHTS = (
+    Tags("<think>", "</think>"),
+    Tags("[THINK]", "[/THINK]"),
+    Tags("<|channel>", "<channel|>", label="thought"),  # Gemma 4
+    Tags("Here is my thought process:", "Here is my response:", label=" "),  # Granite 3.2
+)
+_ANSWER = Tags("<response>", "</response>")  # Granite 3.3's template asks for these beside a thought
 
 _TOOLS_PROMPT = """You can call these functions:
 <tools>
@@ -49,7 +56,9 @@ class Dialect:
         tags, prompt = next((each for each in THOUGHTS if each.close in template), None), prompt.rstrip()
         if tags is None or prompt.endswith(tags.close):
             return None, False
-        return tags, prompt.endswith(tags.open)
+        if _ANSWER.close in template and _ANSWER.close in prompt:
+            tags = replace(tags, answer=_ANSWER)
+        return tags, prompt.endswith(tags.open + tags.label)
 
     def rewrites(self, messages: list[Message], tools: list[Any]) -> Iterator[Rewrite]:
         """What to offer the template, ever plainer, until it takes one whole.
@@ -71,9 +80,8 @@ class Dialect:
         first = messages[:1] if messages[0]["role"] == "system" else []
         rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[len(first) :]]
         if knows_calls or not any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
-            yield chat
-            if first + rest != messages:
-                yield chat._replace(messages=first + rest)
+            for each in [messages] if first + rest == messages else [messages, first + rest]:
+                yield chat._replace(messages=_without_late_text(each) if self._puts_text_late else each)
         if knows_calls:  # such a template may have a role for results, but leave the calls to the content
             written = (_with_calls_written(message, chat.calls) for message in first + rest)
             role = chat.calls.result_role
@@ -84,7 +92,16 @@ class Dialect:
             yield chat._replace(messages=_in_turns(_as_text(messages, chat.calls, after_results)))
 
     @cached_property
+    def _puts_text_late(self) -> bool:
+        """Whether the text beside a call is written after the call's result, and a thought before it."""
+        text = self._probe(content="MARK-text", reasoning_content="MARK-thought")
+        return 0 <= text.find("MARK-thought") < text.find("MARK-result") < text.find("MARK-text")
+
+    @cached_property
     def _tool_probe(self) -> str:
+        return self._probe(content="")
+
+    def _probe(self, **beside_call: str) -> str:
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
         function = {"name": "probe", "description": "MARK-tool", "parameters": parameters}
         call = {
@@ -94,7 +111,7 @@ class Dialect:
         }
         messages: list[Message] = [
             {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "assistant", "tool_calls": [call], **beside_call},
             {"role": "tool", "content": "MARK-result", "tool_call_id": call["id"]},
         ]
         try:
@@ -102,6 +119,26 @@ class Dialect:
             return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except Exception:  # a template raises what it likes
             return ""
+
+
+def _without_late_text(messages: list[Message]) -> list[Message]:
+    """For Gemma 4's template, which ends the model's turn with the text beside a call, and opens no other.
+
+    In the turn that is still open, such text joins the call's thought. The template drops the thoughts of
+    earlier turns, so there it joins the turn's next message.
+    """
+    found = [dict(message) for message in messages]
+    last_user = max((i for i, message in enumerate(found) if message["role"] == "user"), default=-1)
+    others = [(i, message) for i, message in enumerate(found) if message["role"] != "tool"]
+    for (i, message), (_, following) in itertools.pairwise([*others, (0, {"role": ""})]):
+        if not (message.get("tool_calls") and (text := message["content"])):
+            continue
+        if i > last_user:
+            thought = message.pop("reasoning", None) or message.get("reasoning_content") or ""
+            message.update(content="", reasoning_content=f"{thought}\n\n{text}".strip())
+        elif following["role"] == "assistant":
+            message["content"], following["content"] = "", f"{text}\n\n{following['content']}".strip()
+    return found
 
 
 def _with_calls_written(message: Message, calls: CallFormat) -> Message:

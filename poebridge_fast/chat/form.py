@@ -3,7 +3,7 @@
 import secrets
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,9 +12,18 @@ from .rules import Rules
 from .scanner import Scanner, T
 
 
-class Tags(NamedTuple):
+@dataclass(frozen=True)
+class Tags:
+    """Those around a thought."""
+
     open: str
     close: str
+    label: str = ""  # plain text that follows `open`, and is no part of the thought
+    answer: "Tags | None" = None  # those that the model puts around the content that follows
+
+    def __iter__(self) -> Iterator[str]:
+        """The tags that may be tokens of their own."""
+        return iter((self.open, self.close, *(self.answer or ())))
 
 
 def new_call_id() -> str:
@@ -48,6 +57,7 @@ class CallFormat(ABC):
     tags: tuple[str, ...] = ()  # those that may be tokens of their own
     openings: tuple[str, ...]  # where `read` takes over
     opens_anywhere = True  # or only at the start of the answer
+    handovers: tuple[str, ...] = ()  # tags with which the model asks for results, and so ends its reply
     result_role = "tool"  # in a template that writes no calls itself
 
     @abstractmethod

@@ -47,6 +47,11 @@ class Members(NamedTuple):
 
 
 class Schema:
+    # JSON's syntax. A format with a syntax of its own changes these, `_key` and `_own_syntax`.
+    comma, colon = ", ", ": "
+    any_key = r'/"[^"\\\x00-\x1f]*"/'  # with an escape, it could spell a named one
+    writes_all = False  # or only the arrays and objects in which the order of keys can lose something
+
     def __init__(self, root: dict[str, Any], is_strict: bool, origin: str, is_answer: bool = False) -> None:
         """`origin` names it in an error. Unlike a call, an answer keeps its required keys in order."""
         self.root, self.is_strict, self._origin, self._is_answer = root, is_strict, origin, is_answer
@@ -104,12 +109,24 @@ class Schema:
         return self._reordered(rules, schema) or rules.part(self._alone(schema), self.is_strict)
 
     def _reordered(self, rules: Rules, schema: Any) -> str | None:
-        """None if the order of keys can lose nothing in it."""
+        """None if llguidance's own rule for the schema will do."""
         if id(schema := self.resolved(schema)) not in self._written:
             self._written[id(schema)] = schema, (name := rules.name())  # for a schema that holds itself
-            found = self._union(rules, schema) or self._array(rules, schema) or self._object(rules, schema)
+            found = self._own_syntax(rules, schema) or self._union(rules, schema)
+            found = found or self._array(rules, schema) or self._object(rules, schema)
             self._written[id(schema)] = schema, found and rules.define(name, found)
         return self._written[id(schema)][1]
+
+    def _own_syntax(self, rules: Rules, schema: Any) -> str | None:
+        """For a value that is not written as JSON writes it."""
+        return None
+
+    def _key(self, key: str) -> str:
+        return literal(json.dumps(key, ensure_ascii=False))
+
+    def _separator(self, usual: str) -> str:
+        """A choice at each one keeps short the text that a large schema forces."""
+        return either(*map(literal, [usual, f"{usual[0]}\t"] if may_force_much(self._whole) else [usual]))
 
     def _union(self, rules: Rules, schema: Any) -> str | None:
         own = keywords(schema)
@@ -128,14 +145,12 @@ class Schema:
         if own != {"type": "array"} or type(least) is not int or type(most) not in (int, type(None)):
             return None
         most = None if most is None or most >= ENDLESS else most
-        if (
-            least >= ENDLESS
-            or (most is not None and most < max(least, 1))
-            or not (item := self._reordered(rules, items))
-        ):
+        if least >= ENDLESS or (most is not None and most < max(least, 1)) or items is False:
+            return None
+        if not (item := self.value(rules, items) if self.writes_all else self._reordered(rules, items)):
             return None
         count = f"{max(least - 1, 0)},{'' if most is None else most - 1}"
-        more = "" if most == 1 else f'(", " {item}){{{count}}}'
+        more = "" if most == 1 else f"({self._separator(self.comma)} {item}){{{count}}}"
         return f'"[" ({item} {more}){"" if least > 0 else "?"} "]"'
 
     def _object(self, rules: Rules, schema: Any) -> str | None:
@@ -144,22 +159,22 @@ class Schema:
         has_optional = len(members.schemas) > len(members.required)
         may_skip = has_optional and (len(members.schemas) > 1 or members.extra is not False)
         values = (*members.schemas.values(), members.extra)
-        if not (may_skip or any(self._reordered(rules, each) for each in values)):
+        if not (self.writes_all or may_skip or any(self._reordered(rules, each) for each in values)):
             return None
-        keys = {key: literal(json.dumps(key, ensure_ascii=False)) for key in members.schemas}
-        colon = either(*map(literal, [": ", ":\t"] if may_force_much(self._whole) else [": "]))
+        keys = {key: self._key(key) for key in members.schemas}
+        colon = self._separator(self.colon)
         named = {
             key: f"{keys[key]} {colon} {self.value(rules, each)}" for key, each in members.schemas.items()
         }
         extra = ""
-        if members.extra is not False:  # with an escape, another key could spell a named one
+        if members.extra is not False:
             others = f" & ~{either(*keys.values())}" if keys else ""
-            unnamed = rules.terminal(r'/"[^"\\\x00-\x1f]*"/' + others)
+            unnamed = rules.terminal(self.any_key + others)
             extra = f"{unnamed} {colon} {self.value(rules, members.extra)}"
-        if named and not has_optional:
+        if named and not (has_optional or self.writes_all):
             inside = ' ", " '.join(named.values()) + (f' (", " {extra})*' if extra else "")
         else:
-            inside = members.grammar(rules, named, extra, literal(", "), self._is_answer)
+            inside = members.grammar(rules, named, extra, literal(self.comma), self._is_answer)
         return f'"{{" {inside} "}}"'
 
     def _target(self, link: str) -> Any:

@@ -108,16 +108,36 @@ class Parser:
         if calls and not calls.opens_anywhere and (yield from text.peek(*calls.openings)):
             yield from self._calls(calls)
         openings = calls.openings if calls and calls.opens_anywhere else ()
+        handovers, closing = calls.handovers if calls else (), (yield from self._answer_closing())
+        marks = (*openings, *handovers, *closing)
         while not self.is_done:
-            while piece := (yield from text.some(*openings)):
-                self._say(piece, holds_space=bool(openings))
-            if not (calls and (yield from text.peek(*openings))):
+            while piece := (yield from text.some(*marks)):
+                self._say(piece, holds_space=bool(marks))
+            if calls and (yield from text.peek(*openings)):
+                yield from self._calls(calls)
+            elif tag := (yield from text.skip(*closing)):
+                space = yield from text.space()
+                if (yield from text.is_at_end()):
+                    return
+                self._say(tag + space, holds_space=True)  # the answer only quotes its closing tag
+            else:
                 self._parts.add(Content("" if self.calls else "".join(self._space)))
+                self.is_done = bool((yield from text.skip(*handovers)))
                 return
-            yield from self._calls(calls)
+
+    def _answer_closing(self) -> Waiting[tuple[str, ...]]:
+        """Read the tag that opens the content, if it comes, and return the one that may then end it."""
+        tags = self._form.thought.answer if self._form.thought else None
+        if self.is_done or not (tags and (yield from self._text.skip(tags.open))):
+            return ()
+        self._space = []
+        yield from self._text.space()
+        return (tags.close,)
 
     def _thought(self, tags: Tags) -> Waiting[None]:
         text, self._space, self.is_thinking = self._text, [], True
+        if tags.label and not self._form.in_thought:
+            yield from text.skip(tags.label)
         yield from text.run(r"\n")
         while piece := (yield from text.some(tags.close)):
             self._parts.add(Reasoning(self._without_space(piece)))

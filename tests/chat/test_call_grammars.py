@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from poebridge_fast.chat import grammar, token_bytes
-from poebridge_fast.chat.calls import FORMATS, HERMES, LLAMA3, QWEN3_CODER
+from poebridge_fast.chat.calls import FORMATS, GEMMA4, HERMES, LLAMA3, QWEN3_CODER
 from poebridge_fast.chat.completion import Completion
 from poebridge_fast.chat.dialect import THOUGHTS
 from poebridge_fast.chat.form import Form
@@ -21,7 +21,7 @@ matcher = pytest.importorskip("poebridge_fast.chat.matcher")
 jsonschema = pytest.importorskip("jsonschema")
 
 EACH_FORMAT = pytest.mark.parametrize("calls", FORMATS, ids=lambda calls: calls.openings[0])
-TAGS = sorted({*THOUGHTS[0], *(tag for calls in FORMATS for tag in calls.tags)})
+TAGS = sorted({*THOUGHTS[0], *THOUGHTS[2], *(tag for calls in FORMATS for tag in calls.tags)})
 INTEGER, STRING, NULL = ({"type": each} for each in ("integer", "string", "null"))
 SMALL = INTEGER | {"minimum": 3, "maximum": 9}
 
@@ -37,6 +37,7 @@ class Model:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(TARGET)
         self._plain = transformers.AutoTokenizer.from_pretrained(TARGET)
         self.tokenizer.add_tokens([] if kind == "text" else TAGS, special_tokens=kind == "special")
+        self.has_tags = kind != "text"
         self.end = self.tokenizer.eos_token_id
         self._tokens = token_bytes.vocabulary(self.tokenizer, len(self.tokenizer), [self.end])
 
@@ -136,7 +137,7 @@ def test_keys_may_come_in_any_order(plain, calls):
     assert_takes(plain, form_of(calls, schema), good, [*bad, {"b": 3, "a": [{"count": "x"}]}])
 
 
-@pytest.mark.parametrize("calls", [HERMES, QWEN3_CODER])
+@pytest.mark.parametrize("calls", [HERMES, QWEN3_CODER, GEMMA4])
 @pytest.mark.parametrize("required", [2, 70])
 def test_more_keys_than_a_rule_has_bits(plain, calls, required):
     keys = [f"k{i}" for i in range(80)]
@@ -146,7 +147,7 @@ def test_more_keys_than_a_rule_has_bits(plain, calls, required):
     assert_takes(plain, form, [good], lacking)
 
 
-@pytest.mark.parametrize("calls", [HERMES, QWEN3_CODER], ids=lambda calls: type(calls).__name__)
+@pytest.mark.parametrize("calls", [HERMES, QWEN3_CODER, GEMMA4], ids=lambda calls: type(calls).__name__)
 def test_a_deep_schema_keeps_its_keys_free(plain, calls):
     schema, value = SMALL, 3
     for _ in range(45):
@@ -224,6 +225,47 @@ def test_what_bare_values_cannot_enforce_is_written_as_json(plain):
     assert [plain.allows(form, HERMES.written([("f", {"b": n})])) for n in (3, 1)] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (STRING, ["", 'a "b"\n\\n}<tool_call|><|"|'], [1, None]),
+        (STRING | {"minLength": 2, "maxLength": 3}, ["éé", "a\nb"], ["", "é", "abcd"]),
+        (STRING | {"pattern": r"^[a-c]\d$"}, ["a1"], ["a", "a12"]),
+        ({"type": ["string", "null"], "enum": ["C", "F"]}, ["C"], ["K", None]),
+        ({"enum": ["1", "", 2, True, '<|"|>']}, ["1", "", 2, True, '<|"|>'], ["2", 1, False]),
+        ({"type": "array", "items": SMALL, "maxItems": 2}, [[], [3, 4]], [[1], [3, 4, 5]]),
+        (of("a b", **{"a b": STRING, "None": NULL}), [{"None": None, "a b": "c", "z": [1]}], [{"a b": 1}]),
+        ({}, [1.5, "a", {"a": [None, {"b": "c"}]}], []),
+    ],
+)
+def test_gemmas_values_are_enforced_in_its_own_syntax(model, schema, good, bad):
+    """A tag inside a string is tried only where the tokenizer writes it as text."""
+    good, bad = ([{"x": x} for x in xs if not (model.has_tags and "<" in str(x))] for xs in (good, bad))
+    assert_takes(model, form_of(GEMMA4, of("x", x=schema)), good, bad)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "arguments", "mistake"),
+    [
+        (of("x", x=STRING | {"format": "date"}), '{x:"2020-01-02"}', {"x": "2020-01-02"}, ("-01", "-13")),
+        (of("a:b", **{"a:b": SMALL}), '{"a:b":3}', {"a:b": 3}, ("3", "1")),
+        ({"anyOf": [of("a", a=SMALL), of("b", b=SMALL)]}, '{"b": 3}', {"b": 3}, ("3", "1")),
+    ],
+)
+def test_what_gemmas_syntax_cannot_enforce_is_written_as_json(model, schema, text, arguments, mistake):
+    form, call = form_of(GEMMA4, schema), f"<|tool_call>call:f{text}<tool_call|>"
+    assert model.allows(form, call) and parsed(form, call) == ("", "", [("f", arguments)])
+    assert not model.allows(form, call.replace(*mistake))
+
+
+def test_gemma_may_think_before_a_required_call_and_hand_over_after_it(model):
+    form = form_of(GEMMA4, of("n", n=SMALL), thought=THOUGHTS[2])
+    text = f"<|channel>thought\na<channel|>{GEMMA4.written([('f', {'n': 3})])}<|tool_response>"
+    assert model.allows(form, text) and parsed(form, text) == ("a", "", [("f", {"n": 3})])
+    with pytest.raises(ValueError, match="give the tool a name with no"):
+        model.matcher(Form(calls=GEMMA4, functions={"a{": {}}, must_call=True))
+
+
 def test_an_answer_in_json_is_not_taken_for_a_bare_call(plain):
     form = form_of(LLAMA3, of("n", n=SMALL), must_call=False, may_be_json=True)
     good, bad = (LLAMA3.written([("f", {"n": n})]) for n in (3, 1))
@@ -232,7 +274,7 @@ def test_an_answer_in_json_is_not_taken_for_a_bare_call(plain):
     assert [len(parsed(form, text)[2]) for text in (good, f"{bad}\n")] == [1, 0]
 
 
-@pytest.mark.parametrize("calls", [HERMES, QWEN3_CODER], ids=lambda calls: type(calls).__name__)
+@pytest.mark.parametrize("calls", [HERMES, QWEN3_CODER, GEMMA4], ids=lambda calls: type(calls).__name__)
 def test_a_tool_that_is_not_strict_is_never_refused_for_its_keywords(plain, calls):
     draw = random.Random(0)
     lookahead = STRING | {"pattern": "^(?!-)[a-z-]{1,8}$"}
@@ -276,15 +318,19 @@ def random_schema(draw, depth):
     )
 
 
-@pytest.mark.parametrize("calls", [HERMES, LLAMA3, QWEN3_CODER], ids=lambda calls: type(calls).__name__)
-def test_no_finished_strict_call_breaks_its_schema(plain, calls):
-    draw, finished = random.Random(0), 0
+@pytest.mark.parametrize(
+    ("calls", "kind"),
+    [(HERMES, "text"), (LLAMA3, "text"), (QWEN3_CODER, "text"), (GEMMA4, "text"), (GEMMA4, "special")],
+    ids=lambda each: each if isinstance(each, str) else type(each).__name__,
+)
+def test_no_finished_strict_call_breaks_its_schema(calls, kind):
+    model, draw, finished = Model(kind), random.Random(0), 0
     words = ["None", "true", "1", " 5", "[1]", "a", 'a"', "ab>", *'"}],\n', "</function>"]
-    words += ["\n</parameter>"] * 3
-    scraps = [plain.tokenizer.encode(word, add_special_tokens=False) for word in words]
+    words += ['<|"|>', '<|"|>', ":"] if calls is GEMMA4 else ["\n</parameter>"] * 3
+    scraps = [model.tokenizer.encode(word, add_special_tokens=False) for word in words]
     for _ in range(80):
         schema = random_schema(draw, 0) | {"$defs": {"small": SMALL}}
-        if text := plain.walk(form := form_of(calls, schema), draw, scraps):
+        if text := model.walk(form := form_of(calls, schema), draw, scraps):
             _, content, found = parsed(form, text)
             assert (content, len(found)) == ("", 1), (text, json.dumps(schema))
             jsonschema.validate(found[0][1], schema)

@@ -8,11 +8,11 @@ import re
 import pytest
 import transformers
 
-from poebridge_fast.chat.calls import FORMATS, GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_CODER
+from poebridge_fast.chat.calls import FORMATS, GEMMA4, GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_CODER
 from poebridge_fast.chat.completion import Completion
 from poebridge_fast.chat.dialect import THOUGHTS
 from poebridge_fast.chat.events import Arguments, CallEnd, CallStart, Content, Parts
-from poebridge_fast.chat.form import Form
+from poebridge_fast.chat.form import Form, Tags
 from poebridge_fast.chat.reply import Parser, Reply
 from poebridge_fast.engine.sequence import Delta, Logprobs
 
@@ -31,6 +31,15 @@ TAGGED = (
     "<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>"
 )
 BROKEN = '<tool_call>{"name": "f", "arguments": {n}}</tool_call>'
+GEMMA = Form(THOUGHTS[2], calls=GEMMA4, functions=FUNCTIONS)
+ANSWERS = Form(Tags("<think>", "</think>", answer=Tags("<response>", "</response>")))
+
+
+def gemma(arguments):
+    """A "'" is the token around a string."""
+    return f"<|tool_call>call:f{arguments}<tool_call|>".replace("'", '<|"|>')
+
+
 CASES = {
     "no tags": (TOOLS, " a < b <tool \n", "", None, []),
     "tags that the form lacks": (Form(), f"<think>a</think>{CALL}", "", None, []),
@@ -81,6 +90,31 @@ CASES = {
     "Granite's list": (Form(calls=GRANITE), f"<|tool_call|>[{JSON}]", "", "", [{"n": 1}]),
     "Granite 3.1's list": (Form(calls=GRANITE), f"<tool_call>[{JSON}]", "", "", [{"n": 1}]),
     "JSON in place of tags": (CODER, CALL, "", "", [{"n": 1}]),
+    "a channel": (GEMMA, "<|channel>thought\nthought\n<channel|>b", "thought", "b", []),
+    "an opened channel": (Form(THOUGHTS[2], True), "thoughts<channel|>b", "thoughts", "b", []),
+    "Gemma's values": (
+        GEMMA,
+        gemma("{s:'a\"\\n,}',o:{a b:[1,true,None,null],'k':''}}"),
+        "",
+        "",
+        [{"s": 'a"\\n,}', "o": {"a b": [1, True, None, None], "k": ""}}],
+    ),
+    "Gemma with spaces": (GEMMA, gemma('{ n : 1,\n"s": "a\\n" } '), "", "", [{"n": 1, "s": "a\n"}]),
+    "Gemma hands over": (GEMMA, f"a{gemma('{}') * 2}<|tool_response>b", "", "a", [{}, {}]),
+    "Gemma's string with no quotes": (GEMMA, gemma("{s:a}"), "", None, []),
+    "Gemma's numbers with no comma": (GEMMA, gemma("{n:[1\n2]}"), "", None, []),
+    "Gemma's brace too soon": (GEMMA, gemma("{n:1},b:true}"), "", None, []),
+    "Gemma's wrong bracket": (GEMMA, gemma("{n:1]"), "", None, []),
+    "an answer in tags": (ANSWERS, "<think>a</think>\n<response>\nb\n</response>\n", "a", "b", []),
+    "a quoted answer tag": (ANSWERS, "<response>a </response> b</response>", "", "a </response> b", []),
+    "an answer that no tag opens": (ANSWERS, "a<response>b</response>", "", None, []),
+    "a thought in words": (
+        Form(THOUGHTS[3]),
+        "Here is my thought process: a\nHere is my response: b",
+        "a",
+        "b",
+        [],
+    ),
 }
 
 
@@ -222,6 +256,7 @@ def test_a_schema_that_nothing_has_checked_loses_no_argument():
 
 
 SCRAPS = [*'{}[]",;:\\ \n<>', "é", "null", *THOUGHTS[0], *re.findall("<[^>]*>", TAGGED), "[TOOL_CALLS]"]
+SCRAPS += ["<|tool_call>", "<tool_call|>", '<|"|>']
 
 
 @pytest.mark.parametrize("calls", FORMATS, ids=lambda calls: type(calls).__name__)
@@ -257,7 +292,9 @@ def test_the_parser_holds_no_text_to_read_again(calls, scrap):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(TARGET, extra_special_tokens=["[THINK]", "[/THINK]"])
+    return transformers.AutoTokenizer.from_pretrained(
+        TARGET, extra_special_tokens=[*THOUGHTS[1], *GEMMA.tags]
+    )
 
 
 def replied(tokenizer, text, size, form=THINKS, stops=(), budget=None):
@@ -299,3 +336,5 @@ def test_stops_characters_and_tags_may_fall_inside_one_round(tokenizer, size):
     assert replied(tokenizer, CALL * 2, size, ONE)[2:5] == (1, "tool_calls", count(CALL))
     special = replied(tokenizer, f"[THINK]a[/THINK]b{end}", size, Form(THOUGHTS[1]))
     assert special[:4] == ("a", "b", 0, "stop")
+    text = "<|channel>thought\na<channel|>" + gemma("{s:'b'}") + "<|tool_response>"
+    assert replied(tokenizer, f"{text}more", size, GEMMA)[:5] == ("a", "", 1, "tool_calls", count(text))

@@ -14,7 +14,7 @@ from ..schemas import ENDLESS
 from .arguments import Arguments
 from .json_calls import loaded
 
-_WORDS = {"null": None, "None": None, "true": True, "True": True, "false": False, "False": False}
+WORDS = {"null": None, "None": None, "true": True, "True": True, "false": False, "False": False}
 _TYPES = {str: "string", int: "integer", float: "number", list: "array", dict: "object"}
 _FIRST = {"string": '"', "integer": r"\-0-9", "number": r"\-0-9", "array": r"\[", "object": "{"}
 # A pattern with anchors at its ends and nowhere else, so that it means the same as a lexeme.
@@ -47,8 +47,8 @@ class BareValue:
         word = text if may_be_bare else text.strip()
         if text in self._choices or word != word.strip():
             return quoted
-        if word in _WORDS:
-            return json.dumps(_WORDS[word]) if word in self._words or not may_be_bare else quoted
+        if word in WORDS:
+            return json.dumps(WORDS[word]) if word in self._words or not may_be_bare else quoted
         try:
             value = loaded(word)
         except MalformedError:
@@ -68,7 +68,8 @@ class BareValue:
     def grammar(self, rules: Rules, allowed: str, end: str) -> str:
         """The value and its `end`. A bare string must also match `allowed`."""
         rules.charge({"enum": sorted(self._choices)} if self._choices else {})
-        bare = [*map(literal, sorted(self._choices)), *map(self._string, self._strings)]
+        bare = [literal(each) for each in sorted(self._choices)]
+        bare += [bare_string(each, self._arguments.is_strict) for each in self._strings]
         lexemes = [f"{either(*bare)} & {allowed} & ~(/{self._first()}/ {TEXT})"] if bare else []
         lexemes += map(literal, sorted(self._words))
         found = [rules.terminal(f"{either(*lexemes)} {literal(end)}")] if lexemes else []
@@ -94,7 +95,7 @@ class BareValue:
             raise ValueError
         elif kind in ("null", "boolean"):
             self._sort_values([None] if kind == "null" else [True, False], kind)
-        elif kind == "string" and not (is_strict and _needs_quotes(own)):
+        elif kind == "string" and not (is_strict and needs_quotes(own)):
             self._strings.append(own)
         elif isinstance(kind, str) and kind in _FIRST:
             self._json.append(schema)
@@ -106,11 +107,11 @@ class BareValue:
     def _sort_values(self, values: list[Any], kind: Any) -> None:
         others = []
         for value in values:
-            own = _TYPES.get(type(value), "null" if value is None else "boolean")
-            if self._arguments.is_strict and kind not in (None, own) and (kind, own) != ("number", "integer"):
+            own = _type_of(value)
+            if self._arguments.is_strict and not has_type(value, kind):
                 continue
             if own in ("null", "boolean"):
-                self._words |= {word for word, each in _WORDS.items() if each is value}
+                self._words |= {word for word, each in WORDS.items() if each is value}
             elif own == "integer":
                 self._words.add(str(value))
             elif own == "string" and not re.search("(^|\n)<[/pf]", value):  # that could be taken for a tag
@@ -135,17 +136,28 @@ class BareValue:
         first = "".join(characters for kind, characters in _FIRST.items() if kind in kinds)
         return f"[{first}]" if first else r"[^\s\S]"
 
-    def _string(self, schema: dict[str, Any]) -> str:
-        if not self._arguments.is_strict:
-            return TEXT
-        from llguidance import regex_to_lark
 
-        length = f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
-        pattern = _ANCHORED.fullmatch(schema.get("pattern", ""))
-        return f"({length} & /(?:{regex_to_lark(pattern[1], 'dw')})/)" if pattern else length
+def _type_of(value: Any) -> str:
+    return _TYPES.get(type(value), "null" if value is None else "boolean")
 
 
-def _needs_quotes(schema: dict[str, Any]) -> bool:
+def has_type(value: Any, kind: Any) -> bool:
+    """A `kind` of None allows every value."""
+    return kind in (None, _type_of(value)) or (kind, _type_of(value)) == ("number", "integer")
+
+
+def bare_string(schema: dict[str, Any], is_strict: bool) -> str:
+    """A lexeme for a string with nothing escaped. A strict schema must not be one that `needs_quotes`."""
+    if not is_strict:
+        return TEXT
+    from llguidance import regex_to_lark
+
+    length = f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
+    pattern = _ANCHORED.fullmatch(schema.get("pattern", ""))
+    return f"({length} & /(?:{regex_to_lark(pattern[1], 'dw')})/)" if pattern else length
+
+
+def needs_quotes(schema: dict[str, Any]) -> bool:
     """Whether only JSON's grammar can enforce the string's limits."""
     lengths = [schema.get(name, 0) for name in ("minLength", "maxLength")]
     return bool(
