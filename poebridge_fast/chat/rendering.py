@@ -19,6 +19,8 @@ from .form import Form
 # A template may serve these without naming them.
 _PLAIN_FIELDS = ("role", "content", "weight", "tool_call_id", "tool_calls")
 _NEEDED = ("tools", "documents")  # without these, the target would answer another question
+# The variables that turn thinking on, each with a pattern that shows a template to read it.
+_SWITCHES = {"enable_thinking": "enable_thinking", "thinking": r"elif thinking -?%}"}  # Granite 3.2 and 3.3
 _MARK = "mark {} to look for"
 _MOST_BETWEEN = 4096  # characters from one message to the next, in which it is looked for
 
@@ -93,13 +95,13 @@ class Renderer:
 
     def _with_thinking(self, arguments: dict[str, Any], template: str) -> dict[str, Any]:
         """A `reasoning_effort` turns thinking on or off, unless the template reads it."""
-        has_switch = "enable_thinking" in template
+        switch = next((name for name, sign in _SWITCHES.items() if re.search(sign, template)), None)
         if "reasoning_effort" in arguments and "reasoning_effort" not in template:
             thinks = arguments["reasoning_effort"] not in ("none", "minimal")
-            if has_switch or thinks == (self._dialect.thought(template, "")[0] is not None):
-                arguments = {"enable_thinking": thinks} | arguments
+            if switch or thinks == (self._dialect.thought(template, "")[0] is not None):
+                arguments = {switch or "enable_thinking": thinks} | arguments
                 del arguments["reasoning_effort"]
-        return {"enable_thinking": False} | arguments if has_switch and not self.thinks else arguments
+        return {switch: False} | arguments if switch and not self.thinks else arguments
 
 
 def _has_rules(chat: Chat) -> bool:

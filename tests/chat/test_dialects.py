@@ -70,3 +70,8 @@ def test_granites_answer_has_tags_only_where_the_prompt_asks_for_them(render):
     asked = render(GRANITE, [user("q")], thinking=True)[1].thought
     assert asked == Tags("<think>", "</think>", answer=Tags("<response>", "</response>"))
     assert render(GRANITE, [user("q")])[1].thought == THOUGHTS[0]
+
+
+def test_an_effort_sets_granites_switch(render):
+    texts = [render(GRANITE, [user("q")], reasoning_effort=each)[0] for each in ("none", "high")]
+    assert texts == ["[user]q;", "Use <think></think> and <response></response>.[user]q;"]
