@@ -3,18 +3,27 @@
 import secrets
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .events import Call
 from .rules import Rules
-from .scanner import Scanner
+from .scanner import Scanner, T
 
 
-class Tags(NamedTuple):
+@dataclass(frozen=True)
+class Tags:
+    """Those around a thought."""
+
     open: str
     close: str
+    label: str = ""  # plain text that follows `open`, and is no part of the thought
+    answer: "Tags | None" = None  # those that the model puts around the content that follows
+
+    def __iter__(self) -> Iterator[str]:
+        """The tags that may be tokens of their own."""
+        return iter((self.open, self.close, *(self.answer or ())))
 
 
 def new_call_id() -> str:
@@ -26,7 +35,19 @@ class MalformedError(ValueError):
     """What has been read since the last call is content after all."""
 
 
-Reading = Generator[Call | None, None, None]  # None waits for more text
+class Preview(NamedTuple):
+    """More of the arguments of a call that is still being written.
+
+    Joined, a call's previews begin its arguments and lack at least the closing brace. Even if the call is
+    never finished, they do not depend on how the text was cut.
+    """
+
+    name: str
+    text: str
+
+
+Previewing = Generator[Preview | None, None, T]  # None waits for more text
+Reading = Generator[Call | Preview | None, None, None]
 
 
 class CallFormat(ABC):
@@ -36,11 +57,12 @@ class CallFormat(ABC):
     tags: tuple[str, ...] = ()  # those that may be tokens of their own
     openings: tuple[str, ...]  # where `read` takes over
     opens_anywhere = True  # or only at the start of the answer
+    handovers: tuple[str, ...] = ()  # tags with which the model asks for results, and so ends its reply
     result_role = "tool"  # in a template that writes no calls itself
 
     @abstractmethod
     def read(self, text: Scanner, form: "Form") -> Reading:
-        """From an opening on, yield each call once what follows shows it to be whole."""
+        """From an opening on, yield each call's previews, and the call once it is known to be whole."""
 
     @abstractmethod
     def grammar(self, rules: Rules, form: "Form", may_talk: bool) -> str:
