@@ -76,7 +76,7 @@ class LlamaCpp:
     def __init__(self, folder: Path, threads: int, only_avx2: bool) -> None:
         self._folder, self._threads = folder.resolve(), threads
         self._source = self._folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
-        self._build = self._source / "build"
+        self._build, self.templates = self._source / "build", self._source / "models/templates"
         self._environment = os.environ.copy()
         if not self._source.exists():
             folder.mkdir(parents=True, exist_ok=True)

@@ -48,7 +48,7 @@ class Renderer:
         """
         arguments = chat.template_arguments
         template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
-        if chat.thinking_budget == 0 and "enable_thinking" in template:
+        if chat.thinking_budget == 0 and _switch(template):
             arguments = {"enable_thinking": False} | arguments
         messages = chats.for_template(chat.messages, chat.system_prompt, template)
         if is_raw := not (self._is_live or _has_rules(chat)):
@@ -125,13 +125,19 @@ class Renderer:
 
     def _with_thinking(self, arguments: dict[str, Any], template: str) -> dict[str, Any]:
         """A `reasoning_effort` turns thinking on or off, unless the template reads it."""
-        switch = next((name for name, sign in _SWITCHES.items() if re.search(sign, template)), None)
+        if (switch := _switch(template)) == "thinking" and "enable_thinking" in arguments:
+            arguments = dict(arguments)
+            arguments.setdefault(switch, arguments.pop("enable_thinking"))
         if "reasoning_effort" in arguments and "reasoning_effort" not in template:
             thinks = arguments["reasoning_effort"] not in ("none", "minimal")
             if switch or thinks == (self._dialect.thought(template, "")[0] is not None):
                 arguments = {switch or "enable_thinking": thinks} | arguments
                 del arguments["reasoning_effort"]
         return {switch: False} | arguments if switch and not self.thinks else arguments
+
+
+def _switch(template: str) -> str | None:
+    return next((name for name, sign in _SWITCHES.items() if re.search(sign, template)), None)
 
 
 def _has_rules(chat: Chat) -> bool:

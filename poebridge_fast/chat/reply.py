@@ -45,7 +45,9 @@ class Reply:
             completion.add(token)
             if completion.stopped:
                 break
+            was_thinking = parser.is_thinking
             self._parse(completion.settled(), parts)
+            self.thought_tokens += was_thinking or parser.is_thinking
             if parser.is_done:
                 break
         if delta.finished or completion.stopped or parser.is_done:

@@ -17,7 +17,7 @@ class ThoughtBudget:
         self.after = max(tokens, 1)
 
     def __call__(self, made: list[int]) -> list[int] | None:
-        (opening, closing), may_wait = self._tags, len(made) < self.after + PATIENCE
+        opening, closing, may_wait = self._tags.open, self._tags.close, len(made) < self.after + PATIENCE
         text = self._tokenizer.decode(made, clean_up_tokenization_spaces=False).lstrip()
         if not (self._is_open or text.startswith(opening)):
             return None if may_wait and opening.startswith(text) else []

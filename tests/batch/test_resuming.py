@@ -227,3 +227,33 @@ def test_a_full_disk_is_named_with_its_file(generate, monkeypatch, tmp_path, out
     (tmp_path / "in.txt").write_text("a\n")
     code, _, err = generate("--input", tmp_path / "in.txt", "--output", output, *MINI, *GREEDY)
     assert code == 1 and err.endswith(f"error: {output}: {os.strerror(errno.ENOSPC)}\n")
+
+
+def test_a_resumed_run_keeps_its_chat_template_and_refuses_another(answer, output, tmp_path):
+    text = "{% for m in messages %}Q: {{ m.content }}{% endfor %} A:"
+    (file := tmp_path / "chat.jinja").write_text(text)
+    (config := tmp_path / "config.json").write_text(json.dumps({"chat_template": text}))
+    _, wanted, _ = answer(ABC, *GREEDY, "--chat-template", file)
+    assert wanted[0]["prompt_tokens"] < 10
+    for flags in ([], ["--chat-template", config]):
+        output.write_text(lines(wanted[0]))
+        code, found, _ = answer(ABC, *flags)
+        assert code == 0 and [x["completion"] for x in found] == [x["completion"] for x in wanted]
+    output.write_text(lines(wanted[0]))
+    file.write_text(f"{text}\t")
+    assert answer(ABC)[:2] == (1, wanted[:1])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "cannot be read"),
+        ("", "does not hold"),
+        ("{% for", "--chat-template"),
+        ("chatml", "would leave out"),
+    ],
+)
+def test_a_bad_chat_template_is_refused(generate, tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "chat.jinja").write_text(text)
+    assert_refused(generate("Hi", *MINI, "--chat-template", tmp_path / "chat.jinja"), cause)

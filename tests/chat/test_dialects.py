@@ -48,7 +48,7 @@ def render():
 
 
 def test_text_beside_a_call_does_not_end_gemmas_turn(render):
-    text, form = render(GEMMA, LOOP, tools=TOOLS)
+    text, form, _ = render(GEMMA, LOOP, tools=TOOLS)
     assert text == f"Finds.[user]q;[model]<|channel>thought Hm.\n\nWait.<channel|>{CALL}"
     assert form.calls is GEMMA4 and LOOP[1]["content"] == "Wait."
     later = [*LOOP, {"role": "assistant", "content": "Done."}, user("s")]

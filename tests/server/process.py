@@ -34,7 +34,9 @@ class Server:
         ready = eventually(lambda: re.search(r"serving .* at http://(\S+)/v1", self.log) or process.poll())
         assert process.poll() is None, self.log
         self.address = ready[1]
-        self.api = openai.OpenAI(base_url=f"http://{self.address}/v1", api_key=key or "none", max_retries=0)
+        url, key = f"http://{self.address}/v1", key or "none"
+        self.api = openai.OpenAI(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
+        self.lenient = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
 
     @property
     def log(self):

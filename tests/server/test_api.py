@@ -1,8 +1,11 @@
 """The API, through the official client."""
 
+import copy
 import functools
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -142,7 +145,8 @@ def test_logprobs_are_the_targets(server):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, for this route
 def test_completions_take_texts_and_ids(server):
-    tokenizer, api = pair()[1], functools.partial(server.api.completions.create, model="alias", **SAMPLED)
+    """The client's types have no room for the nulls that OpenAI too sends on this route."""
+    tokenizer, api = pair()[1], functools.partial(server.lenient.completions.create, model="alias", **SAMPLED)
     texts = [tokenizer.decode(chat_ids()), "Mia has"]
     ids = [tokenizer.encode(text) for text in texts]
     wanted = [text for each in ids for text in generated(each, **SAMPLED, n=2)]
@@ -156,6 +160,53 @@ def test_completions_take_texts_and_ids(server):
     assert "".join(logprobs.tokens) == wanted[0] and len(logprobs.top_logprobs[0]) >= 2
     assert logprobs.text_offset[1] == len(logprobs.tokens[0])
     assert server.api.completions.create(model="toy", prompt=texts[0]).usage.completion_tokens == 16
+
+
+def test_an_echo_has_the_prompts_logprobs_and_lm_eval_scores_by_them(server):
+    LocalCompletionsAPI = pytest.importorskip("lm_eval.models.openai_completions").LocalCompletionsAPI
+
+    model, tokenizer, _ = pair()
+    ids, start = chat_ids() + tokenizer.encode("Mia has é"), len(chat_ids())
+    body = LocalCompletionsAPI._create_payload(SimpleNamespace(model="toy"), [ids, ids[:5]])
+    reply = json.loads(server.ask(body, "/v1/completions").text)
+    with torch.no_grad():
+        rows = copy.deepcopy(model).float()(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    wanted = rows[range(len(rows)), ids[1:]]
+    (total, is_greedy), _ = LocalCompletionsAPI.parse_logprobs(reply, ctxlens=[start, 1])
+    assert total == pytest.approx(float(wanted[start - 1 :].sum()), rel=0.02) and not is_greedy
+    text, found = (reply["choices"][0][name] for name in ("text", "logprobs"))
+    assert text.startswith(tokenizer.decode(ids)) and len(found["tokens"]) == len(ids) + 1
+    assert found["token_logprobs"][0] is found["top_logprobs"][0] is None
+    assert all(
+        text.startswith(x, i)
+        for x, i in zip(found["tokens"], found["text_offset"], strict=True)
+        if "\\x" not in x
+    )
+
+    alone = {"prompt": "Mia has", "echo": True, "logprobs": 0, "max_tokens": 0}
+    reply = json.loads(server.ask(alone, "/v1/completions").text)
+    (choice,) = reply["choices"]
+    assert (
+        "".join(choice["logprobs"]["tokens"]) == choice["text"] == "Mia has"
+        and not reply["usage"]["completion_tokens"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_regex": r"^\d{3}/[a-c]+\.$"}, r"[0-9]{3}/[a-c]+\."),
+        ({"structured_outputs": {"choice": ["yes", "yes.", 'a "/" é']}}, r'yes\.?|a "/" é'),
+        ({"response_format": {"type": "regex", "regex": r"\$(x|y)\$"}}, r"\$[xy]\$"),
+    ],
+    ids=["regex", "choice", "dollars"],
+)
+def test_a_regex_or_a_choice_holds(server, fields, pattern):
+    body = {"n": 4, "seed": 0, "temperature": 9, "top_p": 1, "max_tokens": 200} | fields
+    chats = json.loads(server.ask(CHAT | body).text)["choices"]
+    texts = json.loads(server.ask({"prompt": "a"} | body, "/v1/completions").text)["choices"]
+    found = [x["message"]["content"] for x in chats] + [x["text"] for x in texts]
+    assert all(re.fullmatch(pattern, each) for each in found) and len(set(found)) > 1
 
 
 @pytest.mark.parametrize("seed", range(3))

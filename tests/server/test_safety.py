@@ -274,6 +274,17 @@ def test_a_stalled_body_keep_alives_and_faults_of_the_engine():
             assert [json.loads(each.text)["choices"] for each in answers] == before
             assert list(retried) == [{500}] * 3
         assert server.ask(SHORT).status == 200
+        failing = {"seed": 13, "max_tokens": 2, "stream": True}
+        *_, error, failed = server.api.responses.create(
+            model="toy", input="a", stream=True, extra_body=failing
+        )
+        assert (error.type, failed.type, failed.response.error.code) == (
+            "error",
+            "response.failed",
+            "server_error",
+        )
+        last = server.ask(SHORT | failing, "/v1/messages").text.rpartition("event: error\ndata: ")[2]
+        assert json.loads(last)["error"]["type"] == "api_error" and "/v1/messages: 500" in server.log
         with contextlib.suppress(ConnectionError):
             server.ask(SHORT | {"seed": 14})
         assert server.process.wait(PATIENCE) == 1  # so that a supervisor starts it anew

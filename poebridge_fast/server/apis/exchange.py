@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...answering.encoder import Encoded
 from ...answering.loaded_pair import LoadedPair
-from ...chat.events import CallEnd, Parts, Token
+from ...chat.events import Parts, Token
 from ..errors import ApiError
 from ..request import Json, Request
 from ..worker import Update
@@ -40,7 +40,6 @@ class Exchange(ABC):
         self.prompts, count = prompts, len(prompts) * self.request.n
         self._last = [Update(number, Parts()) for number in range(count)]
         self._parts = [Parts() for _ in range(count)]
-        self._broken: set[int] = set()  # the streams in which a call has begun that was not whole
 
     @property
     def is_whole(self) -> bool:
@@ -53,14 +52,9 @@ class Exchange(ABC):
         return Usage(prompt, cached, sum(x.tokens for x in last), sum(x.thought_tokens for x in last))
 
     def add(self, update: Update) -> list[Json]:
-        """A stream cannot take back a call that proves broken, so it then ends as one that was cut off."""
         if self.request.only_reads:
             update = update._replace(parts=Parts(), tokens=0, thought_tokens=0, finish_reason="length")
         update = self._extended(update)
-        if self.request.streams and CallEnd(False) in update.parts.events:
-            self._broken.add(update.number)
-        if update.finish_reason and update.number in self._broken:
-            update = update._replace(finish_reason="length")
         self._last[update.number] = update
         if self.request.streams:
             return list(self._events(update))

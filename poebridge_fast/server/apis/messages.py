@@ -38,6 +38,7 @@ class MessageExchange(Exchange):
         thinking, output = group(fields, "thinking"), group(fields, "output_config")
         self._hides_thoughts = thinking.get("display") == "omitted"
         self._id, self._blocks = new_id("msg_"), -1  # those that are closed, once the stream has begun
+        self._has_broken_call = False  # in the stream, which cannot take it back
         self._open: str | None = None  # that block's type
         others = {name: value for name, value in fields.items() if name not in _OWN}
         shape = _response_format(output.get("format", fields.get("output_format")))
@@ -103,7 +104,8 @@ class MessageExchange(Exchange):
                 yield from self._start(self._block(Call(name, "{}", call_id)))
             case Arguments(text):
                 yield self._delta("input_json_delta", partial_json=text)
-            case CallEnd():
+            case CallEnd(is_whole):
+                self._has_broken_call |= not is_whole
                 yield from self._close()
             case Content(text):
                 if self._open != "text":
@@ -152,13 +154,15 @@ class MessageExchange(Exchange):
         return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
 
     def _ending(self) -> Json:
+        """Clients mend a call's unfinished JSON, unless they are told that the message was cut off."""
         (last,), (prompt,) = self._last, self.prompts
-        if last.finish_reason == "stop" and last.stop is not None:
+        reason = "length" if self._has_broken_call else str(last.finish_reason)
+        if reason == "stop" and last.stop is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop}
         is_full = last.tokens == prompt.budget < (self.request.settings.max_new_tokens or 0)
         cut = "model_context_window_exceeded" if is_full else "max_tokens"
         reasons = {"stop": "end_turn", "tool_calls": "tool_use", "length": cut}
-        return {"stop_reason": reasons[str(last.finish_reason)], "stop_sequence": None}
+        return {"stop_reason": reasons[reason], "stop_sequence": None}
 
 
 def _finite(number: str) -> float | str:
