@@ -102,6 +102,7 @@ bench-cpu: .venv/.dev
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
 	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
 	$(BIN)/python -m bench.cpu.serving docs/results/cpu-serving.json
+	$(BIN)/python -m bench.cpu.agent docs/results/cpu-agent.json
 	$(BIN)/python -m bench.soak docs/results/soak.json
 	$(BIN)/python -m bench.cpu.lookup docs/results/cpu-lookup.json
 	$(BIN)/python -m bench.demo docs/results/demo.json
