@@ -64,7 +64,8 @@ def _instructions(tokenizer: Any, tools: list[Any]) -> str:
         f"{x.__name__}: {inspect.getdoc(x)}" for x in members if inspect.isfunction(x) and x.__doc__
     )
     empty = tokenizer.apply_chat_template([{"role": "system", "content": _RULES}], tools=tools).input_ids
-    return f"{_RULES}\n\n{tokenizer.decode(tokenizer.encode(notes, verbose=False)[: INSTRUCTION_TOKENS - len(empty)])}"
+    kept = tokenizer.encode(notes, verbose=False)[: INSTRUCTION_TOKENS - len(empty)]
+    return f"{_RULES}\n\n{tokenizer.decode(kept)}"
 
 
 def conversation(tokenizer: Any) -> Iterator[Ask]:

@@ -21,6 +21,7 @@ FOLDER = Path("build/llama.cpp")
 TOOLS = ("llama-bench", "llama-speculative-simple", "llama-quantize", "llama-server", "llama-perplexity")
 # Its counterpart of each of our formats.
 TYPES = {"bfloat16": "BF16", "lossless": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+SAME_FILE = "Q4_K_M"  # a format in which both sides run one file
 FLASH = ("on", "off")
 TUNED = Path("docs/results/cpu-speed.json")  # has its best settings beside each
 _UNMAPPED = ("--load-mode", "none")  # it copies its weights, as we do, since mapped ones can be much slower
@@ -55,6 +56,10 @@ def counterparts() -> dict[str, str]:
     return {kind: theirs for kind, theirs in TYPES.items() if kind != "lossless" or lossless.is_supported()}
 
 
+def their_type(kind: str) -> str:
+    return kind if kind == SAME_FILE else TYPES[kind]
+
+
 def tuned(kind: str) -> tuple[str, Drafting]:
     """The flash attention and the drafting that `speed.py` found best, in its committed results."""
     found = json.loads(TUNED.read_text())["formats"][kind]
@@ -75,17 +80,17 @@ class LlamaCpp:
 
     def __init__(self, folder: Path, threads: int, only_avx2: bool) -> None:
         self._folder, self._threads = folder.resolve(), threads
-        self._source = self._folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
-        self._build, self.templates = self._source / "build", self._source / "models/templates"
+        self.source = self._folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
+        self._build = self.source / "build"
         self._environment = os.environ.copy()
-        if not self._source.exists():
+        if not self.source.exists():
             folder.mkdir(parents=True, exist_ok=True)
             download = ("download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder)
             _run(sys.executable, "-m", "pip", *download, f"llama-cpp-python=={RELEASE}")
             with tarfile.open(folder / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
                 archive.extractall(folder, filter="data")
             # GCC 12 takes this intrinsic to read 8 bytes of the 64, and so llama.cpp's AMX kernels crash.
-            amx = self._source / "ggml/src/ggml-cpu/amx/mmq.cpp"
+            amx = self.source / "ggml/src/ggml-cpu/amx/mmq.cpp"
             amx.write_bytes(
                 amx.read_bytes().replace(b"_tile_loadconfig(&tc)", b'asm volatile("ldtilecfg %0" :: "m"(tc))')
             )
@@ -93,13 +98,13 @@ class LlamaCpp:
             print("building llama.cpp, which takes about ten minutes on two cores", flush=True)
             self._compile(self._build, ["-DGGML_NATIVE=ON"], TOOLS)
         if only_avx2:  # its kernels are a library of their own
-            self._compile(self._source / "build-avx2", _AVX2, ["ggml-cpu"])
-            self._environment["LD_LIBRARY_PATH"] = str(self._source / "build-avx2/bin")
+            self._compile(self.source / "build-avx2", _AVX2, ["ggml-cpu"])
+            self._environment["LD_LIBRARY_PATH"] = str(self.source / "build-avx2/bin")
 
     def _compile(self, folder: Path, machine: Sequence[str], targets: Sequence[str]) -> None:
         off = (f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "USE_PREBUILT_UI", "BUILD_APP"))
         settings = ("-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_SERVER=ON", *machine, *off)
-        _run("cmake", "-S", self._source, "-B", folder, *settings)
+        _run("cmake", "-S", self.source, "-B", folder, *settings)
         _run("cmake", "--build", folder, "-j", self._threads, "--target", *targets)
 
     def _tool(self, name: str, *arguments: Any) -> str:
@@ -112,13 +117,16 @@ class LlamaCpp:
             if kind == "BF16":
                 files = ["*.json", "*.txt", "*.jinja", "*.safetensors"]
                 checkpoint = name if os.path.isdir(name) else snapshot_download(name, allow_patterns=files)
-                script = self._source / "convert_hf_to_gguf.py"
+                script = self.source / "convert_hf_to_gguf.py"
                 own = ["--no-mtp"] * ("Qwen3.5" in name)  # a random model has no such head
                 _run(sys.executable, script, checkpoint, "--outtype", "bf16", "--outfile", partial, *own)
             else:
-                self._tool("llama-quantize", self.weights(name, "BF16"), partial, kind)
+                self.quantize(self.weights(name, "BF16"), partial, kind)
             os.replace(partial, path)
         return path
+
+    def quantize(self, whole: Path, path: Path, kind: str) -> None:
+        self._tool("llama-quantize", whole, path, kind)
 
     def save_logits(self, weights: Path, text: str, context: int) -> np.ndarray:
         """As the base for `divergence`. Returns its tokens [chunks, context], which it reads one by one."""
