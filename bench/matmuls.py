@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from poebridge_fast.backends import Backend
+from poebridge_fast.selfcheck import tiny
 from poebridge_kernels import packed
 from poebridge_kernels.packed import Format
 
@@ -23,14 +24,9 @@ TURN_BYTES = 400e6
 
 
 def random_packed(form: Format, outputs: int, inputs: int) -> Tensor:
-    """Random levels, none of which is a NaN in e4m3, with scales of 1/64."""
-    packing = packed.PACKINGS[form]
-    weight = torch.randint(256, packed.shape(outputs, inputs, form), dtype=torch.uint8, device=timing.DEVICE)
-    if form == Format.E4M3_128:
-        weight &= 0xBF
-    scales = weight.unflatten(1, (-1, packing.group_bytes))[..., packing.level_bytes :]
-    scales.view(torch.bfloat16 if packing.scale_bytes == 2 else torch.float32).fill_(1 / 64)
-    return weight
+    """One random panel, repeated."""
+    panel = tiny.random_packed(packed.PANEL, inputs, form, 1 / 8).to(timing.DEVICE)
+    return panel.repeat(outputs // packed.PANEL, 1)
 
 
 def _copies(weight: Tensor, turn_bytes: float) -> list[Tensor]:

@@ -12,7 +12,7 @@ from poebridge_fast.backends import pytorch
 from poebridge_fast.engine import graphs
 from poebridge_fast.engine.constraints import Masks
 from poebridge_fast.models.drafters.loading import SPECS
-from poebridge_fast.models.weights import formats
+from poebridge_fast.models.weights import formats, ggml
 from poebridge_fast.models.weights.formats import FP8, Quantized
 from poebridge_fast.selfcheck import machine, rounds
 from poebridge_fast.selfcheck.machine import ATTENTION, CASES
@@ -28,7 +28,7 @@ ALL_CASES = CASES | {"attention": ATTENTION}
 def test_every_kind_of_drafter_and_every_format_has_a_check():
     assert {case.kind for case in CASES.values()} == {"lookup", *(spec.kind for spec in SPECS)}
     known = {each for each in vars(formats).values() if isinstance(each, Quantized)}
-    assert {case.form for case in CASES.values()} == {None, *known}
+    assert {case.form for case in CASES.values()} == {None, *known, *ggml.FORMATS.values()}
 
 
 @pytest.mark.slow

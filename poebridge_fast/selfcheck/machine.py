@@ -11,6 +11,7 @@ from ..baselines import autoregressive_generate
 from ..hf.generation import fast_generate
 from ..models.drafters.causal import CausalDraftModel
 from ..models.weights.formats import AFFINE4_32, AFFINE4_128, E4M3_128, FP8, INT4, INT8
+from ..models.weights.ggml import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from ..reference import Truncation
 from . import rounds, tiny
 from .rounds import Case
@@ -38,6 +39,10 @@ CASES = {
     "stored 4-bit weights, groups of 32": Case("block", form=AFFINE4_32),
     "stored 4-bit weights, groups of 128": Case("block", form=AFFINE4_128),
     "stored FP8 weights, blocks of 128": Case("block", form=E4M3_128),
+    **{
+        f"GGUF's {form.name.upper()} weights": Case("block", form=form)
+        for form in (Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K)
+    },
     "recurrent layers and experts": Case("block", tree_size=24, family="qwen3_5_moe_text"),
     # So few rows take the experts' other kernels.
     "int4 experts": Case("lookup", tree_size=1, form=INT4, prompts=(6,), family="qwen3_5_moe_text"),
@@ -120,7 +125,7 @@ def invariance(device: torch.device, backend: str) -> None:
     arguments: dict[str, Any] = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
     arguments |= {"input_ids": _prompt(device), "backend": backend}
     formats = ((torch.bfloat16, None), (torch.float16, None), (torch.float32, INT8), (torch.float32, INT4))
-    for dtype, form in formats:
+    for dtype, form in (*formats, (torch.float32, Q4_K), (torch.float32, Q6_K)):
         model = tiny.target(device, dtype, form)
         alone = autoregressive_generate(model, **arguments).logits
         on_tree = fast_generate(model, draft_model=CausalDraftModel(model, None), tree_size=12, **arguments)

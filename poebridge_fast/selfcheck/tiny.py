@@ -22,6 +22,7 @@ from transformers import (
 )
 
 from poebridge_kernels import packed
+from poebridge_kernels.packed import Format, Scales
 
 from ..models.drafters.assistant import AssistantDraftModel
 from ..models.drafters.base import DraftModel
@@ -176,13 +177,38 @@ def _made(model: Any, seed: int, device: torch.device, dtype: torch.dtype, form:
 
 def _stored(like: torch.Tensor, form: Packed, generator: torch.Generator) -> nn.Module:
     """A linear map with random levels, scales and zero points, as a quantised checkpoint stores them."""
-    (outputs, inputs), (bits, group, _) = like.shape, packed.PACKINGS[form.form]
-    scales = (0.5 + torch.rand(outputs, inputs // group, generator=generator)) / inputs**0.5
-    if bits == 4:
-        levels = torch.randint(16, like.shape, generator=generator, dtype=torch.uint8)
-        scales, zeros = scales / 5, torch.randint(6, 10, scales.shape, generator=generator)
-    else:
-        levels = torch.randn(like.shape, generator=generator).to(torch.float8_e4m3fn).view(torch.uint8)
-        zeros = None
-    weight = packed.from_levels(levels, scales.half(), zeros, form.form).to(like.device)
+    outputs, inputs = like.shape
+    weight = random_packed(outputs, inputs, form.form, inputs**-0.5, generator).to(like.device)
     return QuantizedLinear(form, like.shape, {"weight": nn.Parameter(weight, requires_grad=False)}, None)
+
+
+def random_packed(
+    outputs: int, inputs: int, form: Format, spread: float, generator: torch.Generator | None = None
+) -> torch.Tensor:
+    """A weight whose values have a mean near 0 and a standard deviation near `spread`."""
+    packing = packed.PACKINGS[form]
+    groups, middle = -(-inputs // packing.group), 2 ** (packing.bits - 1)
+    if packing.scales in (Scales.AFFINE, Scales.E4M3):
+        scales = (0.5 + torch.rand(outputs, groups, generator=generator)) * spread
+        if packing.scales == Scales.AFFINE:
+            levels = torch.randint(16, (outputs, inputs), generator=generator, dtype=torch.uint8)
+            scales, zeros = scales / 5, torch.randint(6, 10, scales.shape, generator=generator)
+        else:
+            values = torch.randn(outputs, inputs, generator=generator)
+            levels, zeros = values.to(torch.float8_e4m3fn).view(torch.uint8), None
+        return packed.from_levels(levels, scales.half(), zeros, form)
+
+    weight = torch.randint(256, packed.shape(outputs, inputs, form), generator=generator, dtype=torch.uint8)
+    stored = weight.unflatten(1, (groups, -1))[..., packing.level_bytes :]
+    size = (len(weight), groups, packed.PANEL)
+    scales = (0.5 + torch.rand(size, generator=generator)) * spread * 3**0.5 / middle
+    scales *= 2 * torch.randint(2, size, generator=generator) - 1
+    if packing.has_pairs:
+        pairs = stored[..., : -4 * packed.PANEL].view(torch.int8).unflatten(2, (-1, 2))
+        pairs.random_(32, 64, generator=generator)
+        stored, scales = stored[..., -4 * packed.PANEL :], scales / 48
+        if packing.scales == Scales.MINIMA:  # each is about what centres its run
+            pairs[..., 1] = pairs[..., 1] // 8 - 6 + pairs[..., 0]
+        scales = torch.cat([scales, scales * (0.5 - middle if packing.scales == Scales.MINIMA else -1)], 2)
+    stored.view(packing.short_scales or torch.float16).copy_(scales)
+    return weight

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from poebridge_kernels.packed import PACKINGS
+
 ROOT = Path(__file__).parents[2]
 SWEEPS = {"draft_sweep_kernel", "bridge_sweep_kernel", "residual_kernel", "walk_sweep_kernel"}
 STREAMING = {"rms_norm_kernel", "swiglu_kernel", "keep_path_kernel", "attention_kernel"}
@@ -77,7 +79,7 @@ def test_packed_weights_stream_from_wide_loads_through_registers_to_the_tensor_c
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 99 * 1024, kernel
     in_16_bits = [kernel for kernel in kernels if kernel["tensor_cores"] == tensor_cores]
-    assert len(in_16_bits) == (40 if arch == "90" else 35)
+    assert len(in_16_bits) == (8 if arch == "90" else 7) * len(PACKINGS)
     for kernel in in_16_bits:
         assert kernel["wide_loads"] > 0, kernel
         assert kernel["two_byte_loads"] == kernel["shared_stores_in_loop"] == 0, kernel

@@ -9,8 +9,9 @@ import torch
 from poebridge_fast import backends
 from poebridge_fast.models.weights import formats
 from poebridge_fast.models.weights.formats import Linear
+from poebridge_fast.selfcheck.tiny import random_packed
 from poebridge_kernels import packed
-from poebridge_kernels.packed import Format
+from poebridge_kernels.packed import Format, Scales
 
 pytestmark = pytest.mark.kernels
 FORMS = pytest.mark.parametrize("form", packed.PACKINGS, ids=lambda form: form.name)
@@ -24,14 +25,12 @@ def run(device, bfloat16):
 
 def random_weight(form, outputs, inputs, device):
     """Random levels with a scale of its own for each group, packed and as float64."""
-    bits, group, scale_bytes = packed.PACKINGS[form]
+    bits, group, kind = packed.PACKINGS[form]
     levels = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
     peak = 448 if form == Format.E4M3_128 else 2**bits
     scales = ((0.5 + torch.rand(outputs, -(-inputs // group))) / peak).bfloat16()
-    if scale_bytes == 2:
-        weight = torch.randint(256, packed.shape(outputs, inputs, form), dtype=torch.uint8)
-        stored = weight.unflatten(1, (scales.shape[1], -1))[..., -2 * packed.PANEL :].view(torch.bfloat16)
-        stored.copy_(torch.randn(stored.shape).sign() * (0.5 + torch.rand(stored.shape)) / peak)
+    if kind not in (Scales.AFFINE, Scales.E4M3):
+        weight = random_packed(outputs, inputs, form, 0.3)
     elif bits == 4:
         weight = packed.from_levels(levels, scales, torch.randint(16, scales.shape), form)
     else:  # with no NaN
@@ -127,18 +126,38 @@ def test_a_models_own_forward_has_the_kernels(device):
     assert torch.equal(linear.embed(torch.tensor([3], device=device), pytorch_gpu).double(), exact[3:4])
 
 
-@pytest.mark.parametrize(("shift", "bits"), [(0, 8), (0, 4), (4, 4)])
-def test_the_ptx_puts_each_level_under_the_top_byte(shift, bits):
-    """The interpreter runs no PTX, so this follows NVIDIA's definitions of the three instructions."""
-    from poebridge_kernels.layers.unpack import _widening_ptx
+def run_ptx(code, registers):
+    """The interpreter runs no PTX, so this follows NVIDIA's definitions. A register is its four bytes."""
 
     def prmt(a, b, choice):
         return sum(((a | b << 32) >> 8 * (choice >> 4 * i & 7) & 255) << 8 * i for i in range(4))
 
-    levels = np.random.default_rng(0).integers(256, size=(4, 1000))
-    registers = {"$2": sum(levels[i] << 8 * i for i in range(4))}
-    for name, target, sources in re.findall(r"(\w+)\.b32 (\S+), ([^;]+);", _widening_ptx(shift, bits, 0x43)):
+    steps = {"shr": np.right_shift, "and": np.bitwise_and, "or": np.bitwise_or, "add": np.add}
+    steps |= {"mov": np.copy, "prmt": prmt}
+    registers = {name: sum(each[i] << 8 * i for i in range(4)) for name, each in registers.items()}
+    for name, target, sources in re.findall(r"(\w+)\.[bu]32 (\S+), ([^;]+);", code):
         values = [registers[each] if each in registers else int(each, 0) for each in sources.split(", ")]
-        registers[target] = {"shr": np.right_shift, "and": np.bitwise_and, "prmt": prmt}[name](*values)
+        registers[target] = steps[name](*values)
+    return registers
+
+
+@pytest.mark.parametrize(("shift", "bits"), [(0, 8), (0, 6), (0, 5), (0, 4), (4, 4)])
+def test_the_ptx_puts_each_level_under_the_top_byte(shift, bits):
+    from poebridge_kernels.layers.unpack import _widening_ptx
+
+    levels = np.random.default_rng(0).integers(256, size=(4, 1000))
+    registers = run_ptx(_widening_ptx(shift, bits, 0x43), {"$2": levels})
     found = [registers[name] >> place & 0xFFFF for name in ("$0", "$1") for place in (0, 16)]
     assert np.array_equal(found, 0x4300 | levels >> shift & 2**bits - 1)
+
+
+@pytest.mark.parametrize("shift", [0, 4])
+@pytest.mark.parametrize("high", [1, 2])
+def test_the_ptx_joins_each_nibble_to_its_high_bits(shift, high):
+    from poebridge_kernels.layers.unpack import _joining_ptx
+
+    nibbles, highs, lines = np.random.default_rng(0).integers(256, size=(3, 4, 1000))
+    bit = lines % 4 // high * high
+    joined = run_ptx(_joining_ptx(shift, 4 + high), {"$1": nibbles, "$2": highs, "$3": 1 << bit})["$0"]
+    wanted = nibbles >> shift & 15 | (highs >> shift + bit & 2**high - 1) << 4
+    assert np.array_equal([joined >> 8 * i & 255 for i in range(4)], wanted)

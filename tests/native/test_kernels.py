@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from poebridge_fast.backends import pytorch
+from poebridge_fast.selfcheck import tiny
 from poebridge_kernels import packed
 from poebridge_kernels.cpu import fetching, ops, program
 from poebridge_kernels.cpu.program import Op, Program, rows_of
@@ -16,6 +17,7 @@ from .models import DOT_WHOLE_BYTES
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PACKED = [Format.INT8, Format.INT4]
 AFFINE = [Format.AFFINE4_32, Format.AFFINE4_128]
+GGUF = [Format.Q8_0, Format.Q4_0, Format.Q5_0, Format.Q4_K, Format.Q5_K, Format.Q6_K]
 SHAPES = [
     (1, 1),
     (7, 24),
@@ -41,6 +43,8 @@ def random_packed(shape, form):
     sizes = torch.logspace(-2, 2, shape[0])[:, None]
     if form in PACKED:
         return ops.pack(torch.randn(shape) * sizes, form)
+    if form in GGUF:
+        return tiny.random_packed(*shape, form, 1)
     groups = (shape[0], -(-shape[1] // packed.PACKINGS[form].group))
     levels, zeros = (torch.randint(16, each, dtype=torch.uint8) for each in (shape, groups))
     return packed.from_levels(levels, (torch.randn(groups) * sizes).half(), zeros, form)
@@ -110,13 +114,13 @@ def test_every_level_meets_every_zero_point_exactly(instruction_set, form):
         assert torch.equal(ops.matmul_packed(x, stored, form, 256, None), wanted)
 
 
-@pytest.mark.parametrize("form", AFFINE, ids=lambda form: form.name)
-def test_affine_rows_are_read_back(instruction_set, form):
+@pytest.mark.parametrize("form", [*AFFINE, *GGUF], ids=lambda form: form.name)
+def test_stored_rows_are_read_back(instruction_set, form):
     stored, ids = random_packed((37, 300), form), torch.tensor([[36, 0, 17]])
     assert torch.equal(ops.embed_packed(ids, stored, form, 300), unpacked(stored, (37, 300), form)[ids])
 
 
-@pytest.mark.parametrize("kind", [*DTYPES, *PACKED, *AFFINE], ids=str)
+@pytest.mark.parametrize("kind", [*DTYPES, *PACKED, *AFFINE, *GGUF], ids=str)
 def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set, kind):
     weight, x = torch.randn(131, 1100), torch.randn(270, 1100)
     x[3, 5], x[4, 1099] = math.nan, math.inf
@@ -129,7 +133,9 @@ def test_a_row_depends_on_no_other_row_and_no_number_of_threads(instruction_set,
         assert torch.equal(multiply(x[-tokens:]), whole[-tokens:])
 
 
-@pytest.mark.parametrize("kind", [*DTYPES[:2], *PACKED, Format.AFFINE4_128], ids=str)
+@pytest.mark.parametrize(
+    "kind", [*DTYPES[:2], *PACKED, Format.AFFINE4_128, Format.Q4_K, Format.Q6_K], ids=str
+)
 def test_no_way_of_fetching_changes_a_bit(instruction_set, kind, monkeypatch):
     multiply, x = multiplier(torch.randn(211, 600), kind), torch.randn(29, 600)
     guessed = multiply(x)
@@ -139,7 +145,7 @@ def test_no_way_of_fetching_changes_a_bit(instruction_set, kind, monkeypatch):
             assert torch.equal(multiply(x[:tokens]), guessed[:tokens])
 
 
-@pytest.mark.parametrize("kind", [torch.bfloat16, *PACKED, *AFFINE], ids=str)
+@pytest.mark.parametrize("kind", [torch.bfloat16, *PACKED, *AFFINE, Format.Q5_K, Format.Q6_K], ids=str)
 def test_wide_rows_give_the_same_in_any_batch(instruction_set, kind):
     """AMX takes only 32 tokens at a time of rows so wide."""
     weight, x = torch.randn(40, 8300), torch.randn(50, 8300)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..packed import Format
 
-INTERFACE = 4  # as in program.h
+INTERFACE = 5  # as in program.h
 HEAD_MULTIPLE = 32  # a cache pads its heads to this, with zeros: the widest `SPAN`
 STATE_STRIP = 32  # a delta rule's state is padded to this, both ways, as in delta_rule.h
 FORCING_VARIABLE = "POEBRIDGE_CPU"  # names the instruction set to use
@@ -34,7 +34,7 @@ class Op(IntEnum):
     """What a step does to each row of the pass. Activations are float32, with `count` parts of `width`."""
 
     EMBED = 0  # out = weight[the row's token]
-    COPY = auto()  # out = x
+    COPY = auto()  # out = x; or x[weight], if there is that list of int32
     UNZIP = auto()  # out = the even parts of x, and then the odd ones
     BIAS = auto()  # x += weight
     ADD = auto()  # x += y; times the sigmoid of the row's one value in `weight`, if there is that

@@ -22,7 +22,7 @@ from .unpack import format_options
 
 FEW_ROWS, MANY_ROWS = 16, 64  # of a tile. The first is for passes that on average fill at most half of it
 MIX_BLOCK = 1024
-_UNPACKED = {"BITS": None, "GROUP": None, "SCALE_BYTES": None, "PTX": None}
+_UNPACKED = dict.fromkeys(("BITS", "GROUP", "SCALES", "GROUP_BYTES", "PTX"))
 
 
 @triton.jit(do_not_specialize=["pairs_a_row"])
@@ -45,7 +45,8 @@ def expert_matmul_kernel(
     STAGES: tl.constexpr,
     BITS: tl.constexpr,  # None, like the rest, unless the weight is packed
     GROUP: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    SCALES: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     # An expert's tiles follow each other, so that all but one find its weights in the L2 cache.
@@ -74,7 +75,9 @@ def expert_matmul_kernel(
             y = tl.dot(weight, tl.trans(x), y, input_precision="ieee")
     else:
         given = (x_ptr, real[:, None], weight_ptr, weight_stride, outputs, width)
-        y = packed_product(given, part, 0, steps, OUTPUTS, INPUTS, STAGES, BITS, GROUP, SCALE_BYTES, PTX)
+        y = packed_product(
+            given, part, 0, steps, OUTPUTS, INPUTS, STAGES, BITS, GROUP, SCALES, GROUP_BYTES, PTX
+        )
     if scales_ptr is not None:
         y *= tl.load(scales_ptr + expert * outputs + columns, mask=columns < outputs, other=0.0)
         y *= tl.load(x_scales_ptr + rows, mask=real, other=0.0)[None, :]

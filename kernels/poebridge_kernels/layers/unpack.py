@@ -8,16 +8,23 @@ import triton.language as tl
 
 from .. import packed
 from ..launch import OPTIONS, gpu_of
-from ..packed import Format
+from ..packed import Format, Scales
 
 PANEL, RUN, LINE = tl.constexpr(packed.PANEL), tl.constexpr(packed.RUN), tl.constexpr(packed.LINE)
+BFLOAT16, FLOAT16, AFFINE, E4M3, MINIMA, HALVES = (tl.constexpr(each.value) for each in Scales)
 EMBED_BLOCK = 512
 
 
 def format_options(form: Format, device: torch.device) -> dict[str, Any]:
     """What a kernel needs to know to call `dequantize`."""
-    bits, group, scale_bytes = packed.PACKINGS[form]
-    return {"BITS": bits, "GROUP": group, "SCALE_BYTES": scale_bytes, "PTX": gpu_of(device).backend == "cuda"}
+    packing = packed.PACKINGS[form]
+    return {
+        "BITS": packing.bits,
+        "GROUP": packing.group,
+        "SCALES": packing.scales.value,
+        "GROUP_BYTES": packing.group_bytes,
+        "PTX": gpu_of(device).backend == "cuda",
+    }
 
 
 @triton.constexpr_function
@@ -47,37 +54,103 @@ def _widened(
         return (levels.to(tl.uint16) >> SHIFT & (2**BITS - 1) | TOP << 8).to(dtype, bitcast=True)
 
 
+@triton.constexpr_function
+def _joining_ptx(shift: int, bits: int) -> str:
+    """`joined` for the four bytes in each of $1, $2 and $3."""
+    steps = f"shr.b32 s, $1, {shift}; and.b32 s, s, 0x0F0F0F0F; "
+    for bit in range(bits - 4):
+        place = 16 << bit
+        steps += f"shr.b32 t, $2, {shift + bit}; and.b32 t, t, $3; add.u32 t, t, {(place - 1) * 0x01010101}; "
+        steps += f"and.b32 t, t, {place * 0x01010101}; or.b32 s, s, t; "
+    return f"{{ .reg .b32 s, t; {steps}mov.b32 $0, s; }}"
+
+
 @triton.jit
-def load_scales(ptr: tl.tensor, outputs: tl.tensor, mask: tl.tensor, SCALE_BYTES: tl.constexpr) -> tl.tensor:
-    """`ptr` is at the end of a group's levels, and `outputs` count from the start of its panel."""
-    kind: tl.constexpr = tl.bfloat16 if SCALE_BYTES == 2 else tl.int32
-    return tl.load(ptr.to(tl.pointer_type(kind)) + outputs, mask=mask, other=0.0)
+def joined(
+    nibbles: tl.tensor,  # uint8, from a run's first four lines
+    highs: tl.tensor,  # uint8, from its later ones
+    lines: tl.tensor,  # which of the four each byte is from
+    SHIFT: tl.constexpr,  # 4 for a run's second half
+    BITS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Levels of 5 or 6 bits, as bytes.
+
+    Where a level's high bits lie depends on its line, and a GPU cannot shift the four bytes of a register by
+    different amounts. So a mask picks each bit, and an addition carries it up to its place.
+    """
+    picks = (1 << (lines - lines % (BITS - 4))).to(tl.uint8).broadcast_to(nibbles.shape)
+    if PTX:
+        return tl.inline_asm_elementwise(
+            _joining_ptx(SHIFT, BITS), "=r,r,r,r", [nibbles, highs, picks], tl.uint8, is_pure=True, pack=4
+        )
+    else:
+        levels = nibbles >> SHIFT & 15
+        for bit in tl.static_range(BITS - 4):
+            levels |= (highs >> (SHIFT + bit) & picks) + ((16 << bit) - 1) & 16 << bit
+        return levels
+
+
+@triton.jit
+def load_scales(
+    ptr: tl.tensor,  # the end of a group's levels
+    runs: tl.tensor,  # in that group
+    outputs: tl.tensor,  # in its panel
+    mask: tl.tensor,
+    GROUP: tl.constexpr,
+    SCALES: tl.constexpr,
+) -> tl.tuple:
+    """A scale as it is stored; or a pair, as an int16, and its two units."""
+    if SCALES == MINIMA or SCALES == HALVES:
+        pairs = tl.load(ptr.to(tl.pointer_type(tl.int16)) + runs * PANEL + outputs, mask=mask, other=0)
+        units = ptr.to(tl.pointer_type(tl.float16)) + GROUP // RUN * PANEL + outputs
+        return pairs, tl.load(units, mask=mask, other=0.0), tl.load(units + PANEL, mask=mask, other=0.0)
+    else:
+        kind: tl.constexpr = (
+            tl.bfloat16 if SCALES == BFLOAT16 else tl.float16 if SCALES == FLOAT16 else tl.int32
+        )
+        return (tl.load(ptr.to(tl.pointer_type(kind)) + outputs, mask=mask, other=0.0),)
 
 
 @triton.jit
 def dequantize(
-    levels: tl.tensor,  # uint8
-    scales: tl.tensor,  # from `load_scales`, one for each byte
-    SHIFT: tl.constexpr,  # 4 for the high nibbles
+    levels: tl.tensor,  # uint8: as they are stored, or `joined`
+    stored: tl.tuple,  # from `load_scales`, one for each byte
+    is_later: tl.tensor,  # whether each is in its run's second half
+    SHIFT: tl.constexpr,  # 4 for the high nibbles of 4-bit levels
     BITS: tl.constexpr,
+    SCALES: tl.constexpr,
     dtype: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """The weights in `dtype`. Beside 4-bit levels the scales are rounded to it first, for half the work."""
-    narrow: tl.constexpr = dtype if BITS == 4 and dtype != tl.float32 else tl.float16
+    """The weights in `dtype`. Beside 4-bit levels the scales are rounded to it first, for half the work.
+
+    GGUF's are not: those weights are exact in float32, and are rounded once.
+    """
+    ROUNDS: tl.constexpr = BITS == 4 and dtype != tl.float32 and (SCALES == BFLOAT16 or SCALES == AFFINE)
+    narrow: tl.constexpr = dtype if ROUNDS else tl.float16
     BASE: tl.constexpr = 128 if narrow == tl.bfloat16 else 1024
-    if scales.dtype == tl.bfloat16:
-        values = _widened(levels, SHIFT, BITS, narrow, PTX) - (BASE + 2.0 ** (BITS - 1))
-        factors = scales.to(tl.float32)
-    elif BITS == 4:
-        values = _widened(levels, SHIFT, BITS, narrow, PTX) - ((scales & 15) + BASE).to(tl.float32).to(narrow)
-        factors = (scales & -16).to(tl.float32, bitcast=True)
-    else:
+    scales = stored[0]
+    if SCALES == E4M3:
         # An e4m3's sign, exponent and mantissa, moved to their places in a float16, are 1/256 of its value.
         bits = levels.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
         values, factors = bits.to(tl.float16, bitcast=True), scales.to(tl.float32, bitcast=True) * 256
-    if BITS == 4 and dtype != tl.float32:
+    elif SCALES == AFFINE:
+        values = _widened(levels, SHIFT, BITS, narrow, PTX) - ((scales & 15) + BASE).to(tl.float32).to(narrow)
+        factors = (scales & -16).to(tl.float32, bitcast=True)
+    else:
+        ZERO: tl.constexpr = 0.0 if SCALES == MINIMA else 2.0 ** (BITS - 1)
+        values = _widened(levels, SHIFT, BITS, narrow, PTX) - (BASE + ZERO)
+        if SCALES == MINIMA or SCALES == HALVES:
+            first = scales.to(tl.int8).to(tl.float32) * stored[1].to(tl.float32)
+            second = (scales >> 8).to(tl.float32) * stored[2].to(tl.float32)
+            factors = first if SCALES == MINIMA else tl.where(is_later, second, first)
+        else:
+            factors = scales.to(tl.float32)
+    if ROUNDS:
         return values * factors.to(dtype)
+    elif SCALES == MINIMA:
+        return tl.fma(values.to(tl.float32), factors, second).to(dtype)
     else:
         return (values.to(tl.float32) * factors).to(dtype)
 
@@ -93,7 +166,8 @@ def embed_packed_kernel(
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    SCALES: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     LEVEL_BYTES: tl.constexpr = PANEL * GROUP * BITS // 8
@@ -101,13 +175,18 @@ def embed_packed_kernel(
     token = tl.load(ids_ptr + row).to(tl.int64)
     is_known = (token >= 0) & (token < panels * PANEL)
     inside, output = inputs < tl.where(is_known, width, 0), token % PANEL
-    groups = weight_ptr + token // PANEL * panel_bytes + inputs // GROUP * (LEVEL_BYTES + PANEL * SCALE_BYTES)
-    lines = inputs % GROUP // RUN * BITS + inputs // 4 % BITS  # a run has as many lines as a level has bits
-    levels = tl.load(groups + lines * LINE + output * 4 + inputs % 4, mask=inside, other=0)
-    if BITS == 4:
-        levels = tl.where(inputs % RUN < RUN // 2, levels, levels >> 4)
-    scales = load_scales(groups + LEVEL_BYTES, output, inside, SCALE_BYTES)
-    y = dequantize(levels, scales, 0, BITS, tl.float32, PTX)
+    groups = weight_ptr + token // PANEL * panel_bytes + inputs // GROUP * GROUP_BYTES
+    runs, is_later = inputs % GROUP // RUN, inputs % RUN >= RUN // 2
+    lines = inputs // 4 % (8 if BITS == 8 else 4)
+    firsts = groups + runs * BITS * LINE + output * 4 + inputs % 4  # a run has a line for each bit
+    levels = tl.load(firsts + lines * LINE, mask=inside, other=0)
+    if BITS < 8:
+        levels = tl.where(is_later, levels >> 4, levels)
+    if BITS % 4:
+        highs = tl.load(firsts + (4 + lines % (BITS - 4)) * LINE, mask=inside, other=0)
+        levels = joined(levels, tl.where(is_later, highs >> 4, highs), lines, 0, BITS, PTX)
+    scales = load_scales(groups + LEVEL_BYTES, runs, output, inside, GROUP, SCALES)
+    y = dequantize(levels, scales, is_later, 0, BITS, SCALES, tl.float32, PTX)
     tl.store(y_ptr + row * width + inputs, tl.where(inside, y, float("nan")), mask=inputs < width)
 
 

@@ -48,7 +48,7 @@ INLINE ints dot_shorts(ints sums, words w, words x) {
     return sums;
 }
 
-/* Each half of a lane keeps its own sum, in 16 bits: 8 * 2 * 15 * 127 fits. */
+/* Each half of a lane keeps its own sum, in 16 bits. One call cannot saturate: 2 * 63 * 127 fits. */
 INLINE ints dot_bytes(ints sums, words w, words x) {
     ints terms;
     __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sums), "=&x"(terms) : "x"(w), "x"(x));
@@ -57,6 +57,7 @@ INLINE ints dot_bytes(ints sums, words w, words x) {
 
 INLINE ints settle_bytes(ints sums) { return (ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
+#define MULTIPLY_INTS multiply_ints_avx2
 #define RUN run_avx2
 #include "run.h"
 END_TARGET

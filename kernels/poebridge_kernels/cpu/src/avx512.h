@@ -95,6 +95,12 @@ INLINE words zip_bytes(words low, words high, int half) {
 }
 #endif
 
+/* Integer tiles take long to compile, and are the same in all three files. */
+#define MULTIPLY_INTS multiply_ints_avx512
+#ifdef HAS_BFLOAT16_DOT
+#define BORROWS_INT_TILES
+#endif
+
 #include "run.h"
 END_TARGET
 #endif

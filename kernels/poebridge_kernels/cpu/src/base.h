@@ -10,14 +10,16 @@
  *   widen_bfloat16(p)        the same for bfloat16
  *   sum_four(a, b, c, d)     the sum of each one's lanes, all four in the same order
  *   dot_shorts(sums, w, x)   adds to each lane the dot product of its two int16
- *   dot_bytes(sums, w, x)    the same for four bytes: w's from 0 to 15, x's signed. At most 8 calls may add up,
- *   settle_bytes(sums)       and then this turns the sums into int32
+ *   dot_bytes(sums, w, x)    the same for four bytes: w's from 0 to 63, x's signed. Each half of a lane keeps the sum
+ *                            of its two bytes, which may wrap around, but must end as an int16
+ *   settle_bytes(sums)       turns those sums into int32
  *   DOTS_WHOLE_BYTES         whether w's bytes may go up to 255, and the sums are int32 throughout
  *   dot_bfloat16(sums, w, x) only with HAS_BFLOAT16_DOT: adds each lane's dot product of two bfloat16.
  *                            That also needs the shuffles and loads that follow it in `avx512.h`
  *   amx_*                    only with HAS_AMX: see `amx.c`
  *   TALL_TOKENS              the most tokens with which a float tile of four rows fits in the registers
  *   INT_TOKENS               the most tokens in an integer tile
+ *   MULTIPLY_INTS            the name of its integer tiles, which with BORROWS_INT_TILES another file compiles
  *   STREAMS                  a guess at the best `Fetching.streams`
  */
 #pragma once

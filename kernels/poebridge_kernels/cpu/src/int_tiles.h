@@ -1,60 +1,55 @@
-/* Dot products of a few tokens with packed weights. `packed.py` describes the layout.
+/* Dot products of a few tokens with packed weights.
  *
  * Each lane is one output, so a token costs one broadcast and nothing is summed across lanes. The input is rounded
- * to integers too, with a scale for each group, and a group's sum is exact. It gets 8 bits for int4, and for int8 if
- * the instruction set has a whole dot product of bytes; otherwise 16. The affine formats hold checkpoints that were
- * made for 16-bit inputs. With 8, their logits would stray further than they do in bfloat16.
+ * to integers too, with a scale for each group, and a group's sum is exact. It gets 8 bits, except beside 8-bit levels
+ * if the instruction set has no whole dot product of bytes; there it gets 16. So it does in the affine formats, which
+ * hold checkpoints that were made for 16-bit inputs. With 8, their logits would stray further than they do in bfloat16.
  */
 #pragma once
 
-enum {
-    PANEL = 16, /* outputs that are stored together */
-    GROUP = 32, /* inputs that share a scale */
-    VECTORS = PANEL / LANES,
-};
+INLINE int takes_bytes(Format format) { return !is_affine(format) && (group_lines(format) < 8 || DOTS_WHOLE_BYTES); }
 
-INLINE int is_affine(Format format) { return format == AFFINE4_32 || format == AFFINE4_128; }
-INLINE int group_lines(Format format) { return format == INT8 ? 8 : 4; }
-INLINE int zero_point(Format format) { return format == INT8 ? 128 : 8; }
+/* Sums are those of the levels less this. Levels with minima have no zero point, but above 4 bits their sums fit in 16
+ * bits only if they are centred: 16 * 16 * 127 does for a group of 5 bits, and 8 * 32 * 127 for half a group of 6. */
+INLINE int centre_of(Format format) { return has_minima(format) && !high_lines(format) ? 0 : zero_point(format); }
 
-/* A bundle is the groups that share the weights' scales, and then those scales. */
-INLINE int bundle_groups(Format format) { return format == AFFINE4_128 ? 4 : 1; }
-INLINE int64_t level_bytes(Format format) { return bundle_groups(format) * group_lines(format) * LINE; }
-INLINE int64_t bundle_bytes(Format format) { return level_bytes(format) + PANEL * (is_affine(format) ? 4 : 2); }
+/* Whether each half of a lane has its own sum, and must begin at its own offset to end within 16 bits. */
+INLINE int splits_offset(Format format) { return !DOTS_WHOLE_BYTES && high_lines(format); }
 
-/* Where a group's levels lie in a panel, and how much further on its scales do. */
-INLINE int64_t levels_at(uint64_t group, Format format) {
-    const int n = bundle_groups(format);
-    return group / n * bundle_bytes(format) + group % n * group_lines(format) * LINE;
+/* Vector v of the weights that a group's centred level 0 stands for, in a format with minima. */
+INLINE floats centre_weights(const char *stored, uint64_t group, int v, Format format) {
+    const floats minima = scales_of(stored, group, 1, v, format);
+    return centre_of(format) ? fused(scales_of(stored, group, 0, v, format), spread(centre_of(format)), minima) : minima;
 }
-
-INLINE int64_t levels_to_scales(uint64_t group, Format format) {
-    return level_bytes(format) - group % bundle_groups(format) * group_lines(format) * LINE;
-}
-
-/* Vector v of a bundle's scales. An affine format's scale is a float32, whose lowest 4 bits are the zero point. */
-INLINE floats scales_of(const char *stored, int v, Format format) {
-    if (is_affine(format)) return (floats)((words)load(stored + v * sizeof(words)) & ~15u);
-    return widen_bfloat16(stored + v * 2 * LANES);
-}
-
-INLINE words affine_zeros_of(const char *stored, int v) { return (words)load(stored + v * sizeof(words)) & 15; }
-
-INLINE int takes_bytes(Format format) { return format == INT4 || (format == INT8 && DOTS_WHOLE_BYTES); }
 
 /* One group of one token's input. Its levels are bytes in order; or 16 bits each, the even ones and then the odd. */
 typedef struct {
     float scale;
-    int32_t offset; /* takes the weights' zero point out of the sum; in an affine format, a zero point of 1 */
+    int32_t offset; /* takes the weights' centre out of the sum; in an affine format, a zero point of 1 */
     uint32_t levels[];
 } Input;
 
-INLINE int64_t input_bytes(Format format) { return sizeof(Input) + GROUP * (takes_bytes(format) ? 1 : 2); }
+/* For a format with pairs of scales, one more word follows the levels. Beside minima it is the sum of the rounded
+ * inputs, as a float. Beside halves it is the second half's offset, and `offset` is the first's. */
+enum { EXTRA = GROUP / 4 };
+
+INLINE int64_t input_bytes(Format format) {
+    return sizeof(Input) + GROUP * (takes_bytes(format) ? 1 : 2) + has_pairs(format) * sizeof(uint32_t);
+}
+
 INLINE Input *input_at(const void *first, int64_t i, Format format) {
     return (Input *)((char *)first + i * input_bytes(format));
 }
 
 INLINE Tiling int_tiling(int64_t tokens) { return tiling_of(tokens, INT_TOKENS, 1); }
+
+/* The offset for n of an input's levels. */
+INLINE uint32_t offset_of(const uint32_t *levels, int n, Format format) {
+    const uint32_t factor = -(is_affine(format) ? 1 : centre_of(format));
+    uint32_t sum = 0, upper = 0;
+    ROLLED for (int j = 0; j < n; j++) sum += levels[j], upper += levels[j] & -(j / 2 % 2);
+    return splits_offset(format) ? (uint16_t)((sum - upper) * factor) | upper * factor << 16 : sum * factor;
+}
 
 /* The prepared input is [tiles, groups, tokens]. A NaN or an infinity makes the scale NaN, and so the whole row. */
 INLINE void prepare_ints(char *prepared, int64_t token, int64_t tokens, const float *restrict x, int64_t width,
@@ -75,7 +70,9 @@ INLINE void prepare_ints(char *prepared, int64_t token, int64_t tokens, const fl
         ROLLED for (int j = 0; j < GROUP; j++)
             sum += levels[j] = bits_of(group[j] * factor + ROUNDER) - bits_of(ROUNDER);
         out->scale = isfinite(float_of(peak)) ? float_of(peak) / limit : NAN;
-        out->offset = (int32_t)(sum * -(is_affine(format) ? 1 : zero_point(format)));
+        out->offset = (int32_t)offset_of(levels, has_halves(format) ? GROUP / 2 : GROUP, format);
+        if (has_halves(format)) out->levels[EXTRA] = offset_of(levels + GROUP / 2, GROUP / 2, format);
+        if (has_minima(format)) out->levels[EXTRA] = bits_of((int32_t)sum * out->scale);
         if (takes_bytes(format)) {
             ROLLED for (int j = 0; j < GROUP; j++) ((uint8_t *)out->levels)[j] = (uint8_t)levels[j];
         } else {
@@ -87,44 +84,49 @@ INLINE void prepare_ints(char *prepared, int64_t token, int64_t tokens, const fl
     }
 }
 
-/* A line holds one or more sets of weights, which each meet one word of the input: int8's bytes, or its even and its
- * odd ones; int4's low and high nibbles; or in an affine format the four nibbles of each 16 bits. */
-INLINE int line_sets(Format format) { return (takes_bytes(format) ? GROUP / 4 : GROUP / 2) / group_lines(format); }
+/* A low line holds one or more sets of weights, which each meet one word of the input: its bytes, or its even and its
+ * odd ones; its low and high nibbles; or in an affine format the four nibbles of each 16 bits. */
+INLINE int line_sets(Format format) { return (takes_bytes(format) ? GROUP / 4 : GROUP / 2) / low_lines(format); }
 
-INLINE words weights_of(words line, int set, Format format) {
-    if (is_affine(format)) return masked(line >> 4 * set, &LOWEST_NIBBLES.vector);
-    if (format == INT4) return masked(line >> 4 * set, &LOW_NIBBLES.vector);
-    return takes_bytes(format) ? line : set ? (words)((halves)line >> 8) : masked(line, &EVEN_BYTES.vector);
+INLINE words weights_of(const char *w, int line, int set, int v, Format format) {
+    if (takes_bytes(format)) return four_levels(w, set * low_lines(format) + line, v, format);
+    const words stored = (words)load(w + line * LINE + v * sizeof(words));
+    if (is_affine(format)) return masked(stored >> 4 * set, &LOWEST_NIBBLES.vector);
+    return set ? (words)((halves)stored >> 8) : masked(stored, &EVEN_BYTES.vector);
 }
 
-/* Adds one group to totals [tokens, VECTORS]. */
-INLINE void dot_group(floats *totals, const char *w, int64_t to_scales, const char *x, int tokens, Format format) {
-    const int lines = group_lines(format);
+/* Adds one group to totals [tokens, VECTORS]; or one half of it, if each has a scale. A half is a set of each line. */
+INLINE void dot_group(floats *totals, const char *w, uint64_t group, int half, const char *x, int tokens, Format format) {
+    const int lines = low_lines(format), end = has_halves(format) ? half + 1 : line_sets(format);
     /* Where sums are whole and the zero point is fixed, they begin at the offset, which spares an addition. */
-    const int begins_at_offset = DOTS_WHOLE_BYTES && !is_affine(format);
+    const int begins_at_offset = (DOTS_WHOLE_BYTES && !is_affine(format)) || splits_offset(format);
     ints sums[INT_TOKENS * VECTORS] = {0};
-    if (begins_at_offset) UNROLLED for (int i = 0; i < tokens * VECTORS; i++)
-        sums[i] += input_at(x, i / VECTORS, format)->offset;
-    UNROLLED for (int line = 0; line < lines; line++) UNROLLED for (int set = 0; set < line_sets(format); set++) {
+    if (begins_at_offset && centre_of(format)) UNROLLED for (int i = 0; i < tokens * VECTORS; i++) {
+        const Input *input = input_at(x, i / VECTORS, format);
+        sums[i] += half ? (int32_t)input->levels[EXTRA] : input->offset;
+    }
+    UNROLLED for (int line = 0; line < lines; line++) UNROLLED for (int set = half; set < end; set++) {
         words weights[VECTORS];
         __asm__("" : "+r"(w)); /* each set loads its line anew */
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            weights[v] = weights_of((words)load(w + line * LINE + v * sizeof(words)), set, format);
+        UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = weights_of(w, line, set, v, format);
         UNROLLED for (int t = 0; t < tokens; t++) {
             const words values = broadcast(input_at(x, t, format)->levels + set * lines + line);
             UNROLLED for (int v = 0, i = t * VECTORS; v < VECTORS; v++, i++) sums[i] =
                 takes_bytes(format) ? dot_bytes(sums[i], weights[v], values) : dot_shorts(sums[i], weights[v], values);
         }
     }
+    const char *stored = w + levels_to_scales(group, format);
     UNROLLED for (int v = 0; v < VECTORS; v++) {
-        const floats scales = scales_of(w + to_scales, v, format);
-        words zeros = !begins_at_offset + (words){0}; /* in units of the input's offset */
-        if (is_affine(format)) zeros = affine_zeros_of(w + to_scales, v);
+        const floats scales = scales_of(stored, group, half, v, format);
+        const floats centres = has_minima(format) ? centre_weights(stored, group, v, format) : (floats){0};
+        words zeros = (!begins_at_offset && centre_of(format)) + (words){0}; /* in units of the input's offset */
+        if (is_affine(format)) zeros = affine_zeros_of(stored, v);
         UNROLLED for (int t = 0, i = v; t < tokens; t++, i += VECTORS) {
             const Input *input = input_at(x, t, format);
             const words sum = (words)(takes_bytes(format) ? settle_bytes(sums[i]) : sums[i]);
             const words exact = sum + zeros * (uint32_t)input->offset;
             totals[i] = fused(__builtin_convertvector((ints)exact, floats), scales * input->scale, totals[i]);
+            if (has_minima(format)) totals[i] = fused(centres, (floats)broadcast(input->levels + EXTRA), totals[i]);
         }
     }
 }
@@ -149,7 +151,8 @@ INLINE void int_tiles(Product *p, int tokens, Format format) {
             if (advance > LINE) prefetch(ahead + group * advance, group_lines(format) + 1, cache);
             else prefetch(ahead + group * advance, 1, cache);
             const char *w = panel + s * apart + levels_at(group, format);
-            dot_group(own, w, levels_to_scales(group, format), x, tokens, format);
+            dot_group(own, w, group, 0, x, tokens, format);
+            if (has_halves(format)) dot_group(own, w, group, 1, x, tokens, format);
         }
         if (VECTORS == 1) UNROLLED for (int t = 0; t < tokens; t++) totals[s][t] = held[t];
     }
@@ -159,11 +162,18 @@ INLINE void int_tiles(Product *p, int tokens, Format format) {
             for (int t = 0; t < tokens; t++) store_at(row_of(p->out, t), row, p->outputs, totals[s][t * VECTORS + v]);
 }
 
-/* For at most INT_TOKENS tokens. With several formats in one function, GCC keeps a tile's sums on the stack. */
-OUTLINE void multiply_int8(Product *p, int tokens) { WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, INT8)) }
-OUTLINE void multiply_int4(Product *p, int tokens) { WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, INT4)) }
-OUTLINE void multiply_affine_32(Product *p, int tokens) { WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, AFFINE4_32)) }
+/* For at most INT_TOKENS tokens. */
+__attribute__((visibility("hidden"))) void MULTIPLY_INTS(Product *p, int tokens);
 
-OUTLINE void multiply_affine_128(Product *p, int tokens) {
-    WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, AFFINE4_128))
+#ifndef BORROWS_INT_TILES
+/* With several formats in one function, GCC keeps a tile's sums on the stack. */
+#define DEFINE_TILES(format, ...)                                                                                \
+    OUTLINE void multiply_##format(Product *p, int tokens) { WITH_COUNT(tokens, INT_TOKENS, int_tiles(p, T, format)) }
+EACH_PACKED(DEFINE_TILES)
+
+void MULTIPLY_INTS(Product *p, int tokens) {
+#define TILES_OF(format, ...) [format] = multiply_##format,
+    static void (*const tiles[])(Product *, int) = {EACH_PACKED(TILES_OF)};
+    tiles[p->weight.format](p, tokens);
 }
+#endif

@@ -13,14 +13,14 @@ static int64_t prepared_bytes(int64_t tokens, int64_t width) {
 }
 
 static void prepare(char *prepared, int64_t token, int64_t tokens, const float *x, int64_t width, Format format) {
-    if (format == INT8) prepare_ints(prepared, token, tokens, x, width, INT8);
-    else if (format == INT4) prepare_ints(prepared, token, tokens, x, width, INT4);
-    else if (is_affine(format)) prepare_ints(prepared, token, tokens, x, width, AFFINE4_32);
+#define PREPARE_FOR(each, ...) if (format == each) prepare_ints(prepared, token, tokens, x, width, each); else
+    EACH_PACKED(PREPARE_FOR)
 #ifdef HAS_QUADS
-    else if (format == BFLOAT16) prepare_pieces(prepared, token, quad_tiling(tokens), x, width);
+    if (format == BFLOAT16) prepare_pieces(prepared, token, quad_tiling(tokens), x, width);
     else if (format == LOSSLESS) prepare_pieces(prepared, token, lossless_tiling(tokens), x, width);
+    else
 #endif
-    else prepare_floats((float *)prepared, token, tokens, x, width, format);
+    prepare_floats((float *)prepared, token, tokens, x, width, format);
 }
 
 /* How one kind of tile cuts a matmul into jobs. */
@@ -33,14 +33,12 @@ typedef struct {
 } Cut;
 
 INLINE Cut int_cut(Product *p) {
-    static void (*const multiply[])(Product *, int) = {multiply_int8, multiply_int4, multiply_affine_32,
-                                                       multiply_affine_128};
     const Format format = p->weight.format;
     p->height = 1, p->run = pieces(p->outputs, p->fetching.streams * PANEL);
     /* A bundle's scales lie behind its levels, but its first group needs them. */
-    if (format == AFFINE4_128) p->fetching.distance += p->fetching.streams * bundle_bytes(format);
+    if (bundle_groups(format) > 1) p->fetching.distance += p->fetching.streams * bundle_bytes(format);
     const int64_t token_bytes = pieces(p->width, GROUP) * input_bytes(format);
-    return (Cut){multiply[format - INT8], int_tiling(p->all_tokens), token_bytes, 1, 1};
+    return (Cut){MULTIPLY_INTS, int_tiling(p->all_tokens), token_bytes, 1, 1};
 }
 
 INLINE Cut float_cut(Product *p) {

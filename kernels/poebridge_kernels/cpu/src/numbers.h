@@ -23,7 +23,7 @@ static const union {
     uint32_t each[16];
     words vector;
 } HIGH_HALVES = {EVERY_LANE(0xFFFF0000)}, EVEN_BYTES = {EVERY_LANE(0x00FF00FF)}, LOW_NIBBLES = {EVERY_LANE(0x0F0F0F0F)},
-  LOWEST_NIBBLES = {EVERY_LANE(0x000F000F)};
+  LOWEST_NIBBLES = {EVERY_LANE(0x000F000F)}, HIGH_BITS[] = {{EVERY_LANE(0x10101010)}, {EVERY_LANE(0x30303030)}};
 
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 

@@ -70,14 +70,20 @@ static void pack_panel(const Pass *pass, const Step *step, int64_t panel) {
 
 static void unpack_row(float *out, Matrix packed, int64_t row, int64_t width) {
     const Format format = packed.format;
-    for (int64_t column = 0; column < width; column++) {
-        const char *group = (char *)row_of(packed, row / PANEL) + levels_at(column / GROUP, format);
-        const void *scales = group + levels_to_scales(column / GROUP, format);
-        const uint32_t word = ((const uint32_t *)(group + line_of(column % GROUP, format) * LINE))[row % PANEL];
-        const uint32_t scale = is_affine(format) ? ((const uint32_t *)scales)[row % PANEL]
-                                                 : (uint32_t)((const uint16_t *)scales)[row % PANEL] << 16;
-        const int zero = is_affine(format) ? (int)(scale & 15) : zero_point(format);
-        const int level = word >> bit_of(column % GROUP, format) & (2 * zero_point(format) - 1);
-        out[column] = (level - zero) * float_of(scale & ~15u);
+    const int v = row % PANEL / LANES, lane = row % LANES;
+    for (int64_t group = 0; group * GROUP < width; group++) {
+        const char *w = (char *)row_of(packed, row / PANEL) + levels_at(group, format);
+        const char *stored = w + levels_to_scales(group, format);
+        const float first = scales_of(stored, group, 0, v, format)[lane];
+        const float second = scales_of(stored, group, 1, v, format)[lane];
+        const int zero = is_affine(format) ? (int)affine_zeros_of(stored, v)[lane] : zero_point(format);
+        for (int64_t i = 0, column = group * GROUP; i < GROUP / 4; i++) {
+            const float scale = has_halves(format) && i >= GROUP / 8 ? second : first;
+            const uint32_t levels = four_levels(w, i, v, format)[lane];
+            for (int byte = 0; byte < 4 && column < width; byte++, column++) {
+                const int level = levels >> 8 * byte & 255;
+                out[column] = has_minima(format) ? level * scale + second : (level - zero) * scale;
+            }
+        }
     }
 }

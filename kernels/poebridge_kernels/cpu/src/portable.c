@@ -46,10 +46,11 @@ INLINE ints dot_shorts(ints sums, words w, words x) {
 INLINE ints dot_bytes(ints sums, words w, words x) {
     typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
     const shorts even = (shorts)(x << 8) >> 8, odd = (shorts)x >> 8;
-    return (ints)((shorts)sums + ((shorts)w & 0xFF) * even + ((shorts)w >> 8) * odd);
+    return (ints)((halves)sums + (halves)(((shorts)w & 0xFF) * even + ((shorts)w >> 8) * odd));
 }
 
 INLINE ints settle_bytes(ints sums) { return ((ints)((words)sums << 16) >> 16) + (sums >> 16); }
 
+#define MULTIPLY_INTS multiply_ints_portable
 #define RUN run_portable
 #include "run.h"

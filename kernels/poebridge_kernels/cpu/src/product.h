@@ -35,8 +35,6 @@ INLINE void prefetch(const char *p, int n, int64_t cache) {
     else UNROLLED for (int i = 0; i < n; i++) __builtin_prefetch(p + i * LINE, 0, 2);
 }
 
-INLINE int is_packed(Format format) { return format >= INT8 && format <= AFFINE4_128; }
-
 /* Aims the product at some units, for `tiles` calls. Between them they fetch memory from `distance` bytes on, at an
  * even pace. */
 INLINE void aim(Product *p, int64_t first, int64_t count, int64_t tiles, int64_t distance) {

@@ -13,7 +13,9 @@
 #define BUILDS_AMX
 #endif
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, AFFINE4_32, AFFINE4_128, LOSSLESS = 8 } Format;
+typedef enum {
+    FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, AFFINE4_32, AFFINE4_128, LOSSLESS = 8, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K,
+} Format;
 typedef enum { SILU, GELU, SIGMOID } Activation;
 typedef enum {
     EMBED, COPY, UNZIP, BIAS, ADD, SCALE, CAP, NORM, ROTATE, STORE, JOT, GATE, PREPARE, TOP, PACK, MIX, /* by row */
@@ -72,7 +74,7 @@ typedef struct {
 } Pass;
 
 /* Raise it, here and in `program.py`, with any change to these types, to what a step does or to a packed layout. */
-enum { INTERFACE = 4 };
+enum { INTERFACE = 5 };
 int poebridge_interface(void);
 
 /* The name of the i-th best instruction set that this CPU has, or NULL after the last. */

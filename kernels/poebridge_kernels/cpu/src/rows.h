@@ -10,7 +10,11 @@ static void embed(const Pass *pass, const Step *step, int64_t token) {
 }
 
 static void copy(const Pass *pass, const Step *step, int64_t token) {
-    memcpy(row_of(matrix(pass, step->out), token), row_of(matrix(pass, step->x), token), step->width * sizeof(float));
+    const int32_t *order = (const int32_t *)matrix(pass, step->weight).data;
+    const float *x = row_of(matrix(pass, step->x), token);
+    float *out = row_of(matrix(pass, step->out), token);
+    if (!order) memcpy(out, x, step->width * sizeof *x);
+    else for (int64_t i = 0; i < step->width; i++) out[i] = x[order[i]];
 }
 
 static void unzip(const Pass *pass, const Step *step, int64_t token) {

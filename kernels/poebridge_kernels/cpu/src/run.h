@@ -3,6 +3,7 @@
 #include "numbers.h"
 #include "team.h"
 
+#include "packed.h"
 #include "product.h"
 
 #include "float_tiles.h"
