@@ -16,7 +16,7 @@ ifneq ($(TOY),)
 export BENCH_RESULTS ?= build/bench
 endif
 
-.PHONY: demo test test-slow test-builds test-oldest test-pinned lint bench-toy bench bench-cpu gpu-test gpu-bench gpu-tune
+.PHONY: demo test test-slow test-builds test-peer test-oldest test-pinned lint bench-toy bench bench-cpu gpu-test gpu-bench gpu-tune
 
 .venv/.base: pyproject.toml $(wildcard setup.py kernels/poebridge_kernels/cpu/src/*)
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "This needs Python 3.11 or later, but $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
@@ -45,7 +45,7 @@ demo: .venv/.base
 	@$(BIN)/python -m bench.demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not slow and not builds"
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not slow and not builds and not peer"
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m slow
@@ -55,10 +55,16 @@ test-slow: .venv/.dev
 test-builds: .venv/.dev
 	$(BIN)/pytest -q -m builds tests/native
 
+# GGUF files from llama.cpp's own converter and quantiser, with real weights too. It builds llama.cpp with cmake,
+# once, in about ten minutes.
+test-peer: .venv/.dev
+	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
+	$(BIN)/pytest -q -m peer tests/gguf_files
+
 # Triton 3.6's interpreter does not work with current numpy, so its kernels are only compiled here, for sm_90.
 # The tests that are left out check arithmetic, in which transformers has no part.
 test-oldest: $(OLDEST)/.done
-	$(OLD_PYTEST) $(SIDE_BY_SIDE) -m "not slow and not kernels and not builds" \
+	$(OLD_PYTEST) $(SIDE_BY_SIDE) -m "not slow and not kernels and not builds and not peer" \
 		$(addprefix --ignore=tests/,native backends engine/test_distributions.py test_ops.py test_tree_ops.py test_toy.py)
 	$(OLD_PYTEST) $(SIDE_BY_SIDE) tests/backends/test_compile.py -k wgmma
 
@@ -95,6 +101,7 @@ bench: .venv/.dev
 bench-cpu: .venv/.dev
 	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
+	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed-gguf.json --formats Q4_K_M
 	$(BIN)/python -m bench.cpu.rows docs/results/cpu-rows.json
 	POEBRIDGE_CPU=avx2 $(BIN)/python -m bench.cpu.speed docs/results/cpu-speed-avx2.json --quick
 	POEBRIDGE_CPU=avx2 $(BIN)/python -m bench.cpu.rows docs/results/cpu-rows-avx2.json

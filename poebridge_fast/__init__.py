@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .hf.generation import fast_generate, poe_bridge, release, warm_up
-    from .models.checkpoints.loading import load_target
+    from .models.checkpoints.loading import load_target, load_tokenizer
     from .models.drafters.loading import load_draft_model
     from .results import Candidate, Round, Stats
 
@@ -20,6 +20,7 @@ __all__ = [
     "fast_generate",
     "load_draft_model",
     "load_target",
+    "load_tokenizer",
     "poe_bridge",
     "release",
     "warm_up",
@@ -33,6 +34,7 @@ _HOMES = {
     "release": "hf.generation",
     "load_draft_model": "models.drafters.loading",
     "load_target": "models.checkpoints.loading",
+    "load_tokenizer": "models.checkpoints.loading",
     "Candidate": "results",
     "Round": "results",
     "Stats": "results",

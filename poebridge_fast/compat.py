@@ -1,6 +1,7 @@
 """Every private name of transformers, and of torch's modules, that the package relies on."""
 
 import re
+import struct
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -30,6 +31,39 @@ def declared_unused(model: Any, names: Iterable[str]) -> set[str]:
     lists = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) for module in model.modules())
     patterns = {pattern for each in lists for pattern in each or ()}
     return {name for name in names if any(re.search(pattern, name) for pattern in patterns)}
+
+
+def gguf_header(path: str) -> tuple[dict[str, Any], list[tuple[Any, ...]], int]:
+    """The metadata; each tensor's name, shape, type and offset; and where that table ends.
+
+    The public readers refuse a split file's later parts, and the gguf package takes seconds over the tokens.
+    """
+    from transformers.integrations.gguf import reader
+
+    blob, metadata, place = reader._mapped(path), {}, 24
+    tensors, entries = struct.unpack_from("<QQ", blob, 8)
+    for _ in range(entries):
+        key, place = reader._read_string(blob, place)
+        metadata[key], place = reader._read_value(blob, place + 4, *struct.unpack_from("<I", blob, place))
+    table, end = reader._read_tensor_table(blob, tensors, place)
+    return metadata, list(table), end
+
+
+def gguf_tokenizer(path: str) -> tuple[Any, dict[str, Any], dict[str, Any], Iterable[str]]:
+    """Its backend, its description, its settings, and the ways to split a text that transformers knows."""
+    from transformers.integrations.gguf import gguf_tokenizer_mapping as own
+
+    if not hasattr(own, "GGUF_PRE_TOKENIZER_SPLITS"):
+        raise ValueError(
+            "this release of transformers would give a GGUF's text other tokens: upgrade it to 5.27"
+        )
+    architecture, described, settings = own.get_gguf_tokenizer(path)
+    return (
+        own.convert_gguf_tokenizer(architecture, described)[0],
+        described,
+        settings,
+        own.GGUF_PRE_TOKENIZER_SPLITS,
+    )
 
 
 def pad_id(config: GenerationConfig) -> int | None:

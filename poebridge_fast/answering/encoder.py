@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
-import transformers
-
 from ..chat import chats, grammar, infill, token_bytes
 from ..chat.form import Form
 from ..chat.rendering import Renderer
-from ..models.checkpoints.loading import find_tokenizer, load_with_tokenizer
+from ..models.checkpoints.checkpoint import Checkpoint
+from ..models.checkpoints.loading import load_with_tokenizer
 from ..models.fallback.abilities import position_limit
 from .prompt import Prompt
 from .settings import OPEN_BUDGET, TEXT_SHAPES, Settings
@@ -65,10 +64,13 @@ class Encoder:
         chat_template: bool | str,  # whether to use the target's, or the text of another
         thinks: bool = True,
         flags: Settings | None = None,  # over a prompt's own settings
+        adapter: str | None = None,
     ) -> None:
         """Unless it `thinks`, a template's `enable_thinking` is off by default."""
         # Where this fails, the loader names the cause, and does so before it reads any weights.
-        unloaded, self._tokenizer = _without_weights(target) or load_with_tokenizer(target, "cpu")
+        unloaded, self._tokenizer = _without_weights(target, adapter) or load_with_tokenizer(
+            target, "cpu", adapter=adapter
+        )
         self.positions, self._defaults, self.flags = position_limit(unloaded), defaults, flags or Settings()
         self._vocab_size = unloaded.config.get_text_config().vocab_size
         self._added, self._is_live = token_bytes.special(self._tokenizer), False
@@ -248,14 +250,12 @@ def _plain(prompt: Prompt, settings: Settings) -> str:
     raise ValueError(f"{prompt.origin} has {need}, but no chat template is in use: {remedy}")
 
 
-def _without_weights(name: str) -> tuple[Any, Any] | None:
-    """A target without its weights, and its tokenizer."""
+def _without_weights(name: str, adapter: str | None) -> tuple[Any, Any] | None:
+    """A target without its weights, and its tokenizer. None for a drafter."""
+    checkpoint = Checkpoint(name, adapter)
+    if checkpoint.is_trained_drafter or any(a.endswith("MaskedLM") for a in checkpoint.architectures):
+        return None
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception:
+        return SimpleNamespace(config=checkpoint.config()), checkpoint.tokenizer()
+    except ValueError:
         return None
-    if hasattr(config, "dflash_config") or any(a.endswith("MaskedLM") for a in config.architectures or ()):
-        return None
-    unloaded = SimpleNamespace(name_or_path=name, config=config)
-    tokenizer = find_tokenizer(unloaded)
-    return None if tokenizer is None or tokenizer.chat_template == "" else (unloaded, tokenizer)

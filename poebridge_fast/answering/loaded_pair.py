@@ -36,6 +36,7 @@ class Placed:
     device: str
     dtype: str | None
     quantize: str | None = None
+    adapter: str | None = None  # a target's
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,11 @@ class LoadedPair:
             path = presets.draft_path(draft.name)
             self.draft = load_draft_model(path, draft.device, draft.dtype, quantize=draft.quantize)
         self.model, self.tokenizer = load_with_tokenizer(
-            presets.target_path(target.name), target.device, target.dtype, quantize=target.quantize
+            presets.target_path(target.name),
+            target.device,
+            target.dtype,
+            quantize=target.quantize,
+            adapter=target.adapter,
         )
         self.draft = self.draft.for_target(self.model)
         self._config = Defaults.of(self.model, top_k=0)  # a plan has read the config's, which may be -1

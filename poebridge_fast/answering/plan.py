@@ -24,7 +24,7 @@ class Plan:
     @cached_property
     def encoder(self) -> Encoder:
         path = presets.target_path(self.target.name)
-        return Encoder(path, self.defaults, self.chat_template, self.thinks, self.flags)
+        return Encoder(path, self.defaults, self.chat_template, self.thinks, self.flags, self.target.adapter)
 
     def settings(self, own: Settings | None = None) -> Settings:
         """Those that apply to a record, by default to one with none of its own."""

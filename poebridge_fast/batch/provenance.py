@@ -7,7 +7,7 @@ weights. If a file has no `digests`, the model's name must match, or its old fol
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .. import presets
@@ -15,12 +15,18 @@ from ..answering.fields import FIELDS, TEMPLATE
 from ..answering.plan import Plan
 from ..answering.settings import NAMES
 from ..config import OPTIONS
+from ..models.checkpoints import files
+from ..models.checkpoints.adapter import Adapter
 from ..models.checkpoints.checkpoint import Checkpoint
 from .answers import Answers
 from .prompts import FilePrompt
 from .upgrade import FORMAT, Json, Made, recorded, upgraded
 
-_PATHS = {"draft": presets.draft_path, "target": presets.target_path}
+_PATHS: dict[str, Callable[[str], str]] = {
+    "draft": presets.draft_path,
+    "target": presets.target_path,
+    "adapter": str,
+}
 _FLAGS = (
     *(name for name in OPTIONS if name not in NAMES),
     "dtype",
@@ -106,7 +112,7 @@ def _changes(run: Run, prompt: FilePrompt, line: Made) -> Iterator[str]:
 def _other_models(models: Json, digests: dict[str, str], line: Made) -> Iterator[str]:
     for role, name in models.items():
         before, digest = str(line.models.get(role)), line.digests.get(role)
-        if digest is None and before != name and os.path.isdir(_PATHS[role](before)):
+        if digest is None and before != name and os.path.exists(_PATHS[role](before)):
             digest = _digest(role, before)
         if digest != digests[role] and (digest is not None or before != name):
             yield (
@@ -119,6 +125,8 @@ def _other_models(models: Json, digests: dict[str, str], line: Made) -> Iterator
 def _digest(role: str, name: str) -> str:
     if (role, name) == ("draft", presets.NO_DRAFTER):
         return name
+    if role == "adapter":
+        return files.digest(Adapter(name, {}).paths())
     return Checkpoint(_PATHS[role](name)).digest()
 
 

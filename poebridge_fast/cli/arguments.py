@@ -15,6 +15,8 @@ from ..presets import NO_DRAFTER, TOY, TOY_BLOCK
 from . import defaults
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+TARGET_HELP = f"the target: a hub name, a folder, a GGUF file, owner/repo:Q4_K_M, or the bundled '{TOY}'"
+ADAPTER_HELP = "a LoRA, which is merged into the target before any rounding"
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, has_presets: bool = False) -> None:
@@ -26,7 +28,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, has_presets: bool = Fal
         help=f"the drafter: a hub name, a folder, the bundled '{TOY}' or '{TOY_BLOCK}', or "
         f"'{NO_DRAFTER}' for the lookup alone (default: {draft})",
     )
-    add("--target", metavar="NAME", help=f"the target: a hub name, a folder, or '{TOY}' for the bundled one")
+    add("--target", metavar="NAME", help=TARGET_HELP)
+    add("--adapter", metavar="NAME", help=ADAPTER_HELP)
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--draft-device", metavar="DEVICE", help="the drafter's (default: as --device)")
     add("--dtype", choices=DTYPES, help="auto is the checkpoint's (default: auto)")
@@ -135,6 +138,8 @@ def check_input_flags(args: argparse.Namespace) -> None:
 
 def check_pair_flags(args: argparse.Namespace) -> None:
     """For a command that runs one pair with one set of decoding flags."""
+    if args.adapter is not None and args.target is None:
+        raise ValueError("--adapter needs --target; or give the adapter as --target, if it names its base")
     if args.draft is not None and args.target is None:
         raise ValueError("--draft needs --target")
     check_model_flags(args)

@@ -8,7 +8,7 @@ from typing import Any
 from .. import __version__, presets
 from ..config import BACKENDS, FORMATS, OPTIONS, TARGET_FORMATS
 from . import terminal
-from .arguments import DTYPES, given
+from .arguments import ADAPTER_HELP, DTYPES, given
 
 
 def add_parser(subparsers: Any) -> None:
@@ -17,6 +17,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--target", metavar="NAME", help="check this model instead, without weights, and suggest a drafter"
     )
+    parser.add_argument("--adapter", metavar="NAME", help=ADAPTER_HELP)
     parser.add_argument("--draft", metavar="NAME", help="check it with this drafter")
     parser.add_argument("--dtype", choices=DTYPES, help="of that pair (default: auto, the checkpoint's)")
     parser.add_argument(
@@ -40,7 +41,7 @@ def _version(package: str) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.target is None and (flags := list(given(args, ("draft", "dtype", "quantize")))):
+    if args.target is None and (flags := list(given(args, ("draft", "adapter", "dtype", "quantize")))):
         raise ValueError(f"--{flags[0]} needs --target")
     if args.draft_quantize is not None and args.draft in (None, presets.NO_DRAFTER):
         raise ValueError("--draft-quantize needs a drafter in --draft")
@@ -86,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         terminal.quiet_libraries()
         draft = None if args.draft == presets.NO_DRAFTER else args.draft
         lines, fits = describe(
-            draft, args.target, device, dtype, captures, args.quantize, args.draft_quantize
+            draft, args.target, device, dtype, captures, args.quantize, args.draft_quantize, args.adapter
         )
         print(terminal.printable("\n".join(f"{topic:<16}{text}" for topic, text in lines)))
         return int(not fits)

@@ -22,7 +22,7 @@ def notice(names: Sequence[str]) -> str | None:
 
 
 def _missing_bytes(name: str, target: str) -> int:
-    if name == presets.NO_DRAFTER or Path(presets.draft_path(name)).is_dir():
+    if name == presets.NO_DRAFTER or Path(presets.draft_path(name)).exists():
         return 0
     try:
         config = try_to_load_from_cache(name, "config.json")

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from .. import devices, presets
 from ..models.checkpoints.loading import why_not_quantizable
 from ..models.drafters.base import DrafterSpec
-from ..models.drafters.loading import drafter_at, offered_for, spec_named, spec_of
+from ..models.drafters.known import offered_for
+from ..models.drafters.loading import drafter_at, spec_named, spec_of
 from ..models.drafters.lookup import LOOKUP
 from . import placement, terminal, torchrun
 

@@ -131,7 +131,7 @@ def compare(
         method=methods[0].name,
         batch_size=setup.batch_size,
         chat_template_args=args.chat_template_args,
-        **arguments.given(args, ("dtype", "draft_dtype", "quantize", "draft_quantize")),
+        **arguments.given(args, ("dtype", "draft_dtype", "quantize", "draft_quantize", "adapter")),
         **_places(args, (setup.target,) if draft is None else (draft, setup.target)),
     )
     if setup.chat_template and not lm.tokenizer.chat_template:
@@ -143,7 +143,7 @@ def compare(
 
     machine = environment(lm.model, "lm-eval") | {"processes": lm.world_size}
     record = {"setup": asdict(setup), "sampling": sampling, "environment": machine}
-    record |= arguments.given(args, ("quantize", "draft_quantize"))
+    record |= arguments.given(args, ("quantize", "draft_quantize", "adapter"))
     results: list[report.Result] = []
     try:
         for number, method in enumerate(methods, 1):

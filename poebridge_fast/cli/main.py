@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..checks import naming
-from . import chat, compare, doctor, evaluate, generate, serve, sweep, terminal
+from . import chat, compare, doctor, evaluate, generate, quantize, serve, sweep, terminal
 
-COMMANDS = (generate, chat, serve, compare, evaluate, sweep, doctor)
+COMMANDS = (generate, chat, serve, compare, evaluate, sweep, quantize, doctor)
 FAILED, BAD_USAGE = 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 

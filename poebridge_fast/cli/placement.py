@@ -80,7 +80,7 @@ def fitted(
 def _choices(args: argparse.Namespace, names: tuple[str, ...], gpus: list[str]) -> list[Choice]:
     """All that the flags leave open, the preferred first."""
     targets = [
-        Placed(names[-1], device, args.dtype, args.quantize)
+        Placed(names[-1], device, args.dtype, args.quantize, args.adapter)
         for device in _devices("--device", args.device, gpus)
     ]
     if len(names) == 1:

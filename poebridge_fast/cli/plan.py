@@ -35,7 +35,7 @@ def plan_of(
     thinks = drafter.spec.drafts_thoughts or (
         args.draft is None if keeps_thinking is None else keeps_thinking
     )
-    sampling = _own_sampling(target.name) if drafter.spec.trees else presets.SAMPLING
+    sampling = _own_sampling(target) if drafter.spec.trees else presets.SAMPLING
     over = presets.settings(draft.name, target.name) | (defaults or {})
     over = {"do_sample": None} | over if "temperature" in over else over
     given: dict[str, Any] = {"max_new_tokens": budget} | sampling | over
@@ -96,16 +96,17 @@ def _provenance(
     settings |= {name: None if form == "none" else form for name, form in formats.items()}
     bundled = (presets.TOY, presets.TOY_BLOCK, presets.NO_DRAFTER)
     models = {
-        role: os.path.abspath(name) if name not in bundled and os.path.isdir(name) else name
-        for role, name in (("draft", draft.name), ("target", target.name))
+        role: os.path.abspath(name) if name not in bundled and os.path.exists(name) else name
+        for role, name in (("draft", draft.name), ("target", target.name), ("adapter", target.adapter))
+        if name is not None
     }
     return {"models": models, "settings": settings | {"chat_template": not args.no_chat_template}}
 
 
-def _own_sampling(target: str) -> dict[str, Any]:
+def _own_sampling(target: Placed) -> dict[str, Any]:
     """What generate() would use for this target."""
-    checkpoint, file = Checkpoint(presets.target_path(target)), "generation_config.json"
-    stored = checkpoint.read_json(file) if checkpoint.has(file) else checkpoint.settings
+    checkpoint = Checkpoint(presets.target_path(target.name), target.adapter)
+    stored = checkpoint.settings if (found := checkpoint.generation_settings()) is None else found
     own = (
         {"min_p": 0.0} | compat.GENERATION_DEFAULTS | {name: x for name, x in stored.items() if x is not None}
     )

@@ -57,6 +57,7 @@ class PoeBridgeLM(HFLM):
         draft_quantize: str | None = None,
         quantize: str | None = None,
         chat_template_args: dict[str, Any] | None = None,
+        adapter: str | None = None,
         **options: Any,
     ) -> None:
         chosen = Method.named(method, Options(**options), tokens_per_step)
@@ -74,7 +75,7 @@ class PoeBridgeLM(HFLM):
                 )
             device = str(accelerator.device)
         model, tokenizer = load_with_tokenizer(
-            presets.target_path(pretrained), device, dtype, quantize=quantize
+            presets.target_path(pretrained), device, dtype, quantize=quantize, adapter=adapter
         )
         self.draft_model, self._drafts = LOOKUP, draft is not None
         if draft is not None and draft != presets.NO_DRAFTER:

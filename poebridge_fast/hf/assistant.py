@@ -4,8 +4,8 @@ import weakref
 from typing import Any
 
 from .. import compat
-from ..models.checkpoints.checkpoint import ASSISTANT_TYPES
-from ..models.checkpoints.loading import find_tokenizer
+from ..models.checkpoints.checkpoint import find_tokenizer
+from ..models.checkpoints.folder import ASSISTANT_TYPES
 from ..models.drafters.assistant import AssistantDraftModel
 from ..models.drafters.base import DraftModel
 from ..models.drafters.causal import CausalDraftModel

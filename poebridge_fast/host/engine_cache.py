@@ -43,7 +43,7 @@ from ..engine.interfaces import EngineConfig
 from ..engine.method import Method
 from ..engine.prefixes import Prefix
 from ..engine.sequence import Workload
-from ..models.checkpoints.loading import find_tokenizer
+from ..models.checkpoints.checkpoint import find_tokenizer
 from ..models.drafters.base import DraftModel
 from ..models.fallback import coverage, edits, route
 from ..models.families.borrowing import device_of

@@ -16,7 +16,8 @@ import transformers
 from .. import backends, compat, devices, presets
 from ..engine.snapshots import most_snapshots
 from .builders import room_for
-from .checkpoints.checkpoint import OTHER_MODALITY, Checkpoint
+from .checkpoints.checkpoint import Checkpoint
+from .checkpoints.files import OTHER_MODALITY
 from .checkpoints.loading import Device, Dtype, load_model, placement, why_not_quantizable
 from .checkpoints.stored_weights import is_widened
 from .decoder.cache import Cache, Room

@@ -10,7 +10,8 @@ from ..models.checkpoints.checkpoint import Checkpoint
 from ..models.checkpoints.loading import Dtype, format_named, target_format, target_from
 from ..models.checkpoints.stored_weights import is_widened
 from ..models.drafters.base import BY_DRAFTER
-from ..models.drafters.loading import drafter_at, drafter_from, offered_for
+from ..models.drafters.known import offered_for
+from ..models.drafters.loading import drafter_at, drafter_from
 from ..models.fallback.route import Route, read
 from ..models.memory import META, Footprint, allowance
 from ..models.pair import Pair, swap_doubt
@@ -28,9 +29,10 @@ def describe(
     captures: bool,
     quantize: str | None = None,
     draft_quantize: str | None = None,
+    adapter: str | None = None,
 ) -> tuple[list[tuple[str, str]], bool]:
     """Lines of topic and text, and whether the weights fit. A pair that cannot run raises."""
-    checkpoint = Checkpoint(presets.target_path(target_name))
+    checkpoint = Checkpoint(presets.target_path(target_name), adapter)
     model, tokenizer = target_from(checkpoint, META, dtype, target_format(quantize, device))
     target = Footprint.of(model, checkpoint), quantize
     if draft_name is None:

@@ -1,13 +1,16 @@
 """Writes tests/data/mini-stored: tiny quantised checkpoints from their makers' own code, with their logits.
 
-It needs compressed-tensors and autoawq on the path, which no test does: python -m tests.models.record_stored
+It needs autoawq, auto-gptq and compressed-tensors 0.16, which still has activation order, on the path:
+python -m tests.models.record_stored
 The logits are transformers', in float32, from the weights that the maker's code unpacks.
 """
 
 import importlib.util
+import re
 import shutil
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import torch
@@ -55,6 +58,17 @@ def fp8(inputs, **weights):
     return {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
 
 
+def shuffled_groups(name, inputs, group):
+    """Each input's. GPTQ sorts by the inputs' sizes, so modules with the same input have the same order."""
+    seed = zlib.crc32(re.sub(r"[qkv]_proj|(gate|up)_proj", "", name).encode())
+    return (torch.randperm(inputs, generator=torch.Generator().manual_seed(seed)) // group).int()
+
+
+def in_float32(model):
+    model.float().model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    return model
+
+
 def compressed(model, folder, *groups, ignore=("lm_head",)):
     """Rounds to the nearest level, with compressed-tensors. Returns the model that transformers unpacks."""
     from compressed_tensors import ModelCompressor
@@ -63,10 +77,14 @@ def compressed(model, folder, *groups, ignore=("lm_head",)):
 
     config = QuantizationConfig(config_groups={f"group_{i}": g for i, g in enumerate(groups)}, ignore=ignore)
     apply_quantization_config(model, config)
-    for module in model.modules():
+    for name, module in model.named_modules():
         if hasattr(module, "weight_scale"):
             rows, columns = torch.atleast_2d(module.weight_scale).shape
-            blocks = module.weight.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+            weight = module.weight
+            if hasattr(module, "weight_g_idx"):
+                module.weight_g_idx.data = shuffled_groups(name, weight.shape[1], weight.shape[1] // columns)
+                weight = weight[:, module.weight_g_idx.argsort()]
+            blocks = weight.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
             ends = blocks.amin((1, 3)), blocks.amax((1, 3))
             scales, zeros = calculate_qparams(*ends, module.quantization_scheme.weights)
             module.weight_scale.data = scales.view_as(module.weight_scale).to(module.weight_scale)
@@ -77,6 +95,11 @@ def compressed(model, folder, *groups, ignore=("lm_head",)):
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
+    if any(group["weights"].get("actorder") for group in groups):  # transformers would drop the order
+        compressor.decompress_model(model := in_float32(model))
+        for module in model.modules():
+            module.quantization_enabled = False
+        return model
     # `dequantize` keeps the inputs from being rounded, but fails on several groups.
     return _unpacked(folder, transformers.CompressedTensorsConfig(dequantize=len(groups) == 1))
 
@@ -126,12 +149,48 @@ def awq(model, folder, group, plain=()):
     return model
 
 
+def gptq(model, folder, group, is_symmetric, is_ordered):
+    """AutoGPTQ both packs and unpacks. It gave every module a bias, until 0.7."""
+    sys.modules.setdefault(
+        "auto_gptq", importlib.util.module_from_spec(importlib.util.find_spec("auto_gptq"))
+    )
+    from auto_gptq.nn_modules.qlinear.qlinear_cuda import QuantLinear
+
+    model.save_pretrained(folder)
+    tensors = {name: x.clone() for name, x in model.state_dict().items()}
+    for name, module in ((name, m) for name, m in model.named_modules() if name.endswith("_proj")):
+        (outputs, inputs), weight = module.weight.shape, module.weight.detach()
+        g_idx = shuffled_groups(name, inputs, group) if is_ordered else torch.arange(inputs).int() // group
+        low, high = weight[:, g_idx.argsort()].unflatten(1, (-1, group)).aminmax(dim=2)
+        scales = (2 * high.maximum(-low) if is_symmetric else high - low) / 15
+        zeros = torch.full_like(scales, 8) if is_symmetric else (-low / scales).round().clamp(1, 15)
+        levels = ((weight / scales[:, g_idx]).round() + zeros[:, g_idx]).clamp(0, 15)
+        module.weight.data = (levels - zeros[:, g_idx]) * scales[:, g_idx]
+        (made := QuantLinear(4, group, inputs, outputs, bias=True)).pack(module, scales, zeros, g_idx)
+        del tensors[f"{name}.weight"]
+        tensors |= made.state_dict(prefix=f"{name}.")
+        made.bias = None
+        module.weight.data = made.float()(torch.eye(inputs)).T
+    edit_weights(folder, lambda _: tensors)
+    config = {"quant_method": "gptq", "bits": 4, "group_size": group}
+    edit_json(
+        folder / "config.json", quantization_config=config | {"sym": is_symmetric, "desc_act": is_ordered}
+    )
+    return in_float32(model)
+
+
+ORDERED = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 96}
 WIDE = {"intermediate_size": 256}
 ASYMMETRIC = {"group_size": 32, "symmetric": False}
 RECIPES = {
     "awq": lambda to: awq(tiny("qwen2", torch.float16, head_dim=32, intermediate_size=64), to, 32),
     "awq-64-partly": lambda to: awq(
         tiny("qwen3", torch.float16, intermediate_size=128), to, 64, ALL_BUT_DOWN
+    ),
+    "gptq": lambda to: gptq(tiny("qwen2", torch.float16, **ORDERED), to, 32, True, False),
+    "gptq-ordered": lambda to: gptq(tiny("qwen2", torch.float16, **ORDERED), to, 32, False, True),
+    "w4a16-ordered": lambda to: compressed(
+        tiny("qwen2", **ORDERED), to, int4(group_size=32, actorder="group")
     ),
     "w4a16": lambda to: compressed(
         tiny("llama", **WIDE), to, int4(group_size=32), int4("re:.*down_proj", group_size=128)

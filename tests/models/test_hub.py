@@ -16,7 +16,8 @@ import pytest
 import torch
 
 from poebridge_fast import load_draft_model, load_target, toy
-from poebridge_fast.models.checkpoints.loading import find_tokenizer, load_with_tokenizer
+from poebridge_fast.models.checkpoints.checkpoint import find_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 
 TOKEN, COMMIT = "hf_only_for_this_test", "1" * 40
 DRAFTS = {"masked": toy.DRAFT, "block": toy.BLOCK_DRAFT, "causal": toy.TARGET}

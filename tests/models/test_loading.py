@@ -14,7 +14,8 @@ from transformers.models.auto import tokenization_auto
 
 from poebridge_fast import devices, fast_generate, load_draft_model, load_target, toy
 from poebridge_fast.cli.main import main
-from poebridge_fast.models.checkpoints.loading import find_tokenizer, load_with_tokenizer
+from poebridge_fast.models.checkpoints.checkpoint import find_tokenizer
+from poebridge_fast.models.checkpoints.loading import load_with_tokenizer
 from poebridge_fast.models.fallback import route
 from poebridge_fast.models.families import borrowing
 

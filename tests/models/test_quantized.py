@@ -155,7 +155,7 @@ def test_refusals_name_their_cause(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="a hub name or a folder, not a Qwen2ForCausalLM"):
         load_target(factory.tiny_target(), quantize="int8")
     with pytest.raises(ValueError, match="cannot be saved"):
-        load_target(toy.TARGET, "cpu", quantize="int8").save_pretrained(tmp_path / "out")
+        load_draft_model(toy.DRAFT, "cpu", quantize="int8").model.save_pretrained(tmp_path / "out")
     assert not list((tmp_path / "out").glob("*.safetensors"))
     monkeypatch.setattr(backends, "has_native", lambda: False)
     with pytest.raises(ValueError, match="needs the native CPU kernels; install this package again"):

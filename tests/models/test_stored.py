@@ -154,10 +154,17 @@ def test_it_is_not_rounded_again(stored, load):
         ("awq", {"zero_point": False}, "without zero points"),
         ("awq", {"group_size": 16}, "groups of 16"),
         ("awq", {"group_size": "32"}, "groups of '32'"),
-        ("awq", {"quant_method": "gptq"}, "'gptq'"),
+        ("awq", {"quant_method": "hqq"}, "'hqq'"),
+        ("gptq", {"bits": 3}, "GPTQ to 3 bits"),
+        ("gptq", {"bits": 8, "sym": False}, "8 bits with zero points"),
+        ("gptq", {"checkpoint_format": "marlin"}, "'marlin' format"),
+        ("gptq", {"is_marlin_format": True}, "'marlin' format"),
+        ("gptq", {"pack_dtype": "int16"}, "words of 'int16'"),
+        ("gptq", {"group_size": 16}, "groups of 16"),
+        ("gptq", {"dynamic": {"+:.*q_proj": {"bits": 2}}}, "GPTQ to 2 bits"),
         ("awq", {"modules_to_not_convert": 3}, "malformed"),
-        ("w4a16", {"weights": {"actorder": "group"}}, "activation order"),
-        ("w4a16", {"weights": {"num_bits": 8}}, "int8"),
+        ("fp8-channel", {"weights": {"actorder": "group"}}, "activation order"),
+        ("w4a16", {"weights": {"num_bits": 8, "symmetric": False}}, "int8"),
         ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("w4a16", {"input_activations": {"num_bits": 8, "type": "int"}}, "int4 with int8 inputs"),
         ("w4a16", {"output_activations": {"num_bits": 8}}, "output_activations"),
@@ -327,7 +334,8 @@ def test_a_tensor_of_zeros_brings_a_warning(stored, tensor):
 
 
 @pytest.mark.parametrize(
-    "name", ["awq-64-partly", "w4a16", "w4a16-channel-partly", "w4a16-image-text", "fp8-blocks"]
+    "name",
+    ["awq-64-partly", "gptq-ordered", "w4a16", "w4a16-channel-partly", "w4a16-image-text", "fp8-blocks"],
 )
 def test_its_size_and_route_are_known_from_its_config(stored, name):
     model = load_target(folder := stored(name), "cpu")

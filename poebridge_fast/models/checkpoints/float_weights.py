@@ -42,6 +42,10 @@ class FloatWeights:
             else:
                 self._find(names, tensor)
 
+    def key_of(self, name: str) -> str:
+        """The first stored tensor that holds the model's tensor with this name."""
+        return self._sources[name][0][0]
+
     def read(self, name: str, rows: slice) -> Tensor:
         """Some rows of the model's tensor with this name. It refuses what is not finite."""
         source = self._sources[name]
@@ -70,7 +74,7 @@ class FloatWeights:
     def warn_of_zeros(self) -> None:
         """Once all are read."""
         large = matrices({names[0]: tensor for tensor, names in self.aliases.items()})
-        keys = {key for name in large for key, _ in self._sources[name]}
+        keys = {key for name in large for key, _ in self._sources[name] if key in self._extremes}
         self._checkpoint.check_extremes(self._dtype, self._extremes, keys)
 
     def _find(self, names: list[str], tensor: Tensor) -> None:

@@ -1,8 +1,4 @@
-"""Loading a target, and the steps that drafters share.
-
-No code from a checkpoint ever runs. Only safetensors are read, but for a trained drafter that has none, whose
-`pytorch_model.bin` is read with `weights_only=True`.
-"""
+"""Loading a target, and the steps that drafters share."""
 
 import os
 from typing import Any, Unpack
@@ -10,21 +6,20 @@ from typing import Any, Unpack
 import jinja2
 import torch
 import transformers
-from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from ... import checks, compat, devices
 from ...config import FORMATS, TARGET_FORMATS
 from ..families import BY_MODEL_TYPE, NAMES, body_of
 from ..weights import huge_pages, lossless
 from ..weights.formats import QUANTIZED, Quantized
-from ..weights.quantized import replace_modules
-from ..weights.stacked import stacked_if_quantized
-from . import places, stored_weights
-from .checkpoint import Checkpoint, first_line
+from . import places
+from .checkpoint import Checkpoint
+from .files import first_line
 from .float_weights import check_experts
+from .folder import Folder
 from .hub import HubArguments, checked
 from .quantization_config import READABLE, Layout, OtherLayoutError, layout_of
-from .quantized_loading import fill
+from .quantized_loading import declare, fill
 
 # model_type -> the stock architecture that it is, and whether output i-1 predicts position i
 DIFFUSION_TYPES = {
@@ -46,9 +41,13 @@ def load_target(
     dtype: Dtype = None,
     *,
     quantize: str | None = None,
+    adapter: Name | None = None,
     **hub: Unpack[HubArguments],
 ) -> Any:
     """Load a causal LM, by default in the checkpoint's dtype, and on a GPU if there is one.
+
+    The name is a folder, a hub model, a GGUF file, or `owner/repo:Q4_K_M` for a GGUF on the hub. `adapter`
+    names a LoRA, which is merged before any rounding. An adapter's own name loads it onto its base.
 
     `quantize` is "int8", "int4" or "fp8". It rounds the weights as they are read, so the full
     model is never in memory, and `dtype` is then that of the norms and the cache. The result is a
@@ -61,12 +60,18 @@ def load_target(
     `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only`, `force_download` and `proxies` are as
     in `from_pretrained`. With any of them, the model's `name_or_path` is the local folder of its files.
 
-    A checkpoint that is stored in 4-bit AWQ, compressed-tensors W4A16 or FP8 keeps its own levels and scales,
-    and takes no `quantize`. Any other that is quantised is left to transformers, and to its maker's library.
+    A GGUF, or a checkpoint that is stored in AWQ, GPTQ, compressed-tensors W4A16 or FP8, keeps its own levels
+    and scales, and takes no `quantize`. Any other that is quantised is left to transformers, and to its
+    maker's library. A quantised model's `save_pretrained` writes compressed-tensors.
 
     Its generation config gains the end ids that it lacks: the chat's, and config.json's if it names none.
     """
-    return load_with_tokenizer(name_or_path, device, dtype, quantize=quantize, **hub)[0]
+    return load_with_tokenizer(name_or_path, device, dtype, quantize=quantize, adapter=adapter, **hub)[0]
+
+
+def load_tokenizer(name_or_path: Name, *, adapter: Name | None = None, **hub: Unpack[HubArguments]) -> Any:
+    """The tokenizer of what `load_target` loads by these names, such as a GGUF file's own."""
+    return checkpoint_at(name_or_path, hub, adapter).tokenizer()
 
 
 def load_with_tokenizer(
@@ -75,11 +80,12 @@ def load_with_tokenizer(
     dtype: Dtype = None,
     *,
     quantize: str | None = None,
+    adapter: Name | None = None,
     **hub: Unpack[HubArguments],
 ) -> tuple[Any, Any]:
     device, dtype = placement(device, dtype)
     form = target_format(quantize, device)
-    model, tokenizer = target_from(checkpoint_at(name_or_path, hub), device, dtype, form)
+    model, tokenizer = target_from(checkpoint_at(name_or_path, hub, adapter), device, dtype, form)
     if quantize == "lossless" and model.config.model_type in BY_MODEL_TYPE:
         lossless.shrink(body_of(model).layers)
     return model, tokenizer
@@ -98,14 +104,14 @@ def format_named(quantize: str | None, device: torch.device) -> Quantized | None
     return form
 
 
-def checkpoint_at(name_or_path: Name, hub: HubArguments) -> Checkpoint:
+def checkpoint_at(name_or_path: Name, hub: HubArguments, adapter: Name | None = None) -> Checkpoint:
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(
             f"name_or_path must be a hub name or a folder, not a {type(name_or_path).__name__}: "
             "the loaders read a checkpoint, and take no model that is loaded already"
         )
     name = os.fspath(name_or_path)
-    return Checkpoint(name, **checked(hub, name))
+    return Checkpoint(name, None if adapter is None else os.fspath(adapter), **checked(hub, name))
 
 
 def has_our_layers(checkpoint: Checkpoint) -> bool:
@@ -118,11 +124,11 @@ def has_our_layers(checkpoint: Checkpoint) -> bool:
 def why_not_quantizable(checkpoint: Checkpoint) -> str | None:
     if not has_our_layers(checkpoint):
         return f"a {checkpoint.settings['model_type']}"
-    return "quantised already" if checkpoint.quantization else None
+    return "quantised already" if checkpoint.is_quantized else None
 
 
 def check_quantizable(checkpoint: Checkpoint, form: Quantized | None) -> None:
-    if form is not None and checkpoint.quantization:
+    if form is not None and checkpoint.is_quantized:
         raise ValueError(f"{checkpoint.name} is quantised already, so leave out quantize={form.name!r}")
     if form is not None and (reason := why_not_quantizable(checkpoint)):
         raise ValueError(
@@ -141,7 +147,7 @@ def target_from(
     if not supports(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, kind):
         raise ValueError(f"{name} cannot be a target: transformers has no causal LM of model_type {kind!r}")
     check_quantizable(checkpoint, form)
-    tokenizer = stock_tokenizer(checkpoint)
+    tokenizer = checkpoint.tokenizer()
     _check_generation_config(checkpoint)
     turn_ends = _turn_ends(checkpoint, tokenizer)
     model = load_model(transformers.AutoModelForCausalLM, checkpoint, device, dtype, form)
@@ -150,17 +156,6 @@ def target_from(
     if (ends := list(dict.fromkeys(ends + turn_ends))) != own:
         model.generation_config.eos_token_id = ends
     return model, tokenizer
-
-
-def find_tokenizer(model: Any) -> Any:
-    """The tokenizer saved with a model, or None."""
-    if name := getattr(model, "name_or_path", None):
-        for local in (True, False):
-            try:
-                return load_tokenizer(transformers.AutoTokenizer, name, local_files_only=local)
-            except ValueError:
-                continue
-    return None
 
 
 def placement(device: Device, dtype: Dtype) -> tuple[torch.device, torch.dtype | str]:
@@ -178,8 +173,7 @@ def supports(mapping: Any, kind: str | None) -> bool:
 
 
 def _check_generation_config(checkpoint: Checkpoint) -> None:
-    file = "generation_config.json"
-    settings = checkpoint.read_json(file) if checkpoint.has(file) else {}
+    file, settings = "generation_config.json", checkpoint.generation_settings() or {}
     if not all(type(end) is int for end in _as_list(settings.get("eos_token_id"))):
         raise checkpoint.damaged(file, f"eos_token_id must be token ids, not {settings['eos_token_id']!r}")
 
@@ -188,15 +182,12 @@ def _turn_ends(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
     """A chat tokenizer's end token, and the special token that its template puts after an answer."""
     if tokenizer.chat_template is None:
         return []
-    template = "chat_template.jinja" if checkpoint.has("chat_template.jinja") else "tokenizer_config.json"
-    if template == "chat_template.jinja" and not tokenizer.chat_template:
-        raise checkpoint.damaged(template, "it is empty")
     ends, answer = _as_list(tokenizer.eos_token_id), "The last answer"
     chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": answer}]
     try:
         _, found, closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(answer)
     except jinja2.TemplateSyntaxError as error:
-        raise checkpoint.damaged(template, f"the chat template does not parse: {error}") from error
+        raise checkpoint.damaged("chat template", f"it does not parse: {error}") from error
     except Exception:  # a sound template may demand another kind of chat, and raises what it likes
         return ends
     special = ((i, token.content) for i, token in tokenizer.added_tokens_decoder.items() if token.special)
@@ -205,35 +196,6 @@ def _turn_ends(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
 
 def _as_list(ids: Any) -> list[int]:
     return [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
-
-
-def stock_tokenizer(checkpoint: Checkpoint) -> Any:
-    try:  # AutoTokenizer reads the config too, and would take the blame for it
-        transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
-    except Exception as error:  # its validation errors share no narrower class
-        raise checkpoint.damaged("config.json", error) from error
-    tokenizer = load_tokenizer(transformers.AutoTokenizer, checkpoint.name, **checkpoint.hub)
-    checkpoint.check_merges(tokenizer.get_added_vocab())
-    return tokenizer
-
-
-def load_tokenizer(loader: Any, name: str, **options: Any) -> Any:
-    if loader is transformers.AutoTokenizer:
-        # Or else a tekken.json brings mistral-common's class, which has no added tokens and no template.
-        options["mistral_format"] = False
-    try:
-        tokenizer = loader.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise ValueError(
-            f"the tokenizer of {name} is missing or does not load: {first_line(error)}"
-        ) from error
-    file = getattr(tokenizer, "vocab_file", None) or ""
-    if os.path.basename(file) == "tekken.json" and tokenizer.bos_token is None:  # no other tokenizer file
-        tokenizer = convert_tekken_tokenizer(file)
-        tokenizer.add_bos_token = True
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one from no files
-        raise ValueError(f"{name} has no tokenizer files")
-    return tokenizer
 
 
 def load_model(
@@ -247,7 +209,8 @@ def load_model(
     """On the meta device it has only the model's modules and sizes, and no weight is read."""
     if checkpoint.quantization:
         return _load_stored(loader, checkpoint, device, dtype, **options)
-    if (form is not None or checkpoint.is_part) and device.type != "meta":
+    is_ours = form is not None or (not checkpoint.is_stock and has_our_layers(checkpoint))
+    if checkpoint.files.has_blocks or (is_ours and device.type != "meta"):
         return _load_quantized(loader, checkpoint, device, dtype, form, **options)
     model = _load_stock(loader, checkpoint, device, dtype, **options)
     if device.type == "cpu":
@@ -283,12 +246,21 @@ def _load_stock(
     is_ours = checkpoint.settings["model_type"] in BY_MODEL_TYPE and not checkpoint.quantization
     if is_ours and any(map(places.ONE_EXPERT.search, stored)):
         check_experts(_text_model(loader, checkpoint, dtype, options.get("config")), checkpoint, stored)
+    files = checkpoint.files
+    source: str | None = checkpoint.source
+    if not isinstance(files, Folder):  # transformers takes the merged tensors, and nothing from the files
+        options |= {
+            "config": (config := checkpoint.config()),
+            "generation_config": _generation_config(checkpoint),
+        }
+        options["state_dict"] = {name: checkpoint.read(name, each) for name, each in stored.items()}
+        loader, source = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None
     try:
         # Naming the attention (None is the default) keeps config.json from choosing a kernel from the hub.
         model, report = loader.from_pretrained(
-            checkpoint.source,
+            source,
             dtype=dtype,
-            use_safetensors=not checkpoint.is_pickled,
+            use_safetensors=not (isinstance(files, Folder) and files.is_pickled),
             weights_only=True,
             trust_remote_code=False,
             attn_implementation=None,
@@ -298,6 +270,7 @@ def _load_stock(
         )
     except Exception as error:  # sizes or names that no model can have fail anywhere in its constructor
         raise _does_not_load(checkpoint, error) from error
+    model.name_or_path = model.config.name_or_path = checkpoint.source
     checkpoint.check_loaded(model, report, stored)
     checkpoint.check_values(model.to(device))
     return model.eval()
@@ -319,15 +292,18 @@ def _load_quantized(
         kinds = (x.kind for name, x in stored.items() if name.endswith(".weight"))  # a scale's may differ
         dtype = next((_STORED_DTYPES[kind] for kind in kinds if kind in _STORED_DTYPES), None)
     model = _text_model(loader, checkpoint, dtype, config)
-    if generation_config is None and model.can_generate() and checkpoint.has("generation_config.json"):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.source)
-    if isinstance(form, Layout) and device.type == "meta":
-        with stacked_if_quantized(model):
-            schemes = stored_weights.declared(model, checkpoint, form)
-            replace_modules(model, stored_weights.formats_of(model, schemes), device, lambda _: ())
+    if generation_config is None and model.can_generate():
+        model.generation_config = _generation_config(checkpoint) or model.generation_config
+    if device.type == "meta":
+        declare(model, checkpoint, form if isinstance(form, Layout) else None)
     else:
         fill(model, checkpoint, stored, form, device)
     return model.eval()
+
+
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    settings = checkpoint.generation_settings()
+    return None if settings is None else transformers.GenerationConfig.from_dict(settings)
 
 
 def _text_model(loader: Any, checkpoint: Checkpoint, dtype: Dtype, config: Any) -> Any:
@@ -340,7 +316,7 @@ def _text_model(loader: Any, checkpoint: Checkpoint, dtype: Dtype, config: Any) 
 
 def _text_config(checkpoint: Checkpoint) -> Any:
     """Of an image-text checkpoint, only the text model is quantised and loaded."""
-    whole = transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
+    whole = checkpoint.config()
     text = whole.get_text_config()
     names = ["name_or_path", "dtype", "eos_token_id"]
     loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(whole), None)
@@ -354,7 +330,7 @@ def _text_config(checkpoint: Checkpoint) -> Any:
 
 
 def _unloaded(loader: Any, checkpoint: Checkpoint, dtype: Dtype, config: Any) -> Any:
-    config = config or transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
+    config = config or checkpoint.config()
     dtype = (config.dtype or config.get_text_config().dtype) if dtype == "auto" else dtype
     with torch.device("meta"):
         return compat.from_config(loader, config, dtype).eval()

@@ -14,7 +14,7 @@ from .checkpoint import Checkpoint
 from .tensors import Stored
 
 ONE_EXPERT = re.compile(r"\.experts\.\d+\.")  # in a stored name
-_APART = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+APART = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Place(NamedTuple):
@@ -54,8 +54,15 @@ def ways(model: Any, checkpoint: Checkpoint, module: str) -> Iterator[list[Place
         return
     count = model.get_submodule(module.rpartition(".")[0]).num_experts
     for name in names:
-        parent, _, last = name.rpartition(".")
-        yield [Place(name, outputs // count, (count,), expert, last in _APART) for expert in range(count)]
-        if parts := _APART.get(last):
-            rows = outputs // count // len(parts)
-            yield [Place(f"{parent}.{expert}.{part}", rows) for expert in range(count) for part in parts]
+        is_bare = name.rpartition(".")[2] in APART
+        yield [Place(name, outputs // count, (count,), expert, is_bare) for expert in range(count)]
+        if is_bare:
+            yield apart(model, module, name)
+
+
+def apart(model: Any, module: str, name: str) -> list[Place]:
+    """For a stack of experts that is spelt `name`: a module for each expert's gate, up or down."""
+    (parent, _, last), stack = name.rpartition("."), model.get_submodule(module)
+    count, parts = model.get_submodule(module.rpartition(".")[0]).num_experts, APART[last]
+    rows = stack.out_features // count // len(parts)
+    return [Place(f"{parent}.{expert}.{part}", rows) for expert in range(count) for part in parts]

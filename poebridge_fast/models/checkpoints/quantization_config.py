@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..families import BY_MODEL_TYPE, NAMES
+from ..weights.formats import QUANTIZED
 from .checkpoint import Checkpoint
-from .schemes import Awq, Float8, PackedInt4, Scheme
+from .schemes import Awq, Float8, Gptq, Multiplied, PackedInts, Scheme
 
-READABLE = "4-bit AWQ (GEMM), compressed-tensors W4A16, and FP8"
+READABLE = "4-bit AWQ (GEMM), GPTQ, compressed-tensors W4A16, and FP8"
+# How a saved model names its config groups. Any other key there would be refused by compressed-tensors.
+OUR_GROUP = "poebridge_{}"
+OUR_EMBEDDINGS = "poebridge_int8_embeddings"  # beside the groups: the modules that are `Multiplied`
 _EVERY = ("Linear",)
 
 
@@ -88,6 +93,31 @@ def _awq(config: Mapping[str, Any]) -> Layout:
     return _for_all(config, Awq(_group(config.get("group_size", 128), 32)))
 
 
+def _gptq(config: Mapping[str, Any]) -> Layout:
+    """GPTQModel's `dynamic` gives some modules other settings, or with "-:" leaves them in floats."""
+    version = (config.get("checkpoint_format") or config.get("format") or "gptq").lower()
+    version = "marlin" if config.get("is_marlin_format") else version
+    _refuse_if(version not in ("gptq", "gptq_v2"), f"in GPTQ's {version!r} format")
+    _refuse_if(config.get("rotation"), "by GPTQ after a rotation")
+
+    def scheme(own: Mapping[str, Any]) -> Gptq:
+        bits, words = own["bits"], own.get("pack_dtype", "int32")
+        _refuse_if(words != "int32", f"by GPTQ into words of {words!r}")
+        _refuse_if(type(bits) is not int or bits not in (4, 8), f"by GPTQ to {bits!r} bits")
+        _refuse_if(bits == 8 and not own.get("sym", True), "by GPTQ to 8 bits with zero points")
+        group = _group(own.get("group_size", 128), 32)
+        return Gptq(group, int(version == "gptq"), bits=bits, needs_order=bool(group and own.get("desc_act")))
+
+    usual = _for_all(config, scheme(config))
+    rules, ignored = [*usual.rules], [x for x in usual.ignored if x != "lm_head" or not config.get("lm_head")]
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        if pattern.startswith("-:"):
+            ignored.append(f"re:{pattern[2:]}")
+        else:
+            rules.append(([f"re:{pattern.removeprefix('+:')}"], scheme({**config, **changes})))
+    return Layout(rules, ignored)
+
+
 def _fp8(config: Mapping[str, Any]) -> Layout:
     for name, usual in (("fmt", "e4m3"), ("scale_fmt", "float")):
         _refuse_if((config.get(name) or usual) != usual, f"to FP8 with {name}={config.get(name)!r}")
@@ -108,8 +138,12 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Layout:
     _refuse_if(sparsity != "dense", f"with sparsity, in the format {sparsity!r}")
     _refuse_if(config.get("kv_cache_scheme"), "with a quantised KV cache (kv_cache_scheme)")
     _refuse_if(config.get("transform_config"), "with transforms (transform_config)")
-    groups = config["config_groups"].values()
-    rules = [(each["targets"], _scheme(each, each.get("format") or config["format"])) for each in groups]
+    rules, ours = [], set(map(OUR_GROUP.format, QUANTIZED))
+    for name, group in config["config_groups"].items():
+        scheme = _scheme(group, group.get("format") or config["format"])
+        is_plain = group["weights"].get("symmetric", True) and not scheme.needs_order
+        rules.append((group["targets"], replace(scheme, is_ours=name in ours and is_plain)))
+    rules.append((config.get(OUR_EMBEDDINGS) or (), Multiplied(32, True, bits=8, is_ours=True)))
     return Layout(rules, config.get("ignore") or ())
 
 
@@ -119,11 +153,14 @@ def _scheme(group: Mapping[str, Any], stored_as: str) -> Scheme:
     weights, inputs = group["weights"], group.get("input_activations")
     kind, size, is_symmetric = _number(weights), weights.get("group_size"), weights.get("symmetric", True)
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
-    _refuse_if(weights.get("actorder") in ("group", "dynamic", True), "in activation order (actorder, g_idx)")
+    is_ordered = weights.get("actorder") in ("group", "dynamic", True)
+    _refuse_if(is_ordered and strategy != "group", f"in activation order by the strategy {strategy!r}")
     _refuse_if(group.get("output_activations"), "with quantised output_activations")
     _refuse_if(inputs and not kind == _number(inputs) == "float8", f"to {kind} with {_number(inputs)} inputs")
-    if (kind, stored_as) == ("int4", "pack-quantized") and strategy in ("group", "channel"):
-        return PackedInt4(_group(size, 32) if strategy == "group" else None, is_symmetric)
+    is_held = kind == "int4" or (kind == "int8" and is_symmetric)
+    if is_held and stored_as == "pack-quantized" and strategy in ("group", "channel"):
+        size = _group(size, 32) if strategy == "group" else None
+        return PackedInts(size, is_symmetric, bits=4 if kind == "int4" else 8, needs_order=is_ordered)
     if kind == "float8" and is_symmetric and stored_as != "pack-quantized":
         if strategy == "block":
             return _blocks(weights["block_structure"], "weight_scale", bool(inputs))
@@ -139,6 +176,7 @@ def _number(arguments: Mapping[str, Any] | None) -> str:
 _READERS: dict[Any, Callable[[Mapping[str, Any]], Layout]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
+    "gptq": _gptq,
     "fp8": _fp8,
     "fbgemm_fp8": _fbgemm,
 }

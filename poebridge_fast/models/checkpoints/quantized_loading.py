@@ -9,15 +9,16 @@ import torch
 from torch import nn
 
 from ... import compat
-from ..families import BY_MODEL_TYPE
+from ..families import BY_MODEL_TYPE, family_of
 from ..weights import packing
-from ..weights.formats import Quantized
+from ..weights.formats import FP8, Quantized
 from ..weights.huge_pages import allocator
 from ..weights.quantized import quantize, replace_modules
 from ..weights.stacked import stacked_if_quantized
-from . import stored_weights
+from . import saving, stored_weights
 from .checkpoint import Checkpoint
 from .float_weights import FloatWeights
+from .gguf.holding import hold
 from .quantization_config import Layout
 from .stored_weights import StoredWeight
 from .tensors import Stored
@@ -34,7 +35,8 @@ def fill(
 ) -> None:
     """`model` is on the meta device, and has the layers of one of the decoder's families.
 
-    `form` is the format to round it to, or the layout that it is stored in. None leaves it in floats.
+    `form` is the format to round it to, or the layout that it is stored in. None keeps a GGUF's blocks, and
+    leaves the rest in floats.
     """
     with stacked_if_quantized(model):
         kept = stored_weights.find(model, checkpoint, stored, form) if isinstance(form, Layout) else {}
@@ -45,9 +47,28 @@ def fill(
             _keep(model, checkpoint, kept, device)
         elif form is not None:
             quantize(model, form, device, floats.read)
+        elif checkpoint.files.has_blocks:
+            hold(model, checkpoint, floats, device)
         _read_the_rest(model, floats, device)
     floats.warn_of_zeros()
+    if form is None and not checkpoint.files.has_blocks:  # an ordinary model, which transformers can save
+        return
     packing.pack(model)
+    # A masked drafter has a family's class too, but would come back as a causal LM.
+    if family_of(model) is not None and checkpoint.settings["model_type"] in BY_MODEL_TYPE:
+        model.save_pretrained = saving.Saver(model, saving.Origin.of(checkpoint))
+
+
+def declare(model: Any, checkpoint: Checkpoint, layout: Layout | None) -> None:
+    """Give a meta model the modules that `fill` would, for this layout or for a GGUF's blocks."""
+    with stacked_if_quantized(model):
+        if layout is not None:
+            schemes = stored_weights.declared(model, checkpoint, layout)
+            replace_modules(model, stored_weights.formats_of(model, schemes), model.device, lambda _: ())
+        else:
+            floats = FloatWeights(model, checkpoint, stored := checkpoint.stored_tensors(), ())
+            _check(model, checkpoint, stored, floats, {})
+            hold(model, checkpoint, floats, model.device)
 
 
 def _check(
@@ -65,10 +86,19 @@ def _keep(model: Any, checkpoint: Checkpoint, kept: Kept, device: torch.device) 
     formats = stored_weights.formats_of(
         model, {name: {x.scheme for x in each} for name, each in kept.items()}
     )
-    held = {name: form for name, form in formats.items() if not stored_weights.is_widened(form, device)}
+    held = {
+        name: form
+        for name, form in formats.items()
+        # quantize="fp8" runs on a CPU too, and so does what was saved from it.
+        if (form is FP8 and device.type == "cpu" and kept[name][0].scheme.is_ours)
+        or not stored_weights.is_widened(form, device)
+    }
     replace_modules(
         model, held, device, lambda name: (x for part in kept[name] for x in part.held(held[name], device))
     )
+    for name in held:
+        if (order := kept[name][0].order) is not None:
+            model.get_submodule(name).order = order.to(device)
     for name in (name for name in kept if name not in held):
         module = model.get_submodule(name)
         weight = allocator(module.weight.nbytes, device)(module.weight)

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Read = Callable[..., Tensor]  # a module's stored tensor with this name; or, given slices, a part of it
@@ -19,10 +20,18 @@ class Expected(NamedTuple):
     kinds: tuple[str, ...]  # as safetensors names them
 
 
-def _nibbles(words: Tensor) -> Tensor:
-    """int32 [..., n] as uint8 [..., 8n], the lowest first."""
-    pairs = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
-    return torch.stack([pairs & 15, pairs >> 4], -1).view(*words.shape[:-1], -1)
+def fields_of(words: Tensor, bits: int = 4) -> Tensor:
+    """int32 [..., n] as uint8 [..., 8n], the lowest first; or as [..., 4n], with 8 bits."""
+    found = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+    found = torch.stack([found & 15, found >> 4], -1) if bits == 4 else found
+    return found.view(*words.shape[:-1], -1)
+
+
+def words_of(nibbles: Tensor) -> Tensor:
+    """The reverse, for 4 bits."""
+    padded = F.pad(nibbles, (0, -nibbles.shape[-1] % 8))
+    pairs = (padded[..., ::2] | padded[..., 1::2] << 4).flatten()
+    return pairs.view(torch.int32).view(*nibbles.shape[:-1], -1)
 
 
 def _pieces(n: int, size: int | None) -> int:
@@ -32,6 +41,10 @@ def _pieces(n: int, size: int | None) -> int:
 @dataclass(frozen=True)
 class Scheme(ABC):
     group: int | None  # the inputs that share a scale; None for all
+    bits: int = field(default=4, kw_only=True)  # of a level
+    is_ours: bool = field(default=False, kw_only=True)  # `quantize` rounded it, and it returns to that format
+    needs_order: bool = field(default=False, kw_only=True)  # the config says that its inputs have an order
+    order_name: ClassVar[str | None] = None  # of the tensor that may give each input's group
 
     @abstractmethod
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
@@ -81,35 +94,61 @@ class Awq(Scheme):
         return self._by_output(read("qzeros"))[:outputs]
 
     def _by_output(self, words: Tensor) -> Tensor:
-        by_word = _nibbles(words.T).unflatten(1, (-1, 8))
+        by_word = fields_of(words.T).unflatten(1, (-1, 8))
         return torch.stack([by_word[..., place] for place in _AWQ_NIBBLES], 1).flatten(0, 1)
 
 
 @dataclass(frozen=True)
-class PackedInt4(Scheme):
-    """compressed-tensors' pack-quantized. A word holds eight inputs' levels, or eight outputs' zeros."""
+class Gptq(Scheme):
+    """All is transposed. A word holds several inputs' levels, or several outputs' zeros."""
+
+    zero_offset: int  # the first version stores each zero point less one, and so a 0 as the highest level
+    order_name = "g_idx"
+
+    def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
+        groups, in_word = _pieces(inputs, self.group), 32 // self.bits
+        return {
+            "qweight": Expected(((_pieces(inputs, in_word), outputs),), ("I32",)),
+            "scales": Expected(((groups, outputs),), FLOATS),
+            "qzeros": Expected(((groups, _pieces(outputs, in_word)),), ("I32",)),
+        }
+
+    def levels(self, read: Read, rows: slice) -> Tensor:
+        return fields_of(read("qweight", _ALL, rows).T, self.bits)
+
+    def scales(self, read: Read, outputs: int) -> Tensor:
+        return read("scales").T
+
+    def zeros(self, read: Read, outputs: int) -> Tensor:
+        return (fields_of(read("qzeros"), self.bits).T[:outputs] + self.zero_offset) & 2**self.bits - 1
+
+
+@dataclass(frozen=True)
+class PackedInts(Scheme):
+    """compressed-tensors' pack-quantized. A word holds several inputs' levels, or eight outputs' zeros."""
 
     is_symmetric: bool
+    order_name = "weight_g_idx"
 
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
         groups = _pieces(inputs, self.group)
         zeros = {"weight_zero_point": Expected(((_pieces(outputs, 8), groups),), ("I32",))}
         return {
-            "weight_packed": Expected(((outputs, _pieces(inputs, 8)),), ("I32",)),
+            "weight_packed": Expected(((outputs, _pieces(inputs, 32 // self.bits)),), ("I32",)),
             "weight_scale": Expected(((outputs, groups),), FLOATS),
             **({} if self.is_symmetric else zeros),
         }
 
     def levels(self, read: Read, rows: slice) -> Tensor:
-        return _nibbles(read("weight_packed", rows))
+        return fields_of(read("weight_packed", rows), self.bits)
 
     def scales(self, read: Read, outputs: int) -> Tensor:
         return read("weight_scale")
 
     def zeros(self, read: Read, outputs: int) -> Tensor:
         if self.is_symmetric:
-            return torch.full_like(self.scales(read, outputs), 8, dtype=torch.uint8)
-        return _nibbles(read("weight_zero_point").T).T[:outputs]
+            return torch.full_like(self.scales(read, outputs), 2 ** (self.bits - 1), dtype=torch.uint8)
+        return fields_of(read("weight_zero_point").T).T[:outputs]
 
     @property
     def spare(self) -> tuple[str, ...]:
@@ -117,8 +156,32 @@ class PackedInt4(Scheme):
 
     @property
     def implied_zeros(self) -> dict[torch.dtype, int]:
-        """Packed, a zero point of 0 is the nibble 8."""
-        return {torch.int8: 0, torch.int32: 0x88888888 - 2**32} if self.is_symmetric else {}
+        """Packed, a zero point of 0 is the middle level."""
+        middles = 0x88888888 if self.bits == 4 else 0x80808080
+        return {torch.int8: 0, torch.int32: middles - 2**32} if self.is_symmetric else {}
+
+
+class Multiplied(PackedInts):
+    """An embedding in our int8. Few runtimes read a packed one, so it is stored as a plain bfloat16 weight.
+
+    That rounds each product by less than half a level, so dividing by the scales gives the levels back.
+    """
+
+    def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
+        return {
+            "weight": Expected(((outputs, inputs),), ("BF16",)),
+            "weight_scale": Expected(((outputs, _pieces(inputs, self.group)),), ("BF16",)),
+        }
+
+    def levels(self, read: Read, rows: slice) -> Tensor:
+        weight, scales = read("weight", rows), read("weight_scale", rows).float()[..., None]
+        weight = F.pad(weight, (0, -weight.shape[1] % (self.group or 1))).unflatten(1, (scales.shape[1], -1))
+        levels = (weight / scales).nan_to_num_(0).round_().clamp_(-128, 127)
+        if not torch.equal((levels * scales).bfloat16(), weight):
+            raise ArithmeticError(
+                "has changed since its scales were saved. Delete this file to load it as it is"
+            )
+        return levels.add_(128).byte().flatten(1)
 
 
 @dataclass(frozen=True)
@@ -128,6 +191,7 @@ class Float8(Scheme):
     height: int | None  # the outputs that share a scale; None for all
     scale_name: str = "weight_scale"
     rounds_inputs: bool = True  # its makers multiply in FP8
+    bits: int = field(default=8, kw_only=True)
 
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
         grid = (_pieces(outputs, self.height), _pieces(inputs, self.group))

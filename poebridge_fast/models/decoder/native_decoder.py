@@ -9,6 +9,7 @@ one before it on its path. So attention streams through memory with no mask, and
 see the nodes of earlier steps.
 """
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -125,8 +126,9 @@ class NativeDecoder(Decoder):
         if self._head is None or hidden.dtype != torch.float32:
             return super().logits(hidden)
         (steps, x, logits), out = self._head, hidden.new_empty(*hidden.shape[:-1], self._head[2].width)
-        assert hidden.shape[-1] == x.width
-        rows = hidden.flatten(0, -2)
+        head = self.weights.tokens.head
+        assert hidden.shape[-1] == x.width and is_native(head)
+        rows = head.in_order(hidden.flatten(0, -2))
         steps.program.run(len(rows), bound={x.operand: rows, logits.operand: out.flatten(0, -2)})
         return out
 
@@ -166,7 +168,8 @@ class NativeDecoder(Decoder):
             return None
         steps = self._steps()
         x, out = (Columns(steps.program.parameter(), width) for width in (head.inputs, head.outputs))
-        return steps, x, self.weights.finish_logits(steps.project(x, Projections.of(head), out)[0], steps)
+        unordered = Projections.of(replace(head, order=None))  # this program has no columns to gather into
+        return steps, x, self.weights.finish_logits(steps.project(x, unordered, out)[0], steps)
 
     @cached_property
     def _context_pass(self) -> NativeSteps:

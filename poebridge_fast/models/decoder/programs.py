@@ -116,14 +116,14 @@ class NativeSteps:
         for linear in group.linears:
             assert linear.inputs == x.width
             weight, form, own = self._weight(linear), matrix_of(linear).form, out.operand.at(first)
-            if form != prepared:
-                self.program.add(Op.PREPARE, x.width, x=x.operand, weight=weight)
+            if prepared is None or form != matrix_of(prepared).form or not linear.has_order_of(prepared):
+                self.program.add(Op.PREPARE, x.width, x=self._in_order(x, linear).operand, weight=weight)
             self.program.add(
                 Op.MATMUL, x.width, linear.outputs, weight=weight, out=own, fetching=fastest(form)
             )
             if linear.bias is not None:
                 biases.append((own, linear.bias))
-            first, prepared = first + linear.outputs, form
+            first, prepared = first + linear.outputs, linear
         for own, bias in biases:
             self.program.add(Op.BIAS, len(bias), x=own, weight=self.program.operand(bias))
         assert first == sum(group.sizes)
@@ -239,6 +239,13 @@ class NativeSteps:
 
     def _weight(self, linear: Linear) -> Operand:
         return self.program.operand(linear.weight, matrix_of(linear).form)
+
+    def _in_order(self, x: Columns, linear: Linear) -> Columns:
+        if linear.order is None:
+            return x
+        out, order = self.new(x.width), self.program.operand(linear.order)
+        self.program.add(Op.COPY, x.width, x=x.operand, out=out.operand, weight=order)
+        return out
 
     def _norm(self, x: Columns, norm: Norm | None, out: Columns) -> Columns:
         if norm is not None:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from ..checkpoints.checkpoint import ASSISTANT_TYPES, Checkpoint
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.folder import ASSISTANT_TYPES
 from ..checkpoints.loading import Dtype, load_model
 from ..fallback.abilities import STATIC_ROPES
 from ..weights.formats import Quantized
@@ -22,7 +23,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
 
 def load(checkpoint: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None) -> Any:
     try:
-        config = transformers.AutoConfig.from_pretrained(checkpoint.source, trust_remote_code=False)
+        config = checkpoint.files.config()
         found = list(departures(config))
     except Exception as error:  # its validation errors share no narrower class
         raise checkpoint.damaged("config.json", error) from error

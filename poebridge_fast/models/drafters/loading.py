@@ -1,6 +1,5 @@
 """Telling a drafter's kind from its config, and loading it."""
 
-from collections.abc import Iterator
 from typing import Unpack
 
 import torch
@@ -70,20 +69,6 @@ def drafter_at(name: str, target_name: str | None = None) -> Checkpoint:
     if head is None or target_name is None:
         return head or whole
     return head if head.fits(Checkpoint(presets.target_path(target_name)).settings) else whole
-
-
-def offered_for(target_name: str) -> Iterator[str]:
-    """The drafters that a target gets unasked, the best first. Its own name stands for its own head."""
-    if target_name in presets.KNOWN_DRAFTERS:
-        yield presets.KNOWN_DRAFTERS[target_name]
-    if target_name in presets.DEFAULT_CONFIGS:  # these have none, and need no network
-        return
-    try:
-        has_head = head_of(Checkpoint(presets.target_path(target_name))) is not None
-    except ValueError:  # loading the target will name the cause
-        return
-    if has_head:
-        yield target_name
 
 
 def drafter_from(

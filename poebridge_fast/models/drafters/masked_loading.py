@@ -5,18 +5,18 @@ run on our decoder. Any other masked LM runs through its own `forward`.
 """
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.folder import Folder
 from ..checkpoints.loading import (
     DIFFUSION_TYPES,
     Dtype,
     load_model,
-    load_tokenizer,
-    stock_tokenizer,
     supports,
 )
 from ..weights.formats import Quantized
@@ -28,7 +28,7 @@ def recognises(checkpoint: Checkpoint) -> bool:
     kind = checkpoint.settings["model_type"]
     is_masked_lm = supports(transformers.MODEL_FOR_MASKED_LM_MAPPING, kind) and not checkpoint.is_causal_lm
     # Only a name tells bd3lm's from the bidirectional ones, whose model types they share.
-    names = f"{checkpoint.folder.resolve()} {checkpoint.settings.get('_name_or_path')}".lower()
+    names = f"{Path(checkpoint.source).resolve()} {checkpoint.settings.get('_name_or_path')}".lower()
     if kind in DIFFUSION_TYPES and re.findall("bd3lm|mdlm", names)[-1:] == ["bd3lm"]:
         raise ValueError(
             f"{checkpoint.name} is a bd3lm checkpoint, by its name. Those need block-causal attention, "
@@ -43,7 +43,7 @@ def load(
     """The arguments of a `MaskedDraftModel`."""
     if checkpoint.settings["model_type"] in DIFFUSION_TYPES:
         return _load_diffusion(checkpoint, device, dtype, form)
-    tokenizer = stock_tokenizer(checkpoint)
+    tokenizer = checkpoint.tokenizer()
     mask_id = _mask_id(checkpoint, tokenizer)
     model = load_model(transformers.AutoModelForMaskedLM, checkpoint, device, dtype)
     sample = tokenizer("a", return_special_tokens_mask=True)
@@ -76,9 +76,10 @@ def _load_diffusion(
     loader = (
         transformers.Qwen2Tokenizer if architecture.startswith("qwen") else transformers.TokenizersBackend
     )
-    tokenizer = load_tokenizer(loader, name, config=config, **checkpoint.hub)
+    if not isinstance(checkpoint.files, Folder):
+        raise ValueError(f"{name} cannot be a drafter: an adapter is merged only into a causal LM")
+    tokenizer = checkpoint.files.tokenizer(loader, config=config)
     tokenizer.init_kwargs.pop("config", None)  # or it could not be saved
-    checkpoint.check_merges(tokenizer.get_added_vocab())
     mask_id = _mask_id(checkpoint, tokenizer)
     # Its generation config is for its own sampler, and need not be valid for transformers.
     model = load_model(

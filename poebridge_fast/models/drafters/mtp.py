@@ -11,7 +11,7 @@ import torch
 
 from ...engine.interfaces import Drafter
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.loading import Dtype, stock_tokenizer, target_from
+from ..checkpoints.loading import Dtype, target_from
 from ..decoder.steps import Steps, X
 from ..families.lender import Lender
 from ..weights import packing
@@ -30,8 +30,8 @@ class WholeModel:
 
     def __init__(self, checkpoint: Checkpoint, form: Quantized | None) -> None:
         name = checkpoint.name
-        self._name, self._hub = os.path.abspath(name) if os.path.isdir(name) else name, checkpoint.hub
-        self._form = None if checkpoint.quantization else form
+        self._name, self._hub = os.path.abspath(name) if os.path.exists(name) else name, checkpoint.hub
+        self._form = None if checkpoint.is_quantized else form
 
     def load(self, device: torch.device, dtype: torch.dtype) -> DraftModel:
         with torch.inference_mode(False):  # it outlives the call that asks for it
@@ -48,7 +48,7 @@ class WholeModel:
 def _load(head: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None) -> DraftModel:
     assert isinstance(head, HeadCheckpoint)
     network = mtp_network.load(head, device, dtype, form)
-    return MtpDraftModel(network, stock_tokenizer(head.whole), WholeModel(head.whole, form))
+    return MtpDraftModel(network, head.whole.tokenizer(), WholeModel(head.whole, form))
 
 
 class MtpDraftModel(TrainedDraftModel):

@@ -4,17 +4,11 @@ It has one layer of gated attention, with the target's kind of MLP, and no embed
 """
 
 import copy
-import os
-import posixpath
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
-import huggingface_hub
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME as INDEX
-from transformers.utils import SAFE_WEIGHTS_NAME as WEIGHTS
 
 from ..checkpoints.checkpoint import Checkpoint, Stored
 from ..checkpoints.loading import Dtype
@@ -35,11 +29,11 @@ class HeadCheckpoint(Checkpoint):
 
     is_part = True
 
-    def __init__(self, whole: Checkpoint, files: Mapping[str, str]) -> None:
-        """`files` has the file of each of the head's tensors."""
+    def __init__(self, whole: Checkpoint, names: Collection[str]) -> None:
+        """`names` are those of the head's tensors."""
         vars(self).update(vars(whole))
-        self.whole, self._files, self.read_apart = whole, sorted(set(files.values())), set()
-        self._is_quantized = not all(name.endswith(_FLOAT_NAMES) for name in files)
+        self.whole, self.read_apart = whole, set()
+        self._is_quantized = not all(name.endswith(_FLOAT_NAMES) for name in names)
 
     @property
     def quantization(self) -> Any:
@@ -49,11 +43,8 @@ class HeadCheckpoint(Checkpoint):
     def spellings(self, name: str, prefix: str) -> list[str]:
         return [_PREFIX + name]
 
-    def stored_tensors(self) -> dict[str, Stored]:
-        return {name: stored for file in self._files for name, stored in self._tensors_in(file).items()}
-
-    def _header(self, file: str) -> dict[str, Stored]:
-        return {name: stored for name, stored in super()._header(file).items() if name.startswith(_PREFIX)}
+    def stored_tensors(self, prefix: str = _PREFIX) -> dict[str, Stored]:
+        return super().stored_tensors(prefix)
 
     def fits(self, target: Settings) -> bool:
         """Whether a target with this config has the sizes of the head's own."""
@@ -73,12 +64,10 @@ def head_of(checkpoint: Checkpoint) -> HeadCheckpoint | None:
     is_usual = text.get("mtp_num_hidden_layers", 1) == 1 and text.get("hidden_act", "silu") == "silu"
     if not (is_usual and rope in STATIC_ROPES):
         return None
-    files = {name: file for name, file in _files(checkpoint).items() if name.startswith(_PREFIX)}
-    if f"{_PREFIX}norm.weight" not in files or not all(
-        file.endswith(".safetensors") for file in files.values()
-    ):
+    names = [name for name in checkpoint.files.names() if name.startswith(_PREFIX)]
+    if f"{_PREFIX}norm.weight" not in names:
         return None
-    head = HeadCheckpoint(checkpoint, files)
+    head = HeadCheckpoint(checkpoint, names)
     try:
         if head.quantization:
             layout_of(checkpoint)
@@ -93,30 +82,6 @@ def _text(settings: Settings) -> Settings:
 
 def _model_type(checkpoint: Checkpoint) -> str:
     return checkpoint.settings["model_type"].removesuffix("_text") + "_text"
-
-
-def _files(checkpoint: Checkpoint) -> dict[str, str]:
-    """Each tensor's, as far as can be told without downloading them."""
-    if checkpoint.has(INDEX):
-        shards = checkpoint.read_json(INDEX).get("weight_map")
-        return {name: str(file) for name, file in shards.items()} if isinstance(shards, dict) else {}
-    if (checkpoint.folder / WEIGHTS).exists():
-        try:
-            with safe_open(checkpoint.folder / WEIGHTS, "pt") as weights:
-                return dict.fromkeys(weights.keys(), WEIGHTS)
-        except (OSError, SafetensorError):  # loading the file will name the cause
-            return {}
-    hub = checkpoint.hub
-    if os.path.isdir(checkpoint.name) or hub.get("local_files_only"):
-        return {}
-    file, own = posixpath.join(hub.get("subfolder", ""), WEIGHTS), ("revision", "token")
-    try:
-        header = huggingface_hub.parse_safetensors_file_metadata(
-            checkpoint.name, file, **{name: hub[name] for name in own if name in hub}
-        )
-    except Exception:  # each HTTP client has errors of its own
-        return {}
-    return dict.fromkeys(header.tensors, WEIGHTS)
 
 
 def load(checkpoint: Checkpoint, device: torch.device, dtype: Dtype, form: Quantized | None) -> Any:

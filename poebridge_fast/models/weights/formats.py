@@ -29,7 +29,7 @@ class FormatError(ValueError):
 
 @dataclass(frozen=True)
 class Linear:
-    """The tensors of a linear map or an embedding. Each has a first axis that runs over the outputs."""
+    """The tensors of a linear map or an embedding."""
 
     format: "WeightFormat"
     outputs: int
@@ -38,10 +38,20 @@ class Linear:
     weight: Tensor
     bias: Tensor | None = None
     scale: Tensor | None = None
+    order: Tensor | None = None  # int32: the input that each column takes, if they were sorted by group
 
     def __call__(self, x: Any, backend: Backend) -> Tensor:
         """x comes from one of the format's `Inputs`."""
-        return self.format.multiply(x, self, backend)
+        return self.format.multiply(self.in_order(x), self, backend)
+
+    def in_order(self, x: Any) -> Any:
+        """x as the weight's columns take it. A CUDA graph can hold the gather."""
+        return x if self.order is None else x.index_select(-1, self.order)
+
+    def has_order_of(self, other: "Linear") -> bool:
+        if self.order is None or other.order is None or self.order.is_meta:
+            return self.order is other.order
+        return torch.equal(self.order, other.order)
 
     def embed(self, ids: Tensor, backend: Backend) -> Tensor:
         """The weight's rows `ids`, as a new float tensor."""
@@ -49,7 +59,8 @@ class Linear:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        """Those whose first axis runs over the outputs."""
+        return {name: x for name in ("weight", "bias", "scale") if (x := getattr(self, name)) is not None}
 
     def stack(self, experts: int) -> Stack:
         """For one that holds so many experts' outputs."""
@@ -109,6 +120,7 @@ class WeightFormat(ABC):
             each.format is not self
             or each.tensors.keys() != first.tensors.keys()
             or each.outputs % self.panel
+            or not each.has_order_of(first)
             for each in linears
         ):
             return None
@@ -302,7 +314,7 @@ def _fp8_failure(device: torch.device) -> str | None:
 
 PLAIN, FP8 = Plain(), Fp8()
 INT8, INT4 = Integers("int8", Format.INT8), Integers("int4", Format.INT4)
-# For checkpoints that are stored quantised: AWQ and W4A16, and FP8 in blocks.
+# For checkpoints that are stored quantised: AWQ, GPTQ and W4A16, and FP8 in blocks.
 AFFINE4_32, AFFINE4_128 = Packed("affine4_32", Format.AFFINE4_32), Packed("affine4_128", Format.AFFINE4_128)
 E4M3_128 = Packed("e4m3_128", Format.E4M3_128)
 QUANTIZED: dict[str, Quantized] = {each.name: each for each in (INT8, INT4, FP8)}

@@ -11,20 +11,23 @@ from .formats import PLAIN, Linear, Quantized, WeightFormat
 
 
 class QuantizedModule(nn.Module):
+    order: Tensor | None  # see `Linear`
+
     def __init__(
         self, form: WeightFormat, shape: torch.Size, tensors: dict[str, nn.Parameter], bias: Any
     ) -> None:
         super().__init__()
         self.format, (self.out_features, self.in_features) = form, shape
         self.weight, self.scale, self.bias = tensors["weight"], tensors.get("scale"), bias
+        self.register_buffer("order", None, persistent=False)
 
     def extra_repr(self) -> str:
         return f"{self.out_features} by {self.in_features}, {self.format.name}"
 
     def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
         raise ValueError(
-            "a model that was quantised on loading cannot be saved, since nothing could read it back: "
-            "keep its checkpoint, and quantise that again when you load it"
+            "quantised weights cannot be saved as a state_dict, since nothing could read it back: use "
+            "save_pretrained() on a causal LM from load_target, or else quantise its checkpoint again"
         )
 
 
@@ -58,7 +61,7 @@ def linear_of(module: Any, dtype: torch.dtype) -> Linear:
     """The tensors of a linear map or an embedding, quantised or not, in a model of this dtype."""
     if isinstance(module, QuantizedModule):
         sizes = module.out_features, module.in_features
-        return Linear(module.format, *sizes, dtype, module.weight, module.bias, module.scale)
+        return Linear(module.format, *sizes, dtype, module.weight, module.bias, module.scale, module.order)
     outputs, inputs = module.weight.shape
     return Linear(PLAIN, outputs, inputs, dtype, module.weight, getattr(module, "bias", None))
 
@@ -74,7 +77,8 @@ def parameter_count(model: nn.Module) -> int:
 
 def _rows(module: QuantizedModule) -> Tensor:
     ids = torch.arange(module.out_features, device=module.weight.device)
-    return linear_of(module, torch.float32).embed(ids, backends.eager(ids.device))
+    rows = linear_of(module, torch.float32).embed(ids, backends.eager(ids.device))
+    return rows if module.order is None else rows[:, module.order.argsort()]
 
 
 def float_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -39,6 +39,8 @@ def formats_for(model: Any, form: Quantized) -> dict[str, Quantized]:
             found[name] = for_head
     # No later layer evens out the last one's errors. For int4, this takes 8% off SmolLM2's KL.
     last = [name for name in found if name.endswith("down_proj")][-1:]
+    # But once the model is saved, other runtimes take all of its experts to have one format.
+    last = [name for name in last if ".experts." not in name]
     return found | dict.fromkeys(last, form.for_head or form)
 
 

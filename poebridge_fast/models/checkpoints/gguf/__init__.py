@@ -1,0 +1,1 @@
+"""GGUF files, as llama.cpp's converter and quantiser write them."""
