@@ -2,8 +2,9 @@
 
 The text is the model's own sampled answers to prompts that nothing was tuned on. llama-perplexity cuts it
 into chunks, and scores the second half of each. Each side is compared with its own float32 logits at those
-positions, and runs its own kernels, so both include the rounding of inputs and of the cache. Our way of
-rounding was tuned on this model. The peak while loading leaves out the libraries' own memory.
+positions, and runs its own kernels, so both include the rounding of inputs and of the cache. We also run
+llama.cpp's files. Our way of rounding was tuned on this model. The peak while loading leaves out the
+libraries' own memory.
 """
 
 import argparse
@@ -57,7 +58,7 @@ def _log_probabilities(model: Any, chunks: Tensor) -> Tensor:
     return torch.cat(rows)
 
 
-def _loading(name: str, quantize: str) -> dict[str, float]:
+def _loading(name: str, quantize: str | None) -> dict[str, float]:
     """In a new process, on Linux. Loading a toy first leaves out what the libraries take."""
     autoregressive_generate(
         load_target(toy.TARGET, "cpu", quantize=quantize), torch.tensor([[5]]), max_new_tokens=2
@@ -105,6 +106,9 @@ def main() -> None:
     for kind in THEIRS:
         weights = peer.weights(args.target, kind)
         add(kind, peer.divergence(weights, CONTEXT) | {"bytes": weights.stat().st_size})
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            loading = pool.submit(_loading, str(weights), None).result()
+        add(f"{kind}, on our kernels", divergence(load_target(weights, "cpu")) | loading)
 
 
 if __name__ == "__main__":

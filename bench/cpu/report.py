@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from poebridge_fast.evaluation.report import markdown
 
 from ..prompts import TOPICS
-from .llama_cpp import TYPES
+from .llama_cpp import their_type
 
 Record = dict[str, Any]
 
@@ -63,7 +63,7 @@ def _column(record: Record, kind: str) -> dict[str, str]:
 
 
 def tables(record: Record) -> str:
-    columns = {f"{kind} / {TYPES[kind]}": _column(record, kind) for kind in record["formats"]}
+    columns = {f"{kind} / {their_type(kind)}": _column(record, kind) for kind in record["formats"]}
     labels = {"tokens a second: ours / llama.cpp's": list(next(iter(columns.values())))}
     return markdown(labels | {heading: list(column.values()) for heading, column in columns.items()})
 
@@ -84,7 +84,7 @@ def chart(record: Record) -> Figure:
     for place, (label, (colour, rates)) in enumerate(bars.items()):
         places = [group + (place - 1.5) / 5 for group in range(len(groups))]
         axes.bar_label(axes.bar(places, rates, 0.19, color=colour, label=label), fmt="%.1f")
-    axes.set_xticks(range(len(groups)), [f"{kind} / {TYPES[kind]}" for kind in groups])
+    axes.set_xticks(range(len(groups)), [f"{kind} / {their_type(kind)}" for kind in groups])
     cpu = f"{machine['device']}, {record['instruction_set']}, {machine['threads']} threads"
     title = f"SmolLM2-1.7B, greedy ({cpu})"
     axes.set(ylabel="tokens a second after the prefill", title=title)

@@ -11,6 +11,7 @@ that is clearly slower. On each measured prompt it also gets the faster of draft
 --quick has one prompt of each topic and half the tokens, and llama.cpp keeps the settings of the committed
 full run. On two cores with AVX2, it takes about four minutes for each of --formats. --more adds sampling, and
 a text of 4,000 tokens. With --target, both sides draft by lookup. POEBRIDGE_CPU=avx2 holds both to AVX2.
+With --formats Q4_K_M, both sides run the very same file.
 """
 
 import argparse
@@ -32,7 +33,19 @@ from poebridge_kernels.cpu import program
 
 from ..prompts import MEASURED, TOPICS, TUNING, Prompt
 from . import limits, report
-from .llama_cpp import FLASH, FOLDER, LOOKUPS, RELEASE, TYPES, Drafting, LlamaCpp, counterparts, tuned
+from .llama_cpp import (
+    FLASH,
+    FOLDER,
+    LOOKUPS,
+    RELEASE,
+    SAME_FILE,
+    TYPES,
+    Drafting,
+    LlamaCpp,
+    counterparts,
+    their_type,
+    tuned,
+)
 from .ours import decoded, prefilled
 
 DRAFTER, TARGET = presets.SMOL
@@ -52,10 +65,13 @@ class Contest:
     """Both sides, for one type of llama.cpp's weights. Each method gives a row for each of our `kinds`."""
 
     def __init__(self, target: str, kinds: list[str], peer: LlamaCpp, draft: Any, is_quick: bool) -> None:
-        self._peer, self._draft, self._weights = peer, draft, peer.weights(target, TYPES[kinds[0]])
+        self._peer, self._draft, self._weights = peer, draft, peer.weights(target, their_type(kinds[0]))
         self._tokenizer, self.models = transformers.AutoTokenizer.from_pretrained(target), {}
         for kind in kinds:
-            self.models[kind] = load_target(target, "cpu", quantize=kind.replace("bfloat16", "none"))
+            name, quantize = (
+                (self._weights, None) if kind == SAME_FILE else (target, kind.replace("bfloat16", "none"))
+            )
+            self.models[kind] = load_target(name, "cpu", quantize=quantize)
             self._ours(kind, TUNING[0].text(self._tokenizer), 8, draft_model=draft)  # checks the model
         self.drafting: Any = LOOKUP
         if is_quick and draft is not None:
@@ -146,7 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a JSON file; the chart goes beside it")
     parser.add_argument("--target", help="another model, with no drafter")
-    parser.add_argument("--formats", nargs="+", choices=TYPES, default=list(counterparts()))
+    parser.add_argument("--formats", nargs="+", choices=[*TYPES, SAME_FILE], default=list(counterparts()))
     parser.add_argument("--quick", action="store_true", help="eight prompts, and shorter answers")
     parser.add_argument("--more", action="store_true", help="sampling too, and a long text")
     parser.add_argument("--folder", type=Path, default=FOLDER, help="for llama.cpp and its weights")
@@ -164,7 +180,7 @@ def main() -> None:
             print(record["rows"][-1], flush=True)
         write_json(args.output, record)
 
-    for _, kinds in itertools.groupby(args.formats, TYPES.get):
+    for _, kinds in itertools.groupby(args.formats, their_type):
         contest = Contest(target, list(kinds), peer, draft, args.quick)
         for kind in contest.models:
             record["environment"] = environment(contest.models[kind])
