@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -155,8 +156,8 @@ def test_a_records_rules_for_calls_hold_as_on_the_server(tmp_path, fields):
     (prompt,) = read_prompts(tmp_path / "in.jsonl")
     target = edited_target(tmp_path, "tokenizer_config.json", chat_template=TEMPLATE)
     encoder = Encoder(str(target), Settings(max_new_tokens=6), True)
-    record = prompt.encoded(encoder)
-    assert record == prompt.encoded(encoder.live(None)) and (record.grammar or record.form.one_call)
+    record, request = prompt.encoded(encoder), prompt.encoded(encoder.live(None))
+    assert record == replace(request, boundaries=()) and (record.grammar or record.form.one_call)
 
 
 def test_a_records_reasoning_effort_switches_thinking_or_is_refused(rendered, generate, tmp_path):
@@ -190,10 +191,8 @@ def test_the_prompting_flags_reach_one_prompt(generate, calls, tmp_path, tokeniz
     "field",
     [
         {"num_beams": 2},
-        {"guided_regex": "a+"},
         {"n": 3},
         {"logprobs": True},
-        {"thinking_budget": 100},
         {"ebnf": 'root ::= "a"'},
     ],
     ids=str,

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from poebridge_fast import backends, load_draft_model, load_target, presets, release
 from poebridge_fast.host.engine_cache import kept_engines
 from poebridge_fast.models import memory
+from poebridge_fast.models.checkpoints.checkpoint import Checkpoint
 from poebridge_fast.models.drafters.mtp_network import head_of
 from poebridge_fast.models.weights.formats import PLAIN
 from poebridge_fast.models.weights.modules import QuantizedLinear, float_weights, linear_of
@@ -143,8 +144,9 @@ def test_of_a_single_file_on_the_hub_only_the_header_is_asked_for(monkeypatch, t
     monkeypatch.setattr(
         "huggingface_hub.parse_safetensors_file_metadata", lambda *x, **y: asked.append((x, y)) or header
     )
-    remote = SimpleNamespace(name="lab/model", folder=tmp_path, hub={"revision": "v1"}, has=lambda _: False)
-    remote.settings = {"model_type": "qwen3_5"}
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5"}')
+    remote = Checkpoint(str(tmp_path))
+    vars(remote.files).update(name="lab/model", hub={"revision": "v1"}, has=lambda _: False)
     assert head_of(remote) is not None and asked == [(("lab/model", "model.safetensors"), {"revision": "v1"})]
 
 
