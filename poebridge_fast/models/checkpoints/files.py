@@ -39,6 +39,11 @@ class Files(Named, ABC):
         named = (self.settings.get(each) for each in ("base_model_name_or_path", "_name_or_path"))
         return [self.name, *(each for each in named if isinstance(each, str))]
 
+    @property
+    def template_file(self) -> str:
+        """What an error calls the place of its chat template."""
+        return "tokenizer"
+
     def config(self) -> Any:
         """A new one."""
         config = transformers.AutoConfig.for_model(**copy.deepcopy(self.settings))

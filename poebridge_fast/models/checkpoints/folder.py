@@ -133,6 +133,10 @@ class Folder(Repository, Files):
             raise ValueError(f"{name} is not a checkpoint: its config.json names no model_type{hint}")
 
     @property
+    def template_file(self) -> str:
+        return "chat_template.jinja" if self.has("chat_template.jinja") else "tokenizer_config.json"
+
+    @property
     def is_pickled(self) -> bool:
         """EAGLE-3's authors publish no safetensors, so a trained drafter's weights may be a pickle."""
         return is_trained_drafter(self.settings) and self._entry_file() is None and self.has(_PICKLE)

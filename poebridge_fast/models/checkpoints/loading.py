@@ -187,13 +187,9 @@ def _turn_ends(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
     try:
         _, found, closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(answer)
     except jinja2.TemplateSyntaxError as error:
-        file = "chat_template.jinja"
-        part = (
-            file
-            if checkpoint.files.is_stock and (checkpoint.files.folder / file).exists()
-            else "chat template"
-        )
-        raise checkpoint.damaged(part, f"it does not parse: {error}") from error
+        raise checkpoint.damaged(
+            checkpoint.files.template_file, f"the chat template does not parse: {error}"
+        ) from error
     except Exception:  # a sound template may demand another kind of chat, and raises what it likes
         return ends
     special = ((i, token.content) for i, token in tokenizer.added_tokens_decoder.items() if token.special)
