@@ -66,7 +66,14 @@ def original(family, is_wide=False):
         settings["query_pre_attn_scalar"] = 16
     if "gemma" in family:  # the converter drops the rows that have no token
         settings |= dict.fromkeys({"vocab_size", "vocab_size_per_layer_input"} & settings.keys(), TOKENS)
-    return in_bfloat16(factory.full_target(family, **settings))
+    if "qwen3_5" in family:
+        rotary = factory.FAMILIES[family]["rope_parameters"]
+        settings["rope_parameters"] = rotary | {"mrope_section": [2, 1, 1]}
+    model = factory.full_target(family, **settings)
+    for p in model.parameters():
+        if is_wide and p.ndim > 1 and p.shape[-1] >= 256:  # or else any rounding would change every logit
+            p.data *= 0.25
+    return in_bfloat16(model)
 
 
 def in_bfloat16(model):

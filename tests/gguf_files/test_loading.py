@@ -118,7 +118,7 @@ def test_k_quants_keep_their_weights_and_nearly_their_size(tmp_path):
     assert {stored[x].tensor_type.name for x in ("token_embd.weight", "output.weight")} == {"Q4_K", "Q6_K"}
     assert sum(p.nbytes for p in load_target(K_QUANTS, "cpu").parameters()) < 1.1 * K_QUANTS.stat().st_size
     found = native_logits(model, TEXT[0].tolist())[-1]
-    assert torch.cosine_similarity(found, LOGITS["Q4_K_M"], 0) > 0.8  # 4 bits, of a model that is random
+    assert (found - LOGITS["Q4_K_M"]).norm() < 0.4 * found.norm()
 
 
 def test_its_tokenizer_template_and_ends_are_the_originals():

@@ -10,8 +10,8 @@ from tokenizers import normalizers, pre_tokenizers
 from .... import compat
 
 # By llama.cpp's name for a byte-level tokenizer's way to split a text, beside those that transformers knows.
-_AS_GPT2 = ("gpt-2", "phi-2", "granite-docling")
-_DIGITS_FIRST = ("smollm", "starcoder", "refact", "codeshell")  # each digit apart, and then as GPT-2
+_AS_GPT2 = ("gpt-2", "phi-2", "granite-docling", "refact")  # the converter takes Granite 3's for Refact's
+_DIGITS_FIRST = ("smollm", "starcoder", "codeshell")  # each digit apart, and then as GPT-2
 _NORMALISING = ("qwen2", "qwen35", "deepseek-r1-qwen")  # to NFC
 # A word that is a token is that token, whatever the merges would make of it.
 _WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "tekken")
