@@ -49,21 +49,21 @@ def gguf_header(path: str) -> tuple[dict[str, Any], list[tuple[Any, ...]], int]:
     return metadata, list(table), end
 
 
-def gguf_tokenizer(path: str) -> tuple[Any, dict[str, Any], dict[str, Any], Iterable[str]]:
-    """Its backend, its description, its settings, and the ways to split a text that transformers knows."""
+def gguf_vocabulary(path: str) -> tuple[str, dict[str, Any], dict[str, Any], Iterable[str]]:
+    """The architecture, the tokenizer's description and settings, and the ways to split that are known."""
     from transformers.integrations.gguf import gguf_tokenizer_mapping as own
 
     if not hasattr(own, "GGUF_PRE_TOKENIZER_SPLITS"):
-        raise ValueError(
-            "this release of transformers would give a GGUF's text other tokens: upgrade it to 5.27"
-        )
+        raise ValueError("this transformers would give a GGUF's text other tokens: upgrade it to 5.27")
     architecture, described, settings = own.get_gguf_tokenizer(path)
-    return (
-        own.convert_gguf_tokenizer(architecture, described)[0],
-        described,
-        settings,
-        own.GGUF_PRE_TOKENIZER_SPLITS,
-    )
+    return architecture, described, settings, own.GGUF_PRE_TOKENIZER_SPLITS
+
+
+def gguf_tokenizer(architecture: str, described: dict[str, Any]) -> Any:
+    """Its backend."""
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer
+
+    return convert_gguf_tokenizer(architecture, described)[0]
 
 
 def pad_id(config: GenerationConfig) -> int | None:

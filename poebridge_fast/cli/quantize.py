@@ -33,12 +33,15 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     name = presets.target_path(args.target)
     destination.check(args.output, Path(name), args.overwrite, "--overwrite")
+    from ..models.checkpoints.checkpoint import Checkpoint
     from ..models.checkpoints.loading import load_with_tokenizer
     from . import downloads
 
     terminal.quiet_libraries()
     if notice := downloads.notice([args.target]):
         terminal.note(notice)
+    if Checkpoint(name, args.adapter).is_quantized:
+        raise ValueError(f"{args.target} is quantised already: give it to the other commands as it is")
     model, tokenizer = load_with_tokenizer(
         name, "cpu", args.dtype, quantize=args.quantize, adapter=args.adapter
     )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -15,11 +16,13 @@ from poebridge_fast.cli.main import main
 from poebridge_fast.models import memory
 from poebridge_fast.models.checkpoints.checkpoint import Checkpoint
 from poebridge_fast.models.checkpoints.gguf import finding
+from poebridge_fast.models.checkpoints.gguf.views import FLOAT_KINDS
 from poebridge_fast.models.decoder.cache import Room
 from poebridge_fast.models.decoder.native_decoder import decoder_for
 from poebridge_fast.models.drafters import known
 from poebridge_fast.models.fallback import route
 from poebridge_fast.models.families import borrowing
+from poebridge_fast.models.weights import ggml
 from poebridge_kernels.layout import WindowLayout
 
 from .. import drafters, factory
@@ -69,7 +72,7 @@ def in_blocks(name):
 
 
 @torch.no_grad()
-def assert_matches_dequantized(file, is_widened=False):
+def assert_matches_dequantized(file):
     """Beside transformers' own forward on the gguf package's dequantised weights.
 
     PyTorch's path rounds nothing more, unless a type is widened. The native path rounds the inputs, and may
@@ -79,7 +82,7 @@ def assert_matches_dequantized(file, is_widened=False):
     exact = load_target(rewritten(file, floats, lambda _: "F32"), "cpu")
     assert route.read(model).route.own_forward is None and exact.dtype == torch.float32
     wanted, ids = exact(TEXT).logits[0], TEXT[0].tolist()
-    if not is_widened:
+    if {x.tensor_type.name for x in gguf.GGUFReader(file).tensors} <= {*ggml.FORMATS, *FLOAT_KINDS}:
         assert (native_logits(model, ids, backends.pytorch) - wanted).norm() < 1e-4 * wanted.norm()
     in_int8 = (native_logits(load_target(floats, "cpu", quantize="int8"), ids) - wanted).norm()
     floats.unlink()
@@ -101,7 +104,7 @@ def test_each_family_has_its_originals_logits_on_the_fast_path(family):
 )
 def test_quantised_files_run_as_their_dequantised_weights_do(tmp_path, family, kind):
     file = rewritten(DATA / f"{family}.gguf", tmp_path / "x.gguf", in_blocks(kind))
-    model = assert_matches_dequantized(file, is_widened=kind.endswith("_1"))
+    model = assert_matches_dequantized(file)
     assert memory.measure(str(file), False).weight_bytes("cpu", "float32", None) == sum(
         p.nbytes for p in model.parameters()
     )
@@ -126,6 +129,25 @@ def test_its_tokenizer_template_and_ends_are_the_originals():
     chat = [{"role": "user", "content": "Ann's 12  e\u0301ggs, 語\n"}]
     assert ours.apply_chat_template(chat).input_ids == theirs.apply_chat_template(chat).input_ids
     assert theirs.eos_token_id in load_target(LLAMA, "cpu").generation_config.eos_token_id
+
+
+def test_added_tokens_keep_their_spelling_and_their_ids(tmp_path):
+    tokens = gguf.GGUFReader(LLAMA).fields["tokenizer.ggml.tokens"].contents()
+    ids = [tokens.index(each) for each in ("<|endoftext|>", "<|im_start|>")]
+    tokens[ids[0]], tokens[ids[1]] = names = "<\uff5cend\u2581here\uff5c>", "<\uff5cUser\uff5c>"
+    metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.chat_template.tool_use": "with tools"}
+    tokenizer = load_tokenizer(rewritten(LLAMA, tmp_path / "x.gguf", metadata=metadata))
+    assert tokenizer.encode("".join(names)) == ids and tokenizer.decode(ids) == "".join(names)
+    assert len(tokenizer) == len(tokens)
+    chat = [{"role": "user", "content": "a"}]
+    assert tokenizer.apply_chat_template(chat, tools=[{"name": "f"}], tokenize=False) == "with tools"
+
+
+def test_a_linear_scaling_is_read_by_its_old_name(tmp_path):
+    file = rewritten(DATA / "mistral.gguf", tmp_path / "x.gguf", metadata={"llama.rope.scale_linear": 4.0})
+    assert {"rope_type": "linear", "factor": 4}.items() <= Checkpoint(str(file)).settings[
+        "rope_parameters"
+    ].items()
 
 
 def test_it_drafts_and_its_own_head_does():
@@ -158,6 +180,8 @@ def test_a_split_file_loads_by_any_part_and_names_one_that_is_missing(tmp_path):
     assert len(parts) == 3
     for part in parts[:2]:
         torch.testing.assert_close(load_target(part, "cpu").state_dict(), wanted, atol=0, rtol=0)
+    (tmp_path / "link").symlink_to(parts[0])
+    torch.testing.assert_close(load_target(tmp_path / "link", "cpu").state_dict(), wanted, atol=0, rtol=0)
     with pytest.raises(ValueError, match="is one of 3 parts"):
         load_target(shutil.copy(parts[0], tmp_path / "renamed.gguf"), "cpu")
     parts[2].unlink()
@@ -176,6 +200,7 @@ def test_a_repository_gives_only_the_quantisation_that_is_asked_for(monkeypatch,
         "m.F16.gguf",
     ]
     files += [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    files += [f"m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
     asked = []
     monkeypatch.setattr(finding, "_found", {})
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: files)
@@ -222,6 +247,9 @@ DAMAGES = {
     "of the type 'adapter'": lambda file: rewritten(LLAMA, file, metadata={"general.type": "adapter"}),
     "it lacks llama.block_count": lambda file: rewritten(LLAMA, file, metadata={"llama.block_count": None}),
     "Hadamard": lambda file: rewritten(LLAMA, file, metadata={"prism.hadamard.version": 1}),
+    "Ollama's own converter": lambda file: rewritten(
+        DATA / "gemma3_text.gguf", file, metadata={"gemma3.rope.global.freq_base": 1e6}
+    ),
     "such as Mixtral": lambda file: rewritten(LLAMA, file, metadata={"llama.expert_count": 8}),
     "'unheard', is not known": lambda file: rewritten(
         LLAMA, file, metadata={"tokenizer.ggml.pre": "unheard"}
@@ -243,6 +271,11 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(tmp_path, capsys, cause):
     assert main(["generate", "Hi", "--target", str(file), "--draft", "none", "--device", "cpu"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line and str(file) in line
+
+
+def test_a_split_files_name_is_known_too():
+    files = SimpleNamespace(origins=["Qwen3-8B-BF16-00001-of-00002.gguf"])
+    assert known.original_of(SimpleNamespace(is_stock=False, files=files)) == "Qwen/Qwen3-8B"
 
 
 def test_a_folder_of_ggufs_says_to_name_one():

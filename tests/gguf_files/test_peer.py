@@ -79,7 +79,7 @@ def test_real_weights(peer, tmp_path, name, kind):
     whole = peer.weights(hub.require(name), "BF16")
     peer.quantize(whole, file := tmp_path / "x.gguf", kind)
     model, tokenizer = (
-        assert_matches_dequantized(file, is_widened=kind in ("IQ4_XS", "Q2_K")),
+        assert_matches_dequantized(file),
         load_tokenizer(file),
     )
     if kind == "Q4_K_M":
@@ -90,11 +90,26 @@ def test_real_weights(peer, tmp_path, name, kind):
     file.unlink()
 
 
+def test_added_tokens_and_bos_are_the_originals(peer):
+    phi, llama = (
+        tokenizer_of(peer.source / f"models/ggml-vocab-{x}.gguf", {}) for x in ("phi-3", "llama-bpe")
+    )
+    ids = phi.encode("<|user|>\nHi<|end|>\n<|assistant|>\n", add_special_tokens=False)
+    assert phi.convert_ids_to_tokens(ids) == [
+        "<|user|>",
+        "▁Hi",
+        "<|end|>",
+        "<|assistant|>",
+    ]
+    assert llama.encode("Hello") == [128000, 9906] and len(llama) == 128256
+
+
 @pytest.mark.parametrize("name", REAL)
 def test_real_tokenizers_and_unquantised_logits(peer, name):
     file = peer.weights(hub.require(name), "BF16")
     # AutoTokenizer would leave out a step of their tokenizer.json, which splits off the digits.
     ours, original = load_tokenizer(file), transformers.TokenizersBackend.from_pretrained(name)
+    assert ours.get_vocab() == original.get_vocab()
     for text in [*AWKWARD, *(each.text(original) for each in MEASURED)]:
         assert (ids := ours.encode(text)) == original.encode(text)
         assert ours.decode(ids, skip_special_tokens=True) == original.decode(ids, skip_special_tokens=True)
@@ -121,5 +136,5 @@ def test_other_tokenizers_give_their_originals_tokens(peer, vocabulary):
     pairs = [
         x for x in zip(texts, wanted, strict=False) if not differs.get(vocabulary, lambda _: False)(x[0])
     ]
-    tokenizer = tokenizer_of(file)
+    tokenizer = tokenizer_of(file, {})
     assert len(pairs) > 25 and all(tokenizer.encode(x, add_special_tokens=False) == ids for x, ids in pairs)

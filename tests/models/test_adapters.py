@@ -151,6 +151,18 @@ def test_what_cannot_be_merged_is_refused_by_name(tmp_path, cause):
         load_target(adapter, "cpu")
 
 
+def test_so_is_a_second_adapter_and_what_is_no_adapter(tmp_path):
+    _, adapter = trained(tmp_path, base := base_at(tmp_path))
+    with pytest.raises(ValueError, match="is an adapter itself"):
+        load_target(adapter, "cpu", adapter=adapter)
+    for other, cause in (
+        (base, "is no adapter"),
+        (base / "config.json", "only a folder that PEFT has saved"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            load_target(base, "cpu", adapter=other)
+
+
 def test_a_quantised_base_is_refused(tmp_path):
     _, adapter = trained(tmp_path, base := base_at(tmp_path))
     config = json.loads((base / "config.json").read_text()) | {"quantization_config": {"quant_method": "awq"}}

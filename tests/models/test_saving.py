@@ -91,7 +91,7 @@ def test_every_family_comes_back_with_the_same_bits(tmp_path, monkeypatch, how, 
 def test_the_folder_is_complete_and_serves_as_a_target_and_a_drafter(tmp_path):
     model, tokenizer = load_with_tokenizer(toy.TARGET, "cpu", quantize="int4")
     model.generation_config.update(do_sample=False, temperature=0.7)  # which transformers would not save
-    model.save_pretrained(tmp_path, max_shard_size=200_000)
+    model.save_pretrained(tmp_path, max_shard_size=200_000, safe_serialization=True)
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(files.values())) > 1
     assert all(files[name] == file for file in set(files.values()) for name in load_file(tmp_path / file))

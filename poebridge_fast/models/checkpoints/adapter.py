@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -35,6 +36,10 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 class Adapter(Repository):
     def __init__(self, name: str, hub: dict[str, Any]) -> None:
+        if os.path.isfile(name):
+            raise ValueError(f"the adapter {name} is a file, but only a folder that PEFT has saved is merged")
+        if os.path.isdir(name) and not os.path.lexists(Path(name, hub.get("subfolder", ""), ADAPTER_CONFIG)):
+            raise ValueError(f"{name} is no adapter: it has no {ADAPTER_CONFIG}")
         super().__init__(name, ADAPTER_CONFIG, hub)
         self.settings = settings = self.entry
         if (kind := settings.get("peft_type")) != "LORA":
@@ -56,6 +61,12 @@ class Adapter(Repository):
         return ValueError(
             f"the adapter {self.name} cannot be merged, since {reason}. Load it with PEFT, whose model "
             "fast_generate takes too"
+        )
+
+    def unfit(self, reason: str) -> ValueError:
+        made_for = self.settings.get("base_model_name_or_path") or "a model that it does not name"
+        return ValueError(
+            f"the adapter {self.name} cannot be merged, since {reason}. It was made for {made_for}"
         )
 
     def scale(self, module: str, rank: int) -> float:
@@ -98,6 +109,8 @@ class Adapted(Files):
                 f"the adapter {adapter.name} cannot be merged, since {base.name} is quantised already. Give "
                 "the unquantised model as the target, beside the adapter, and quantise that"
             )
+        self._originals: dict[str, Stored] = {}  # the base's tensors, once `stored_tensors` has listed them
+        self._keys: dict[str, str] = {}  # the one behind each of ours
         self._has_tokenizer = adapter.has("tokenizer_config.json")
         self.source = adapter.source if self._has_tokenizer else base.source
         self._overrides: dict[str, Any] = {}
@@ -133,16 +146,16 @@ class Adapted(Files):
         stored = self._base.stored_tensors()
         keys = {_inner(name): name for name in stored}
         self._originals = dict(stored)
-        self._keys = {name: name for name in stored}  # the base's tensor behind each of ours
+        self._keys = {name: name for name in stored}
         embedding = keys.get(_EMBEDDING, keys.get("wte.weight"))
         if self._overrides and _HEAD not in keys and embedding is not None:
             keys[_HEAD], self._keys[_HEAD], stored[_HEAD] = _HEAD, embedding, stored[embedding]
         if lost := self._changes.keys() - keys.keys():
-            raise self._adapter.unmergeable(f"{self._base.name} has no {some(lost)}")
+            raise self._adapter.unfit(f"{self._base.name} has no {some(lost)}")
         for inner, change in self._changes.items():
             shape = (change.part("") or stored[keys[inner]]).shape
             if not self._fits(change, shape):
-                raise self._adapter.unmergeable(
+                raise self._adapter.unfit(
                     f"its tensors for {change.module} do not fit the base's {list(shape)}"
                 )
             stored[keys[inner]] = stored[keys[inner]]._replace(shape=shape)

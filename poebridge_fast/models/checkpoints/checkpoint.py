@@ -42,6 +42,10 @@ class Checkpoint:
     def __init__(self, name: str, adapter: str | None = None, **hub: Any) -> None:
         """`name` may be an adapter's, which names its base. `hub` holds `HubArguments`."""
         self.files = files = _opened(name, hub)
+        if adapter is not None and isinstance(files, Adapted):
+            raise ValueError(
+                f"{name} is an adapter itself: give its base as the target, or leave out {adapter}"
+            )
         if adapter is not None:
             self.files = files = Adapted(files, Adapter(adapter, _of_any_repository(hub)))
         self.name, self.source, self.settings, self.hub = files.name, files.source, files.settings, hub
@@ -50,6 +54,11 @@ class Checkpoint:
         self.architectures = names = self.settings.get("architectures") or []
         if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
             raise self.damaged("config.json", "its architectures are no list of names")
+
+    @property
+    def config_name(self) -> str:
+        """What an error calls it."""
+        return "metadata" if isinstance(self.files, Gguf) else "config.json"
 
     @property
     def is_causal_lm(self) -> bool:
@@ -96,7 +105,7 @@ class Checkpoint:
         try:
             return self.files.config()
         except Exception as error:  # its validation errors share no narrower class
-            raise self.damaged("config.json" if self.files.is_stock else "config", error) from error
+            raise self.damaged(self.config_name, error) from error
 
     def tokenizer(self) -> Any:
         self.config()  # AutoTokenizer reads it too, and would take the blame for it
@@ -170,13 +179,14 @@ class Checkpoint:
             dropped = {key for key in dropped if not OTHER_MODALITY.search(key)}
         if dropped:
             raise ValueError(
-                f"{self.name} does not match its config.json: the model has no place for {some(dropped)}"
+                f"{self.name} does not match its {self.config_name}: "
+                f"the model has no place for {some(dropped)}"
             )
         if doubled := {key for key in stored if f"{prefix}.{key}" in stored}:
             raise ValueError(f"{self.name} stores {some(doubled)} twice, with and without '{prefix}.'")
         for copy, original in untied:
             raise ValueError(
-                f"{self.name} does not match its config.json, which ties {copy} to {original}: they "
+                f"{self.name} does not match its {self.config_name}, which ties {copy} to {original}: they "
                 "differ. If they are meant to, set tie_word_embeddings to false"
             )
 

@@ -69,12 +69,14 @@ class Saver:
         overwrite: bool = False,
         max_shard_size: int | str = "5GB",
         tokenizer: Any = None,
+        safe_serialization: bool = True,
     ) -> None:
         """Write a whole checkpoint of compressed-tensors, which `load_target` reads back to the same bits.
 
         The folder must be new or empty. With `overwrite` it may hold another checkpoint, and nothing else.
         `tokenizer` is by default the one that the model was loaded with.
         """
+        checks.choice("safe_serialization", safe_serialization, (True,))
         checks.choice("overwrite", overwrite, (False, True))
         if not isinstance(max_shard_size, str):
             checks.integer("max_shard_size", max_shard_size, 1)

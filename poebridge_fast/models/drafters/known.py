@@ -10,7 +10,7 @@ from .mtp_network import head_of
 # What quantisers add to a model's name, once each run of other characters has become a hyphen.
 _MARKS = (
     r"awq|gptq|gguf|ud|i1|qat|dynamic|block|quantized|(int|fp|bf|f|w)\d+(a\d+|g\d+)?|\d+bit"
-    r"|i?q\d\w*|[01klms]|x[sl]|nl|xx[sl]|\d{5}"  # the parts of a GGUF's type, and the numbers of a split file
+    r"|i?q\d\w*|[01klms]|x[sl]|nl|xx[sl]|\d{5}|of"  # the parts of a GGUF's type, and a split file's numbers
 )
 
 

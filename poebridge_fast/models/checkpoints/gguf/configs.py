@@ -5,6 +5,7 @@ transformers has such readers too, but they lose what only a tensor tells, such 
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,15 @@ from .header import Header
 from .views import ROTARY_TENSORS, View
 
 Settings = dict[str, Any]
+_OLLAMAS = re.compile(
+    r"^(v|a|mm|mtp)\.|\.ssm_dt$|\.rope\.(global|local)\.|\.mm\."
+    r"|\.(add_padding_token|add_unknown_token|eos_token_ids)$"
+)
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 def settings_of(header: Header) -> Settings:
+    _check_converter(header)
     model_type, prefix, rest = ARCHITECTURES[header.architecture]
     heads, width = header.own("attention.head_count"), header.own("embedding_length")
     kinds = {each.kind for each in header.tensors.values()}
@@ -47,19 +53,28 @@ def settings_of(header: Header) -> Settings:
     return settings | rest(header, settings)
 
 
+def _check_converter(header: Header) -> None:
+    """Ollama's own converter leaves out settings of these families, and lays out some tensors otherwise."""
+    if header.architecture.startswith(("gemma", "qwen35")) and any(
+        map(_OLLAMAS.search, (*header.metadata, *header.tensors))
+    ):
+        raise ValueError("Ollama's own converter made it. Take a GGUF of this model that llama.cpp's made")
+
+
 def _values(header: Header, tensor: str) -> np.ndarray:
     raw = header.tensors[tensor]
     return View((raw,), raw.shape).floats(slice(0, raw.rows)).double().numpy().ravel()
 
 
 def _rotary(header: Header) -> Settings:
+    factor = header.own("rope.scaling.factor", header.own("rope.scale_linear", None))  # its old name
     found = {
-        "rope_type": header.own("rope.scaling.type", "none"),
-        "rope_theta": header.own("rope.freq_base", 10000.0),
+        "rope_type": header.own("rope.scaling.type", "none" if factor in (None, 0, 1) else "linear"),
+        "rope_theta": header.own("rope.freq_base", 1e6 if header.architecture == "gemma3" else 1e4),
     }
     if found["rope_type"] in ("none", "longrope"):  # the second is told by its tensors
         return found | {"rope_type": "default"}
-    found["factor"] = header.own("rope.scaling.factor")
+    found["factor"] = factor or header.own("rope.scaling.factor")
     if found["rope_type"] == "yarn":
         found["original_max_position_embeddings"] = header.own("rope.scaling.original_context_length")
         names = {"attn_factor": "attention_factor", **{x: x for x in ("beta_fast", "beta_slow", "truncate")}}

@@ -43,7 +43,7 @@ class Gguf(Files):
         except KeyError as error:
             raise ValueError(f"{name} is incomplete: it lacks {error.args[0]}") from error
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise ValueError(f"{name} is a {own} that cannot be read: {first_line(error)}") from error
+            raise ValueError(f"{name} is a {own} file that cannot be read: {first_line(error)}") from error
         self.has_blocks = any(each.kind not in FLOAT_KINDS for each in header.tensors.values())
 
     @property
@@ -64,7 +64,7 @@ class Gguf(Files):
             else {x: sampling[x] for x in sampling.keys() & {"repetition_penalty"}}
         )
         ids = {name: self.settings[name] for name in ("bos_token_id", "pad_token_id")}
-        return kept | ids | {"eos_token_id": self._of_tokenizer(tokenizer.end_ids, self._metadata) or None}
+        return kept | ids | {"eos_token_id": self._of_tokenizer(tokenizer.end_ids) or None}
 
     def tokenizer(self) -> Any:
         return self._of_tokenizer(tokenizer.tokenizer_of)
@@ -88,8 +88,8 @@ class Gguf(Files):
     def paths(self) -> list[Path]:
         return self._paths
 
-    def _of_tokenizer(self, function: Any, *arguments: Any) -> Any:
+    def _of_tokenizer(self, function: Any) -> Any:
         try:
-            return function(self._paths[0], *arguments)
+            return function(self._paths[0], self._metadata)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise ValueError(f"the tokenizer of {self.name} does not load: {first_line(error)}") from error

@@ -34,6 +34,8 @@ def paths_of(name: str, hub: dict[str, Any]) -> list[Path]:
             _found[key] = _downloaded(found[1], found[2], hub)
         return _found[key]
     path = Path(os.path.abspath(name))
+    if not _PART.search(path.name) and _PART.search(path.resolve().name):  # a link to one part
+        path = path.resolve()
     paths = [path.with_name(each) for each in _parts(path.name)]
     for each in paths:
         if not each.is_file():
@@ -47,6 +49,8 @@ def hint(name: str) -> str:
     if os.path.isdir(name):
         files = _models(each.name for each in Path(name).iterdir())
         return f"To load a GGUF, name its file: {some(files)}" if files else ""
+    if ":" in name:
+        return "To load one of Ollama's models, name its file, which `ollama show --modelfile` prints"
     return f"To load a GGUF, add its quantisation, as in {name}:Q4_K_M" if "gguf" in name.lower() else ""
 
 
@@ -67,8 +71,12 @@ def _chosen(repository: str, wanted: str, files: Iterable[str]) -> str:
     models = _models(files)
     ending = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
     found = [each for each in models if ending.search(each) or ending.search(_PART.sub("", each))]
-    if len(plain := [each for each in found if "-ud-" not in each.lower()] or found) == 1:
-        return plain[0]
+    found = [each for each in found if "-ud-" not in each.lower()] or found
+    found = [
+        each for each in found if not _PART.search(each)
+    ] or found  # some have a file whole and split too
+    if len(found) == 1:
+        return found[0]
     if found:
         raise ValueError(f"{repository} has several files for {wanted}: put {some(found, 9)} after the colon")
     raise ValueError(f"{repository} has no GGUF for {wanted}" + f". It has {some(models, 30)}" * bool(models))
