@@ -113,13 +113,20 @@ class Engine:
         return slot in self._admitted or bool(self._prefilling[slot])
 
     def abort(self, sequence: Sequence) -> None:
-        """Make no more tokens for it, and discard what a queued round makes. One that has left is ignored."""
+        """Make no more tokens for it, and discard what a queued round makes. One that has left is ignored.
+
+        What has been read of its prompt stays cached, so a client that tries again does not start over.
+        """
         if (slot := self._slots.get(sequence)) is not None:
-            is_decoding = not self.is_reading(slot)
+            is_cached, (read, by_drafter) = not self.is_reading(slot), self._read[:, slot]
+            if self._prefilling[slot] and 0 < read <= by_drafter:
+                host, is_cached = self.snapshot.copy(), True
+                host.length[slot] = host.prompt_len[slot] = host.draft_start[slot] = read + 1
+                self._rounds.write(np.array([slot]), host)
             self._admitted.pop(slot, None)
             self._prefilling[slot] = False
             self._rounds.halt(slot)
-            self._vacate(slot, is_cached=is_decoding)
+            self._vacate(slot, is_cached)
 
     def step(self, run_ahead: bool = False) -> Step:
         """Read some of the new prompts, run one round if any sequence is ready, and return its chunks.

@@ -161,6 +161,31 @@ def test_conversations_that_were_left_give_way_to_those_that_go_on():
     assert misses[-4:] == [[False, False]] * 4
 
 
+@pytest.mark.parametrize("pool", [None, 700])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *(("qwen2", each) for each in METHODS if "eagle" not in each),
+        ("qwen3_5_text", "causal"),
+        ("gemma4_text", "block, torch"),
+    ],
+)
+def test_a_client_that_leaves_while_its_turn_is_read_loses_none_of_the_text(
+    monkeypatch, family, method, pool
+):
+    monkeypatch.setattr("poebridge_fast.engine.engine.PREFILL_CHUNK", 50)
+    bench, old = Bench(method, factory.full_target(family)), tokens(130)
+    scheduler, turn = bench.scheduler(2, block=BLOCK, pool=pool), bench.sequence(old + tokens(200), 6, 0.7)
+    reused(scheduler, [bench.sequence(old, 1)])
+    for _ in range(2):
+        scheduler.submit(dropped := replace(turn))
+        assert not scheduler.step().deltas()
+        scheduler.abort(dropped)
+    side = bench.sequence(20, 5)
+    assert run(scheduler, [side])[side] == bench.alone(side)
+    assert reused(scheduler, [turn]) == ([bench.alone(turn)], [230])
+
+
 def test_a_full_pool_drops_the_cheapest_texts_and_takes_a_prefix_over_in_place():
     bench = Bench("plain")
     scheduler = bench.scheduler(4, block=BLOCK, pool=1000)
