@@ -196,6 +196,8 @@ BAD = [
     (ask("\ud800"), "not valid Unicode"),
     ({"system": 5}, '"system"'),
     ({"tools": [{"name": "f"}]}, '"input_schema"'),
+    ({"tools": [TOOLS[0] | {"strict": "false"}]}, '"strict" must'),
+    (ask([{"type": "tool_result", "tool_use_id": "a", "is_error": "false"}]), '"is_error" must'),
     ({"tools": TOOLS * 300}, "512"),
     ({"tool_choice": "auto"}, '"tool_choice" must'),
     ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "web_search"}}, '"tool_choice" needs'),

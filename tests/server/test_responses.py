@@ -180,6 +180,7 @@ BAD = [
     ({"input": [{"role": "wizard", "content": "a"}]}, '"role"'),
     ({"input": [{"type": "shell_call"}]}, '"shell_call"'),
     ({"instructions": ["a"]}, '"instructions"'),
+    ({"tools": [WEATHER | {"strict": "false"}]}, '"strict" must'),
     ({"tools": [WEATHER] * 513}, "512"),
     ({"tools": [{"type": "function", "function": {"name": "f"}}]}, '"name"'),
     ({"tool_choice": {"type": "web_search"}}, "Hosted tools cannot run"),

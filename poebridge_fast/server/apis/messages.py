@@ -12,7 +12,7 @@ from ...answering.settings import Settings
 from ...chat.events import Arguments, Call, CallEnd, CallStart, Content, Event, Reasoning
 from .. import request
 from ..errors import ApiError
-from ..request import MAX_MESSAGES, MAX_TOOLS, Json, Request, group, objects, string
+from ..request import MAX_MESSAGES, MAX_TOOLS, Json, Request, flag, group, objects, string
 from ..worker import Update
 from .exchange import Exchange, new_id
 from .history import History, parts_of, text_of
@@ -180,7 +180,7 @@ def _messages(fields: Json) -> list[Json]:
         for block in (blocks := parts_of(message.get("content"), origin)):
             match role, block.get("type"):
                 case "user", "tool_result":
-                    text = "Error: " * bool(block.get("is_error")) + _text(block.get("content", ""), origin)
+                    text = "Error: " * flag(block, "is_error") + _text(block.get("content", ""), origin)
                     history.result(string(block, "tool_use_id", f"a tool_result in {origin}"), text)
                 case "assistant", "tool_use":
                     call_id, name = (string(block, x, f"a tool_use in {origin}") for x in ("id", "name"))
@@ -228,7 +228,10 @@ def _tools(fields: Json) -> Json:
                 raise ValueError(f'the tool "{name}" needs an "input_schema" that is a JSON schema')
             function = {"name": name, "description": tool.get("description", ""), "parameters": schema}
             tools.append(
-                {"type": "function", "function": function | ({"strict": True} if tool.get("strict") else {})}
+                {
+                    "type": "function",
+                    "function": function | ({"strict": True} if flag(tool, "strict") else {}),
+                }
             )
     checks.choice(
         'the "type" of "tool_choice"', kind := choice.get("type", "auto"), ("auto", "any", "tool", "none")
@@ -236,7 +239,7 @@ def _tools(fields: Json) -> Json:
     wanted: Any = "required" if kind == "any" else kind
     if kind == "tool":
         wanted = {"type": "function", "function": {"name": string(choice, "name", '"tool_choice"')}}
-    is_single = request.flag(choice, "disable_parallel_tool_use")
+    is_single = flag(choice, "disable_parallel_tool_use")
     return {"tools": tools, "tool_choice": wanted, "parallel_tool_calls": not is_single}
 
 

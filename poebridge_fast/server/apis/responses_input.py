@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ... import checks
 from ...chat.chats import Message
-from ..request import MAX_MESSAGES, MAX_TOOLS, Json, objects, string
+from ..request import MAX_MESSAGES, MAX_TOOLS, Json, flag, objects, string
 from .history import History, text_of
 
 STATELESS = 'this server keeps no state, so send the whole conversation as items in "input"'
@@ -98,7 +98,7 @@ def _function(tool: Json) -> Json:
             "description": description,
             "parameters": tool.get("parameters", {"type": "object", "properties": {}}),
         }
-        return given | ({"strict": True} if tool.get("strict") else {})
+        return given | ({"strict": True} if flag(tool, "strict") else {})
     match tool.get("format"):
         case {"type": "grammar", "definition": str(grammar)}:
             description += f'\nIts "{CUSTOM_KEY}" must follow this grammar:\n{grammar}'
