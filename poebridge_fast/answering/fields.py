@@ -162,6 +162,8 @@ def _shape(kind: str, value: Any) -> dict[str, Any]:
             len(given := [x for x in value.items() if x[1] is not None]) == 1
         ):
             return _shape(*given[0])
+        case "choice", list() if not (value and all(isinstance(x, str) and x for x in value)):
+            raise ValueError("must give a choice of one or more strings, none of them empty")
         case ("regex", str()) | ("choice", list()):
             return {"type": kind, kind: value}
         case "json", dict():

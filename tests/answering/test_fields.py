@@ -62,6 +62,12 @@ def test_a_refusal_names_our_nearest_field():
             assert fields.FIELDS[name].setting is None and fields.FIELDS[ours].setting
 
 
+@pytest.mark.parametrize("choices", [[1, 2], ["", "a"]], ids=str)
+def test_a_bad_choice_is_told_what_a_choice_needs(choices):
+    with pytest.raises(ValueError, match='"guided_choice" must give a choice of one or more strings'):
+        read({"guided_choice": choices})
+
+
 def test_a_neutral_value_is_neither_a_setting_nor_refused():
     for name, rule in fields.FIELDS.items():
         for value in (None, *rule.neutral):
