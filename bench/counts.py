@@ -32,6 +32,11 @@ from .records import RESULTS
 from .report import counts_table
 from .workloads import PAIRS, Models, Setting, begin, distinct_experts, engine_for, random_models
 
+HEADING = """# The work in a round
+
+`python -m bench.counts` writes this, and its docstring gives the method.
+A sweep is the sampler's pass over the logits."""
+
 SERVED = tuple(Setting(batch=8, busy=busy) for busy in (1, 2, 8))
 SETTINGS = {
     "block": (Setting(plain=True), Setting(tree_size=64), Setting(tree_size=128), Setting(), *SERVED),
@@ -141,9 +146,10 @@ def main() -> None:
         models = random_models(kind, False, torch.device("meta"))
         for setting in settings:
             rows.append({"pair": PAIRS[kind], **asdict(setting), **count(models, setting)})
-    print(counts_table(rows))
+    print(table := counts_table(rows))
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / "counts.json").write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    (RESULTS / "counts.md").write_text(f"{HEADING}\n\n{table}\n")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def test_a_winner_must_be_clearly_faster_than_the_present_value():
 
 
 def test_the_docs_give_the_committed_counts():
-    assert report.counts_table(json.loads(COUNTS.read_text())) in (ROOT / "docs/performance.md").read_text()
+    assert report.counts_table(json.loads(COUNTS.read_text())) in COUNTS.with_suffix(".md").read_text()
 
 
 @pytest.mark.slow

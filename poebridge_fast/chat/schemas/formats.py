@@ -1,7 +1,14 @@
 """The string formats for which llguidance allows texts that a parser rejects, such as 2023-02-29.
 
 Each pattern keeps to what both the format's RFC and Pydantic take. llguidance's own `uuid`, `ipv4` and `ipv6`
-need no help.
+need no help. These forms are left out:
+
+- `date`, `time`, `date-time`: the year 0, leap seconds, a lower-case `t` or `z`, and more than nine decimals.
+- `duration`: numbers of more than six digits, or eight for seconds.
+- `hostname`: Punycode, such as `xn--`.
+- `email`: Punycode, a quoted name, and a domain that has no dot or is an address.
+- `uri`: a scheme in capitals, and a web address without a valid host or port.
+- `ipv6`: an address that ends in an IPv4 one.
 """
 
 from typing import Any
