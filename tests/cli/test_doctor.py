@@ -22,7 +22,7 @@ def verdicts(out):
 @pytest.mark.slow
 def test_a_sound_cpu_passes(capsys):
     code, out = main(["doctor", "--device", "cpu"]), capsys.readouterr().out
-    assert code == 0 and "native kernels for" in out and len(verdicts(out)) == 26, out
+    assert code == 0 and "native kernels for" in out and len(verdicts(out)) == 32, out
     assert all("stored" in line for line in out.splitlines() if line.startswith("skipped"))
 
 
