@@ -132,10 +132,10 @@ def run_ptx(code, registers):
     def prmt(a, b, choice):
         return sum(((a | b << 32) >> 8 * (choice >> 4 * i & 7) & 255) << 8 * i for i in range(4))
 
-    steps = {"shr": np.right_shift, "and": np.bitwise_and, "or": np.bitwise_or, "add": np.add}
-    steps |= {"mov": np.copy, "prmt": prmt}
+    steps = {"shr": np.right_shift, "and": np.bitwise_and, "or": np.bitwise_or, "prmt": prmt}
+    steps["mul.lo"] = lambda a, b: a * b % 2**32
     registers = {name: sum(each[i] << 8 * i for i in range(4)) for name, each in registers.items()}
-    for name, target, sources in re.findall(r"(\w+)\.[bu]32 (\S+), ([^;]+);", code):
+    for name, target, sources in re.findall(r"(\w[\w.]*)\.[bu]32 (\S+), ([^;]+);", code):
         values = [registers[each] if each in registers else int(each, 0) for each in sources.split(", ")]
         registers[target] = steps[name](*values)
     return registers
@@ -158,6 +158,7 @@ def test_the_ptx_joins_each_nibble_to_its_high_bits(shift, high):
 
     nibbles, highs, lines = np.random.default_rng(0).integers(256, size=(3, 4, 1000))
     bit = lines % 4 // high * high
-    joined = run_ptx(_joining_ptx(shift, 4 + high), {"$1": nibbles, "$2": highs, "$3": 1 << bit})["$0"]
+    registers = {"$1": nibbles, "$2": highs, "$3": 2**high - 1 << bit}
+    joined = run_ptx(_joining_ptx(shift, 4 + high), registers)["$0"]
     wanted = nibbles >> shift & 15 | (highs >> shift + bit & 2**high - 1) << 4
     assert np.array_equal([joined >> 8 * i & 255 for i in range(4)], wanted)

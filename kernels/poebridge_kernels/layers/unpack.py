@@ -55,21 +55,32 @@ def _widened(
 
 
 @triton.constexpr_function
+def _copier(bits: int) -> int:
+    """A factor that copies high bits to bit 4, from wherever they lie in a nibble. None leaves its byte."""
+    return sum(16 >> place for place in range(0, 4, bits - 4))
+
+
+@triton.constexpr_function
 def _joining_ptx(shift: int, bits: int) -> str:
     """`joined` for the four bytes in each of $1, $2 and $3."""
-    steps = f"shr.b32 s, $1, {shift}; and.b32 s, s, 0x0F0F0F0F; "
-    for bit in range(bits - 4):
-        place = 16 << bit
-        steps += f"shr.b32 t, $2, {shift + bit}; and.b32 t, t, $3; add.u32 t, t, {(place - 1) * 0x01010101}; "
-        steps += f"and.b32 t, t, {place * 0x01010101}; or.b32 s, s, t; "
-    return f"{{ .reg .b32 s, t; {steps}mov.b32 $0, s; }}"
+    return (
+        f"{{ .reg .b32 s, t; shr.b32 s, $1, {shift}; and.b32 s, s, 0x0F0F0F0F; shr.b32 t, $2, {shift}; "
+        f"and.b32 t, t, $3; mul.lo.u32 t, t, {_copier(bits)}; and.b32 t, t, {(2**bits - 16) * 0x01010101}; "
+        "or.b32 $0, s, t; }"
+    )
+
+
+@triton.jit
+def picks_of(lines: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """For levels in these of a run's first four lines, a mask of their high bits within a nibble."""
+    return ((2 ** (BITS - 4) - 1) << (lines - lines % (BITS - 4))).to(tl.uint8)
 
 
 @triton.jit
 def joined(
     nibbles: tl.tensor,  # uint8, from a run's first four lines
     highs: tl.tensor,  # uint8, from its later ones
-    lines: tl.tensor,  # which of the four each byte is from
+    picks: tl.tensor,  # from `picks_of`
     SHIFT: tl.constexpr,  # 4 for a run's second half
     BITS: tl.constexpr,
     PTX: tl.constexpr,
@@ -77,18 +88,14 @@ def joined(
     """Levels of 5 or 6 bits, as bytes.
 
     Where a level's high bits lie depends on its line, and a GPU cannot shift the four bytes of a register by
-    different amounts. So a mask picks each bit, and an addition carries it up to its place.
+    different amounts. So a mask picks the bits, and a product moves them to their place.
     """
-    picks = (1 << (lines - lines % (BITS - 4))).to(tl.uint8).broadcast_to(nibbles.shape)
     if PTX:
         return tl.inline_asm_elementwise(
             _joining_ptx(SHIFT, BITS), "=r,r,r,r", [nibbles, highs, picks], tl.uint8, is_pure=True, pack=4
         )
     else:
-        levels = nibbles >> SHIFT & 15
-        for bit in tl.static_range(BITS - 4):
-            levels |= (highs >> (SHIFT + bit) & picks) + ((16 << bit) - 1) & 16 << bit
-        return levels
+        return nibbles >> SHIFT & 15 | (highs >> SHIFT & picks) * _copier(BITS) & (2**BITS - 16)
 
 
 @triton.jit
@@ -184,7 +191,7 @@ def embed_packed_kernel(
         levels = tl.where(is_later, levels >> 4, levels)
     if BITS % 4:
         highs = tl.load(firsts + (4 + lines % (BITS - 4)) * LINE, mask=inside, other=0)
-        levels = joined(levels, tl.where(is_later, highs >> 4, highs), lines, 0, BITS, PTX)
+        levels = joined(levels, tl.where(is_later, highs >> 4, highs), picks_of(lines, BITS), 0, BITS, PTX)
     scales = load_scales(groups + LEVEL_BYTES, runs, output, inside, GROUP, SCALES)
     y = dequantize(levels, scales, is_later, 0, BITS, SCALES, tl.float32, PTX)
     tl.store(y_ptr + row * width + inputs, tl.where(inside, y, float("nan")), mask=inputs < width)
