@@ -45,6 +45,7 @@ from poebridge_fast.models.weights.quantized import quantize
 from poebridge_kernels import packed
 from poebridge_kernels.experts import Stack
 from poebridge_kernels.layout import Activation
+from poebridge_kernels.packed import PACKINGS, Format
 
 # The engine, the batch size, the prompts' lengths, and the options that differ from the paper's.
 LAUNCHES = [
@@ -60,7 +61,8 @@ LAUNCHES = [
 BRIEF = [LAUNCHES[0], (PlainMethod, 1, (400,), {"mixture_weight": 0})]
 WITH_LACKING_TOKENS = [(WindowsMethod, 1, (400,), {}), (TreeMethod, 1, (400,), {"tree_size": 128})]
 WITH_LOOKUP = [(TreeMethod, 1, (400,), {"tree_size": size}) for size in (32, 1024)]
-SHARING = (TreeMethod, 8, (400, 2000), {"tree_size": 64, "shared_rows": 128})  # a round in every bucket
+# A round in every bucket. In a pool, a prefill finds its slots through an index too.
+SHARING = (TreeMethod, 8, (400, 2000), {"tree_size": 64, "shared_rows": 128, "pool": 20000})
 WITH_QWEN3 = {
     "block": [
         (TreeMethod, 1, (400, 2000), {"tree_size": 64}),
@@ -120,6 +122,8 @@ WITH_HYBRIDS = {
     "experts": [ONE_TREE, (PlainMethod, 1, (2000,), {"mixture_weight": 0})],
     "hybrid": [(TreeMethod, 2, (2000,), {"tree_size": 32, "shared_rows": 32})],
 }
+# GGUF's formats meet the dtype only in their last rounding, so the two costliest stand for all.
+IN_EVERY_DTYPE = [x for x in PACKINGS if x not in (Format.Q8_0, Format.Q4_0, Format.Q5_0, Format.Q4_K)]
 
 
 def drafting_for_itself(family, sizes, settings):
@@ -140,10 +144,11 @@ def launch(models, launches, lacking=()):
     for kind, batch, lengths, settings in launches:
         for length, top_p in itertools.product(lengths, (1.0, 0.95)):
             given = dict(settings)
-            shared_rows, options = given.pop("shared_rows", None), draft.options(**given)
+            shared = {name: given.pop(name, None) for name in ("shared_rows", "pool")}
+            options = draft.options(**given)
             sampling = Sampling(options.temperatures(0.2), options.mixture_weight, 0.2, 0, top_p, 0)
             sequences = [Sequence([0] * length, 256, sampling) for _ in range(batch)]
-            workload = replace(Workload.of(sequences, options), shared_rows=shared_rows)
+            workload = replace(Workload.of(sequences, options), **shared)
             engine = Engine(kind(pair, workload, Runtime(triton_backend)))
             for sequence in sequences:
                 engine.admit(sequence)
@@ -159,10 +164,10 @@ def launch(models, launches, lacking=()):
                 engine.launch()
 
 
-def launch_packed(dtypes, rows, expert_rows=()):
-    """Every format in every tile. No other size makes a variant, as long as it is a multiple of 16."""
+def launch_packed(forms, dtypes, rows, expert_rows=()):
+    """Each format in every tile. No other size makes a variant, as long as it is a multiple of 16."""
     with torch.device("meta"):
-        for form in packed.PACKINGS:
+        for form in forms:
             weight = torch.empty(packed.shape(4096, 4096, form), dtype=torch.uint8)
             triton_backend.embed_packed(torch.empty(1, 16, dtype=torch.int64), weight, form, 4096)
             for dtype, n in itertools.product(dtypes, rows):
@@ -289,8 +294,8 @@ def main(arch, brief, packed):
         mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
     ):
         if packed:
-            launch_packed([torch.bfloat16], (16, 32, 64, 128), (16, 128))
-            launch_packed([torch.float16, torch.float32], (16, 128))
+            launch_packed(PACKINGS, [torch.bfloat16], (16, 32, 64, 128), (16, 128))
+            launch_packed(IN_EVERY_DTYPE, [torch.float16, torch.float32], (16, 128))
         else:
             launch_everything(target, brief)
             launch_hybrids_and_experts(target, brief)

@@ -79,7 +79,8 @@ def test_packed_weights_stream_from_wide_loads_through_registers_to_the_tensor_c
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 99 * 1024, kernel
     in_16_bits = [kernel for kernel in kernels if kernel["tensor_cores"] == tensor_cores]
-    assert len(in_16_bits) == (8 if arch == "90" else 7) * len(PACKINGS)
+    tallest = len(PACKINGS) - 1 if arch == "90" else 0  # tiles of 128 rows, which Q6_K lacks
+    assert len(in_16_bits) == 5 * len(PACKINGS) + tallest + 2 * 7  # seven formats are compiled in float16 too
     for kernel in in_16_bits:
         assert kernel["wide_loads"] > 0, kernel
         assert kernel["two_byte_loads"] == kernel["shared_stores_in_loop"] == 0, kernel
