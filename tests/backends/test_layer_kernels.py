@@ -1,7 +1,9 @@
 """The decoder's and the loop's kernels, against float64 formulas and against their PyTorch references."""
 
 import math
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 from scipy import stats
 
 from poebridge_fast import backends, ops
+from poebridge_fast.backends import flash
 from poebridge_fast.backends.pytorch.random import keys_of
 from poebridge_fast.engine.state import DeviceState
 from poebridge_fast.selfcheck.tree import nodes_of
@@ -168,6 +171,38 @@ def test_a_pass_on_some_slots_of_a_cache_equals_one_on_a_cache_of_their_own(run,
     assert torch.equal(out, own_out) and torch.equal(cache, wanted)
 
 
+@pytest.mark.parametrize("on_tree", [False, True])
+def test_a_pass_in_a_pool_touches_only_its_own_runs(run, device, on_tree):
+    qkv = torch.randn(2, 4, 8 * 16, device=device).split([4 * 16, 2 * 16, 2 * 16], -1)
+    table, own = torch.rand(12, 2, 8, device=device), torch.randn(2, 2, 12, 2, 16, device=device)
+    layout = Layout(4, *torch.tensor([[0, 0], [5, 2], [4, 4]], device=device), 12)
+    layout = tree_layout(device, 4, [5, 2], [3, 3], 12) if on_tree else layout
+    pool = own.new_full((2, 1, 24, 2, 16), math.nan)
+    pool[:, 0, 13:18], pool[:, 0, 3:5] = own[:, 0, :5], own[:, 1, :2]
+    pooled = replace(layout, pool_starts=torch.tensor([13, 3], device=device))
+    out, own_out = (
+        run.attend(run.rotate_and_store(*qkv, None, 1e-6, table, entries, each.causal), entries, each.causal)
+        for entries, each in ((pool, pooled), (own, layout))
+    )
+    assert_close(out, own_out)
+    assert pool[:, 0, [0, 1, 2, 9, 10, 11, 12, 22]].isnan().all()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_flash_attention_is_told_of_no_key_past_its_copy_of_a_pool(monkeypatch, causal):
+    """The padding rows reach past the end of the pool, and an idle text is longer than the pass allows."""
+
+    def flash_attn_with_kvcache(q, keys, values, *, cache_seqlens, cache_leftpad, **_):
+        assert ((cache_leftpad < cache_seqlens) & (cache_seqlens <= keys.shape[1])).all()
+
+    stand_in = SimpleNamespace(flash_attn_with_kvcache=flash_attn_with_kvcache)
+    monkeypatch.setitem(sys.modules, "flash_attn", stand_in)
+    *extent, starts = torch.tensor([[0, 35], [0, 40], [3, 0], [0, 5]])
+    layout, q = Layout(32, *extent, 32, pool_starts=starts), torch.randn(2, 32, 2, 16).half()
+    for capacity in (20, 60):
+        flash.attend(q, torch.randn(2, 1, capacity, 2, 16).half(), layout.causal if causal else layout)
+
+
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 @pytest.mark.parametrize("part", [1, 2], ids=["key", "value"])
 def test_an_isolated_row_spoils_only_its_own_query(run, device, dtype, part, value):
@@ -314,6 +349,15 @@ def test_sliding_attention_at_full_size(device, head):
 def test_tree_attention_at_full_size(device, attention, rows):
     attend = backends.choose_attention(attention, backends.choose("triton", device), device).candidates
     check_tree_attention(attend, device, torch.bfloat16, rows, 128, [1500, 0], [9, 9], 4096)
+
+
+def test_keep_path_in_a_pool(run, device):
+    cache = torch.randn(2, 2, 1, 30, 3, 16, device=device)
+    wanted = cache.clone()
+    wanted[:, :, 0, [3, 4, 21]] = cache[:, :, 0, [4, 7, 25]]
+    given = ([2, 11, 20], [[0, 2, 5], [0, 3, 4], [0, 5, 6]], [3, 0, 2])
+    run.keep_path(cache, *(torch.tensor(x, device=device) for x in given))
+    assert torch.equal(cache, wanted)
 
 
 @pytest.mark.parametrize("head", [16, 100])

@@ -91,12 +91,14 @@ def gathered(cache: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
 
     In a pool or a native cache those can hold anything, and a NaN would pass a mask.
     """
-    positions = torch.arange(min(layout.max_kv_len, cache.shape[2]), device=cache.device)
-    ends = (layout.prefix_len + layout.query_len) * (layout.query_len > 0)  # an idle prefix can be anything
-    is_written = (positions >= layout.kv_start[:, None]) & (positions < ends[:, None])
+    positions, is_busy = torch.arange(layout.max_kv_len, device=cache.device), layout.query_len > 0
+    # An idle text can reach past the copy, where flash-attn would read it.
+    start, prefix_len = layout.kv_start * is_busy, layout.prefix_len * is_busy
+    is_written = (positions >= start[:, None]) & (positions < (prefix_len + layout.query_len)[:, None])
     places = positions if layout.pool_starts is None else layout.pool_starts[:, None] + positions
     entries = cache[:, layout.cache_positions[0], places * is_written]
-    return entries.where(is_written[..., None, None], 0), replace(layout, slots=None, pool_starts=None)
+    own = replace(layout, kv_start=start, prefix_len=prefix_len, slots=None, pool_starts=None)
+    return entries.where(is_written[..., None, None], 0), own
 
 
 def _attend_in_pieces(
