@@ -114,6 +114,13 @@ def test_every_level_meets_every_zero_point_exactly(instruction_set, form):
         assert torch.equal(ops.matmul_packed(x, stored, form, 256, None), wanted)
 
 
+def test_a_copy_can_gather_its_columns(instruction_set):
+    x, out, order, steps = torch.randn(5, 37), torch.empty(5, 37), torch.randperm(37).int(), Program()
+    steps.add(Op.COPY, 37, x=steps.operand(x), out=steps.operand(out), weight=steps.operand(order))
+    steps.run(5)
+    assert torch.equal(out, x[:, order])
+
+
 @pytest.mark.parametrize("form", [*AFFINE, *GGUF], ids=lambda form: form.name)
 def test_stored_rows_are_read_back(instruction_set, form):
     stored, ids = random_packed((37, 300), form), torch.tensor([[36, 0, 17]])

@@ -2,14 +2,17 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
 from poebridge_fast.backends import native, pytorch
 from poebridge_fast.engine.paths import tree_of
+from poebridge_fast.engine.pool import Arrangement
 from poebridge_fast.models.decoder.cache import Room
 from poebridge_fast.models.decoder.eager import HiddenStates
 from poebridge_fast.models.decoder.native_decoder import NativeDecoder, decoder_for
+from poebridge_fast.models.decoder.stores import PoolSize
 from poebridge_fast.models.families import borrowing
 from poebridge_kernels.layout import Layout, TreeLayout, WindowLayout
 
@@ -23,11 +26,11 @@ ERRORS = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 1e-3, "int8": 1e-2, "int
 SUBLAYERS = {"qwen3_5_moe_text": 6, "gemma4_text": 16}
 
 
-def decoder(model, backend=native, batch=1, **attention):
+def decoder(model, backend=native, batch=1, pool=None, **attention):
     weights = borrowing.borrow(model)
     if attention:
         weights = weights.with_heads([attention] * len(weights.layers))
-    made = decoder_for(weights, backend, Room(batch, 160, round_rows=32))
+    made = decoder_for(weights, backend, Room(batch, 160, round_rows=32, pool=pool))
     assert isinstance(made, NativeDecoder) == (backend is native)
     return made
 
@@ -101,6 +104,21 @@ def test_every_layout_equals_pytorchs(instruction_set, heads, key_heads, size, a
         kept = logits(made, few, both_ways, keep=torch.tensor([[11, 2], [0, 6]]))
         results.append((windows, exported.states, tree, kept))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_pool_gives_the_same_bits_as_slots(instruction_set):
+    """The second run is moved between two passes, and then ends where the pool does."""
+    model, ids = models.target("float32"), torch.randint(48, (2, 45))
+    slots, pooled = (decoder(model, batch=2, pool=pool) for pool in (None, PoolSize(75, 0)))
+    results = []
+    for made in (slots, pooled):
+        if made is pooled:
+            made.cache.rearrange(Arrangement(np.array([0, 20]), np.array([0, 0])))
+        first = text(made, ids[:, :20], (0, 0))
+        if made is pooled:
+            made.cache.rearrange(Arrangement(np.array([0, 30]), np.array([20, 20])))
+        results.append(torch.cat([first, text(made, ids[:, 20:], (20, 20), (10, 25))], 1))
+    assert torch.equal(*results)
 
 
 def test_a_causal_layer_makes_a_bidirectional_pass_causal():
