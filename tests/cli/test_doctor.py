@@ -39,7 +39,8 @@ def test_without_the_native_kernels_it_says_what_is_lost(capsys, monkeypatch):
 def test_a_sound_gpu_passes(capsys):
     code, out = main(["doctor"]), capsys.readouterr().out
     assert code == 0 and "Triton kernels in CUDA graphs" in out, out
-    assert out.count("graph replays equal eager") == 16 - verdicts(out).count("skipped") >= 14
+    skipped = verdicts(out).count("skipped")  # FP8, on an older GPU
+    assert out.count("graph replays equal eager") >= len(machine.CASES) - skipped and skipped <= 3
 
 
 @pytest.mark.parametrize(
