@@ -175,13 +175,16 @@ class Multiplied(PackedInts):
 
     def levels(self, read: Read, rows: slice) -> Tensor:
         weight, scales = read("weight", rows), read("weight_scale", rows).float()[..., None]
-        weight = F.pad(weight, (0, -weight.shape[1] % (self.group or 1))).unflatten(1, (scales.shape[1], -1))
-        levels = (weight / scales).nan_to_num_(0).round_().clamp_(-128, 127)
-        if not torch.equal((levels * scales).bfloat16(), weight):
+        if missing := -weight.shape[1] % (self.group or 1):
+            weight = F.pad(weight, (0, missing))
+        weight = weight.unflatten(1, (scales.shape[1], -1))
+        values = weight.float().div_(scales).nan_to_num_(0).round_().clamp_(-128, 127)
+        levels = values.to(torch.int8)
+        if values.mul_(scales).bfloat16().sub_(weight).count_nonzero():
             raise ArithmeticError(
                 "has changed since its scales were saved. Delete this file to load it as it is"
             )
-        return levels.add_(128).byte().flatten(1)
+        return levels.view(torch.uint8).bitwise_xor_(128).flatten(1)
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,19 @@ from torch import Tensor, nn
 from ... import devices
 
 
-def allocator(size: int, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """An `empty_like` for tensors of `size` bytes in all, which on a CPU follow each other."""
+def allocator(size: int, device: torch.device, at_once: bool = False) -> Callable[[Tensor], Tensor]:
+    """An `empty_like` for tensors of `size` bytes in all, which on a CPU follow each other.
+
+    `at_once` has all threads fault the pages in now. Small writes would wait for them one by one.
+    """
     if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE") or not size:
         return lambda like: torch.empty_like(like, device=device)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel can be built without them
         pages.madvise(mmap.MADV_HUGEPAGE)
     free = torch.frombuffer(pages, dtype=torch.uint8)
+    if at_once:
+        free.zero_()
 
     def allocate(like: Tensor) -> Tensor:
         nonlocal free

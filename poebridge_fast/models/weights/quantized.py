@@ -83,7 +83,8 @@ def replace_modules(model: Any, formats: dict[str, Quantized], device: torch.dev
             plans[id(modules[name].weight)] = each.empty(outputs, inputs)
         except ValueError as error:
             raise ValueError(f"{error}, but {name} is {outputs} by {inputs}") from error
-    allocate = allocator(sum(t.nbytes for plan in plans.values() for t in plan.values()), device)
+    size = sum(t.nbytes for plan in plans.values() for t in plan.values())
+    allocate = allocator(size, device, at_once=True)
 
     made: dict[int, dict[str, nn.Parameter]] = {}
     for name, each in formats.items():
