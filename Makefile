@@ -107,6 +107,7 @@ bench-cpu: .venv/.dev
 	POEBRIDGE_CPU=avx2 $(BIN)/python -m bench.cpu.rows docs/results/cpu-rows-avx2.json
 	$(BIN)/python -m bench.cpu.families docs/results/cpu-families.json
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
+	$(BIN)/python -m bench.cpu.saved docs/results/cpu-saved.json
 	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
 	$(BIN)/python -m bench.cpu.serving docs/results/cpu-serving.json
 	$(BIN)/python -m bench.cpu.agent docs/results/cpu-agent.json

@@ -10,6 +10,7 @@ libraries' own memory.
 import argparse
 import multiprocessing
 import resource
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -65,10 +66,11 @@ def _loading(name: str, quantize: str | None) -> dict[str, float]:
     )
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    began = time.perf_counter()
     model = load_target(name, "cpu", quantize=quantize)
-    status = Path("/proc/self/status").read_text()
+    seconds, status = time.perf_counter() - began, Path("/proc/self/status").read_text()
     peak = 1024 * int(status.partition("VmHWM:")[2].split()[0]) - pages * resource.getpagesize()
-    return {"bytes": sum(p.nbytes for p in model.parameters()), "peak_bytes": peak}
+    return {"bytes": sum(p.nbytes for p in model.parameters()), "peak_bytes": peak, "seconds": seconds}
 
 
 def main() -> None:

@@ -1,6 +1,4 @@
-"""The time that `load_target` takes to round a target, against loading the same weights from a saved folder.
-
-    python -m bench.cpu.saved --target HuggingFaceTB/SmolLM2-1.7B-Instruct
+"""Loading a saved model, against rounding its original: `python -m bench.cpu.saved OUTPUT`.
 
 The two take turns, each in a process of its own that has imported the model's code. Both read files that the
 system has cached, and both times include the tokenizer.
@@ -14,8 +12,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import torch
+
+from poebridge_fast import presets
+from poebridge_fast.evaluation.environment import environment
+from poebridge_fast.evaluation.report import write_json
 from poebridge_fast.models import memory
 from poebridge_fast.models.checkpoints.loading import load_target
 
@@ -40,25 +44,25 @@ def _apart(function: Callable[..., float], *arguments: Any) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--quantize", nargs="+", default=["int4", "int8"])
-    parser.add_argument("--turns", type=int, default=5, help="of each; the medians are shown")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--target", default=presets.SMOL[1])
+    parser.add_argument("--turns", type=int, default=3, help="of each; the medians count")
     args = parser.parse_args()
-    print("| quantize | saved, GB | saving, s | rounding, s | loading the saved, s | its share |")
-    print("|---|---|---|---|---|---|")
-    for quantize in args.quantize:
+    rows = []
+    for quantize in ("int4", "int8"):
         with tempfile.TemporaryDirectory() as folder:
             saving = _apart(_save, args.target, quantize, folder)
-            size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) / 1e9
+            size = sum(file.stat().st_size for file in Path(folder).iterdir())
             turns = [
                 (_apart(_load, args.target, quantize), _apart(_load, folder, None)) for _ in range(args.turns)
             ]
         rounding, loading = map(statistics.median, zip(*turns, strict=True))
-        figures = (f"{x:.2f}" for x in (size, saving, rounding, loading, loading / rounding))
-        print(f"| {quantize} | {' | '.join(figures)} |", flush=True)
+        seconds = {"saving": saving, "rounding": rounding, "loading": loading}
+        rows.append({"quantize": quantize, "bytes": size, **seconds})
+        print(rows[-1], flush=True)
+    machine = environment(SimpleNamespace(device=torch.device("cpu"), dtype="auto"))
+    write_json(args.output, {"target": args.target, "environment": machine, "rows": rows})
 
 
 if __name__ == "__main__":
