@@ -53,8 +53,8 @@ def layout_of(checkpoint: Checkpoint) -> Layout:
 
 
 def _matches(patterns: Sequence[str], names: Sequence[str]) -> bool:
-    expressions = [re.compile(p[3:] if p.startswith("re:") else f"{re.escape(p)}$") for p in patterns]
-    return any(expression.match(name) for expression in expressions for name in names)
+    expressions = [re.compile(p[3:]) for p in patterns if p.startswith("re:")]
+    return any(name in patterns or any(each.match(name) for each in expressions) for name in names)
 
 
 def _refuse_if(condition: object, how: str) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from poebridge_kernels import packed
 from poebridge_kernels.packed import PACKINGS, PANEL, RUN, Format
 
-# Each pair is a distance, and the bits that change places with those so much higher. Together they turn a
-# word of the nibbles aaaabbbb into abababab.
-_RIFFLE = ((8, 0x0000FF00), (4, 0x00F000F0))
+# Each pair is a distance, and the bits of a second word that change places with those so much higher in a
+# first. Together they turn the nibbles aaaaaaaa and bbbbbbbb into abababab twice.
+_RIFFLE = ((4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0x0000FFFF))
 
 
 def from_rows(levels: Tensor, scales: Tensor, form: Format) -> Tensor:
@@ -26,10 +26,9 @@ def from_rows(levels: Tensor, scales: Tensor, form: Format) -> Tensor:
     out = levels.new_empty(packed.shape(count, groups * RUN, form))
     lines = _lines(out, form)[:, :, 0]
     if packing.bits == 4:
-        # A row's word has two lines' nibbles in its halves, and the word two further on has their partners.
-        low, high = words.contiguous().chunk(2, 2)
-        lines[:, :, 0::2] = _swapped(low & 0xFFFF | high << 16, _RIFFLE)
-        lines[:, :, 1::2] = _swapped(low >> 16 & 0xFFFF | high & -0x10000, _RIFFLE)
+        # A line pairs each level of a run's first half with the one at its place in the second.
+        halves = _swapped(words.unflatten(2, (2, 2)).movedim(2, 0), _RIFFLE)
+        lines.unflatten(2, (2, 2)).copy_(halves.movedim(0, 3))
     else:
         lines.copy_(words)
     assert packing.short_scales is not None
@@ -41,9 +40,7 @@ def level_rows(panels: Tensor, form: Format) -> Tensor:
     """The levels as int32 [N, words], with the padding of both axes."""
     lines = _lines(panels, form)
     if PACKINGS[form].bits == 4:
-        parted = _swapped(lines.clone(memory_format=torch.contiguous_format), _RIFFLE[::-1])
-        even, odd = parted[..., 0::2, :], parted[..., 1::2, :]
-        lines = torch.cat([even & 0xFFFF | odd << 16, even >> 16 & 0xFFFF | odd & -0x10000], -2)
+        lines = _swapped(lines.unflatten(3, (2, 2)).movedim(4, 0), _RIFFLE[::-1]).movedim(0, 3).flatten(3, 4)
     return lines.permute(0, 4, 1, 2, 3).reshape(len(panels) * PANEL, -1)
 
 
@@ -71,9 +68,12 @@ def _scale_bytes(panels: Tensor, form: Format) -> Tensor:
     return panels.unflatten(1, (-1, packing.group_bytes))[..., packing.level_bytes :]
 
 
-def _swapped(words: Tensor, swaps: tuple[tuple[int, int], ...]) -> Tensor:
-    """In place."""
+def _swapped(pairs: Tensor, swaps: tuple[tuple[int, int], ...]) -> Tensor:
+    """A copy of the words [2, ...]."""
+    first, second = words = pairs.clone(memory_format=torch.contiguous_format)
+    differing = torch.empty_like(first)
     for distance, mask in swaps:
-        differing = (words >> distance).bitwise_xor_(words).bitwise_and_(mask)
-        words.bitwise_xor_(differing).bitwise_xor_(differing.bitwise_left_shift_(distance))
+        torch.bitwise_right_shift(first, distance, out=differing).bitwise_xor_(second).bitwise_and_(mask)
+        second.bitwise_xor_(differing)
+        first.bitwise_xor_(differing.bitwise_left_shift_(distance))
     return words
