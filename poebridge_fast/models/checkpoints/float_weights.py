@@ -35,7 +35,8 @@ class FloatWeights:
         self.unusable: set[str] = set()  # missing or misshapen
         self.untied: list[tuple[str, str]] = []  # stored copies that differ from their originals
         self._sources: dict[str, Source] = {}
-        self._extremes: dict[str, Tensor] = {}  # by the stored name
+        # By the stored name. Small tensors would pin the holes that pieces leave, and so the heap would grow.
+        self._extremes: dict[str, list[float]] = {}
         for tensor, names in self.aliases.items():
             if places.is_stack(model, module := names[0].rpartition(".")[0]):
                 self._find_experts(module, tensor)
@@ -55,10 +56,11 @@ class FloatWeights:
             pieces.append(
                 piece := self._read(key, stored, slice(max(rows.start - first, 0), rows.stop - first))
             )
-            ends = torch.stack([*piece.to(self._dtype).aminmax(), *self._extremes.get(key, ())])
-            self._extremes[key] = torch.stack(ends.aminmax())
+            ends = torch.stack(piece.to(self._dtype).aminmax())
             if not ends.isfinite().all():
                 self._checkpoint.check_extremes(self._dtype, {key: ends}, ())
+            both = [*ends.tolist(), *self._extremes.get(key, ())]
+            self._extremes[key] = [min(both), max(both)]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def whole(self, name: str, like: Tensor, device: torch.device) -> Tensor:
@@ -75,7 +77,8 @@ class FloatWeights:
         """Once all are read."""
         large = matrices({names[0]: tensor for tensor, names in self.aliases.items()})
         keys = {key for name in large for key, _ in self._sources[name] if key in self._extremes}
-        self._checkpoint.check_extremes(self._dtype, self._extremes, keys)
+        extremes = {key: torch.tensor(self._extremes[key], device="cpu") for key in keys}
+        self._checkpoint.check_extremes(self._dtype, extremes, keys)
 
     def _find(self, names: list[str], tensor: Tensor) -> None:
         spelt = (each for name in names for each in places.spellings(self._model, self._checkpoint, name))

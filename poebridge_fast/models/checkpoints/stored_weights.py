@@ -187,17 +187,17 @@ class StoredWeight:
         self._check(self.needed[1], torch.stack(scales.aminmax()))
         if zeros is not None and len(self.needed) > 2:
             self._check(self.needed[2], torch.stack(zeros.float().aminmax()))
-        peaks = []
+        greatest = 0
         for rows in pieces_of(self.outputs, self.inputs):
             if as_bytes:
                 levels = self._read("weight_packed", rows).view(torch.uint8).to(device)
             else:
                 levels = self._levels(rows).to(device)
             levels = levels if self.order is None else levels.index_select(1, self.order.to(device))
-            peaks.append((levels & 127 if zeros is None else levels).max())
+            greatest = max(greatest, int((levels & 127 if zeros is None else levels).max()))
             yield levels, scales[rows], None if zeros is None else zeros[rows].to(device)
         # As FP8, the greatest of these bytes is 0 or NaN just if all levels are 0 or any is NaN.
-        peak = torch.stack(peaks).max().cpu()
+        peak = torch.tensor(greatest, dtype=torch.uint8, device="cpu")
         self._check(self.needed[0], (peak.view(torch.float8_e4m3fn) if zeros is None else peak).float())
 
     def _levels(self, rows: slice) -> Tensor:
