@@ -97,7 +97,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.counts
 	$(BIN)/python -m bench.report
 
-# It builds llama.cpp with cmake, and takes about three hours on two cores, with 70 GB of disk. Run nothing beside it.
+# It builds llama.cpp with cmake, and takes about four hours on two cores, with 70 GB of disk. Run nothing beside it.
 bench-cpu: .venv/.dev
 	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
 	$(BIN)/python -m bench.cpu.speed docs/results/cpu-speed.json
@@ -107,6 +107,7 @@ bench-cpu: .venv/.dev
 	POEBRIDGE_CPU=avx2 $(BIN)/python -m bench.cpu.rows docs/results/cpu-rows-avx2.json
 	$(BIN)/python -m bench.cpu.families docs/results/cpu-families.json
 	$(BIN)/python -m bench.cpu.formats docs/results/cpu-formats.json
+	POEBRIDGE_CPU=avx2 $(BIN)/python -m bench.cpu.formats docs/results/cpu-formats-avx2.json
 	$(BIN)/python -m bench.cpu.saved docs/results/cpu-saved.json
 	$(BIN)/python -m bench.cpu.poor_drafter docs/results/cpu-poor-drafter.json
 	$(BIN)/python -m bench.cpu.serving docs/results/cpu-serving.json

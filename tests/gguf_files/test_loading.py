@@ -71,12 +71,23 @@ def in_blocks(name):
     return lambda x: name if x.tensor_type.name == "BF16" and x.shape[0] % 32 == 0 else None
 
 
+class InputsInBytes(torch.overrides.TorchFunctionMode):
+    """Rounds each matmul's input to 8 bits, with a scale for every 32."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and args[0].shape[-1] % 32 == 0:
+            groups = args[0].unflatten(-1, (-1, 32))
+            scales = groups.abs().amax(-1, keepdim=True) / 127
+            args = (((groups / scales).nan_to_num().round() * scales).flatten(-2), *args[1:])
+        return function(*args, **(kwargs or {}))
+
+
 @torch.no_grad()
 def assert_matches_dequantized(file):
     """Beside transformers' own forward on the gguf package's dequantised weights.
 
     PyTorch's path rounds nothing more, unless a type is widened. The native path rounds the inputs, and may
-    stray twice as far as it does with those same weights in int8.
+    stray twice as far as that alone makes transformers stray, or as it does with those same weights in int8.
     """
     model, floats = load_target(file, "cpu", "float32"), file.with_name("floats.gguf")
     exact = load_target(rewritten(file, floats, lambda _: "F32"), "cpu")
@@ -84,10 +95,14 @@ def assert_matches_dequantized(file):
     wanted, ids = exact(TEXT).logits[0], TEXT[0].tolist()
     if {x.tensor_type.name for x in gguf.GGUFReader(file).tensors} <= {*ggml.FORMATS, *FLOAT_KINDS}:
         assert (native_logits(model, ids, backends.pytorch) - wanted).norm() < 1e-4 * wanted.norm()
-    in_int8 = (native_logits(load_target(floats, "cpu", quantize="int8"), ids) - wanted).norm()
+    in_int8 = native_logits(
+        load_target(floats, "cpu", quantize="int8"), ids
+    )  # AVX2 keeps 16-bit inputs there
     floats.unlink()
+    with InputsInBytes():
+        allowed = 2 * max((exact(TEXT).logits[0] - wanted).norm(), (in_int8 - wanted).norm())
     for found in (native_logits(model, ids), model(TEXT).logits[0]):
-        assert (found - wanted).norm() < 2 * in_int8 < 0.4 * wanted.norm()
+        assert (found - wanted).norm() < allowed < 0.4 * wanted.norm()
     return model
 
 
