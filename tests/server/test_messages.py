@@ -101,6 +101,27 @@ def test_the_whole_sequence_of_events_and_a_tool_loop(scripted):
     )
 
 
+def test_an_omitted_thought_reaches_the_model_again(scripted):
+    """As Claude Code asks. Another server's signature adds nothing to the prompt."""
+
+    def next_prompt(content):
+        result = {"type": "tool_result", "tool_use_id": content[-1].id, "content": "sunny"}
+        messages = ask("script:weather", content, [result])["messages"]
+        return (
+            client(scripted).messages.count_tokens(model="toy", messages=messages, tools=TOOLS).input_tokens
+        )
+
+    shown, omitted = (
+        both(scripted, ask("script:weather", tools=TOOLS, thinking={"type": "adaptive", "display": x}))[
+            0
+        ].content
+        for x in ("summarized", "omitted")
+    )
+    assert (shown[0].thinking, omitted[0].thinking) == (THOUGHT, "")
+    foreign = [omitted[0].model_copy(update={"signature": "EqQBCgIYAhIM"}), *omitted[1:]]
+    assert next_prompt(omitted) == next_prompt(shown) > next_prompt(foreign) == next_prompt(shown[1:])
+
+
 def test_it_thinks_only_if_asked_and_within_its_budget(scripted):
     def kinds(**more):
         return [each.type for each in both(scripted, ask("script:final", **more))[0].content]

@@ -17,7 +17,9 @@ from ..worker import Update
 from .exchange import Exchange, new_id
 from .history import History, parts_of, text_of
 
-_SIGNATURE = "unsigned"  # of a thought. Clients send back only those that have one, and nothing checks it
+# Clients send back only thoughts that have a signature, and nothing checks it. After these letters it holds
+# any text that was omitted from its block, so that the model sees its thought again, and the cache fits.
+_SIGNATURE = "unsigned"
 _THINKING = ("enabled", "adaptive", "between_tools", "disabled")
 _ERRORS = {
     401: "authentication_error",
@@ -40,6 +42,7 @@ class MessageExchange(Exchange):
         self._id, self._blocks = new_id("msg_"), -1  # those that are closed, once the stream has begun
         self._has_broken_call = False  # in the stream, which cannot take it back
         self._open: str | None = None  # that block's type
+        self._omitted: list[str] = []  # of its text
         others = {name: value for name, value in fields.items() if name not in _OWN}
         shape = _response_format(output.get("format", fields.get("output_format")))
         shared = Request.of(others | _tools(fields) | _thinking(thinking) | shape, may_only_read=True)
@@ -114,7 +117,9 @@ class MessageExchange(Exchange):
             case Reasoning(text):
                 if self._open != "thinking":
                     yield from self._start(self._block(Reasoning("")) | {"signature": ""})
-                if not self._hides_thoughts:
+                if self._hides_thoughts:
+                    self._omitted.append(text)
+                else:
                     yield self._delta("thinking_delta", thinking=text)
 
     def _start(self, block: Json) -> Iterator[Json]:
@@ -127,7 +132,8 @@ class MessageExchange(Exchange):
 
     def _close(self) -> Iterator[Json]:
         if self._open == "thinking":
-            yield self._delta("signature_delta", signature=_SIGNATURE)
+            yield self._delta("signature_delta", signature="".join([_SIGNATURE, *self._omitted]))
+            self._omitted.clear()
         if self._open is not None:
             yield {"type": "content_block_stop", "index": self._blocks}
             self._blocks, self._open = self._blocks + 1, None
@@ -138,11 +144,8 @@ class MessageExchange(Exchange):
             return {"type": "tool_use", "id": item.id, "name": item.name, "input": arguments}
         if isinstance(item, Content):
             return {"type": "text", "text": item.text}
-        return {
-            "type": "thinking",
-            "thinking": "" if self._hides_thoughts else item.text,
-            "signature": _SIGNATURE,
-        }
+        shown, omitted = ("", item.text) if self._hides_thoughts else (item.text, "")
+        return {"type": "thinking", "thinking": shown, "signature": _SIGNATURE + omitted}
 
     def _message(self) -> Json:
         """With no content yet. This API's `input_tokens` leaves out the cached ones."""
@@ -188,7 +191,7 @@ def _messages(fields: Json) -> list[Json]:
                         raise TypeError(f'a tool_use in {origin} needs an "input" that is an object')
                     history.call(call_id, name, arguments)
                 case "assistant", "thinking":
-                    history.think(string(block, "thinking", f"a thinking block in {origin}"))
+                    history.think(_thought(block, f"a thinking block in {origin}"))
                 case "assistant", "redacted_thinking":  # only its maker can read it
                     pass
                 case _:
@@ -196,6 +199,12 @@ def _messages(fields: Json) -> list[Json]:
         if texts or not blocks:
             history.say(str(role), _text(texts, origin))
     return history.messages()
+
+
+def _thought(block: Json, origin: str) -> str:
+    signature = string({"signature": ""} | block, "signature", origin)
+    omitted = signature.removeprefix(_SIGNATURE) if signature.startswith(_SIGNATURE) else ""
+    return string(block, "thinking", origin) or omitted
 
 
 def _text(content: Any, origin: str) -> str:
