@@ -89,7 +89,7 @@ def said(text: str) -> Any:
     found: dict[int, str] = {}
     for choice in (choice for event in events for choice in json.loads(event)["choices"]):
         part = choice.get("delta", choice.get("message"))
-        calls = [call["function"] for call in part.get("tool_calls", ())]
+        calls = "".join(text for call in part.get("tool_calls", ()) for text in call["function"].values())
         pieces = (part.get("content"), calls, choice["finish_reason"], choice["logprobs"])
         found[choice["index"]] = found.get(choice["index"], "") + "".join(str(x) for x in pieces if x)
     return found
