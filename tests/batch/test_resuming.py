@@ -192,6 +192,7 @@ def test_a_file_of_the_last_release_resumes_with_its_own_settings(generate, call
     assert generate(*files)[0] == 0 and calls[-1]["temperature"] == 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "field",
     [{"n": 3}, {"seed": 1.5}, {"stop_token_ids": "x"}, {"options": {"top_p": 7}}, {"tool_choice": "any"}],
