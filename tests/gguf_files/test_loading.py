@@ -95,11 +95,9 @@ def assert_matches_dequantized(file):
     wanted, ids = exact(TEXT).logits[0], TEXT[0].tolist()
     if {x.tensor_type.name for x in gguf.GGUFReader(file).tensors} <= {*ggml.FORMATS, *FLOAT_KINDS}:
         assert (native_logits(model, ids, backends.pytorch) - wanted).norm() < 1e-4 * wanted.norm()
-    in_int8 = native_logits(
-        load_target(floats, "cpu", quantize="int8"), ids
-    )  # AVX2 keeps 16-bit inputs there
+    in_int8 = native_logits(load_target(floats, "cpu", quantize="int8"), ids)
     floats.unlink()
-    with InputsInBytes():
+    with InputsInBytes():  # with AVX2, int8 keeps 16-bit inputs
         allowed = 2 * max((exact(TEXT).logits[0] - wanted).norm(), (in_int8 - wanted).norm())
     for found in (native_logits(model, ids), model(TEXT).logits[0]):
         assert (found - wanted).norm() < allowed < 0.4 * wanted.norm()
