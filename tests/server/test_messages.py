@@ -111,12 +111,11 @@ def test_an_omitted_thought_reaches_the_model_again(scripted):
             client(scripted).messages.count_tokens(model="toy", messages=messages, tools=TOOLS).input_tokens
         )
 
-    shown, omitted = (
-        both(scripted, ask("script:weather", tools=TOOLS, thinking={"type": "adaptive", "display": x}))[
-            0
-        ].content
-        for x in ("summarized", "omitted")
-    )
+    def answer(display):
+        thinking = {"type": "adaptive", "display": display}
+        return both(scripted, ask("script:weather", tools=TOOLS, thinking=thinking))[0].content
+
+    shown, omitted = answer("summarized"), answer("omitted")
     assert (shown[0].thinking, omitted[0].thinking) == (THOUGHT, "")
     foreign = [omitted[0].model_copy(update={"signature": "EqQBCgIYAhIM"}), *omitted[1:]]
     assert next_prompt(omitted) == next_prompt(shown) > next_prompt(foreign) == next_prompt(shown[1:])

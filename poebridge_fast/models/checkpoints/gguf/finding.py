@@ -72,9 +72,8 @@ def _chosen(repository: str, wanted: str, files: Iterable[str]) -> str:
     ending = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
     found = [each for each in models if ending.search(each) or ending.search(_PART.sub("", each))]
     found = [each for each in found if "-ud-" not in each.lower()] or found
-    found = [
-        each for each in found if not _PART.search(each)
-    ] or found  # some have a file whole and split too
+    # Some repositories have a file both whole and split.
+    found = [each for each in found if not _PART.search(each)] or found
     if len(found) == 1:
         return found[0]
     if found:

@@ -16,13 +16,8 @@ _DIGITS_FIRST = ("smollm", "starcoder", "codeshell")  # each digit apart, and th
 _NORMALISING = ("qwen2", "qwen35", "deepseek-r1-qwen")  # to NFC
 # A word that is a token is that token, whatever the merges would make of it.
 _WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "tekken")
-_BEGINNING = (
-    "llama3",
-    "llama-v3",
-    "llama-bpe",
-    "falcon3",
-    "tekken",
-)  # with BOS, unless the file says otherwise
+# These begin a text with BOS, unless the file says otherwise.
+_BEGINNING = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken")
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # the types of added tokens
 _KEEPING_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's other added tokens swallow the space after them
 _TEMPLATE = "tokenizer.chat_template"
